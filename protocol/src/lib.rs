@@ -1,0 +1,20 @@
+//! What the runtime and its workers say to each other, and how it is framed.
+//!
+//! Both ends always come from one release, so these types may change freely. Nothing here is stored.
+
+pub mod frame;
+mod load;
+mod message;
+pub mod model;
+mod sampling;
+pub mod sim;
+
+pub use load::{DType, Device, LoadSpec, WorkerInfo};
+pub use message::{Emitted, FinishReason, FromWorker, Gauges, Logprobs, SeqId, Sequence, StepReport, ToWorker};
+pub use sampling::{Sampling, mix};
+
+/// An index into the model's vocabulary.
+pub type Token = u32;
+
+/// Sent first, so that a worker left over from another release is refused by name.
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");

@@ -1,0 +1,76 @@
+use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+/// What a worker is to load, and the limits it works within.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoadSpec {
+    /// The name that `sim` derives its logits from.
+    pub model: String,
+    pub folder: PathBuf,
+    pub device: Device,
+    pub dtype: DType,
+    pub dummy_weights: bool,
+    pub max_model_len: usize,
+    pub max_num_seqs: usize,
+    pub max_batched_tokens: Option<usize>,
+    pub kv_cache_tokens: Option<usize>,
+    pub prefix_cache: bool,
+    pub plain_kernels: bool,
+    pub gpu_memory_utilization: f64,
+    /// How many workers, this one included, share its device's memory and cores.
+    pub sharers: usize,
+    pub threads: Option<usize>,
+    /// How often to send `Alive` when there is nothing else to send.
+    pub heartbeat: Duration,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct WorkerInfo {
+    /// As `nvidia-smi -L` prints it.
+    pub uuid: Option<String>,
+    pub kv_cache_tokens: usize,
+    /// Where the start's time went, part by part.
+    pub load_times: Vec<(String, Duration)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Device {
+    Cpu,
+    Cuda(usize),
+    /// The stand-in model, with the time that a step takes.
+    Sim(Duration),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => write!(f, "cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::Sim(step) => write!(f, "sim:{step:?}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DType {
+    Auto,
+    Float32,
+    BFloat16,
+    Float16,
+}
+
+impl FromStr for DType {
+    type Err = String;
+
+    /// Takes vLLM's other spellings too.
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "float32" | "float" | "fp32" => Ok(Self::Float32),
+            "bfloat16" | "bf16" => Ok(Self::BFloat16),
+            "float16" | "half" | "fp16" => Ok(Self::Float16),
+            _ => Err("expected auto, float32, bfloat16 or float16".into()),
+        }
+    }
+}

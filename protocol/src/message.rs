@@ -1,0 +1,89 @@
+use serde::{Deserialize, Serialize};
+
+use crate::{LoadSpec, Sampling, Token, WorkerInfo};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToWorker {
+    /// The first message, sent once. `release` comes first so that any release can read it.
+    Load {
+        release: String,
+        spec: LoadSpec,
+    },
+    Start(Sequence),
+    /// Forget a sequence. Tokens already on their way are ignored by the runtime.
+    Cancel(SeqId),
+    /// Free everything, answer with `Released` and exit.
+    Release,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum FromWorker {
+    /// The model cannot be loaded, and trying again is unlikely to help.
+    Refused(String),
+    /// A sign of life while loading or idle.
+    Alive,
+    /// Loaded and warmed up.
+    Ready(WorkerInfo),
+    Step(StepReport),
+    Released {
+        bytes_held: u64,
+    },
+}
+
+/// One stay of one choice on one worker. A move takes a new `lease`, which is how late tokens are told apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SeqId {
+    pub lease: u64,
+    pub choice: u32,
+}
+
+/// All that a worker needs to produce the next token, wherever the earlier ones were produced.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sequence {
+    pub id: SeqId,
+    /// The prompt, then the tokens chosen so far.
+    pub tokens: Vec<Token>,
+    pub prompt_len: usize,
+    pub sampling: Sampling,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct StepReport {
+    pub emitted: Vec<Emitted>,
+    /// Sequences that cannot go on, each with the reason.
+    pub failed: Vec<(SeqId, String)>,
+    pub gauges: Gauges,
+    pub preemptions: u32,
+    /// Tokens looked up in the prefix cache since the last report, and how many were found.
+    pub prefix_queries: u64,
+    pub prefix_hits: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gauges {
+    pub running: u32,
+    pub waiting: u32,
+    /// The share of KV blocks that sequences hold, from 0 to 1.
+    pub kv_usage: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Emitted {
+    pub id: SeqId,
+    pub token: Token,
+    pub logprobs: Option<Logprobs>,
+}
+
+/// Log-probabilities under the model's own distribution, before any penalty or temperature.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Logprobs {
+    pub chosen: f32,
+    /// Most likely first.
+    pub top: Vec<(Token, f32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum FinishReason {
+    Stop,
+    Length,
+}
