@@ -1,0 +1,68 @@
+//! What the step loop asks of a device.
+
+use lastword_protocol::{Logprobs, Token};
+
+use crate::sampler::Draw;
+
+/// A model on a device. Errors in a step are panics: the process is the unit of recovery.
+pub trait Backend {
+    /// A step that has been launched and not yet collected.
+    type Pending;
+
+    fn capacity(&self) -> Capacity;
+
+    fn launch(&mut self, batch: &[Chunk<'_>]) -> Self::Pending;
+
+    /// Waits for a step, and returns a token for each of its chunks that had a `draw`.
+    fn collect(&mut self, pending: Self::Pending) -> Vec<Sampled>;
+
+    /// Frees everything, and returns the bytes of device memory still held.
+    fn release(self) -> u64;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub blocks: usize,
+    /// How many blocks that nobody holds may keep their contents for the prefix cache.
+    pub idle_blocks: usize,
+    /// The most prompt tokens in one step, which bounds how long a prefill delays decoding.
+    pub prefill_tokens: usize,
+    /// Whether `launch` returns before the step has run, so that the next can be planned meanwhile.
+    pub runs_ahead: bool,
+}
+
+/// One sequence's share of a step. Decoding chunks come before prefill chunks.
+pub struct Chunk<'a> {
+    pub input: Input<'a>,
+    /// The position of the first input token.
+    pub position: usize,
+    /// The block table: position `p` lives in slot `p % BLOCK` of block `blocks[p / BLOCK]`.
+    pub blocks: &'a [u32],
+    /// Present when the chunk reaches the end of its sequence.
+    pub draw: Option<Draw>,
+}
+
+pub enum Input<'a> {
+    Tokens(&'a [Token]),
+    /// The token that the previous step drew at this index, which the host has not seen yet.
+    Drawn(usize),
+}
+
+impl Chunk<'_> {
+    pub fn token_count(&self) -> usize {
+        match self.input {
+            Input::Tokens(tokens) => tokens.len(),
+            Input::Drawn(_) => 1,
+        }
+    }
+
+    pub fn slot(&self, position: usize) -> usize {
+        self.blocks[position / crate::BLOCK] as usize * crate::BLOCK + position % crate::BLOCK
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampled {
+    pub token: Token,
+    pub logprobs: Option<Logprobs>,
+}

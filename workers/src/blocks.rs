@@ -1,0 +1,120 @@
+//! The pool of KV blocks, and the prefix cache over it. It holds integers, never tensors.
+
+use std::collections::{BTreeMap, HashMap};
+
+use lastword_protocol::Token;
+
+/// Tokens in a block. The CPU attention kernel reads a block's keys as one vector, so this is its width.
+pub const BLOCK: usize = 16;
+
+/// What a full block holds: its tokens, and the entry of the block before it.
+///
+/// Entries are numbered once and never reused, so equal keys mean equal prefixes. No hash is trusted.
+type Key = (Entry, [Token; BLOCK]);
+pub type Entry = u64;
+pub const ROOT: Entry = 0;
+
+pub struct Blocks {
+    total: usize,
+    max_idle: usize,
+    /// Grows as blocks are first used, so that memory which is never needed is never touched.
+    blocks: Vec<Block>,
+    free: Vec<u32>,
+    cached: HashMap<Key, (Entry, u32)>,
+    /// Cached blocks that nobody holds, oldest first.
+    idle: BTreeMap<u64, u32>,
+    clock: u64,
+}
+
+#[derive(Default)]
+struct Block {
+    holders: u32,
+    key: Option<Key>,
+    idle_since: u64,
+}
+
+impl Blocks {
+    pub fn new(total: usize, max_idle: usize) -> Self {
+        Self { total, max_idle, blocks: vec![], free: vec![], cached: HashMap::new(), idle: BTreeMap::new(), clock: 0 }
+    }
+
+    pub fn held(&self) -> usize {
+        self.blocks.len() - self.free.len() - self.idle.len()
+    }
+
+    pub fn available(&self) -> usize {
+        self.total - self.held()
+    }
+
+    pub fn usage(&self) -> f64 {
+        self.held() as f64 / self.total as f64
+    }
+
+    pub fn allocate(&mut self) -> Option<u32> {
+        if self.free.is_empty() && self.blocks.len() < self.total {
+            self.free.push(self.blocks.len() as u32);
+            self.blocks.push(Block::default());
+        } else if self.free.is_empty() {
+            self.evict();
+        }
+        let block = self.free.pop()?;
+        self.blocks[block as usize].holders = 1;
+        Some(block)
+    }
+
+    /// Gives back a sequence's blocks, last first, so that a prefix outlives what follows it.
+    pub fn release(&mut self, table: &mut Vec<u32>) {
+        for id in table.drain(..).rev() {
+            let block = &mut self.blocks[id as usize];
+            block.holders -= 1;
+            if block.holders == 0 && block.key.is_some() {
+                self.clock += 1;
+                block.idle_since = self.clock;
+                self.idle.insert(self.clock, id);
+            } else if block.holders == 0 {
+                self.free.push(id);
+            }
+        }
+        while self.idle.len() > self.max_idle {
+            self.evict();
+        }
+    }
+
+    /// Takes hold of the cached blocks that `tokens` begins with, and returns the entry of the last.
+    pub fn share(&mut self, tokens: &[Token], table: &mut Vec<u32>) -> Entry {
+        let mut parent = ROOT;
+        for tokens in tokens.as_chunks::<BLOCK>().0 {
+            let Some(&(entry, id)) = self.cached.get(&(parent, *tokens)) else { break };
+            let block = &mut self.blocks[id as usize];
+            if block.holders == 0 {
+                self.idle.remove(&block.idle_since);
+            }
+            block.holders += 1;
+            table.push(id);
+            parent = entry;
+        }
+        parent
+    }
+
+    /// Offers a block that has just been filled to later sequences.
+    pub fn publish(&mut self, parent: Entry, tokens: [Token; BLOCK], id: u32) -> Entry {
+        if self.max_idle == 0 {
+            return ROOT;
+        }
+        let key = (parent, tokens);
+        let entry = self.cached.entry(key).or_insert_with(|| {
+            self.clock += 1;
+            self.blocks[id as usize].key = Some(key);
+            (self.clock, id)
+        });
+        entry.0
+    }
+
+    fn evict(&mut self) {
+        if let Some((_, id)) = self.idle.pop_first() {
+            let key = self.blocks[id as usize].key.take().expect("an idle block is cached");
+            self.cached.remove(&key);
+            self.free.push(id);
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! A step is plan, run, apply.
+
+use lastword_protocol::{SeqId, Sequence, StepReport};
+
+use crate::{
+    backend::Backend,
+    scheduler::{Drawing, Scheduler},
+};
+
+pub struct Engine<B: Backend> {
+    backend: B,
+    scheduler: Scheduler,
+    launched: Option<(Drawing, B::Pending)>,
+}
+
+impl<B: Backend> Engine<B> {
+    pub fn new(backend: B, max_running: usize) -> Self {
+        Self { scheduler: Scheduler::new(backend.capacity(), max_running), backend, launched: None }
+    }
+
+    pub fn add(&mut self, sequence: Sequence) {
+        self.scheduler.add(sequence);
+    }
+
+    pub fn cancel(&mut self, id: SeqId) {
+        self.scheduler.cancel(id);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.launched.is_none() && self.scheduler.is_idle()
+    }
+
+    /// Launches a step and collects one: the same step, or on a device that runs ahead, the one before it.
+    pub fn step(&mut self) -> StepReport {
+        let mut due = self.launched.take();
+        if self.scheduler.can_plan_ahead() {
+            self.launched = self.scheduler.step(|chunks| self.backend.launch(chunks));
+        }
+        if !self.backend.capacity().runs_ahead {
+            due = self.launched.take();
+        }
+        if let Some((drawing, pending)) = due {
+            self.scheduler.apply(drawing, self.backend.collect(pending));
+        }
+        self.scheduler.report()
+    }
+
+    pub fn into_backend(mut self) -> B {
+        if let Some((_, pending)) = self.launched.take() {
+            self.backend.collect(pending);
+        }
+        self.backend
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,134 @@
+//! The scheduler, block pool and sampler together, on the stand-in model. Its state lives in the paged cache, so a
+//! wrong block table gives wrong tokens.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use lastword_protocol::{Sampling, Token, sim};
+use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
+
+use super::*;
+use crate::{backend::Capacity, sim::Sim};
+
+const ROOMY: Capacity = Capacity { blocks: 1000, idle_blocks: 0, prefill_tokens: 1000, runs_ahead: false };
+
+fn engine(capacity: Capacity, max_running: usize) -> Engine<Sim> {
+    Engine::new(Sim::new("test", Duration::ZERO, capacity), max_running)
+}
+
+fn sequence(lease: u64, prompt: Vec<Token>, sampling: Sampling) -> Sequence {
+    Sequence { id: SeqId { lease, choice: 0 }, prompt_len: prompt.len(), tokens: prompt, sampling }
+}
+
+/// Steps until idle, which also checks that no block has leaked.
+fn finish(engine: &mut Engine<Sim>) -> (BTreeMap<u64, Vec<Token>>, Vec<StepReport>) {
+    let (mut answers, mut reports) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+    while !engine.is_idle() {
+        assert!(reports.len() < 100_000, "no progress");
+        let report = engine.step();
+        report.emitted.iter().for_each(|emitted| answers.entry(emitted.id.lease).or_default().push(emitted.token));
+        reports.push(report);
+    }
+    (answers, reports)
+}
+
+fn alone(sequence: &Sequence) -> Vec<Token> {
+    let mut engine = engine(ROOMY, 1);
+    engine.add(sequence.clone());
+    finish(&mut engine).0.remove(&sequence.id.lease).unwrap()
+}
+
+fn sampling() -> impl Strategy<Value = Sampling> {
+    (any::<u64>(), 1..40usize, 0..10usize, any::<[bool; 3]>()).prop_map(|(seed, max_tokens, min_tokens, on)| Sampling {
+        seed,
+        temperature: if on[0] { 1.0 } else { 0.0 },
+        top_p: 0.9,
+        frequency_penalty: if on[1] { 0.7 } else { 0.0 },
+        repetition_penalty: if on[2] { 1.3 } else { 1.0 },
+        min_tokens,
+        end_tokens: vec![sim::FIRST_WORD, sim::FIRST_WORD + 1],
+        ..Sampling::greedy(max_tokens)
+    })
+}
+
+/// Prompts that often share a prefix of several blocks.
+fn prompt() -> impl Strategy<Value = Vec<Token>> {
+    (0..50u32, vec(250..270u32, 1..20)).prop_map(|(shared, own)| (0..shared).chain(own).collect())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn answers_do_not_depend_on_batching_chunking_preemption_or_the_prefix_cache(
+        requests in vec((prompt(), sampling()), 1..12),
+        (blocks, idle_blocks, prefill_tokens, runs_ahead) in (7..30usize, 0..20usize, 1..40usize, any::<bool>()),
+        max_running in 1..8usize,
+    ) {
+        let mut engine = engine(Capacity { blocks, idle_blocks, prefill_tokens, runs_ahead }, max_running);
+        let sequences: Vec<_> = (0..).zip(requests).map(|(id, (prompt, how))| sequence(id, prompt, how)).collect();
+        sequences.iter().for_each(|sequence| engine.add(sequence.clone()));
+        let (answers, _) = finish(&mut engine);
+        for sequence in &sequences {
+            prop_assert_eq!(&answers[&sequence.id.lease], &alone(sequence));
+        }
+    }
+
+    #[test]
+    fn a_sequence_moved_at_any_token_goes_on_as_it_would_have(prompt in prompt(), sampling in sampling()) {
+        let whole = sequence(0, prompt, sampling);
+        let answer = alone(&whole);
+        for cut in 1..answer.len() {
+            let mut moved = whole.clone();
+            moved.tokens.extend(&answer[..cut]);
+            prop_assert_eq!(alone(&moved), &answer[cut..]);
+        }
+    }
+}
+
+#[test]
+fn a_long_prompt_does_not_stall_decoding() {
+    let mut engine = engine(Capacity { prefill_tokens: 10, ..ROOMY }, 8);
+    engine.add(sequence(0, vec![1], Sampling::greedy(100)));
+    engine.step();
+    engine.add(sequence(1, vec![2; 200], Sampling::greedy(1)));
+    for step in 1..=20 {
+        let emitted: Vec<_> = engine.step().emitted.iter().map(|emitted| emitted.id.lease).collect();
+        assert_eq!(emitted, if step < 20 { vec![0] } else { vec![0, 1] });
+    }
+}
+
+#[test]
+fn a_full_cache_preempts_and_everything_still_finishes() {
+    let mut engine = engine(Capacity { blocks: 8, ..ROOMY }, 8);
+    (0..3).for_each(|lease| engine.add(sequence(lease, vec![lease as Token; 4], Sampling::greedy(100))));
+    let (answers, reports) = finish(&mut engine);
+    assert!(reports.iter().any(|report| report.preemptions > 0));
+    assert!(answers.values().all(|answer| answer.len() == 100));
+}
+
+#[test]
+fn cancelling_frees_blocks_at_once() {
+    let mut engine = engine(Capacity { runs_ahead: true, ..ROOMY }, 1);
+    (0..2).for_each(|lease| engine.add(sequence(lease, vec![1; 40], Sampling::greedy(100))));
+    assert!(engine.step().gauges.kv_usage > 0.0);
+    (0..2).for_each(|lease| engine.cancel(SeqId { lease, choice: 0 }));
+    assert_eq!(engine.step(), StepReport::default());
+    assert!(engine.is_idle());
+}
+
+#[test]
+fn an_earlier_turn_is_not_computed_again() {
+    let mut engine = engine(Capacity { idle_blocks: 100, ..ROOMY }, 1);
+    engine.add(sequence(0, (0..40).collect(), Sampling::greedy(30)));
+    let answer = finish(&mut engine).0.remove(&0).unwrap();
+    engine.add(sequence(1, (0..40).chain(answer).chain([7]).collect(), Sampling::greedy(1)));
+    let report = engine.step();
+    assert_eq!((report.prefix_queries, report.prefix_hits), (71, 64));
+}
+
+#[test]
+fn the_drills_idea_of_the_right_text_is_the_engines() {
+    let answer = alone(&sequence(0, vec![5, 6], Sampling::greedy(50)));
+    let words = answer.iter().map(|token| format!(" {}", sim::WORDS[(token - sim::FIRST_WORD) as usize]));
+    assert_eq!(words.collect::<String>(), sim::greedy_text("test", &[5, 6], 50));
+}

@@ -1,0 +1,141 @@
+//! Chooses a token from logits on the host. The CUDA kernel `sample` is its twin.
+//!
+//! The choice is the Gumbel-max trick: each token gets noise from a hash, and the best score wins. Unlike walking a
+//! cumulative sum, a small change in the logits then changes the result only at a near tie.
+
+use std::f32::consts::LN_2;
+
+use lastword_protocol::{Logprobs, Token, mix};
+
+use crate::backend::Sampled;
+
+/// Everything about one draw except the logits.
+#[derive(Clone, Debug)]
+pub struct Draw {
+    pub noise: u64,
+    pub temperature: f32,
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// At most one for each token.
+    pub adjustments: Vec<Adjustment>,
+    /// A bit for each token that may be chosen.
+    pub allowed: Option<Vec<u32>>,
+    pub logprobs: Option<usize>,
+}
+
+/// Applied in vLLM's order: the bias, the repetition penalty, then the presence and frequency penalties.
+#[derive(Clone, Copy, Debug)]
+pub struct Adjustment {
+    pub token: Token,
+    pub bias: f32,
+    pub repetition: f32,
+    pub shift: f32,
+}
+
+/// Noise lies between -2.9 and 16.7, so a token further than this below the best can never win.
+const NOISE_SPAN: f32 = 19.6;
+
+impl Draw {
+    pub fn greedy() -> Self {
+        let (adjustments, allowed, logprobs) = (Vec::new(), None, None);
+        Self { noise: 0, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, adjustments, allowed, logprobs }
+    }
+
+    /// The lowest score that is considered, where the best token's is 0.
+    pub fn floor(&self) -> f32 {
+        self.min_p.ln().max(-NOISE_SPAN)
+    }
+
+    /// Overwrites `logits`.
+    pub fn sample(&self, logits: &mut [f32]) -> Sampled {
+        let raw = self.logprobs.map(|count| (count, logits.to_vec()));
+        self.adjust(logits);
+        let token = self.choose(logits);
+        Sampled { token, logprobs: raw.map(|(count, raw)| logprobs(&raw, token, count)) }
+    }
+
+    fn adjust(&self, logits: &mut [f32]) {
+        for &Adjustment { token, bias, repetition, shift } in &self.adjustments {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                let biased = *logit + bias;
+                *logit = if biased > 0.0 { biased / repetition } else { biased * repetition } + shift;
+            }
+        }
+        if let Some(allowed) = &self.allowed {
+            for (token, logit) in logits.iter_mut().enumerate() {
+                if allowed.get(token / 32).is_none_or(|bits| bits >> (token % 32) & 1 == 0) {
+                    *logit = f32::NEG_INFINITY;
+                }
+            }
+        }
+    }
+
+    fn choose(&self, logits: &[f32]) -> Token {
+        let best = maximum(logits);
+        let greedy = || logits.iter().position(|&logit| logit == best).unwrap_or(0) as Token;
+        if self.temperature == 0.0 {
+            return greedy();
+        }
+        let floor = self.floor();
+        let scale = 1.0 / self.temperature;
+        let scaled = (0..).zip(logits).map(|(token, logit)| (token, (logit - best) * scale));
+        let mut kept: Vec<(Token, f32)> = scaled.filter(|&(_, score)| score >= floor).collect();
+        if (1..kept.len()).contains(&(self.top_k as usize)) {
+            let mut scores: Vec<f32> = kept.iter().map(|&(_, score)| score).collect();
+            let kth = *scores.select_nth_unstable_by(self.top_k as usize - 1, |a, b| b.total_cmp(a)).1;
+            kept.retain(|&(_, score)| score >= kth);
+        }
+        let mass = |kept: &[(Token, f32)]| kept.iter().map(|(_, score)| f64::from(score.exp())).sum::<f64>();
+        let nucleus = (self.top_p < 1.0).then(|| f64::from(self.top_p) * mass(&kept));
+        // A winner outside the nucleus rules out itself and all below it, so no sorting is needed.
+        while let Some((token, score)) = self.winner(&kept) {
+            let Some(nucleus) = nucleus else { return token };
+            kept.retain(|&(_, other)| other > score);
+            if kept.is_empty() || mass(&kept) < nucleus {
+                return token;
+            }
+        }
+        greedy()
+    }
+
+    fn winner(&self, kept: &[(Token, f32)]) -> Option<(Token, f32)> {
+        let (mut winner, mut record) = (None, f32::NEG_INFINITY);
+        for &(token, score) in kept {
+            let bits = (mix(self.noise ^ u64::from(token)) >> 32) as u32;
+            // The leading ones bound the noise, which spares two logarithms for nearly every token.
+            if score + (bits.leading_ones() + 1) as f32 * LN_2 > record {
+                let uniform = ((bits >> 9) as f32 + 0.5) / (1 << 23) as f32;
+                let noisy = score - (-uniform.ln()).ln();
+                if noisy > record {
+                    (winner, record) = (Some((token, score)), noisy);
+                }
+            }
+        }
+        winner
+    }
+}
+
+/// Sixteen running maxima, so that the compiler can vectorise it.
+fn maximum(values: &[f32]) -> f32 {
+    let greater = |a: f32, b: f32| if b > a { b } else { a };
+    let (rows, rest) = values.as_chunks::<16>();
+    let lanes = rows.iter().fold([f32::NEG_INFINITY; 16], |a, b| std::array::from_fn(|i| greater(a[i], b[i])));
+    lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, greater)
+}
+
+fn logprobs(logits: &[f32], chosen: Token, count: usize) -> Logprobs {
+    let best = maximum(logits);
+    let total = best + logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32;
+    let mut top: Vec<(Token, f32)> = (0..).zip(logits.iter().map(|logit| logit - total)).collect();
+    let order = |a: &(Token, f32), b: &(Token, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+    if count < top.len() {
+        top.select_nth_unstable_by(count, order);
+        top.truncate(count);
+    }
+    top.sort_by(order);
+    Logprobs { chosen: logits[chosen as usize] - total, top }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,189 @@
+//! Decides what each step runs: continuous batching, chunked prefill and preemption.
+
+use std::collections::{HashMap, VecDeque};
+
+use lastword_protocol::{Emitted, Gauges, SeqId, Sequence, StepReport};
+
+use crate::{
+    backend::{Capacity, Chunk, Input, Sampled},
+    blocks::{BLOCK, Blocks, ROOT},
+    sequence::Seq,
+};
+
+pub struct Scheduler {
+    /// Oldest first. The youngest is preempted first, so the oldest always finishes.
+    running: Vec<Seq>,
+    waiting: VecDeque<Seq>,
+    blocks: Blocks,
+    max_running: usize,
+    prefill_tokens: usize,
+    /// What has happened since the last report.
+    news: StepReport,
+}
+
+/// The sequences that a launched step draws a token for, in the order of its results.
+pub struct Drawing(Vec<SeqId>);
+
+impl Scheduler {
+    pub fn new(capacity: Capacity, max_running: usize) -> Self {
+        Self {
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            blocks: Blocks::new(capacity.blocks, capacity.idle_blocks),
+            max_running,
+            prefill_tokens: capacity.prefill_tokens,
+            news: StepReport::default(),
+        }
+    }
+
+    pub fn add(&mut self, sequence: Sequence) {
+        self.waiting.push_back(Seq::new(sequence));
+    }
+
+    pub fn cancel(&mut self, id: SeqId) {
+        self.waiting.retain(|seq| seq.id != id);
+        if let Some(at) = self.running.iter().position(|seq| seq.id == id) {
+            self.blocks.release(&mut self.running.remove(at).blocks);
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        let idle = self.running.is_empty() && self.waiting.is_empty();
+        assert!(!idle || self.blocks.held() == 0, "{} KV blocks leaked", self.blocks.held());
+        idle
+    }
+
+    /// Whether the next step can be planned before the last one's tokens are known.
+    pub fn can_plan_ahead(&self) -> bool {
+        !self.running.iter().any(Seq::is_blind)
+    }
+
+    /// Plans a step and hands it to `launch`. Returns `None` when there is nothing to run.
+    pub fn step<T>(&mut self, launch: impl FnOnce(&[Chunk<'_>]) -> T) -> Option<(Drawing, T)> {
+        let mut shares = self.plan();
+        if shares.is_empty() {
+            return None;
+        }
+        shares.sort_by_key(|&(_, count)| count > 1);
+        let chunks: Vec<_> = shares.iter().map(|&(at, count)| chunk(&self.running[at], count)).collect();
+        let launched = launch(&chunks);
+
+        let mut drawing = Vec::new();
+        for (at, count) in shares {
+            let seq = &mut self.running[at];
+            if count == seq.backlog() {
+                seq.unseen += 1;
+                seq.drawn_at = drawing.len();
+                drawing.push(seq.id);
+            }
+            seq.computed += count;
+            publish(seq, &mut self.blocks);
+        }
+        Some((Drawing(drawing), launched))
+    }
+
+    /// Takes in a step's tokens. Those of sequences that have ended since it was launched are dropped.
+    pub fn apply(&mut self, drawing: Drawing, sampled: Vec<Sampled>) {
+        let mut drawn: HashMap<_, _> = drawing.0.into_iter().zip(sampled).collect();
+        let mut goes_on = |seq: &mut Seq| {
+            let Some(Sampled { token, logprobs }) = drawn.remove(&seq.id) else { return true };
+            seq.unseen -= 1;
+            seq.push(token);
+            self.news.emitted.push(Emitted { id: seq.id, token, logprobs });
+            publish(seq, &mut self.blocks);
+            if seq.is_finished() {
+                self.blocks.release(&mut seq.blocks);
+            }
+            !seq.is_finished()
+        };
+        self.running.retain_mut(&mut goes_on);
+        self.waiting.retain_mut(&mut goes_on);
+    }
+
+    pub fn report(&mut self) -> StepReport {
+        let (running, waiting) = (self.running.len() as u32, self.waiting.len() as u32);
+        let gauges = Gauges { running, waiting, kv_usage: self.blocks.usage() };
+        StepReport { gauges, ..std::mem::take(&mut self.news) }
+    }
+
+    /// Returns how many tokens each running sequence feeds the model, by its index.
+    ///
+    /// Decoding costs nothing against the prefill budget, so a long prompt never stalls a stream.
+    fn plan(&mut self) -> Vec<(usize, usize)> {
+        let (mut shares, mut budget, mut at) = (Vec::new(), self.prefill_tokens, 0);
+        let mut full = false;
+        while at < self.running.len() || (!full && budget > 0 && self.admit()) {
+            let backlog = self.running[at].backlog();
+            let count = if backlog == 1 { 1 } else { backlog.min(budget) };
+            while at < self.running.len() && !self.grow(at, count) {
+                self.preempt_youngest();
+                full = true;
+            }
+            if count > 0 && at < self.running.len() {
+                budget -= if backlog == 1 { 0 } else { count };
+                shares.push((at, count));
+            }
+            at += 1;
+        }
+        shares
+    }
+
+    /// Starts the first waiting sequence, if all that it has so far fits.
+    fn admit(&mut self) -> bool {
+        let room = self.running.len() < self.max_running;
+        let Some(seq) = self.waiting.front_mut().filter(|seq| room && seq.unseen == 0) else { return false };
+        // The last token is always run, because its logits are needed.
+        let entry = self.blocks.share(&seq.tokens[..seq.tokens.len() - 1], &mut seq.blocks);
+        let shared = seq.blocks.len();
+        let needed = seq.tokens.len().div_ceil(BLOCK) - shared;
+        // A spare block for each running sequence keeps the newcomer from being preempted at once.
+        if needed + self.running.len() > self.blocks.available() {
+            self.blocks.release(&mut seq.blocks);
+            return false;
+        }
+        seq.blocks.extend((0..needed).filter_map(|_| self.blocks.allocate()));
+        seq.computed = shared * BLOCK;
+        seq.published = (shared, entry);
+        self.news.prefix_queries += seq.tokens.len() as u64;
+        self.news.prefix_hits += seq.computed as u64;
+        self.running.extend(self.waiting.pop_front());
+        true
+    }
+
+    fn grow(&mut self, at: usize, count: usize) -> bool {
+        let seq = &mut self.running[at];
+        while seq.blocks.len() * BLOCK < seq.computed + count {
+            let Some(block) = self.blocks.allocate() else { return false };
+            seq.blocks.push(block);
+        }
+        true
+    }
+
+    fn preempt_youngest(&mut self) {
+        let mut seq = self.running.pop().expect("a sequence asked for the block");
+        self.blocks.release(&mut seq.blocks);
+        (seq.computed, seq.published) = (0, (0, ROOT));
+        self.waiting.push_front(seq);
+        self.news.preemptions += 1;
+    }
+}
+
+fn chunk(seq: &Seq, count: usize) -> Chunk<'_> {
+    let known = seq.tokens.get(seq.computed..seq.computed + count);
+    Chunk {
+        input: known.map_or(Input::Drawn(seq.drawn_at), Input::Tokens),
+        position: seq.computed,
+        blocks: &seq.blocks,
+        draw: (count == seq.backlog()).then(|| seq.draw()),
+    }
+}
+
+/// Steps run in the order launched, so a block may be shared as soon as the step that fills it is launched.
+fn publish(seq: &mut Seq, blocks: &mut Blocks) {
+    let full = seq.tokens[..seq.computed.min(seq.tokens.len())].as_chunks::<BLOCK>().0;
+    let (published, entry) = &mut seq.published;
+    while let Some(tokens) = full.get(*published) {
+        *entry = blocks.publish(*entry, *tokens, seq.blocks[*published]);
+        *published += 1;
+    }
+}

@@ -1,0 +1,104 @@
+//! A sequence as a worker holds it: the tokens that it was given, and caches derived from them.
+
+use std::collections::BTreeMap;
+
+use lastword_protocol::{Sampling, SeqId, Sequence, Token};
+
+use crate::{
+    blocks::{Entry, ROOT},
+    sampler::{Adjustment, Draw},
+};
+
+pub struct Seq {
+    pub id: SeqId,
+    pub tokens: Vec<Token>,
+    prompt_len: usize,
+    sampling: Sampling,
+    /// How often each token was generated; prompt tokens count 0. Kept only when a penalty needs it.
+    seen: Option<BTreeMap<Token, u32>>,
+
+    pub blocks: Vec<u32>,
+    /// Positions whose keys and values are in the cache, or will be when the launched steps have run.
+    pub computed: usize,
+    /// How many leading blocks the prefix cache knows, and the entry of the last.
+    pub published: (usize, Entry),
+    /// Tokens drawn by steps that have not been collected, and the index of the latest in its step.
+    pub unseen: usize,
+    pub drawn_at: usize,
+}
+
+impl Seq {
+    pub fn new(Sequence { id, mut tokens, prompt_len, sampling }: Sequence) -> Self {
+        let generated = tokens.split_off(prompt_len);
+        let repeats = sampling.repetition_penalty != 1.0;
+        let penalised = repeats || sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0;
+        let seen = penalised.then(|| tokens.iter().filter(|_| repeats).map(|&token| (token, 0)).collect());
+        let mut seq = Self {
+            id,
+            tokens,
+            prompt_len,
+            sampling,
+            seen,
+            blocks: Vec::new(),
+            computed: 0,
+            published: (0, ROOT),
+            unseen: 0,
+            drawn_at: 0,
+        };
+        generated.into_iter().for_each(|token| seq.push(token));
+        seq
+    }
+
+    pub fn push(&mut self, token: Token) {
+        self.tokens.push(token);
+        if let Some(seen) = &mut self.seen {
+            *seen.entry(token).or_default() += 1;
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.sampling.finish(&self.tokens[self.prompt_len..]).is_some()
+    }
+
+    /// How many tokens are still to be fed to the model before the next draw.
+    pub fn backlog(&self) -> usize {
+        if self.generated() >= self.sampling.max_tokens { 0 } else { self.tokens.len() + self.unseen - self.computed }
+    }
+
+    /// Whether the next draw depends on a token that the host has not seen yet.
+    pub fn is_blind(&self) -> bool {
+        self.unseen > 0 && self.seen.is_some()
+    }
+
+    fn generated(&self) -> usize {
+        self.tokens.len() + self.unseen - self.prompt_len
+    }
+
+    pub fn draw(&self) -> Draw {
+        let sampling = &self.sampling;
+        let mut adjustments = Vec::new();
+        for (&token, &count) in self.seen.iter().flatten() {
+            let presence = if count > 0 { sampling.presence_penalty } else { 0.0 };
+            let shift = -presence - sampling.frequency_penalty * count as f32;
+            adjustments.push(Adjustment { token, bias: 0.0, repetition: sampling.repetition_penalty, shift });
+        }
+        let too_soon = self.generated() < sampling.min_tokens;
+        let banned = sampling.end_tokens.iter().filter(|_| too_soon).map(|&token| (token, f32::NEG_INFINITY));
+        for (token, bias) in sampling.logit_bias.iter().copied().chain(banned) {
+            match adjustments.binary_search_by_key(&token, |adjustment| adjustment.token) {
+                Ok(at) => adjustments[at].bias += bias,
+                Err(at) => adjustments.insert(at, Adjustment { token, bias, repetition: 1.0, shift: 0.0 }),
+            }
+        }
+        Draw {
+            noise: sampling.draw(self.id.choice, self.generated()),
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p,
+            adjustments,
+            allowed: None,
+            logprobs: sampling.logprobs,
+        }
+    }
+}

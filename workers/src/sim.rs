@@ -1,0 +1,80 @@
+//! The `sim` device: the stand-in model behind the real scheduler.
+
+use std::time::{Duration, Instant};
+
+use lastword_protocol::{LoadSpec, Token, WorkerInfo, sim};
+
+use crate::{
+    BLOCK,
+    backend::{Backend, Capacity, Chunk, Input, Sampled},
+};
+
+pub struct Sim {
+    start: u64,
+    step: Duration,
+    capacity: Capacity,
+    /// The stand-in for keys and values: the model's state after each position, in the position's slot.
+    cache: Vec<u64>,
+    drawn: Vec<Token>,
+}
+
+impl Sim {
+    pub fn load(spec: &LoadSpec, step: Duration) -> (Self, WorkerInfo) {
+        let for_all = spec.max_num_seqs * spec.max_model_len.div_ceil(BLOCK);
+        let blocks = spec.kv_cache_tokens.map_or(for_all, |tokens| tokens.div_ceil(BLOCK));
+        let capacity = Capacity {
+            blocks,
+            idle_blocks: if spec.prefix_cache { 4 * sim::CONTEXT / BLOCK } else { 0 },
+            // A step takes the same time whatever it holds, so by default no prompt waits for another.
+            prefill_tokens: spec.max_batched_tokens.unwrap_or(usize::MAX),
+            runs_ahead: false,
+        };
+        (Self::new(&spec.model, step, capacity), WorkerInfo { kv_cache_tokens: blocks * BLOCK, ..Default::default() })
+    }
+
+    pub fn new(model: &str, step: Duration, capacity: Capacity) -> Self {
+        Self { start: sim::start(model), step, capacity, cache: Vec::new(), drawn: Vec::new() }
+    }
+
+    fn run(&mut self, chunk: &Chunk<'_>) -> Option<Sampled> {
+        let tokens = match chunk.input {
+            Input::Tokens(tokens) => tokens,
+            Input::Drawn(at) => &self.drawn[at..=at],
+        };
+        let mut state = chunk.position.checked_sub(1).map_or(self.start, |before| self.cache[chunk.slot(before)]);
+        for (position, &token) in (chunk.position..).zip(tokens) {
+            state = sim::advance(state, token);
+            let slot = chunk.slot(position);
+            self.cache.resize(self.cache.len().max(slot + 1), 0);
+            self.cache[slot] = state;
+        }
+        let draw = chunk.draw.as_ref()?;
+        let mut logits = [0.0; sim::VOCAB];
+        sim::logits(state, &mut logits);
+        Some(draw.sample(&mut logits))
+    }
+}
+
+impl Backend for Sim {
+    type Pending = (Instant, Vec<Sampled>);
+
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn launch(&mut self, batch: &[Chunk<'_>]) -> Self::Pending {
+        let due = Instant::now() + self.step;
+        let sampled: Vec<_> = batch.iter().filter_map(|chunk| self.run(chunk)).collect();
+        self.drawn = sampled.iter().map(|sampled| sampled.token).collect();
+        (due, sampled)
+    }
+
+    fn collect(&mut self, (due, sampled): Self::Pending) -> Vec<Sampled> {
+        std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        sampled
+    }
+
+    fn release(self) -> u64 {
+        0
+    }
+}

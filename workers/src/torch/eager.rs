@@ -1,0 +1,56 @@
+//! The back end that runs a step as it is asked and samples on the host: every CPU, and a GPU with plain kernels.
+
+use lastword_worker::backend::{Backend, Capacity, Chunk, Sampled};
+use tch::{Device, Kind, Tensor};
+
+use crate::{
+    batch::{Batch, Layout},
+    cpu::floats_mut,
+    cuda::Cuda,
+    kernels::Kernels,
+    model::Model,
+};
+
+/// A back end whose logits can be looked at.
+pub trait Inspect: Backend {
+    /// Runs a step by the path that serving would take. The result is float32, with a row for each draw.
+    fn logits(&mut self, batch: &[Chunk<'_>]) -> Tensor;
+}
+
+pub struct Eager<K: Kernels> {
+    pub model: Model<K>,
+    pub capacity: Capacity,
+}
+
+impl<K: Kernels> Inspect for Eager<K> {
+    fn logits(&mut self, batch: &[Chunk<'_>]) -> Tensor {
+        let device = self.model.kernels.options().1;
+        let batch = Batch::new(Layout::new(batch.iter()), |values| Tensor::from_slice(values).to_device(device));
+        self.model.forward(&batch).to_kind(Kind::Float)
+    }
+}
+
+impl<K: Kernels> Backend for Eager<K> {
+    type Pending = Vec<Sampled>;
+
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn launch(&mut self, batch: &[Chunk<'_>]) -> Vec<Sampled> {
+        let mut logits = self.logits(batch).to_device(Device::Cpu);
+        let rows = floats_mut(&mut logits).chunks_mut(self.model.config.vocab);
+        batch.iter().filter_map(|chunk| chunk.draw.as_ref()).zip(rows).map(|(draw, row)| draw.sample(row)).collect()
+    }
+
+    fn collect(&mut self, sampled: Vec<Sampled>) -> Vec<Sampled> {
+        sampled
+    }
+
+    fn release(self) -> u64 {
+        match self.model.kernels.options().1 {
+            Device::Cpu => 0,
+            _ => Cuda::release(self),
+        }
+    }
+}

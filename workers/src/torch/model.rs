@@ -1,0 +1,133 @@
+//! The one forward pass that every family and every device shares.
+
+use std::f64::consts::TAU;
+
+use anyhow::Result;
+use lastword_protocol::model::{ModelConfig, RopeScaling};
+use tch::{Device, Kind, Tensor};
+
+use crate::{
+    batch::Batch,
+    kernels::{Kernels, KvCache, Rope},
+    weights::Weights,
+};
+
+pub struct Model<K: Kernels> {
+    pub kernels: K,
+    pub config: ModelConfig,
+    embedding: K::Matrix,
+    layers: Vec<Layer<K>>,
+    norm: Tensor,
+    /// `None` when it is the embedding table.
+    head: Option<K::Matrix>,
+    rope: Tensor,
+    caches: Vec<KvCache>,
+}
+
+struct Layer<K: Kernels> {
+    attention_norm: Tensor,
+    qkv: Linear<K>,
+    qk_norms: Option<(Tensor, Tensor)>,
+    out: Linear<K>,
+    mlp_norm: Tensor,
+    gate_up: Linear<K>,
+    down: Linear<K>,
+}
+
+struct Linear<K: Kernels> {
+    weights: K::Matrix,
+    bias: Option<Tensor>,
+}
+
+impl<K: Kernels> Model<K> {
+    /// Returns the logits of the batch's wanted rows.
+    pub fn forward(&self, batch: &Batch) -> Tensor {
+        let kernels = &self.kernels;
+        let linear = |x: &Tensor, linear: &Linear<K>| {
+            let mut y = kernels.linear(x, &linear.weights);
+            linear.bias.iter().for_each(|bias| y += bias);
+            y
+        };
+        let mut delta = kernels.embed(&self.embedding, batch);
+        let mut residual = delta.zeros_like();
+        for ((layer, cache), &window) in self.layers.iter().zip(&self.caches).zip(&self.config.windows) {
+            let x = kernels.add_norm(&mut residual, &delta, &layer.attention_norm);
+            let rope = Rope { table: &self.rope, norms: layer.qk_norms.as_ref() };
+            let q = kernels.rope_store(&linear(&x, &layer.qkv), rope, cache, batch);
+            delta = linear(&kernels.attend(&q, cache, window, batch), &layer.out);
+            let x = kernels.add_norm(&mut residual, &delta, &layer.mlp_norm);
+            delta = linear(&kernels.silu_mul(&linear(&x, &layer.gate_up)), &layer.down);
+        }
+        let mut x = kernels.add_norm(&mut residual, &delta, &self.norm);
+        if let Some(rows) = &batch.wanted {
+            x = x.index_select(0, rows);
+        }
+        kernels.linear(&x, self.head.as_ref().unwrap_or(&self.embedding))
+    }
+
+    /// `context` is the longest sequence, and `slots` the size of the KV cache in tokens.
+    pub fn load(kernels: K, config: &ModelConfig, weights: &Weights, context: usize, slots: usize) -> Result<Self> {
+        let &ModelConfig { vocab, hidden, ffn, head_dim, .. } = config;
+        let (q, kv) = (config.heads * head_dim, config.kv_heads * head_dim);
+        let (kind, device) = kernels.options();
+        let vector = |name: &str, size| anyhow::Ok(weights.get(name, &[size])?.to_device(device).to_kind(kind));
+        let table = |name: &str| anyhow::Ok(kernels.matrix(weights.get(name, &[vocab, hidden])?));
+        let layer = |index| {
+            let norm = |name: &str, size| vector(&format!("model.layers.{index}.{name}.weight"), size);
+            // Projections of the same input are joined, so that they are one product.
+            let linear = |parts: &[(&str, usize)], inputs, biased: bool| {
+                let (mut matrices, mut biases) = (Vec::new(), Vec::new());
+                for &(name, outputs) in parts {
+                    let name = format!("model.layers.{index}.{name}_proj");
+                    matrices.push(weights.get(&format!("{name}.weight"), &[outputs, inputs])?.to_device(device));
+                    biases.extend(biased.then(|| vector(&format!("{name}.bias"), outputs)).transpose()?);
+                }
+                let joined = if parts.len() == 1 { matrices.remove(0) } else { Tensor::f_cat(&matrices, 0)? };
+                anyhow::Ok(Linear { weights: kernels.matrix(joined), bias: biased.then(|| Tensor::cat(&biases, 0)) })
+            };
+            let qk_norms = || anyhow::Ok((norm("self_attn.q_norm", head_dim)?, norm("self_attn.k_norm", head_dim)?));
+            anyhow::Ok(Layer {
+                attention_norm: norm("input_layernorm", hidden)?,
+                qkv: linear(&[("self_attn.q", q), ("self_attn.k", kv), ("self_attn.v", kv)], hidden, config.qkv_bias)?,
+                qk_norms: config.qk_norm.then(qk_norms).transpose()?,
+                out: linear(&[("self_attn.o", hidden)], q, config.out_bias)?,
+                mlp_norm: norm("post_attention_layernorm", hidden)?,
+                gate_up: linear(&[("mlp.gate", ffn), ("mlp.up", ffn)], hidden, config.mlp_bias)?,
+                down: linear(&[("mlp.down", hidden)], ffn, config.mlp_bias)?,
+            })
+        };
+        Ok(Self {
+            embedding: table("model.embed_tokens.weight")?,
+            head: (!config.tied_embeddings).then(|| table("lm_head.weight")).transpose()?,
+            layers: (0..config.windows.len()).map(layer).collect::<Result<_>>()?,
+            norm: vector("model.norm.weight", hidden)?,
+            rope: rope_table(config, context).to_device(device),
+            caches: config
+                .windows
+                .iter()
+                .map(|_| KvCache::new(config, slots, (kind, device)))
+                .collect::<Result<_>>()?,
+            config: config.clone(),
+            kernels,
+        })
+    }
+}
+
+/// In float32 as transformers has it: the rounding of large angles is part of what a model was trained with.
+pub fn rope_table(config: &ModelConfig, context: usize) -> Tensor {
+    let rate = |pair: usize| {
+        let rate = 1.0 / (config.rope_theta as f32).powf(2.0 * pair as f32 / config.head_dim as f32);
+        match config.rope_scaling {
+            RopeScaling::None => rate,
+            RopeScaling::Linear { factor } => rate / factor as f32,
+            RopeScaling::Llama3 { factor, low, high, original_context } => {
+                let turns = original_context * f64::from(rate) / TAU;
+                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                (f64::from(rate) * ((1.0 - kept) / factor + kept)) as f32
+            }
+        }
+    };
+    let rates = Tensor::from_slice(&(0..config.head_dim / 2).map(rate).collect::<Vec<_>>());
+    let angles = Tensor::arange(context as i64, (Kind::Float, Device::Cpu)).outer(&rates);
+    Tensor::cat(&[angles.cos(), angles.sin()], 1)
+}
