@@ -1,1 +1,38 @@
-fn main() {}
+//! `lastword`: the server, and the commands that control one. This process never loads libtorch.
+
+mod actors;
+mod cli;
+mod control;
+mod http;
+mod lifecycle;
+mod model;
+mod pod;
+mod serve;
+mod system;
+mod telemetry;
+mod text;
+
+use std::process::ExitCode;
+
+use cli::{Cli, Command};
+
+fn main() -> ExitCode {
+    let command = Cli::read().command;
+    #[expect(deprecated, reason = "aws-lc, the other provider, takes minutes to build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let result = match command {
+        Command::Serve(options) => serve::run(*options),
+        Command::Status { server, json } => control::run(&server, async |it| it.status(json).await),
+        Command::Drain { server, terminating: true, .. } => control::run(&server, async |it| it.terminate().await),
+        Command::Drain { server, worker, wait, .. } => control::run(&server, async |it| it.drain(worker, wait).await),
+        Command::Undrain { server, worker } => control::run(&server, async |it| it.undrain(worker).await),
+        Command::Shutdown { server } => control::run(&server, async |it| it.shut_down().await),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

@@ -68,6 +68,9 @@ impl Drop for Graph {
 impl Cuda {
     /// Needs no GPU.
     pub fn compile(source: &str) -> Result<String> {
+        // NVRTC opens this by name, and only this program's own search path leads to it.
+        // SAFETY: the name ends in a NUL, and the library holds only data.
+        unsafe { libc::dlopen(c"libnvrtc-builtins.so.13.0".as_ptr(), libc::RTLD_LAZY) };
         let options = nvrtc::CompileOptions { arch: Some("compute_80"), ..Default::default() };
         Ok(nvrtc::compile_ptx_with_opts(source, options).context("NVRTC could not compile the kernels")?.to_src())
     }

@@ -1,0 +1,11 @@
+//! The actors translate and carry out. What to do is decided in `pod`.
+
+mod affinity;
+pub mod board;
+mod child;
+pub mod request;
+pub mod supervisor;
+pub mod ticket;
+pub mod worker;
+
+pub use child::Program;

@@ -1,0 +1,198 @@
+//! What the actors publish, so that probes, status and metrics never wait on a mailbox.
+
+use std::time::Instant;
+
+use lastword_protocol::Gauges;
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::pod::{Clock, Demand, Outcome, Phase, Pod, Refusal, Slot, State, Time, WorkerId};
+
+pub struct Board {
+    epoch: Instant,
+    snapshot: RwLock<Snapshot>,
+    processes: Mutex<Vec<Process>>,
+    phase: watch::Sender<Phase>,
+}
+
+#[derive(Clone)]
+pub struct Snapshot {
+    pub phase: Phase,
+    pub unready: Option<Refusal>,
+    /// What a request of one sequence would be told now.
+    pub admission: Result<(), Refusal>,
+    pub needs_restart: bool,
+    pub clock: Option<Clock>,
+    pub in_flight: usize,
+    pub queued: usize,
+    pub outcomes: Outcomes,
+    pub slots: Vec<Slot>,
+}
+
+/// What only a worker's own actor knows.
+#[derive(Clone, Default)]
+pub struct Process {
+    pub device: String,
+    pub uuid: Option<String>,
+    pub pid: Option<u32>,
+    pub gauges: Gauges,
+    /// Why it last could not load the model.
+    pub refusal: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Outcomes {
+    pub completed: u64,
+    pub cancelled: u64,
+    pub handed_off: u64,
+    pub dropped: u64,
+    pub failed: u64,
+}
+
+/// The body of `GET /v1/status`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub phase: String,
+    pub ready: bool,
+    pub in_flight: usize,
+    pub queued: usize,
+    pub outcomes: Outcomes,
+    pub shutdown: Option<ShutdownStatus>,
+    pub workers: Vec<WorkerStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShutdownStatus {
+    pub elapsed_seconds: f64,
+    pub deadline_seconds: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    pub id: WorkerId,
+    pub device: String,
+    pub uuid: Option<String>,
+    pub pid: Option<u32>,
+    pub state: String,
+    pub running: usize,
+    pub restarts: u32,
+    pub kv_cache_usage: f64,
+}
+
+impl Snapshot {
+    fn of(pod: &Pod, outcomes: Outcomes) -> Self {
+        Self {
+            phase: pod.phase(),
+            unready: pod.unready(),
+            admission: pod.would_admit(Demand { width: pod.slots().len().min(1), prefers: None }),
+            needs_restart: pod.needs_restart(),
+            clock: pod.clock(),
+            in_flight: pod.in_flight(),
+            queued: pod.queued(),
+            outcomes,
+            slots: pod.slots().to_vec(),
+        }
+    }
+}
+
+impl Board {
+    pub fn new(pod: &Pod) -> Self {
+        Self {
+            epoch: Instant::now(),
+            snapshot: RwLock::new(Snapshot::of(pod, Outcomes::default())),
+            processes: Mutex::default(),
+            phase: watch::Sender::new(pod.phase()),
+        }
+    }
+
+    pub fn now(&self) -> Time {
+        self.epoch.elapsed()
+    }
+
+    pub fn instant(&self, time: Time) -> Instant {
+        self.epoch + time
+    }
+
+    pub fn publish(&self, pod: &Pod, outcomes: Outcomes) {
+        *self.snapshot.write() = Snapshot::of(pod, outcomes);
+        self.phase.send_if_modified(|phase| std::mem::replace(phase, pod.phase()) != pod.phase());
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&Snapshot) -> T) -> T {
+        look(&self.snapshot.read())
+    }
+
+    /// Returns once the pod is in this phase or a later one.
+    pub async fn reached(&self, phase: Phase) {
+        let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
+    }
+
+    pub fn add_process(&self, device: String) -> WorkerId {
+        let mut processes = self.processes.lock();
+        processes.push(Process { device, ..Default::default() });
+        processes.len() - 1
+    }
+
+    pub fn update_process(&self, worker: WorkerId, change: impl FnOnce(&mut Process)) {
+        change(&mut self.processes.lock()[worker]);
+    }
+
+    pub fn processes(&self) -> Vec<Process> {
+        self.processes.lock().clone()
+    }
+
+    pub fn load_failure(&self) -> String {
+        let refusal = self.processes().into_iter().find_map(|process| process.refusal);
+        refusal.unwrap_or("every worker died as it started".into())
+    }
+
+    pub fn status(&self) -> Status {
+        let snapshot = self.read(Snapshot::clone);
+        let worker = |(slot, process): (&Slot, Process)| WorkerStatus {
+            id: slot.id,
+            device: process.device,
+            uuid: process.uuid,
+            pid: process.pid,
+            state: state_name(slot, snapshot.phase).into(),
+            running: slot.load,
+            restarts: slot.restarts,
+            kv_cache_usage: process.gauges.kv_usage,
+        };
+        Status {
+            phase: if snapshot.unready == Some(Refusal::Loading) { "loading" } else { snapshot.phase.name() }.into(),
+            ready: snapshot.unready.is_none(),
+            in_flight: snapshot.in_flight,
+            queued: snapshot.queued,
+            outcomes: snapshot.outcomes,
+            shutdown: snapshot.clock.map(|clock| ShutdownStatus {
+                elapsed_seconds: (self.now() - clock.began).as_secs_f64(),
+                deadline_seconds: (clock.deadline() - clock.began).as_secs_f64(),
+            }),
+            workers: snapshot.slots.iter().zip(self.processes()).map(worker).collect(),
+        }
+    }
+}
+
+fn state_name(slot: &Slot, phase: Phase) -> &'static str {
+    match slot.state {
+        State::Ready { .. } => "ready",
+        State::Down { .. } if slot.drained => "drained",
+        State::Down { .. } if phase >= Phase::Release => "stopped",
+        _ if slot.drained || phase >= Phase::Release => "releasing",
+        _ if slot.is_recovering() => "restarting",
+        _ => "starting",
+    }
+}
+
+impl Outcomes {
+    pub fn add(&mut self, outcome: Outcome) {
+        *match outcome {
+            Outcome::Completed => &mut self.completed,
+            Outcome::Cancelled => &mut self.cancelled,
+            Outcome::HandedOff => &mut self.handed_off,
+            Outcome::Dropped => &mut self.dropped,
+            Outcome::Failed => &mut self.failed,
+        } += 1;
+    }
+}

@@ -1,0 +1,101 @@
+//! Finds the worker program, starts it, and carries frames to and from it.
+
+use std::{
+    env, io,
+    os::{fd::OwnedFd, unix::net},
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::{Stream, StreamExt};
+use lastword_protocol::{Device, FromWorker, ToWorker, frame};
+use tokio::{
+    io::{AsyncWriteExt, BufWriter},
+    net::{UnixStream, unix::OwnedWriteHalf},
+    process::{Child, Command},
+    sync::mpsc,
+};
+use tokio_util::codec::LengthDelimitedCodec;
+
+#[derive(Clone)]
+pub struct Program(PathBuf);
+
+pub struct Started<S> {
+    pub child: Child,
+    pub commands: mpsc::UnboundedSender<ToWorker>,
+    pub reports: S,
+}
+
+impl Program {
+    /// Looks beside this executable, which is where every way of installing puts it.
+    pub fn find(device: Device) -> Result<Self> {
+        let this = env::current_exe()?;
+        let names: &[&str] = match device {
+            Device::Sim(_) => &["lastword-sim", "lastword-worker"],
+            _ => &["lastword-worker"],
+        };
+        let found = names.iter().map(|name| this.with_file_name(name)).find(|path| path.is_file());
+        found.map(Self).with_context(|| format!("there is no {} beside {}", names[0], this.display()))
+    }
+
+    /// Loading libtorch takes seconds, so it is asked only where there is a driver.
+    pub async fn count_gpus() -> Result<usize> {
+        if !["/dev/nvidiactl", "/dev/dxg"].iter().any(|node| Path::new(node).exists()) {
+            return Ok(0);
+        }
+        let output = Self::find(Device::Cuda(0))?.command().arg("gpus").output().await?;
+        ensure!(output.status.success(), "cannot count the GPUs: {}", String::from_utf8_lossy(&output.stderr).trim());
+        Ok(String::from_utf8_lossy(&output.stdout).trim().parse()?)
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new(&self.0);
+        if let Some(torch) = env::var_os("LIBTORCH").map(PathBuf::from) {
+            let inherited = env::var_os("LD_LIBRARY_PATH");
+            let ours = [torch.join("lib"), torch.join("../nvidia/cu13/lib")];
+            let paths = env::join_paths(ours.into_iter().chain(inherited.iter().flat_map(env::split_paths)));
+            command.envs(paths.map(|paths| ("LD_LIBRARY_PATH", paths)));
+        }
+        // A group of its own keeps a terminal's Ctrl-C from it.
+        command.process_group(0).kill_on_drop(true);
+        command
+    }
+
+    pub fn start(&self, device: Device) -> io::Result<Started<impl Stream<Item = io::Result<FromWorker>> + use<>>> {
+        let (ours, theirs) = net::UnixStream::pair()?;
+        let mut command = self.command();
+        // A worker sees one card at most, so that it holds no memory on any other.
+        let child = command
+            .env("CUDA_VISIBLE_DEVICES", visible_card(device))
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .spawn()?;
+        ours.set_nonblocking(true)?;
+        let (reader, writer) = UnixStream::from_std(ours)?.into_split();
+        let (commands, outbox) = mpsc::unbounded_channel();
+        actix::spawn(write(writer, outbox));
+        let frames = LengthDelimitedCodec::builder().max_frame_length(frame::MAX_LEN).new_read(reader);
+        Ok(Started { child, commands, reports: frames.map(|body| frame::decode(&body?)) })
+    }
+}
+
+fn visible_card(device: Device) -> String {
+    let Device::Cuda(index) = device else { return String::new() };
+    match env::var("CUDA_VISIBLE_DEVICES") {
+        Ok(cards) => cards.split(',').nth(index).unwrap_or_default().trim().into(),
+        Err(_) => index.to_string(),
+    }
+}
+
+/// An error needs no report from here: the reading half sees the same end.
+async fn write(socket: OwnedWriteHalf, mut outbox: mpsc::UnboundedReceiver<ToWorker>) -> io::Result<()> {
+    let mut socket = BufWriter::new(socket);
+    while let Some(command) = outbox.recv().await {
+        socket.write_all(&frame::encode(&command)).await?;
+        if outbox.is_empty() {
+            socket.flush().await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! The supervisor feeds events to the pod's policy and carries out its effects. Tokens do not pass through it.
+//!
+//! The cascade itself is `Pod::next_phase`: withdraw, close admission, finish, release, flush.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, SpawnHandle};
+use tokio::sync::{mpsc, oneshot};
+use tracing::Span;
+
+use super::{
+    affinity::{Affinity, Prefixes},
+    board::{Board, Outcomes},
+    ticket::{Admission, Directive, Ticket},
+    worker::{Obey, Worker},
+};
+use crate::{
+    pod::{Demand, Effect, Event, Order, Outcome, Phase, Pod, Refusal, RequestId, Time},
+    telemetry::Chronicle,
+};
+
+const PROGRESS_EVERY: Duration = Duration::from_secs(5);
+
+pub struct Supervisor {
+    pod: Pod,
+    board: Arc<Board>,
+    workers: Vec<Addr<Worker>>,
+    requests: HashMap<RequestId, Member>,
+    next_id: RequestId,
+    affinity: Affinity,
+    outcomes: Outcomes,
+    alarm: Option<(Time, SpawnHandle)>,
+    progress: Option<SpawnHandle>,
+    /// Handed on when the cascade is over. If the actor dies instead, the receiver finds that out too.
+    chronicle: Option<(Chronicle, oneshot::Sender<Chronicle>)>,
+}
+
+struct Member {
+    directives: mpsc::UnboundedSender<Directive>,
+    prefixes: Prefixes,
+    span: Span,
+}
+
+#[derive(Message)]
+#[rtype("()")]
+pub struct Tell(pub Event);
+
+/// An event whose effect is published before the reply is sent.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Ask(pub Event, pub oneshot::Sender<Result<(), Refusal>>);
+
+#[derive(Message)]
+#[rtype("()")]
+pub struct Loaded(pub Vec<Addr<Worker>>);
+
+#[derive(Message)]
+#[rtype("()")]
+pub(super) struct Arrive {
+    pub width: usize,
+    pub prefixes: Prefixes,
+    pub span: Span,
+    pub reply: oneshot::Sender<Admission>,
+}
+
+impl Supervisor {
+    pub fn new(pod: Pod, board: Arc<Board>, chronicle: Chronicle, done: oneshot::Sender<Chronicle>) -> Self {
+        Self {
+            pod,
+            board,
+            workers: Vec::new(),
+            requests: HashMap::new(),
+            next_id: 0,
+            affinity: Affinity::default(),
+            outcomes: Outcomes::default(),
+            alarm: None,
+            progress: None,
+            chronicle: Some((chronicle, done)),
+        }
+    }
+
+    fn feed(&mut self, event: Event, ctx: &mut Context<Self>) -> Result<(), Refusal> {
+        let effects = self.pod.handle(event, self.board.now())?;
+        for effect in effects {
+            if let Some((chronicle, _)) = &mut self.chronicle {
+                chronicle.record(effect, &self.pod, self.requests.values().map(|member| &member.span));
+            }
+            self.carry_out(effect, ctx);
+        }
+        self.board.publish(&self.pod, self.outcomes);
+        if let Some((chronicle, done)) = self.chronicle.take_if(|_| self.pod.phase() == Phase::Done) {
+            let _ = done.send(chronicle);
+        }
+        self.set_alarm(ctx);
+        Ok(())
+    }
+
+    fn carry_out(&mut self, effect: Effect, ctx: &mut Context<Self>) {
+        match effect {
+            Effect::Command(worker, command) => self.workers[worker].do_send(Obey(command)),
+            Effect::Tell(id, order) => {
+                let member = &self.requests[&id];
+                let _ = member.directives.send(match order {
+                    Order::Place(worker) => {
+                        self.affinity.record(&member.prefixes, worker);
+                        Directive::Place(self.workers[worker].clone())
+                    }
+                    Order::Unplace(why) => Directive::Unplace(why),
+                    Order::Cut(why) => Directive::Cut(why),
+                });
+            }
+            Effect::Count(id, outcome) => {
+                self.outcomes.add(outcome);
+                if let Some(member) = self.requests.remove(&id) {
+                    member.span.record("lastword.outcome", outcome.name());
+                }
+            }
+            Effect::Enter(phase) => {
+                self.progress.take().map(|progress| ctx.cancel_future(progress));
+                if phase == Phase::Finish {
+                    let report = |this: &mut Self, _: &mut _| Chronicle::progress(&this.pod);
+                    self.progress = Some(ctx.run_interval(PROGRESS_EVERY, report));
+                }
+            }
+            Effect::Begin(_) | Effect::Released(..) => {}
+        }
+    }
+
+    fn set_alarm(&mut self, ctx: &mut Context<Self>) {
+        let due = self.pod.next_deadline();
+        if due == self.alarm.map(|(time, _)| time) {
+            return;
+        }
+        self.alarm.take().map(|(_, alarm)| ctx.cancel_future(alarm));
+        self.alarm = due.map(|due| {
+            let ring = |this: &mut Self, ctx: &mut _| {
+                this.alarm = None;
+                let _ = this.feed(Event::Tick, ctx);
+            };
+            (due, ctx.run_later(due.saturating_sub(self.board.now()), ring))
+        });
+    }
+}
+
+impl Actor for Supervisor {
+    type Context = Context<Self>;
+}
+
+impl Handler<Tell> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Tell(event): Tell, ctx: &mut Context<Self>) {
+        let _ = self.feed(event, ctx);
+    }
+}
+
+impl Handler<Ask> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Ask(event, reply): Ask, ctx: &mut Context<Self>) {
+        let _ = reply.send(self.feed(event, ctx));
+    }
+}
+
+impl Handler<Loaded> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Loaded(workers): Loaded, ctx: &mut Context<Self>) {
+        self.workers = workers;
+        let _ = self.feed(Event::Loaded { workers: self.workers.len() }, ctx);
+    }
+}
+
+impl Handler<Arrive> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Arrive { width, prefixes, span, reply }: Arrive, ctx: &mut Context<Self>) {
+        let id = self.next_id;
+        self.next_id += 1;
+        let demand = Demand { width, prefers: self.affinity.longest_match(&prefixes) };
+        let (directives, inbox) = mpsc::unbounded_channel();
+        self.requests.insert(id, Member { directives, prefixes, span: span.clone() });
+        let admitted = self.feed(Event::Arrive(id, demand), ctx);
+        if admitted.is_err() {
+            self.requests.remove(&id);
+        }
+        let ticket = |()| (Ticket { id, supervisor: ctx.address(), span, outcome: Outcome::Cancelled }, inbox);
+        let _ = reply.send(admitted.map(ticket));
+    }
+}

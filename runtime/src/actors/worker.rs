@@ -1,0 +1,290 @@
+//! The worker actor owns one child process: it routes the child's tokens, watches its progress and reports its fate.
+
+use std::{collections::HashMap, io, sync::Arc, time::Duration};
+
+use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, StreamHandler, WrapFuture};
+use futures_util::{StreamExt, stream};
+use lastword_protocol::{FromWorker, LoadSpec, RELEASE, SeqId, Sequence, StepReport, ToWorker, WorkerInfo};
+use tokio::sync::{mpsc, oneshot};
+use tracing::{error, info, warn};
+
+use super::{
+    board::{Board, Process},
+    child::{Program, Started},
+    request::{Drawn, Request, Unable},
+    supervisor::{Supervisor, Tell},
+};
+use crate::{
+    pod::{Command, Event, Report, WorkerId},
+    telemetry::Metrics,
+};
+
+/// Silence is counted in ticks, not read from a clock, so that a pause of this process is not blamed on the child.
+const TICKS: u32 = 10;
+/// Before its first frame a child is mapping libtorch, which can be slow on a cold disk.
+const FIRST_FRAME: Duration = Duration::from_secs(300);
+
+pub struct Worker {
+    id: WorkerId,
+    program: Program,
+    spec: LoadSpec,
+    shared: Shared,
+    /// Present from the spawn until the child is done or given up on.
+    link: Option<Link>,
+    lives: u64,
+}
+
+#[derive(Clone)]
+pub struct Shared {
+    pub supervisor: Addr<Supervisor>,
+    pub board: Arc<Board>,
+    pub metrics: Arc<Metrics>,
+    pub stall_timeout: Duration,
+}
+
+struct Link {
+    commands: mpsc::UnboundedSender<ToWorker>,
+    /// Dropping this sends SIGKILL.
+    _alive: oneshot::Sender<()>,
+    stage: Stage,
+    ticks_left: u32,
+    leases: HashMap<u64, Lease>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Loading,
+    Serving,
+    Releasing,
+    Released,
+}
+
+struct Lease {
+    request: Addr<Request>,
+    choices: Vec<u32>,
+}
+
+#[derive(Message)]
+#[rtype("()")]
+pub struct Obey(pub Command);
+
+#[derive(Message)]
+#[rtype("()")]
+pub(super) struct Start {
+    pub lease: u64,
+    pub sequences: Vec<Sequence>,
+    pub request: Addr<Request>,
+}
+
+#[derive(Message)]
+#[rtype("()")]
+pub(super) enum Stop {
+    Choice(SeqId),
+    Lease(u64),
+}
+
+/// What came from the socket of one life. `None` is its end.
+struct Heard(u64, Option<io::Result<FromWorker>>);
+
+impl Worker {
+    pub fn new(program: Program, spec: LoadSpec, shared: Shared) -> Self {
+        let id = shared.board.add_process(spec.device.to_string());
+        Self { id, program, spec, shared, link: None, lives: 0 }
+    }
+
+    fn spawn(&mut self, ctx: &mut Context<Self>) {
+        let Started { mut child, commands, reports } = match self.program.start(self.spec.device) {
+            Ok(started) => started,
+            Err(error) => {
+                error!(worker = self.id, %error, "Worker could not be started");
+                return [Report::Lost, Report::Exited].into_iter().for_each(|report| self.report(report));
+            }
+        };
+        self.lives += 1;
+        let (life, pid) = (self.lives, child.id());
+        info!(worker = self.id, device = %self.spec.device, pid, "Worker starting");
+        self.update(|process| process.pid = pid);
+        let _ = commands.send(ToWorker::Load { release: RELEASE.into(), spec: self.spec.clone() });
+        let (alive, doomed) = oneshot::channel();
+        let ticks_left = TICKS.max(FIRST_FRAME.div_duration_f64(self.tick()) as u32);
+        self.link = Some(Link { commands, _alive: alive, stage: Stage::Loading, ticks_left, leases: HashMap::new() });
+        ctx.add_stream(reports.map(Some).chain(stream::iter([None])).map(move |frame| Heard(life, frame)));
+
+        // The link ends only after the socket has been read out, so no last word is overtaken by the exit.
+        let exit = async move {
+            let _ = doomed.await;
+            let _ = child.start_kill();
+            child.wait().await
+        };
+        ctx.spawn(exit.into_actor(self).map(|status, this, _| {
+            let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
+            info!(worker = this.id, status, "Worker exited");
+            this.update(|process| process.pid = None);
+            this.report(Report::Exited);
+        }));
+    }
+
+    fn hear(&mut self, frame: Option<io::Result<FromWorker>>) {
+        let Some(link) = &mut self.link else { return };
+        link.ticks_left = TICKS;
+        match (frame, link.stage) {
+            (Some(Ok(FromWorker::Alive)), _) => {}
+            (Some(Ok(FromWorker::Step(step))), _) => self.route(step),
+            (Some(Ok(FromWorker::Ready(info))), _) => {
+                link.stage = Stage::Serving;
+                self.ready(info);
+            }
+            (Some(Ok(FromWorker::Released { bytes_held })), Stage::Releasing) => {
+                link.stage = Stage::Released;
+                self.report(Report::Released { bytes_held });
+            }
+            (Some(Ok(FromWorker::Refused(reason))), Stage::Loading) => {
+                error!(worker = self.id, device = %self.spec.device, reason, "Worker cannot load the model");
+                self.update(|process| process.refusal = Some(reason));
+                self.unlink();
+                self.report(Report::Refused);
+            }
+            (None | Some(Err(_)), Stage::Released) => self.unlink(),
+            (Some(Err(error)), _) if error.kind() == io::ErrorKind::InvalidData => self.lose("its frames are corrupt"),
+            (None | Some(Err(_)), _) => self.lose("its process ended"),
+            (Some(Ok(_)), _) => self.lose("it spoke out of turn"),
+        }
+    }
+
+    fn ready(&mut self, WorkerInfo { uuid, kv_cache_tokens, load_times }: WorkerInfo) {
+        let parts: Vec<_> = load_times.iter().map(|(part, time)| format!("{part} {time:.2?}")).collect();
+        let load_times = parts.join(", ");
+        info!(worker = self.id, device = %self.spec.device, uuid, kv_cache_tokens, load_times, "Worker ready");
+        self.update(|process| process.uuid = uuid);
+        self.report(Report::Ready);
+    }
+
+    fn route(&mut self, step: StepReport) {
+        self.shared.metrics.step(&step);
+        self.update(|process| process.gauges = step.gauges);
+        let Some(link) = &self.link else { return };
+        for emitted in step.emitted {
+            if let Some(lease) = link.leases.get(&emitted.id.lease) {
+                lease.request.do_send(Drawn(emitted));
+            }
+        }
+        for (id, reason) in step.failed {
+            if let Some(lease) = link.leases.get(&id.lease) {
+                lease.request.do_send(Unable(id, reason));
+            }
+        }
+    }
+
+    fn watch(&mut self) {
+        // A release has a deadline of the supervisor's.
+        let watched = |link: &&mut Link| matches!(link.stage, Stage::Loading | Stage::Serving);
+        if let Some(link) = self.link.as_mut().filter(watched) {
+            match link.ticks_left.checked_sub(1) {
+                Some(left) => link.ticks_left = left,
+                None => self.lose("it made no progress for the stall timeout"),
+            }
+        }
+    }
+
+    fn lose(&mut self, reason: &str) {
+        warn!(worker = self.id, device = %self.spec.device, reason, "Worker lost");
+        self.unlink();
+        self.report(Report::Lost);
+    }
+
+    fn unlink(&mut self) {
+        self.link = None;
+        self.update(|process| process.gauges = Default::default());
+    }
+
+    fn tick(&self) -> Duration {
+        self.shared.stall_timeout / TICKS
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Process)) {
+        self.shared.board.update_process(self.id, change);
+    }
+
+    fn report(&self, report: Report) {
+        self.shared.supervisor.do_send(Tell(Event::Worker(self.id, report)));
+    }
+}
+
+impl Link {
+    fn send(&self, command: ToWorker) {
+        let _ = self.commands.send(command);
+    }
+
+    fn end_lease(&mut self, lease: u64) {
+        for choice in self.leases.remove(&lease).into_iter().flat_map(|lease| lease.choices) {
+            self.send(ToWorker::Cancel(SeqId { lease, choice }));
+        }
+    }
+}
+
+impl Actor for Worker {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        ctx.run_interval(self.tick(), |this, _| this.watch());
+    }
+}
+
+impl Handler<Obey> for Worker {
+    type Result = ();
+
+    fn handle(&mut self, Obey(command): Obey, ctx: &mut Context<Self>) {
+        match (command, &mut self.link) {
+            (Command::Spawn, _) => self.spawn(ctx),
+            (Command::Kill, _) => self.unlink(),
+            (Command::Release, Some(link)) => {
+                // Requests that were told to leave may not have said so yet.
+                link.leases.keys().copied().collect::<Vec<_>>().into_iter().for_each(|lease| link.end_lease(lease));
+                link.stage = Stage::Releasing;
+                link.send(ToWorker::Release);
+            }
+            (Command::Release, None) => {}
+        }
+    }
+}
+
+impl Handler<Start> for Worker {
+    type Result = ();
+
+    fn handle(&mut self, Start { lease, sequences, request }: Start, _: &mut Context<Self>) {
+        // Otherwise the supervisor is about to tell the request to move.
+        if let Some(link) = self.link.as_mut().filter(|link| link.stage == Stage::Serving) {
+            let choices = sequences.iter().map(|sequence| sequence.id.choice).collect();
+            link.leases.insert(lease, Lease { request, choices });
+            sequences.into_iter().for_each(|sequence| link.send(ToWorker::Start(sequence)));
+        }
+    }
+}
+
+impl Handler<Stop> for Worker {
+    type Result = ();
+
+    fn handle(&mut self, stop: Stop, _: &mut Context<Self>) {
+        let Some(link) = &mut self.link else { return };
+        match stop {
+            Stop::Lease(lease) => link.end_lease(lease),
+            Stop::Choice(id) => {
+                if let Some(lease) = link.leases.get_mut(&id.lease) {
+                    lease.choices.retain(|&choice| choice != id.choice);
+                    link.send(ToWorker::Cancel(id));
+                }
+            }
+        }
+    }
+}
+
+impl StreamHandler<Heard> for Worker {
+    fn handle(&mut self, Heard(life, frame): Heard, _: &mut Context<Self>) {
+        if life == self.lives {
+            self.hear(frame);
+        }
+    }
+
+    /// The default would stop the actor.
+    fn finished(&mut self, _: &mut Context<Self>) {}
+}

@@ -1,0 +1,249 @@
+//! The command line. Every flag also reads `LASTWORD_<FLAG>`.
+
+use std::{env, num::NonZeroUsize, path::PathBuf, time::Duration};
+
+use clap::{
+    Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, builder::BoolishValueParser,
+};
+use lastword_protocol::{DType, Device};
+
+/// An LLM server that loses no request when its GPU, worker or pod goes away
+#[derive(Parser)]
+#[command(name = "lastword", version, max_term_width = 120)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Serve a model over OpenAI's API
+    Serve(Box<Serve>),
+    /// Show the phase, the workers and the requests in flight
+    Status {
+        #[command(flatten)]
+        server: Remote,
+        /// Print the server's JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Take the server, or one worker, out of service without losing a request
+    Drain {
+        #[command(flatten)]
+        server: Remote,
+        /// Drain only this worker, and move its requests to the others
+        #[arg(long, value_name = "N")]
+        worker: Option<usize>,
+        /// Show progress until the drain is over
+        #[arg(long)]
+        wait: bool,
+        /// For a preStop hook: begin a shutdown, and return when admission has closed
+        #[arg(long, conflicts_with_all = ["worker", "wait"])]
+        terminating: bool,
+    },
+    /// Undo a drain
+    Undrain {
+        #[command(flatten)]
+        server: Remote,
+        /// Bring this worker back
+        #[arg(long, value_name = "N")]
+        worker: Option<usize>,
+    },
+    /// Begin a shutdown, as SIGTERM does
+    Shutdown {
+        #[command(flatten)]
+        server: Remote,
+    },
+}
+
+#[derive(Args)]
+#[command(args_override_self = true)]
+pub struct Serve {
+    /// A Hugging Face model id or a folder. On sim, any name
+    #[arg(long, value_name = "HUB_ID|DIR", default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
+    pub model: String,
+    /// The same as --model, written as `vllm serve` takes it
+    #[arg(value_name = "MODEL")]
+    pub positional_model: Option<String>,
+    /// The branch, tag or commit on the hub
+    #[arg(long, value_name = "REV", default_value = "main")]
+    pub revision: String,
+    /// The name that requests give as `model` [default: --model]
+    #[arg(long, value_name = "NAME")]
+    pub served_model_name: Option<String>,
+    /// One worker for each: auto, or a list such as cpu,cpu or cuda:0,cuda:1 or sim:20ms
+    #[arg(long, default_value = "auto", value_parser = devices)]
+    pub devices: Devices,
+    /// auto, float32, bfloat16 or float16
+    #[arg(long, default_value = "auto")]
+    pub dtype: DType,
+    /// dummy uses random weights
+    #[arg(long, value_enum, default_value_t = LoadFormat::Auto)]
+    pub load_format: LoadFormat,
+    /// The most tokens in a prompt and its answer together [default: the model's context]
+    #[arg(long, value_name = "N")]
+    pub max_model_len: Option<NonZeroUsize>,
+    /// The most sequences on one worker
+    #[arg(long, value_name = "N", default_value = "256")]
+    pub max_num_seqs: NonZeroUsize,
+    /// The most prompt tokens in one step [default: 2048 on a GPU, by model size on a CPU]
+    #[arg(long, value_name = "N")]
+    pub max_num_batched_tokens: Option<NonZeroUsize>,
+    /// The most requests that wait for a place; more get 429
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    pub max_queue: usize,
+    /// Each worker's KV cache, in tokens [default: from free memory]
+    #[arg(long, value_name = "N")]
+    pub kv_cache_tokens: Option<NonZeroUsize>,
+    /// The share of a GPU's memory that its workers may take
+    #[arg(long, value_name = "SHARE", default_value = "0.9", value_parser = share)]
+    pub gpu_memory_utilization: f64,
+    /// Threads for each CPU worker [default: an equal share of the cores]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    /// Compute every prompt afresh
+    #[arg(long, alias = "no-enable-prefix-caching")]
+    pub no_prefix_cache: bool,
+    /// Use libtorch's own operators in place of lastword's kernels
+    #[arg(long)]
+    pub plain_kernels: bool,
+    /// A worker that is silent for this long is killed and restarted
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = at_least(Duration::from_millis(100)))]
+    pub stall_timeout: Duration,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+/// The listener, grace and key flags.
+#[derive(Args, Clone)]
+pub struct Common {
+    /// The address of the API port
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// The API port
+    #[arg(long, default_value_t = 8000)]
+    pub port: u16,
+    /// The admin port, on loopback only
+    #[arg(long, value_name = "PORT", default_value_t = 8001)]
+    pub admin_port: u16,
+    /// The pod's terminationGracePeriodSeconds. The process is gone within 80% of it
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = at_least(Duration::from_secs(3)))]
+    pub grace_period: Duration,
+    /// How long to go on serving after readiness turns 503, while load balancers catch up
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = duration)]
+    pub withdraw_delay: Duration,
+    /// The bearer token that API routes require
+    #[arg(long, value_name = "KEY", value_parser = secret, hide_env_values = true)]
+    pub api_key: Option<String>,
+    /// The bearer token that opens admin routes on the API port
+    #[arg(long, value_name = "TOKEN", value_parser = secret, hide_env_values = true)]
+    pub admin_token: Option<String>,
+    /// Open admin routes on the API port to loopback callers. A sidecar proxy makes every caller look like one
+    #[arg(long)]
+    pub trust_loopback: bool,
+    /// The format of the log, which goes to standard error
+    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+    /// Where to leave a last line for `kubectl describe`, if the file exists
+    #[arg(long, value_name = "FILE", default_value = "/dev/termination-log")]
+    pub termination_log: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Remote {
+    /// The server's admin port on this machine
+    #[arg(long, value_name = "PORT", default_value_t = 8001)]
+    pub admin_port: u16,
+    /// Reach a server through its API port instead, with --admin-token
+    #[arg(long)]
+    pub url: Option<String>,
+    /// The server's admin token
+    #[arg(long, value_name = "TOKEN", value_parser = secret, hide_env_values = true)]
+    pub admin_token: Option<String>,
+}
+
+/// Empty for `auto`.
+#[derive(Clone)]
+pub struct Devices(pub Vec<Device>);
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LoadFormat {
+    #[value(alias = "safetensors")]
+    Auto,
+    Dummy,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl Cli {
+    pub fn definition() -> clap::Command {
+        Self::command().mut_subcommands(|command| command.mut_args(with_variable))
+    }
+
+    pub fn read() -> Self {
+        Self::from_arg_matches(&Self::definition().get_matches()).unwrap_or_else(|error| error.exit())
+    }
+}
+
+fn with_variable(arg: Arg) -> Arg {
+    let Some(flag) = arg.get_long() else { return arg };
+    let name = format!("LASTWORD_{}", flag.to_uppercase().replace('-', "_"));
+    // A Service named `lastword` makes the kubelet set LASTWORD_PORT=tcp://... An empty key is not passed over, since
+    // that would open the server in silence.
+    let foreign = |value: String| value.starts_with("tcp://") || (value.is_empty() && !arg.is_hide_env_values_set());
+    match arg.get_action() {
+        _ if env::var(&name).is_ok_and(foreign) => arg,
+        ArgAction::SetTrue => arg.env(name).value_parser(BoolishValueParser::new()),
+        _ => arg.env(name).ignore_case(true),
+    }
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+    let text = text.trim();
+    let parsed = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    parsed.filter(|time| *time <= LONGEST).ok_or("expected a time such as 500ms, 10s, 2m or plain seconds".into())
+}
+
+fn at_least(least: Duration) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text| Some(duration(text)?).filter(|time| *time >= least).ok_or(format!("it must be at least {least:?}"))
+}
+
+fn share(text: &str) -> Result<f64, String> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|share| *share > 0.0 && *share <= 1.0)
+        .ok_or("expected a number above 0, up to 1".into())
+}
+
+/// A Secret made from a file usually ends in a newline.
+fn secret(text: &str) -> Result<String, String> {
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or("it is empty; leave it out to have none".into())
+}
+
+fn devices(text: &str) -> Result<Devices, String> {
+    let text = text.trim().to_lowercase();
+    let device = |name: &str| match name.split_once(':').unwrap_or((name, "")) {
+        ("cpu", "") => Ok(Device::Cpu),
+        ("cuda", "") => Ok(Device::Cuda(0)),
+        ("cuda", index) => index.parse().map(Device::Cuda).map_err(|_| format!("{name:?} has no GPU number")),
+        ("sim", "") => Ok(Device::Sim(Duration::from_millis(20))),
+        ("sim", step) => duration(step).map(Device::Sim),
+        _ => Err(format!("{name:?} is not cpu, cuda:N or sim:TIME")),
+    };
+    let names = text.split([',', ' ']).filter(|name| !name.is_empty() && text != "auto");
+    let devices = names.map(device).collect::<Result<Vec<_>, _>>()?;
+    let simulated = devices.iter().filter(|device| matches!(device, Device::Sim(_))).count();
+    if simulated != 0 && simulated != devices.len() {
+        return Err("sim runs a stand-in model, so it cannot be mixed with other devices".into());
+    }
+    Ok(Devices(devices))
+}

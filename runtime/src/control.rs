@@ -1,0 +1,132 @@
+//! `lastword status`, `drain`, `undrain` and `shutdown`: a client of the admin routes.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::Method;
+use serde_json::Value;
+
+use crate::{actors::board::Status, cli::Remote};
+
+const POLL: Duration = Duration::from_millis(200);
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Control {
+    client: reqwest::Client,
+    base: String,
+    token: Option<String>,
+}
+
+pub fn run(server: &Remote, command: impl AsyncFnOnce(&Control) -> Result<()>) -> Result<()> {
+    let base = server.url.as_deref().map_or(format!("http://127.0.0.1:{}", server.admin_port), base_url);
+    let control =
+        Control { client: client(base.starts_with("https")).build()?, base, token: server.admin_token.clone() };
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command(&control))
+}
+
+/// Takes a server's address as people write it: with or without the scheme, a last slash or `/v1`.
+pub fn base_url(text: &str) -> String {
+    let text = text.trim().trim_end_matches('/').trim_end_matches("/v1");
+    if text.contains("://") { text.into() } else { format!("http://{text}") }
+}
+
+/// A proxy set for downloads must not carry calls to a server. A small image may have no certificates to load.
+pub fn client(tls: bool) -> reqwest::ClientBuilder {
+    let builder = reqwest::Client::builder().no_proxy();
+    if tls { builder } else { builder.tls_certs_only([]) }
+}
+
+impl Control {
+    pub async fn status(&self, json: bool) -> Result<()> {
+        let status = self.call(Method::GET, "/v1/status", Some(TIMEOUT)).await?;
+        if json {
+            println!("{}", serde_json::to_string_pretty(&status)?);
+            return Ok(());
+        }
+        println!("{}", summary(&status));
+        if !status.workers.is_empty() {
+            println!(
+                "\n{:<7} {:<10} {:<11} {:>8} {:>8} {:>9}  UUID",
+                "WORKER", "DEVICE", "STATE", "PID", "RUNNING", "RESTARTS"
+            );
+        }
+        for it in &status.workers {
+            let (pid, uuid) = (it.pid.map_or("-".into(), |pid| pid.to_string()), it.uuid.as_deref().unwrap_or("-"));
+            println!(
+                "{:<7} {:<10} {:<11} {pid:>8} {:>8} {:>9}  {uuid}",
+                it.id, it.device, it.state, it.running, it.restarts
+            );
+        }
+        Ok(())
+    }
+
+    pub async fn drain(&self, worker: Option<usize>, wait: bool) -> Result<()> {
+        let mut status = self.call(Method::POST, &drain_path(worker), Some(TIMEOUT)).await?;
+        let mut shown = String::new();
+        loop {
+            let (line, state) = describe(&status, worker);
+            if line != shown {
+                println!("{line}");
+            }
+            if !wait || state == "drained" {
+                return Ok(());
+            }
+            ensure!(!["serving", "loading", "starting", "ready"].contains(&state), "the drain was undone");
+            ensure!(status.shutdown.is_none(), "a shutdown has taken over");
+            shown = line;
+            tokio::time::sleep(POLL).await;
+            status = self.call(Method::GET, "/v1/status", Some(TIMEOUT)).await?;
+        }
+    }
+
+    pub async fn undrain(&self, worker: Option<usize>) -> Result<()> {
+        let status = self.call(Method::DELETE, &drain_path(worker), Some(TIMEOUT)).await?;
+        println!("{}", describe(&status, worker).0);
+        Ok(())
+    }
+
+    pub async fn shut_down(&self) -> Result<()> {
+        println!("{}", summary(&self.call(Method::POST, "/v1/shutdown", Some(TIMEOUT)).await?));
+        Ok(())
+    }
+
+    /// The server bounds this wait by its own grace period.
+    pub async fn terminate(&self) -> Result<()> {
+        println!("{}", summary(&self.call(Method::POST, "/v1/shutdown?terminating=true", None).await?));
+        Ok(())
+    }
+
+    async fn call(&self, method: Method, path: &str, timeout: Option<Duration>) -> Result<Status> {
+        let mut request = self.client.request(method, format!("{}{path}", self.base));
+        request = self.token.iter().fold(request, |request, token| request.bearer_auth(token));
+        request = timeout.into_iter().fold(request, |request, timeout| request.timeout(timeout));
+        let response = request.send().await.map_err(reqwest::Error::without_url);
+        let response = response.with_context(|| format!("no lastword answers at {}", self.base))?;
+        let code = response.status();
+        let body: Value = response.json().await.with_context(|| format!("{} is not lastword ({code})", self.base))?;
+        if let Some(message) = body["error"]["message"].as_str() {
+            bail!("{message}");
+        }
+        Ok(serde_json::from_value(body)?)
+    }
+}
+
+fn drain_path(worker: Option<usize>) -> String {
+    worker.map_or("/v1/drain".into(), |worker| format!("/v1/drain?worker={worker}"))
+}
+
+/// A line about the worker or else the whole server, and its state.
+fn describe(status: &Status, worker: Option<usize>) -> (String, &str) {
+    match worker.and_then(|worker| status.workers.get(worker)) {
+        Some(it) => (format!("worker {} ({}): {}", it.id, it.uuid.as_ref().unwrap_or(&it.device), it.state), &it.state),
+        None => (summary(status), &status.phase),
+    }
+}
+
+fn summary(status: &Status) -> String {
+    let ready = if status.ready { "ready" } else { "not ready" };
+    let clock = status.shutdown.as_ref().map_or(String::new(), |clock| {
+        format!(", {:.1} s into a shutdown whose deadline is {:.1} s", clock.elapsed_seconds, clock.deadline_seconds)
+    });
+    format!("{}: {ready}, {} in flight, {} queued{clock}", status.phase, status.in_flight, status.queued)
+}

@@ -1,0 +1,130 @@
+//! Every error that a client can get, in OpenAI's shape.
+
+use std::fmt;
+
+use actix_web::{
+    HttpRequest, HttpResponse, ResponseError,
+    http::{StatusCode, header},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    actors::request::Interruption,
+    pod::{Cut, Refusal},
+};
+
+#[derive(Debug)]
+pub struct ApiError {
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub message: String,
+    pub param: Option<String>,
+    pub resume: Option<String>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
+        Self { status, code, message: message.to_string(), param: None, resume: None }
+    }
+
+    pub fn invalid(param: &str, message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_value", message).about(param)
+    }
+
+    pub fn internal(message: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
+    }
+
+    pub fn about(self, param: &str) -> Self {
+        Self { param: Some(param.into()).filter(|_| !param.is_empty()), ..self }
+    }
+
+    pub fn to_json(&self) -> Value {
+        let kind = match self.status.as_u16() {
+            401 | 403 => "authentication_error",
+            429 => "rate_limit_error",
+            500.. => "server_error",
+            _ => "invalid_request_error",
+        };
+        let mut error = json!({"message": self.message, "type": kind, "param": self.param, "code": self.code});
+        if let Some(resume) = &self.resume {
+            error["resume"] = resume.as_str().into();
+        }
+        json!({"error": error})
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        let (status, code) = match refusal {
+            Refusal::Full => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Refusal::Loading => (StatusCode::SERVICE_UNAVAILABLE, "loading"),
+            Refusal::NoWorker => (StatusCode::SERVICE_UNAVAILABLE, "no_worker"),
+            Refusal::Closed => (StatusCode::SERVICE_UNAVAILABLE, "admission_closed"),
+            Refusal::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
+            Refusal::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
+            Refusal::NoSuchWorker => (StatusCode::NOT_FOUND, "no_such_worker"),
+            Refusal::LastWorker => (StatusCode::CONFLICT, "last_worker"),
+        };
+        Self::new(status, code, refusal)
+    }
+}
+
+impl From<Interruption> for ApiError {
+    fn from(interruption: Interruption) -> Self {
+        let (unavailable, failed) = (StatusCode::SERVICE_UNAVAILABLE, StatusCode::INTERNAL_SERVER_ERROR);
+        match interruption {
+            Interruption::Cut(Cut::Deadline | Cut::Stranded) => {
+                Self::new(unavailable, "shutdown", "the server shut down before the answer was finished")
+            }
+            Interruption::Cut(Cut::NoWorker) => {
+                Self::new(unavailable, "no_worker", "no worker could finish the answer")
+            }
+            Interruption::Cut(Cut::Poison) => {
+                Self::new(failed, "worker_crashed", "the request was present at three worker crashes, the last alone")
+            }
+            Interruption::Unable(reason) => Self::new(StatusCode::BAD_REQUEST, "generation_failed", reason),
+            Interruption::SlowReader => {
+                Self::new(StatusCode::REQUEST_TIMEOUT, "slow_reader", "the client fell a minute behind its answer")
+            }
+            Interruption::Fault => Self::internal("the request's actor died"),
+        }
+    }
+}
+
+impl fmt::Display for ApiError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl ResponseError for ApiError {
+    fn status_code(&self) -> StatusCode {
+        self.status
+    }
+
+    fn error_response(&self) -> HttpResponse {
+        let mut response = HttpResponse::build(self.status);
+        match self.status.as_u16() {
+            429 | 503 => response.insert_header((header::RETRY_AFTER, "1")),
+            401 => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
+            _ => &mut response,
+        }
+        .json(self.to_json())
+    }
+}
+
+pub async fn no_such_route(request: HttpRequest) -> Result<HttpResponse, ApiError> {
+    let message = format!("there is no route {} {}", request.method(), request.path());
+    Err(ApiError::new(StatusCode::NOT_FOUND, "no_such_route", message))
+}
+
+/// A resource for one method, which answers the others in OpenAI's shape too.
+pub fn resource(path: &str, methods: &'static str) -> actix_web::Resource {
+    let refuse = move || async move {
+        let error =
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", format!("this route takes {methods}"));
+        HttpResponse::build(error.status).insert_header((header::ALLOW, methods)).json(error.to_json())
+    };
+    actix_web::web::resource(path).default_service(actix_web::web::to(refuse))
+}

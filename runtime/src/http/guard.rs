@@ -1,0 +1,97 @@
+//! Who may call what.
+
+use std::net::IpAddr;
+
+use actix_web::{
+    Error, HttpRequest,
+    body::{EitherBody, MessageBody},
+    dev::{ServiceRequest, ServiceResponse},
+    http::{StatusCode, Uri, header},
+    middleware::Next,
+    web::Data,
+};
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use tracing::warn;
+
+use super::{Core, error::ApiError};
+use crate::{
+    actors::supervisor::Tell,
+    pod::{Event, Phase},
+};
+
+/// The port that an admin route was reached through.
+#[derive(Clone, Copy)]
+pub enum Door {
+    Api,
+    Admin,
+}
+
+type Guarded<B> = Result<ServiceResponse<EitherBody<B>>, Error>;
+
+/// Wraps every route of the API port that is not a probe or an admin route.
+pub async fn api<B: MessageBody>(core: Data<Core>, request: ServiceRequest, next: Next<B>) -> Guarded<B> {
+    if core.options.api_key.as_ref().is_some_and(|key| !bears(request.request(), key)) {
+        let message = "this server needs the header `Authorization: Bearer <API key>`";
+        return refuse(request, ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
+    }
+    if core.board.read(|pod| pod.phase == Phase::Withdraw) {
+        core.supervisor.do_send(Tell(Event::Traffic));
+    }
+    Ok(next.call(request).await?.map_into_left_body())
+}
+
+pub async fn admin<B: MessageBody>(door: Door, core: Data<Core>, request: ServiceRequest, next: Next<B>) -> Guarded<B> {
+    let (options, head) = (&core.options, request.request());
+    let from_loopback = head.peer_addr().is_some_and(|peer| peer.ip().to_canonical().is_loopback());
+    let verdict = match door {
+        Door::Admin => from_this_site(head),
+        Door::Api if options.admin_token.as_ref().is_some_and(|token| bears(head, token)) => Ok(()),
+        Door::Api if options.trust_loopback && from_loopback => from_this_site(head),
+        Door::Api => {
+            let way_in = "use the admin port, or set --admin-token and send it as `Authorization: Bearer <token>`; \
+                --trust-loopback admits a hook that calls localhost";
+            let (route, peer) = (head.match_pattern(), head.peer_addr().map(|peer| peer.ip().to_string()));
+            warn!(route, peer, way_in, "Admin request refused on the API port");
+            let status = if options.admin_token.is_some() { StatusCode::UNAUTHORIZED } else { StatusCode::FORBIDDEN };
+            Err(ApiError::new(status, "admin_only", format!("this is an admin route: {way_in}")))
+        }
+    };
+    match verdict {
+        Ok(()) => Ok(next.call(request).await?.map_into_left_body()),
+        Err(error) => refuse(request, error),
+    }
+}
+
+fn refuse<B>(request: ServiceRequest, error: ApiError) -> Guarded<B> {
+    Ok(request.error_response(error).map_into_right_body())
+}
+
+/// Digests are compared, so that the time says nothing of the secret's length either.
+fn bears(request: &HttpRequest, secret: &str) -> bool {
+    let given = request.headers().get(header::AUTHORIZATION).and_then(|value| str::from_utf8(value.as_bytes()).ok());
+    let token =
+        given.and_then(|value| value.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    token.is_some_and(|(_, token)| Sha256::digest(token.trim()).ct_eq(&Sha256::digest(secret)).into())
+}
+
+/// A browser on this machine reaches loopback too, on behalf of any page, and by any name that resolves there.
+fn from_this_site(request: &HttpRequest) -> Result<(), ApiError> {
+    let text = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or("?"));
+    let forbidden = |message| Err(ApiError::new(StatusCode::FORBIDDEN, "foreign_request", message));
+    let host = text("host").unwrap_or("localhost");
+    let is_local = |uri: Uri| {
+        let name = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    };
+    if !host.parse().is_ok_and(is_local) {
+        return forbidden("admin routes answer only to the names localhost and 127.0.0.1");
+    }
+    let is_ours = |url: &str| url.parse::<Uri>().is_ok_and(|uri| uri.authority().is_some_and(|it| it == host));
+    let same_site = text("sec-fetch-site").is_none_or(|site| ["same-origin", "none"].contains(&site));
+    // An address bar that preloads `GET /shutdown` is not the operator's wish either.
+    if !same_site || text("sec-purpose").is_some() || !text("origin").or(text("referer")).is_none_or(is_ours) {
+        return forbidden("admin routes refuse requests that another site made");
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! Opens the API and admin ports, and closes them last.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs},
+    time::Duration,
+};
+
+use actix_web::{
+    App, Error, HttpServer,
+    body::MessageBody,
+    dev::{ServerHandle, ServiceRequest, ServiceResponse},
+    http::ConnectionType,
+    middleware::{Next, from_fn},
+    web::{self, Data, ServiceConfig},
+};
+use anyhow::{Context, Result};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use tokio::sync::watch;
+use tracing::info;
+
+use super::{Core, admin, error, guard, probes};
+use crate::pod::Phase;
+
+/// Longer than any common proxy keeps a connection (Envoy: an hour), since a server that closes first causes 502s.
+const KEEP_ALIVE: Duration = Duration::from_secs(3700);
+/// actix has no write timeout, so the kernel ends a connection whose peer takes nothing for this long.
+const STALLED_PEER: Duration = Duration::from_secs(30);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_THREADS: usize = 8;
+
+pub struct Listeners {
+    servers: [ServerHandle; 2],
+    /// Each open connection holds a receiver. `stop` polls only once a second, which is too slow to wait for.
+    connections: watch::Sender<()>,
+}
+
+impl Listeners {
+    pub fn open(core: &Data<Core>, routes: impl Fn(&mut ServiceConfig) + Clone + Send + 'static) -> Result<Self> {
+        let options = &core.options;
+        let host = options.host.trim().trim_matches(['[', ']']);
+        let api = bind((host, options.port)).with_context(|| format!("cannot listen on {host}:{}", options.port))?;
+        let admin = bind((Ipv4Addr::LOCALHOST, options.admin_port))
+            .with_context(|| format!("cannot listen on --admin-port {}", options.admin_port))?;
+        let addresses = (api.local_addr()?, admin.local_addr()?);
+        let connections = watch::Sender::new(());
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2).min(MAX_THREADS);
+
+        let api = start(api, threads, core, &connections, move |config| {
+            admin::routes(config, guard::Door::Api);
+            config.service(web::scope("").wrap(from_fn(guard::api)).configure(routes.clone()));
+        })?;
+        let admin = start(admin, 1, core, &connections, |config| {
+            admin::routes(config, guard::Door::Admin);
+            admin::page(config);
+        })?;
+        info!(api = %addresses.0, admin = %addresses.1, "Listening");
+        Ok(Self { servers: [api, admin], connections })
+    }
+
+    /// Closes idle connections, and returns when the others have written their last bytes.
+    pub async fn close(self) {
+        self.servers.iter().for_each(|server| drop(server.stop(true)));
+        self.connections.closed().await;
+    }
+}
+
+fn bind(address: impl ToSocketAddrs) -> Result<TcpListener> {
+    // `localhost` names both families, and more clients try IPv4.
+    let address = address.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).context("the name has no address")?;
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    // Accepted sockets inherit these.
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_user_timeout(Some(STALLED_PEER))?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(2 * STALLED_PEER).with_interval(STALLED_PEER / 3))?;
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    Ok(socket.into())
+}
+
+fn start(
+    listener: TcpListener,
+    threads: usize,
+    core: &Data<Core>,
+    connections: &watch::Sender<()>,
+    routes: impl Fn(&mut ServiceConfig) + Clone + Send + 'static,
+) -> Result<ServerHandle> {
+    let (core, connections) = (core.clone(), connections.clone());
+    let app = move || {
+        App::new()
+            .app_data(core.clone())
+            .wrap(from_fn(close_when_draining))
+            .configure(probes::routes)
+            .configure(routes.clone())
+            .default_service(web::to(error::no_such_route))
+    };
+    let server = HttpServer::new(app)
+        .disable_signals()
+        .workers(threads)
+        .worker_max_blocking_threads(2)
+        .keep_alive(KEEP_ALIVE)
+        .client_request_timeout(HEADER_TIMEOUT)
+        // Otherwise a client that leaves before its response begins goes unnoticed.
+        .h1_allow_half_closed(false)
+        // The budget bounds the wait instead.
+        .shutdown_timeout(u32::MAX.into())
+        .on_connect(move |_, data| drop(data.insert(connections.subscribe())))
+        .listen(listener)?
+        .run();
+    let handle = server.handle();
+    actix::spawn(server);
+    Ok(handle)
+}
+
+/// So that a client's pool lets go of a pod that is leaving.
+async fn close_when_draining(
+    core: Data<Core>,
+    request: ServiceRequest,
+    next: Next<impl MessageBody>,
+) -> Result<ServiceResponse<impl MessageBody>, Error> {
+    let mut response = next.call(request).await?;
+    if core.board.read(|pod| pod.phase != Phase::Serving) {
+        response.response_mut().head_mut().set_connection_type(ConnectionType::Close);
+    }
+    Ok(response)
+}

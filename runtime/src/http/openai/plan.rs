@@ -1,0 +1,97 @@
+//! A request that has been checked and tokenised. Only this is handed on, never the wire types.
+
+use std::sync::Arc;
+
+use lastword_protocol::Sampling;
+use serde_json::Value;
+
+use super::{
+    Api, Route, prompts,
+    reply::{Form, Reply},
+    sampling,
+    wire::{Chat, Completion, Options, whole},
+};
+use crate::{
+    http::{body::fields, error::ApiError},
+    text::{Answer, Rules},
+};
+
+/// `n` times the number of prompts.
+pub const MAX_CHOICES: usize = 128;
+
+pub struct Plan {
+    pub answers: Vec<Answer>,
+    pub reply: Reply,
+    pub streamed: bool,
+}
+
+impl Plan {
+    pub fn new(route: Route, json: &Value, api: &Api) -> Result<Self, ApiError> {
+        let model = api.model()?;
+        let options: Options = fields(json)?;
+        api.check_name(options.model.as_deref())?;
+        sampling::refuse_unsupported(json)?;
+        let now = jiff::Zoned::now();
+        let sampling = sampling::sampling(&options, model, rand::random())?;
+        let stops: Arc<[String]> = sampling::stops(&options)?.into();
+        let n = whole("n", options.n, 1, MAX_CHOICES)?.unwrap_or(1);
+        let streamed = options.stream == Some(true);
+
+        let (name, prompts, echo) = if route == Route::Chat {
+            let chat: Chat = fields(json)?;
+            // The template writes its own BOS.
+            let special = options.add_special_tokens.unwrap_or(false);
+            ("messages", vec![prompts::chat(chat, model, special, now.datetime())?], false)
+        } else {
+            let Completion { prompt, echo } = fields(json)?;
+            sampling::at_most("prompt", prompt.count() * n, MAX_CHOICES, "choices, counting n")?;
+            ("prompt", prompt.tokens(model, options.add_special_tokens.unwrap_or(true))?, echo == Some(true))
+        };
+        if echo && sampling.logprobs.is_some() {
+            return Err(ApiError::invalid(
+                "echo",
+                "echo with logprobs is not supported: the prompt's are not computed",
+            ));
+        }
+        if route == Route::Generate && (streamed || prompts.len() * n > 1) {
+            return Err(ApiError::invalid(
+                "",
+                "/generate gives one whole result: use /v1/completions to stream or batch",
+            ));
+        }
+
+        let default_length = match route {
+            Route::Chat => None,
+            Route::Completions => Some(16),
+            Route::Generate => Some(256),
+        };
+        let mut rules = Vec::new();
+        for prompt in prompts {
+            prompts::check_length(name, &prompt, model)?;
+            let max_tokens = sampling::max_tokens(&options, model, prompt.len(), default_length)?;
+            rules.push(Arc::new(Rules {
+                prompt,
+                sampling: Sampling { max_tokens, ..sampling.clone() },
+                vocabulary: model.vocabulary.clone(),
+                stops: stops.clone(),
+                keep_stop: options.include_stop_str_in_output == Some(true),
+                keep_special: options.skip_special_tokens == Some(false),
+                standalone: route == Route::Chat,
+            }));
+        }
+        let usage = options.stream_options.unwrap_or_default();
+        let form = Form {
+            route,
+            id: format!("{}-{:032x}", if route == Route::Chat { "chatcmpl" } else { "cmpl" }, rand::random::<u128>()),
+            created: now.timestamp().as_second(),
+            name: api.name.clone(),
+            model: model.clone(),
+            echo,
+            token_ids: options.return_token_ids == Some(true),
+            final_usage: usage.include_usage == Some(true),
+            running_usage: usage.include_usage == Some(true) && usage.continuous_usage_stats == Some(true),
+        };
+        let answers = rules.iter().flat_map(|rules| (0..n).map(|_| Answer::new(rules.clone()))).collect();
+        Ok(Self { answers, reply: Reply::new(form, &rules, n), streamed })
+    }
+}

@@ -1,0 +1,47 @@
+//! Health and metrics, open on both ports.
+
+use actix_web::{
+    HttpRequest, HttpResponse,
+    http::{StatusCode, header},
+    web::{self, Data, ServiceConfig},
+};
+use prometheus::{TEXT_FORMAT, TextEncoder};
+use serde_json::json;
+
+use super::{
+    Core,
+    error::{ApiError, resource},
+};
+
+pub fn routes(config: &mut ServiceConfig) {
+    let probe = |path| resource(path, "GET, HEAD");
+    config
+        .service(probe("/health").get(ready).head(ready))
+        .service(probe("/health/ready").get(ready).head(ready))
+        .service(probe("/health/live").get(live).head(live))
+        .service(resource("/version", "GET").get(async || web::Json(json!({"version": lastword_protocol::RELEASE}))))
+        .service(resource("/metrics", "GET").get(metrics));
+}
+
+async fn ready(core: Data<Core>) -> Result<HttpResponse, ApiError> {
+    match core.board.read(|pod| pod.unready) {
+        None => Ok(HttpResponse::Ok().json(json!({"status": "ready"}))),
+        Some(reason) => Err(reason.into()),
+    }
+}
+
+async fn live(core: Data<Core>) -> Result<HttpResponse, ApiError> {
+    if core.board.read(|pod| pod.needs_restart) {
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_worker", "every worker keeps failing to start"));
+    }
+    Ok(HttpResponse::Ok().json(json!({"status": "alive"})))
+}
+
+async fn metrics(core: Data<Core>, request: HttpRequest) -> Result<HttpResponse, ApiError> {
+    // Read first, so that the page shows at least this many.
+    let dropped = core.metrics.dropped.get();
+    let page = TextEncoder.encode_to_string(&core.metrics.gather(&core.board)).map_err(ApiError::internal)?;
+    let scraper = (request.peer_addr().map(|peer| peer.ip()), request.headers().get(header::USER_AGENT));
+    core.scrapes.record(scraper, dropped);
+    Ok(HttpResponse::Ok().content_type(TEXT_FORMAT).body(page))
+}

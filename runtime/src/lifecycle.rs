@@ -1,0 +1,138 @@
+//! A server process from start to exit status. What it serves is the `Role`'s business.
+
+use std::{
+    fs::OpenOptions,
+    io::Write,
+    process,
+    sync::{Arc, OnceLock},
+    thread,
+    time::Duration,
+};
+
+use actix::{Actor, System};
+use actix_web::web::{Data, ServiceConfig};
+use anyhow::{Context, Result};
+use tokio::{sync::oneshot, time::timeout_at};
+use tracing::error;
+
+use crate::{
+    actors::{
+        board::{Board, Outcomes},
+        supervisor::{Supervisor, Tell},
+    },
+    cli::Common,
+    http::{Core, Listeners},
+    pod::{Cause, Clock, Event, Limits, Phase, Pod},
+    system::{self, Signals},
+    telemetry::{self, Chronicle, Metrics, Scrapes},
+};
+
+const LOST_REQUESTS: i32 = 3;
+const FATAL: i32 = 1;
+
+pub trait Role: Clone + Send + 'static {
+    /// The routes of the API port, apart from health, metrics and admin.
+    fn routes(&self, config: &mut ServiceConfig);
+
+    /// Runs once the ports are open, and sends `Loaded` to the supervisor. An error is fatal.
+    async fn start(self, core: Data<Core>) -> Result<()>;
+}
+
+struct Ending {
+    outcomes: Outcomes,
+    fatal: Option<String>,
+    took: Duration,
+}
+
+pub fn run<R: Role>(common: &Common, limits: Limits, metrics: Metrics, role: impl FnOnce() -> R) -> ! {
+    let system = System::new();
+    // First of all: PID 1 has no default handlers, so an earlier signal would be lost.
+    let signals = system.block_on(async { Signals::catch() });
+    let otlp = telemetry::start(common.log_format);
+    system::raise_file_limit();
+    let (pod, metrics) = (Pod::new(limits), Arc::new(metrics));
+    let board = Arc::new(Board::new(&pod));
+    let (done, over) = oneshot::channel();
+    let chronicle = Chronicle::new(metrics.clone(), otlp.shutdown_tracer());
+    let supervisor = Supervisor::new(pod, board.clone(), chronicle, done);
+    watch_budget(board.clone(), common.clone());
+
+    let ended = system.block_on(async {
+        let (supervisor, board, metrics) = (supervisor.start(), board.clone(), metrics.clone());
+        actix::spawn(signals?.forward(supervisor.clone()));
+        actix::spawn(system::reap_orphans());
+        let core = Core { options: common.clone(), supervisor, board, metrics, scrapes: Scrapes::default() };
+        live(Data::new(core), role(), over).await
+    });
+    let ending = ended.unwrap_or_else(|error| {
+        error!("{error:#}");
+        Ending { outcomes: Outcomes::default(), fatal: Some(format!("{error:#}")), took: Duration::ZERO }
+    });
+    let status = leave_word(common, &ending);
+    if let Some(clock) = board.read(|pod| pod.clock) {
+        otlp.finish(&metrics.gather(&board), ending.took, board.instant(clock.export_by()));
+    }
+    // Not a return: a download or a tokenizer may still be running on a thread that would be waited for.
+    process::exit(status)
+}
+
+async fn live(core: Data<Core>, role: impl Role, over: oneshot::Receiver<Chronicle>) -> Result<Ending> {
+    let routes = role.clone();
+    let listeners = Listeners::open(&core, move |config| routes.routes(config))?;
+    let failure = Arc::new(OnceLock::new());
+    actix::spawn({
+        let (core, failure) = (core.clone(), failure.clone());
+        async move {
+            let started = actix::spawn(role.start(core.clone())).await;
+            if let Err(error) = started.unwrap_or_else(|panic| Err(panic.into())) {
+                error!("{}", failure.get_or_init(|| format!("{error:#}")));
+                core.supervisor.do_send(Tell(Event::Shutdown(Cause::Fatal)));
+            }
+        }
+    });
+
+    let chronicle = over.await.context("the supervisor died")?;
+    let (board, outcomes) = (&core.board, chronicle.outcomes());
+    let clock = board.read(|pod| pod.clock).context("the cascade ended with no shutdown")?;
+    let linger = board.instant(clock.linger()).into();
+    let took = board.now() - clock.began;
+    core.metrics.shutdown_duration.observe(took.as_secs_f64());
+    let _ = timeout_at(linger, core.scrapes.seen_by_all(outcomes.dropped)).await;
+    let _ = timeout_at(linger, listeners.close()).await;
+
+    let no_worker = (chronicle.cause() == Some(Cause::Fatal)).then(|| board.load_failure());
+    chronicle.conclude(board.now() - clock.began);
+    Ok(Ending { outcomes, fatal: failure.get().cloned().or(no_worker), took })
+}
+
+/// Writes the termination message, and returns the exit status.
+fn leave_word(common: &Common, Ending { outcomes, fatal, .. }: &Ending) -> i32 {
+    let Outcomes { completed, cancelled, handed_off, dropped, failed } = outcomes;
+    let counts = format!(
+        "completed={completed} cancelled={cancelled} handed_off={handed_off} dropped={dropped} failed={failed}"
+    );
+    let (status, message) = match fatal {
+        Some(reason) => (FATAL, format!("Fatal error: {reason}")),
+        None if *dropped > 0 => (LOST_REQUESTS, format!("Shutdown dropped requests: {counts}")),
+        None => (0, format!("Shutdown dropped nothing: {counts}")),
+    };
+    // The kubelet makes the file. Outside a pod there is none, and none is made.
+    if let Ok(mut file) = OpenOptions::new().write(true).truncate(true).open(&common.termination_log) {
+        let _ = writeln!(file, "{}", &message[..message.floor_char_boundary(4000)]);
+    }
+    status
+}
+
+/// The last resort, on a thread that shares no runtime and writes no log, since either may be what is stuck.
+fn watch_budget(board: Arc<Board>, common: Common) {
+    thread::spawn(move || {
+        let exit_by = || board.read(|pod| pod.clock.map(Clock::exit_by));
+        // A second SIGINT moves the time, so it is read again.
+        while let Some(left) = exit_by().map_or(Some(Duration::MAX), |time| time.checked_sub(board.now())) {
+            thread::sleep(left.min(Duration::from_millis(250)));
+        }
+        let mut outcomes = board.read(|pod| pod.outcomes);
+        outcomes.dropped += board.read(|pod| if pod.phase == Phase::Done { 0 } else { pod.in_flight as u64 });
+        process::exit(leave_word(&common, &Ending { outcomes, fatal: None, took: Duration::ZERO }));
+    });
+}

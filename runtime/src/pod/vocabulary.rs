@@ -1,0 +1,205 @@
+//! What the pod is told, and what it asks for.
+
+use super::Time;
+
+/// Ids rise with arrival, which is the order of the queue.
+pub type RequestId = u64;
+pub type WorkerId = usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Limits {
+    pub grace: Time,
+    pub withdraw_delay: Time,
+    pub stall_timeout: Time,
+    pub max_queue: usize,
+    /// For each worker.
+    pub max_seqs: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Phase {
+    Serving,
+    Withdraw,
+    CloseAdmission,
+    Finish,
+    /// Where a drain by hand rests.
+    Drained,
+    Release,
+    Flush,
+    /// The policy has nothing left to wait for. The process closes its sockets and exits.
+    Done,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Event {
+    Tick,
+    Loaded {
+        workers: usize,
+    },
+    /// A request, other than a probe, reached the API port.
+    Traffic,
+    Arrive(RequestId, Demand),
+    /// The request needs no worker any more, though its client has yet to read the end.
+    Generated(RequestId),
+    Ended(RequestId, Outcome),
+    Worker(WorkerId, Report),
+    Shutdown(Cause),
+    /// Of one worker, or of the whole pod.
+    Drain(Option<WorkerId>),
+    Undrain(Option<WorkerId>),
+}
+
+/// What a request asks of a worker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Demand {
+    /// How many sequences it runs. A gateway's requests run none.
+    pub width: usize,
+    /// The worker that is likely to have its prompt cached.
+    pub prefers: Option<WorkerId>,
+}
+
+/// Each `Spawn` is answered by at most one `Ready`, then at most one of the next three, then exactly one `Exited`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Report {
+    Ready,
+    Released {
+        bytes_held: u64,
+    },
+    /// It said that it cannot load the model.
+    Refused,
+    /// It died or stalled, and has been sent SIGKILL.
+    Lost,
+    Exited,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cause {
+    Sigterm,
+    Sigint,
+    Admin,
+    /// A preStop hook, which a SIGTERM will follow.
+    Hook,
+    Fatal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Effect {
+    /// A shutdown's clock has started.
+    Begin(Cause),
+    Enter(Phase),
+    Tell(RequestId, Order),
+    /// Given exactly once for each admitted request.
+    Count(RequestId, Outcome),
+    Command(WorkerId, Command),
+    /// A release is over. With no figure, the worker gave no confirmation.
+    Released(WorkerId, Option<u64>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Order {
+    Place(WorkerId),
+    Unplace(Move),
+    Cut(Cut),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Command {
+    Spawn,
+    Release,
+    Kill,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Move {
+    Crash,
+    Drain,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cut {
+    Deadline,
+    /// During a shutdown, no worker can return.
+    Stranded,
+    /// Outside a shutdown, no worker can return.
+    NoWorker,
+    /// It crashed a worker that ran nothing else.
+    Poison,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    Completed,
+    Cancelled,
+    HandedOff,
+    Dropped,
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum Refusal {
+    #[error("the model is loading")]
+    Loading,
+    #[error("no worker is ready")]
+    NoWorker,
+    #[error("the queue is full")]
+    Full,
+    #[error("the server is draining and admits no new requests")]
+    Closed,
+    #[error("the server is draining")]
+    Draining,
+    #[error("the server is shutting down")]
+    ShuttingDown,
+    #[error("there is no such worker")]
+    NoSuchWorker,
+    #[error("no other worker is ready to take its place: drain the whole server instead")]
+    LastWorker,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Serving => "serving",
+            Self::Withdraw => "withdraw",
+            Self::CloseAdmission => "close_admission",
+            Self::Finish => "finish",
+            Self::Drained => "drained",
+            Self::Release => "release",
+            Self::Flush | Self::Done => "flush",
+        }
+    }
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sigterm => "SIGTERM",
+            Self::Sigint => "SIGINT",
+            Self::Admin => "admin",
+            Self::Hook => "preStop",
+            Self::Fatal => "fatal error",
+        }
+    }
+}
+
+impl Move {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Crash => "worker_lost",
+            Self::Drain => "worker_drained",
+        }
+    }
+}
+
+impl Outcome {
+    pub const ALL: [Self; 5] = [Self::Completed, Self::Cancelled, Self::HandedOff, Self::Dropped, Self::Failed];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Completed => "completed",
+            Self::Cancelled => "cancelled",
+            Self::HandedOff => "handed_off",
+            Self::Dropped => "dropped",
+            Self::Failed => "failed",
+        }
+    }
+}

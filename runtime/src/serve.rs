@@ -1,0 +1,114 @@
+//! `lastword serve`: finds the model, starts a worker actor for each device, and offers the OpenAI routes.
+
+use std::{num::NonZeroUsize, path::PathBuf, sync::Arc};
+
+use actix::{Actor, Arbiter};
+use actix_web::web::{Data, ServiceConfig};
+use anyhow::{Result, ensure};
+use clap::error::ErrorKind;
+use lastword_protocol::{Device, LoadSpec};
+use tracing::info;
+
+use crate::{
+    actors::{
+        Program,
+        supervisor::Loaded,
+        worker::{Shared, Worker},
+    },
+    cli::{LoadFormat, Serve},
+    http::{Core, openai},
+    lifecycle::{self, Role},
+    model::{Model, hub},
+    pod::Limits,
+    telemetry::Metrics,
+};
+
+#[derive(Clone)]
+struct Server {
+    options: Arc<Serve>,
+    api: Data<openai::Api>,
+}
+
+pub fn run(mut options: Serve) -> ! {
+    options.model = options.positional_model.take().unwrap_or(options.model).trim().to_owned();
+    if options.devices.0.iter().any(|device| matches!(device, Device::Sim(step) if *step >= options.stall_timeout)) {
+        let message = "a sim step must be shorter than --stall-timeout, or its worker is taken to be hung\n";
+        clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
+    }
+    let limits = Limits {
+        grace: options.common.grace_period,
+        withdraw_delay: options.common.withdraw_delay,
+        stall_timeout: options.stall_timeout,
+        max_queue: options.max_queue,
+        max_seqs: options.max_num_seqs.get(),
+    };
+    let name = options.served_model_name.clone().unwrap_or(options.model.clone());
+    let (common, metrics) = (options.common.clone(), Metrics::for_model(&name));
+    lifecycle::run(&common, limits, metrics, || {
+        // Worker and request actors share a thread, so that a token crosses none between them.
+        let api = openai::Api::new(name, Arbiter::new().handle());
+        Server { options: Arc::new(options), api: Data::new(api) }
+    })
+}
+
+impl Role for Server {
+    fn routes(&self, config: &mut ServiceConfig) {
+        openai::routes(config.app_data(self.api.clone()));
+    }
+
+    async fn start(self, core: Data<Core>) -> Result<()> {
+        let options = &self.options;
+        let mut devices = options.devices.0.clone();
+        if devices.is_empty() {
+            devices.extend((0..Program::count_gpus().await?).map(Device::Cuda));
+            devices.extend(devices.is_empty().then_some(Device::Cpu));
+        }
+        let program = Program::find(devices[0])?;
+        let dummy_weights = options.load_format == LoadFormat::Dummy;
+        let (folder, mut model) = if matches!(devices[0], Device::Sim(_)) {
+            (PathBuf::new(), Model::sim())
+        } else {
+            let folder = hub::resolve(&options.model, &options.revision, !dummy_weights).await?;
+            (folder.clone(), tokio::task::spawn_blocking(move || Model::load(&folder)).await??)
+        };
+        let size = |size: Option<NonZeroUsize>| size.map(NonZeroUsize::get);
+        model.limit_context(size(options.max_model_len))?;
+        let (context, cache) = (model.context, size(options.kv_cache_tokens));
+        ensure!(
+            cache.is_none_or(|tokens| tokens >= context),
+            "--kv-cache-tokens must hold one sequence of {context} tokens: raise it, or lower --max-model-len"
+        );
+        info!(model = options.model, context, "Model found");
+        self.api.provide(model);
+
+        let shared = Shared {
+            supervisor: core.supervisor.clone(),
+            board: core.board.clone(),
+            metrics: core.metrics.clone(),
+            stall_timeout: options.stall_timeout,
+        };
+        let worker = |&device: &Device| {
+            let spec = LoadSpec {
+                model: options.model.clone(),
+                folder: folder.clone(),
+                device,
+                dtype: options.dtype,
+                dummy_weights,
+                max_model_len: context,
+                max_num_seqs: options.max_num_seqs.get(),
+                max_batched_tokens: size(options.max_num_batched_tokens),
+                kv_cache_tokens: cache,
+                prefix_cache: !options.no_prefix_cache,
+                plain_kernels: options.plain_kernels,
+                gpu_memory_utilization: options.gpu_memory_utilization,
+                sharers: devices.iter().filter(|other| **other == device).count(),
+                threads: size(options.threads),
+                heartbeat: options.stall_timeout / 4,
+            };
+            let worker = Worker::new(program.clone(), spec, shared.clone());
+            Worker::start_in_arbiter(&self.api.arbiter, |_| worker)
+        };
+        core.supervisor.do_send(Loaded(devices.iter().map(worker).collect()));
+        Ok(())
+    }
+}

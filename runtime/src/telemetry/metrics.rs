@@ -1,0 +1,216 @@
+//! Every metric's name, in one place. Serving metrics take vLLM's, so that its dashboards and autoscalers work.
+
+use lastword_protocol::StepReport;
+use parking_lot::Mutex;
+use prometheus::{
+    Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, core::Collector, proto::MetricFamily,
+};
+
+use crate::{
+    actors::board::Board,
+    pod::{Move, Outcome, Phase, Refusal},
+};
+
+pub const SHUTDOWN_DURATION: &str = "shutdown_duration_seconds";
+pub const SHUTDOWN_BUCKETS: &[f64] =
+    &[0.1, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 30.0, 45.0, 60.0, 90.0, 120.0, 300.0, 600.0];
+const TOKEN_BUCKETS: &[f64] =
+    &[0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0];
+const REQUEST_BUCKETS: &[f64] =
+    &[0.1, 0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 60.0, 120.0, 240.0, 480.0, 960.0];
+const LENGTH_BUCKETS: &[f64] = &[1e0, 2e0, 5e0, 1e1, 2e1, 5e1, 1e2, 2e2, 5e2, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5];
+
+pub struct Metrics {
+    registry: Registry,
+    /// Read off the board at each scrape. The lock keeps two scrapes from mixing their readings.
+    readings: Mutex<Readings>,
+    pub shutdown_duration: Histogram,
+    pub dropped: IntCounter,
+    pub drain_timeouts: IntCounter,
+    pub outcomes: IntCounterVec,
+    refused: IntCounterVec,
+    pub moves: IntCounterVec,
+    pub move_pause: Histogram,
+    pub serving: Serving,
+}
+
+/// What only a process that runs a model has.
+pub struct Serving {
+    pub worker_restarts: IntCounter,
+    pub prompt_tokens: IntCounter,
+    pub generation_tokens: IntCounter,
+    pub successes: IntCounterVec,
+    preemptions: IntCounter,
+    prefix_queries: IntCounter,
+    prefix_hits: IntCounter,
+    pub first_token: Histogram,
+    pub token_gap: Histogram,
+    pub latency: Histogram,
+    pub queue_time: Histogram,
+    pub prompt_length: Histogram,
+    pub answer_length: Histogram,
+}
+
+struct Readings {
+    in_progress: Gauge,
+    elapsed: Gauge,
+    deadline: Gauge,
+    draining: Gauge,
+    in_flight: Gauge,
+    workers_ready: Gauge,
+    running: Gauge,
+    waiting: Gauge,
+    kv_usage: Gauge,
+}
+
+struct Maker<'a> {
+    registry: Option<&'a Registry>,
+    model: Option<&'a str>,
+}
+
+impl Metrics {
+    /// A gateway has no model, and shows none of the serving metrics.
+    pub fn new(model: Option<&str>, move_causes: &[&str]) -> Self {
+        let registry = Registry::new();
+        let own = Maker { registry: Some(&registry), model: None };
+        let workers = Maker { registry: model.and(own.registry), model: None };
+        let vllm = Maker { model, ..workers };
+        let readings = Readings {
+            in_progress: own.gauge("shutdown_in_progress", "1 once a shutdown has begun."),
+            elapsed: own.gauge("shutdown_elapsed_seconds", "Time since the shutdown began, or 0."),
+            deadline: own.gauge("shutdown_deadline_seconds", "Time from the shutdown's start to its deadline, or 0."),
+            draining: own.gauge("lastword_draining", "1 during a drain by hand or a shutdown."),
+            in_flight: own.gauge("lastword_requests_in_flight", "Admitted requests that have not ended."),
+            workers_ready: workers.gauge("lastword_workers_ready", "Workers that can serve."),
+            running: vllm.gauge("vllm:num_requests_running", "Sequences in the workers' batches."),
+            waiting: vllm.gauge("vllm:num_requests_waiting", "Requests waiting for a place or for KV blocks."),
+            kv_usage: vllm.gauge("vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1."),
+        };
+        let serving = Serving {
+            worker_restarts: workers.counter("lastword_worker_restarts_total", "Workers started again after a fault."),
+            prompt_tokens: vllm.counter("vllm:prompt_tokens_total", "Prompt tokens processed."),
+            generation_tokens: vllm.counter("vllm:generation_tokens_total", "Tokens generated."),
+            successes: vllm.counters(
+                "vllm:request_success_total",
+                "Finished answers.",
+                "finished_reason",
+                &["stop", "length"],
+            ),
+            preemptions: vllm.counter("vllm:num_preemptions_total", "Sequences preempted for lack of KV blocks."),
+            prefix_queries: vllm.counter("vllm:prefix_cache_queries_total", "Tokens looked up in the prefix cache."),
+            prefix_hits: vllm.counter("vllm:prefix_cache_hits_total", "Tokens found in the prefix cache."),
+            first_token: vllm.histogram("vllm:time_to_first_token_seconds", "Time to the first token.", TOKEN_BUCKETS),
+            token_gap: vllm.histogram("vllm:inter_token_latency_seconds", "Time between tokens.", TOKEN_BUCKETS),
+            latency: vllm.histogram(
+                "vllm:e2e_request_latency_seconds",
+                "Time to the end of an answer.",
+                REQUEST_BUCKETS,
+            ),
+            queue_time: vllm.histogram(
+                "vllm:request_queue_time_seconds",
+                "Time to a first placement.",
+                REQUEST_BUCKETS,
+            ),
+            prompt_length: vllm.histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", LENGTH_BUCKETS),
+            answer_length: vllm.histogram("vllm:request_generation_tokens", "Tokens in an answer.", LENGTH_BUCKETS),
+        };
+        let reasons = [Refusal::Loading, Refusal::NoWorker, Refusal::Full, Refusal::Closed].map(reason);
+        Self {
+            readings: Mutex::new(readings),
+            shutdown_duration: own.histogram(SHUTDOWN_DURATION, "How long the shutdown took.", SHUTDOWN_BUCKETS),
+            dropped: own.counter("requests_dropped_total", "Requests that a shutdown cut and did not hand off."),
+            drain_timeouts: own.counter("drain_timeout_total", "Shutdowns that met their deadline with work left."),
+            outcomes: own.counters(
+                "lastword_requests_total",
+                "Ended requests.",
+                "outcome",
+                &Outcome::ALL.map(Outcome::name),
+            ),
+            refused: own.counters("requests_refused_total", "Requests that were not admitted.", "reason", &reasons),
+            moves: own.counters(
+                "lastword_moves_total",
+                "Requests moved to another worker or pod.",
+                "cause",
+                move_causes,
+            ),
+            move_pause: own.histogram("lastword_move_pause_seconds", "From a move to the next token.", TOKEN_BUCKETS),
+            serving,
+            registry,
+        }
+    }
+
+    pub fn for_model(name: &str) -> Self {
+        Self::new(Some(name), &[Move::Crash.name(), Move::Drain.name()])
+    }
+
+    pub fn step(&self, step: &StepReport) {
+        self.serving.preemptions.inc_by(step.preemptions.into());
+        self.serving.prefix_queries.inc_by(step.prefix_queries);
+        self.serving.prefix_hits.inc_by(step.prefix_hits);
+    }
+
+    pub fn refuse(&self, refusal: Refusal) {
+        self.refused.with_label_values(&[reason(refusal)]).inc();
+    }
+
+    pub fn gather(&self, board: &Board) -> Vec<MetricFamily> {
+        let (readings, processes) = (self.readings.lock(), board.processes());
+        let sum =
+            |part: fn(&lastword_protocol::Gauges) -> f64| processes.iter().fold(0.0, |sum, it| sum + part(&it.gauges));
+        board.read(|pod| {
+            let ready = pod.slots.iter().filter(|slot| slot.is_ready()).count() as f64;
+            readings.in_progress.set(pod.clock.is_some().into());
+            readings.elapsed.set(pod.clock.map_or(0.0, |clock| (board.now() - clock.began).as_secs_f64()));
+            readings.deadline.set(pod.clock.map_or(0.0, |clock| (clock.deadline() - clock.began).as_secs_f64()));
+            readings.draining.set((pod.phase != Phase::Serving).into());
+            readings.in_flight.set(pod.in_flight as f64);
+            readings.workers_ready.set(ready);
+            readings.running.set(sum(|gauges| gauges.running.into()));
+            readings.waiting.set(pod.queued as f64 + sum(|gauges| gauges.waiting.into()));
+            readings.kv_usage.set((sum(|gauges| gauges.kv_usage) / ready.max(1.0)).min(1.0));
+        });
+        self.registry.gather()
+    }
+}
+
+fn reason(refusal: Refusal) -> &'static str {
+    match refusal {
+        Refusal::Loading => "loading",
+        Refusal::NoWorker => "no_worker",
+        Refusal::Full => "queue_full",
+        _ => "admission_closed",
+    }
+}
+
+impl Maker<'_> {
+    fn gauge(&self, name: &str, help: &str) -> Gauge {
+        self.add(Gauge::with_opts(self.opts(name, help)))
+    }
+
+    fn counter(&self, name: &str, help: &str) -> IntCounter {
+        self.add(IntCounter::with_opts(self.opts(name, help)))
+    }
+
+    /// Every series starts at 0, since `increase` cannot see one that is born above it.
+    fn counters(&self, name: &str, help: &str, label: &str, values: &[&str]) -> IntCounterVec {
+        let counters = self.add(IntCounterVec::new(self.opts(name, help), &[label]));
+        values.iter().for_each(|value| drop(counters.with_label_values(&[value])));
+        counters
+    }
+
+    fn histogram(&self, name: &str, help: &str, buckets: &[f64]) -> Histogram {
+        self.add(Histogram::with_opts(HistogramOpts::from(self.opts(name, help)).buckets(buckets.into())))
+    }
+
+    fn opts(&self, name: &str, help: &str) -> Opts {
+        self.model.into_iter().fold(Opts::new(name, help), |opts, model| opts.const_label("model_name", model))
+    }
+
+    fn add<C: Collector + Clone + 'static>(&self, made: prometheus::Result<C>) -> C {
+        let collector = made.expect("names are literals");
+        if let Some(registry) = self.registry {
+            registry.register(Box::new(collector.clone())).expect("names are unique");
+        }
+        collector
+    }
+}
