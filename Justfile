@@ -1,0 +1,51 @@
+# Run these through `./dev`, which provides `just` and a Python environment in a per-user cache.
+
+set positional-arguments
+set shell := ["bash", "-euo", "pipefail", "-c"]
+
+export LIBTORCH := `python3 -c 'import sysconfig; print(sysconfig.get_path("platlib"))'` / "torch"
+export CARGO_BUILD_BUILD_DIR := env("DEV_CACHE") / "build"
+bin := "target/release"
+
+[private]
+default:
+    @just --list --unsorted
+
+# Build and serve. Flags go to `lastword serve`
+serve *flags: build
+    @exec {{ bin }}/lastword serve "$@"
+
+# Leave the programs in target/release
+build: (install "build")
+    cargo build --release --locked
+
+# Lint, then run every test
+test: lint build
+    cargo test --release --locked
+    pytest
+
+# Check formatting, lints and types
+lint: (install "build") (install "test")
+    cargo fmt --check
+    cargo clippy --release --locked --all-targets -- -D warnings
+    ruff format --check
+    ruff check
+    mypy
+
+# Run the Python tests that the arguments select
+pytest *arguments: build (install "test")
+    pytest "$@"
+
+# Make a bundle that checks the CUDA path on a GPU machine with torch 2.11, transformers and no network
+gpu-check: build
+    rm -rf target/gpu-check && mkdir -p target/gpu-check/bin
+    for program in lastword lastword-worker lastword-perf; do strip -o target/gpu-check/bin/$program {{ bin }}/$program; done
+    cp -r perf/*.py perf/peers target/gpu-check
+    tar -C target -czf target/gpu-check.tar.gz --exclude __pycache__ gpu-check
+    @echo "Copy target/gpu-check.tar.gz to the GPU machine, unpack it, and in gpu-check/ run: python3 gpu_check.py --bin bin"
+
+[private]
+install group:
+    @cmp -s requirements/{{ group }}.txt "$VIRTUAL_ENV/{{ group }}.txt" || { \
+        echo "Installing requirements/{{ group }}.txt into $VIRTUAL_ENV" >&2; \
+        uv pip install -r requirements/{{ group }}.txt && cp requirements/{{ group }}.txt "$VIRTUAL_ENV"; }
