@@ -68,8 +68,14 @@ impl Role for Server {
         let (folder, mut model) = if matches!(devices[0], Device::Sim(_)) {
             (PathBuf::new(), Model::sim())
         } else {
-            let folder = hub::resolve(&options.model, &options.revision, !dummy_weights).await?;
-            (folder.clone(), tokio::task::spawn_blocking(move || Model::load(&folder)).await??)
+            let (options, runtime) =
+                (options.clone(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+            // On a thread of its own, so that a slow disk never holds up the supervisor.
+            let find = move || -> Result<_> {
+                let folder = runtime.block_on(hub::resolve(&options.model, &options.revision, !dummy_weights))?;
+                Ok((folder.clone(), Model::load(&folder)?))
+            };
+            tokio::task::spawn_blocking(find).await??
         };
         let size = |size: Option<NonZeroUsize>| size.map(NonZeroUsize::get);
         model.limit_context(size(options.max_model_len))?;
