@@ -45,6 +45,7 @@ struct Chunk {
 #[derive(Deserialize)]
 struct Choice {
     text: Option<String>,
+    token_ids: Option<Vec<u32>>,
     finish_reason: Option<String>,
 }
 
@@ -125,7 +126,8 @@ impl Exchange {
         }
         self.tokens = chunk.usage.map(|usage| usage.completion_tokens).or(self.tokens);
         let Some(choice) = chunk.choices.first() else { return Ok(false) };
-        if let Some(text) = choice.text.as_ref().filter(|text| !text.is_empty()) {
+        let text = choice.text.as_deref().unwrap_or_default();
+        if !text.is_empty() || choice.token_ids.as_ref().is_some_and(|ids| !ids.is_empty()) {
             self.arrivals.push(Instant::now());
             self.text += text;
         }

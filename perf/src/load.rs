@@ -81,7 +81,9 @@ pub async fn run(args: Args) -> Result<bool> {
         let prompt: Vec<_> = (0..args.prompt_tokens).map(|at| 50 + mix(mix(source(at)) ^ at as u64) % 250).collect();
         json!({
             "model": model, "prompt": prompt, "max_tokens": args.max_tokens,
-            "temperature": args.temperature, "top_p": args.top_p, "ignore_eos": true, "skip_special_tokens": false,
+            "temperature": args.temperature, "top_p": args.top_p, "ignore_eos": true,
+            // So that a token which is part of a character gets a chunk too.
+            "return_token_ids": true,
             "stream": true, "stream_options": {"include_usage": true},
         })
     };

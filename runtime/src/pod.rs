@@ -261,3 +261,8 @@ impl Pod {
         self.roster.queued()
     }
 }
+
+#[cfg(test)]
+mod exploration;
+#[cfg(test)]
+mod tests;

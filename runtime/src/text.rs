@@ -6,3 +6,6 @@ mod vocabulary;
 
 pub use answer::{Answer, Finish, Rules};
 pub use vocabulary::Vocabulary;
+
+#[cfg(test)]
+mod tests;

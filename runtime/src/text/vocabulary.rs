@@ -18,6 +18,11 @@ impl Vocabulary {
         Ok(Self { marked: llguidance::token_bytes_from_tokenizer_json(json)?, strips_first_space })
     }
 
+    #[cfg(test)]
+    pub fn of(pieces: &[&[u8]]) -> Self {
+        Self { marked: pieces.iter().map(|piece| piece.to_vec()).collect(), strips_first_space: false }
+    }
+
     /// Empty for an id that only pads the model's table.
     pub fn bytes(&self, token: Token) -> &[u8] {
         let marked = self.marked.get(token as usize).map_or(&[][..], Vec::as_slice);

@@ -1,0 +1,241 @@
+//! stateright drives the real `Pod` with signals, drains, arrivals, crashes and timeouts in every order.
+//!
+//! Around the pod is a world that knows only what the effects told it, and checks them against what it did.
+
+use stateright::{Checker, Model, Property};
+
+use super::*;
+
+const GRACE: Time = Time::from_secs(30);
+
+/// How much may happen in one run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Allowance {
+    workers: usize,
+    requests: usize,
+    faults: u8,
+    by_hand: u8,
+    signals: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct World {
+    pod: Pod,
+    now: Time,
+    left: Allowance,
+    requests: Vec<Seen>,
+    processes: Vec<Process>,
+    admission_closed: bool,
+    admitted_late: bool,
+    released_while_holding: bool,
+    misdirected: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+struct Seen {
+    on: Option<WorkerId>,
+    generated: bool,
+    cut: bool,
+    ended: bool,
+    outcomes: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Process {
+    Absent,
+    Loading,
+    Serving,
+    Releasing,
+    Confirmed,
+    /// With a report that may have been sent just before the kill arrived.
+    Killed(Option<Report>),
+}
+
+impl World {
+    fn after(&self, event: Event) -> Self {
+        let mut next = self.clone();
+        next.note(event);
+        let effects = next.pod.handle(event, next.now);
+        if matches!(event, Event::Arrive(..)) && effects.is_ok() {
+            next.admitted_late |= next.admission_closed;
+            next.requests.push(Seen::default());
+        }
+        effects.into_iter().flatten().for_each(|effect| next.obey(effect));
+        next
+    }
+
+    fn note(&mut self, event: Event) {
+        match event {
+            Event::Tick => self.now = self.now.max(self.pod.next_deadline().expect("offered only when there is one")),
+            Event::Loaded { workers } => self.processes = vec![Process::Absent; workers],
+            Event::Arrive(..) => self.left.requests -= 1,
+            Event::Generated(id) => {
+                (self.requests[id as usize].on, self.requests[id as usize].generated) = (None, true)
+            }
+            Event::Ended(id, _) => (self.requests[id as usize].on, self.requests[id as usize].ended) = (None, true),
+            Event::Shutdown(_) => self.left.signals -= 1,
+            Event::Drain(_) | Event::Undrain(_) | Event::Traffic => self.left.by_hand -= 1,
+            Event::Worker(worker, report) => {
+                self.processes[worker] = match (self.processes[worker], report) {
+                    (_, Report::Exited) => Process::Absent,
+                    (Process::Killed(_), _) => Process::Killed(None),
+                    (_, Report::Ready) => Process::Serving,
+                    (_, Report::Released { .. }) => Process::Confirmed,
+                    (_, Report::Lost | Report::Refused) => {
+                        self.left.faults -= 1;
+                        Process::Killed(None)
+                    }
+                }
+            }
+        }
+    }
+
+    fn obey(&mut self, effect: Effect) {
+        match effect {
+            Effect::Enter(Phase::CloseAdmission) => self.admission_closed = true,
+            Effect::Enter(Phase::Serving) => self.admission_closed = false,
+            Effect::Count(id, _) => self.requests[id as usize].outcomes += 1,
+            Effect::Tell(id, order) => {
+                let request = &mut self.requests[id as usize];
+                self.misdirected |= request.cut || request.ended;
+                request.on = None;
+                match order {
+                    Order::Place(worker) => {
+                        self.misdirected |= self.processes[worker] != Process::Serving;
+                        request.on = Some(worker);
+                    }
+                    Order::Cut(_) => request.cut = true,
+                    Order::Unplace(_) => {}
+                }
+            }
+            Effect::Command(worker, command) => {
+                let process = &mut self.processes[worker];
+                self.released_while_holding |=
+                    command == Command::Release && self.requests.iter().any(|request| request.on == Some(worker));
+                *process = match (command, *process) {
+                    (Command::Spawn, Process::Absent) => Process::Loading,
+                    (Command::Release, Process::Serving) => Process::Releasing,
+                    (Command::Kill, Process::Loading) => Process::Killed(Some(Report::Ready)),
+                    (Command::Kill, Process::Releasing) => Process::Killed(Some(Report::Released { bytes_held: 0 })),
+                    (Command::Kill, Process::Confirmed) => Process::Killed(None),
+                    (_, unchanged) => {
+                        self.misdirected = true;
+                        unchanged
+                    }
+                }
+            }
+            Effect::Enter(_) | Effect::Begin(_) | Effect::Released(..) => {}
+        }
+    }
+
+    fn is_over(&self) -> bool {
+        self.pod.phase() == Phase::Done
+    }
+
+    /// Stronger than "eventually": it ends within the budget even if nobody ever answers again.
+    fn ends_unaided(&self) -> bool {
+        let Some(clock) = self.pod.clock() else { return true };
+        let tick =
+            |world: &Self| (!world.is_over() && world.pod.next_deadline().is_some()).then(|| world.after(Event::Tick));
+        let last = std::iter::successors(Some(self.clone()), tick).take(50).last().expect("it holds the first");
+        last.is_over() && last.now <= clock.began + GRACE * 4 / 5
+    }
+}
+
+impl Model for Allowance {
+    type State = World;
+    type Action = Event;
+
+    fn init_states(&self) -> Vec<World> {
+        let (withdraw_delay, stall_timeout) = (Time::from_secs(2), Time::from_secs(10));
+        vec![World {
+            pod: Pod::new(Limits { grace: GRACE, withdraw_delay, stall_timeout, max_queue: 1, max_seqs: 1 }),
+            now: Time::ZERO,
+            left: *self,
+            requests: Vec::new(),
+            processes: Vec::new(),
+            admission_closed: false,
+            admitted_late: false,
+            released_while_holding: false,
+            misdirected: false,
+        }]
+    }
+
+    fn actions(&self, world: &World, events: &mut Vec<Event>) {
+        if world.is_over() {
+            return;
+        }
+        let left = world.left;
+        events.extend(world.pod.next_deadline().map(|_| Event::Tick));
+        events.extend(world.processes.is_empty().then_some(Event::Loaded { workers: self.workers }));
+        let arrival = Event::Arrive(world.requests.len() as u64, Demand { width: 1, prefers: None });
+        events.extend((left.requests > 0).then_some(arrival));
+        if left.signals > 0 {
+            events.extend([Cause::Sigterm, Cause::Sigint, Cause::Hook].map(Event::Shutdown));
+        }
+        if left.by_hand > 0 {
+            events.extend([None, Some(0)].into_iter().flat_map(|scope| [Event::Drain(scope), Event::Undrain(scope)]));
+            events.push(Event::Traffic);
+        }
+        for (id, request) in (0..).zip(&world.requests).filter(|(_, request)| !request.ended) {
+            // The last token may cross an order to move, so it need not be placed.
+            events.extend((!request.generated).then_some(Event::Generated(id)));
+            events.push(Event::Ended(id, Outcome::Completed));
+        }
+        for (worker, process) in world.processes.iter().enumerate() {
+            let (usual, faults): (_, &[_]) = match *process {
+                Process::Absent => (vec![], &[]),
+                Process::Loading => (vec![Report::Ready], &[Report::Lost, Report::Refused]),
+                Process::Serving => (vec![], &[Report::Lost]),
+                Process::Releasing => (vec![Report::Released { bytes_held: 0 }], &[Report::Lost]),
+                Process::Confirmed => (vec![Report::Exited], &[]),
+                Process::Killed(crossing) => (crossing.into_iter().chain([Report::Exited]).collect(), &[]),
+            };
+            let reports = usual.iter().chain(faults.iter().filter(|_| left.faults > 0));
+            events.extend(reports.map(|&report| Event::Worker(worker, report)));
+        }
+    }
+
+    fn next_state(&self, world: &World, event: Event) -> Option<World> {
+        Some(world.after(event))
+    }
+
+    fn properties(&self) -> Vec<Property<Self>> {
+        vec![
+            Property::always("every admitted request gets exactly one outcome", |_, world: &World| {
+                world.requests.iter().all(|request| request.outcomes == u8::from(request.ended || world.is_over()))
+            }),
+            Property::always("nothing is admitted after admission closes", |_, world: &World| !world.admitted_late),
+            Property::always("no worker releases while it holds a sequence", |_, world: &World| {
+                !world.released_while_holding
+            }),
+            Property::always("each worker has confirmed or been killed at the exit", |_, world: &World| {
+                let is_gone = |it: &Process| matches!(it, Process::Absent | Process::Confirmed | Process::Killed(_));
+                !world.is_over() || world.processes.iter().all(is_gone)
+            }),
+            Property::always("every shutdown ends", |_, world: &World| world.ends_unaided()),
+            Property::always("no order goes to one who cannot take it", |_, world: &World| !world.misdirected),
+            Property::always("every client is told before the exit", |_, world: &World| {
+                !world.is_over() || world.requests.iter().all(|request| request.ended || request.cut)
+            }),
+            Property::sometimes("a deadline cuts", |_, world: &World| world.requests.iter().any(|request| request.cut)),
+            Property::sometimes("a drain comes to rest", |_, world: &World| world.pod.phase() == Phase::Drained),
+        ]
+    }
+}
+
+fn explore(allowance: Allowance) {
+    let checker = allowance.checker().threads(2).spawn_dfs().join();
+    println!("{allowance:?}: {} states", checker.unique_state_count());
+    checker.assert_properties();
+}
+
+#[test]
+fn two_workers_keep_every_promise_in_every_order() {
+    explore(Allowance { workers: 2, requests: 2, faults: 1, by_hand: 2, signals: 2 });
+}
+
+#[test]
+fn one_worker_keeps_them_through_enough_crashes_to_find_poison_and_to_lose_hope() {
+    explore(Allowance { workers: 1, requests: 2, faults: 4, by_hand: 1, signals: 1 });
+}
