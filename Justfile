@@ -36,6 +36,14 @@ lint: (install "build") (install "test")
 pytest *arguments: build (install "test")
     pytest "$@"
 
+# Run 1,000 seeded schedules of kills, freezes, drains, hang-ups and signals on sim
+chaos *flags: build (install "test")
+    python tests/chaos.py "$@"
+
+# Time shutdowns, and the pause of a stream that moves
+bench-shutdown *flags: build
+    python perf/shutdown_bench.py --bin {{ bin }} "$@"
+
 # Make a bundle that checks the CUDA path on a GPU machine with torch 2.11, transformers and no network
 gpu-check: build
     rm -rf target/gpu-check && mkdir -p target/gpu-check/bin

@@ -1,28 +1,24 @@
 """Checks lastword's CUDA path against transformers, on a GPU machine with no network.
 
-Needs only torch, transformers and `checkpoints.py`. Prints a line for each check, and exits 1 if any failed.
+Needs only torch, transformers, `checkpoints.py` and `server.py`. Prints a line for each check; exits 1 if any failed.
 """
 
 import argparse
 import http.client
 import json
-import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import checkpoints
-
-Json = dict[str, Any]
+from server import ENVIRONMENT, PATIENCE, Json, Server, require, serving, wait_until
 
 VOCAB = 4099
 SIZE: Json = {"vocab_size": VOCAB, "hidden_size": 256, "intermediate_size": 704, "max_position_embeddings": 4096}
@@ -37,9 +33,7 @@ MODELS: dict[str, Json] = {
 PROMPTS = checkpoints.random_sequences([9, 16, 33, 130, 700], VOCAB)
 DECODED, CHUNK = 8, 96
 STREAMS = 16
-PATIENCE = 180
-ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("LASTWORD_")}
-ENVIRONMENT["LIBTORCH"] = str(Path(torch.__file__).parent)
+WITH_TORCH = ENVIRONMENT | {"LIBTORCH": str(Path(torch.__file__).parent)}
 
 
 @dataclass(frozen=True)
@@ -56,51 +50,6 @@ TARGETS = {
     "cuda": Target("cuda:0", [("bfloat16", "auto"), ("float16", "auto"), ("bfloat16", "plain")], 4000),
     "cpu": Target("cpu", [("float32", "auto")], 400),
 }
-
-
-class CheckFailed(Exception):
-    pass
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise CheckFailed(message)
-
-
-def wait_until(probe: Callable[[], object], what: str) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not probe():
-        require(time.monotonic() < deadline, f"waited {PATIENCE} s for {what}")
-        time.sleep(0.005)
-
-
-class Server:
-    def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
-        self.process, self.log = process, log
-
-    def logs(self, message: str) -> list[Json]:
-        whole_lines = self.log.read_text(errors="replace").split("\n")[:-1]
-        records = [json.loads(line) for line in whole_lines if line.startswith("{")]
-        return [record for record in records if record["message"] == message]
-
-    def connect(self, port: str) -> http.client.HTTPConnection:
-        return http.client.HTTPConnection(self.logs("Listening")[0][port], timeout=PATIENCE)
-
-    def status(self) -> Any:
-        with closing(self.connect("admin")) as connection:
-            connection.request("GET", "/v1/status")
-            return json.load(connection.getresponse())
-
-    def is_ready(self) -> bool:
-        require(self.process.poll() is None, f"the server exited with {self.process.returncode}")
-        workers = self.status()["workers"] if self.logs("Listening") else []
-        return {worker["state"] for worker in workers} == {"ready"}
-
-    def stream(self, prompt: list[int], **sampling: object) -> http.client.HTTPConnection:
-        body = {"model": "check", "prompt": prompt, "stream": True, "ignore_eos": True, "return_token_ids": True}
-        connection = self.connect("api")
-        connection.request("POST", "/v1/completions", json.dumps(body | sampling), {"Content-Type": "application/json"})
-        return connection
 
 
 def read_whole(connection: http.client.HTTPConnection, length: int) -> list[int]:
@@ -131,31 +80,17 @@ class Subject:
         theirs = checkpoints.last_logits(checkpoints.load(self.folder, dtype, self.target.device), PROMPTS, DECODED)
         return max(2 * float((theirs - self.expected).abs().max()), 5e-4)
 
-    @contextmanager
-    def serving(self, workers: int, kv_cache_tokens: int) -> Iterator[Server]:
-        line = [str(self.binaries / "lastword"), "serve", "--model", str(self.folder), "--served-model-name", "check"]
-        line += ["--devices", ",".join([self.target.device] * workers), "--dtype", self.target.variants[0][0]]
-        line += ["--kv-cache-tokens", str(kv_cache_tokens), "--withdraw-delay", "0"]
-        line += ["--port", "0", "--admin-port", "0", "--log-format", "json"]
-        log = self.folder.with_suffix(".log")
-        with log.open("wb") as sink, subprocess.Popen(line, env=ENVIRONMENT, stderr=sink) as process:
-            try:
-                server = Server(process, log)
-                wait_until(server.is_ready, "the workers to be ready")
-                yield server
-            except Exception:
-                print(log.read_text(errors="replace")[-3000:], file=sys.stderr)
-                raise
-            finally:
-                # The workers exit when their parent goes.
-                process.kill()
+    def serving(self, workers: int, kv_cache_tokens: int) -> AbstractContextManager[Server]:
+        flags = ["--model", str(self.folder), "--devices", ",".join([self.target.device] * workers)]
+        flags += ["--dtype", self.target.variants[0][0], "--kv-cache-tokens", str(kv_cache_tokens)]
+        return serving(self.binaries, *flags, env=WITH_TORCH)
 
     def check_logits(self, dtype: str, kernels: str) -> str:
         line = [str(self.binaries / "lastword-worker"), "logits", "--model", str(self.folder)]
         line += ["--device", self.target.device.partition(":")[0], "--dtype", dtype, "--kernels", kernels]
         line += ["--chunk", str(CHUNK), "--last", str(DECODED)]
         done = subprocess.run(
-            line, input=json.dumps(PROMPTS), capture_output=True, text=True, env=ENVIRONMENT, timeout=PATIENCE
+            line, input=json.dumps(PROMPTS), capture_output=True, text=True, env=WITH_TORCH, timeout=PATIENCE
         )
         require(done.returncode == 0, f"the worker exited with {done.returncode}: {done.stderr[-3000:]}")
         errors = (torch.tensor(json.loads(done.stdout)) - self.expected).abs().amax(dim=(1, 2))

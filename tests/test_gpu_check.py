@@ -10,7 +10,7 @@ from harness import BIN, PATIENCE, ROOT, clean_environment
 
 def test_the_bundled_gpu_check_passes_its_rehearsal_on_the_cpu(tmp_path: Path) -> None:
     # Copied out, so that the test fails if the script comes to need a file that the bundle lacks.
-    for script in ("gpu_check.py", "checkpoints.py"):
+    for script in ("gpu_check.py", "checkpoints.py", "server.py"):
         shutil.copy(ROOT / "perf" / script, tmp_path)
     (tmp_path / "bin").mkdir()
     for program in ("lastword", "lastword-worker"):

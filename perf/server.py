@@ -1,0 +1,89 @@
+"""Starts a `lastword` server for a benchmark or a check, and watches it. Needs only the standard library."""
+
+import http.client
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+PATIENCE = 180
+# The caller's own settings must not reach the server.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("LASTWORD_", "OTEL_"))}
+
+
+class CheckFailed(Exception):
+    pass
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise CheckFailed(message)
+
+
+def wait_until(probe: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not probe():
+        require(time.monotonic() < deadline, f"waited {PATIENCE} s for {what}")
+        time.sleep(0.005)
+
+
+class Server:
+    def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
+        self.process, self.log = process, log
+
+    def logs(self, message: str) -> list[Json]:
+        whole_lines = self.log.read_text(errors="replace").split("\n")[:-1]
+        records = [json.loads(line) for line in whole_lines if line.startswith("{")]
+        return [record for record in records if record["message"] == message]
+
+    def connect(self, port: str) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection(self.logs("Listening")[0][port], timeout=PATIENCE)
+
+    def admin(self, method: str, path: str) -> Any:
+        with closing(self.connect("admin")) as connection:
+            connection.request(method, path)
+            response = connection.getresponse()
+            body = json.load(response)
+        require(response.status == 200, f"{method} {path} got {body}")
+        return body
+
+    def status(self) -> Any:
+        return self.admin("GET", "/v1/status")
+
+    def is_ready(self) -> bool:
+        """Whether every worker is."""
+        require(self.process.poll() is None, f"the server exited with {self.process.returncode}")
+        workers = self.status()["workers"] if self.logs("Listening") else []
+        return {worker["state"] for worker in workers} == {"ready"}
+
+    def stream(self, prompt: list[int], **sampling: object) -> http.client.HTTPConnection:
+        body = {"prompt": prompt, "stream": True, "ignore_eos": True, "return_token_ids": True}
+        connection = self.connect("api")
+        connection.request("POST", "/v1/completions", json.dumps(body | sampling), {"Content-Type": "application/json"})
+        return connection
+
+
+@contextmanager
+def serving(binaries: Path, *flags: str, env: Mapping[str, str] = ENVIRONMENT) -> Iterator[Server]:
+    """A server with every worker ready, on ports of its own, with no withdraw delay."""
+    line = [str(binaries / "lastword"), "serve", *flags]
+    line += ["--withdraw-delay", "0", "--port", "0", "--admin-port", "0", "--log-format", "json"]
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(line, env=env, stderr=log) as process:
+        server = Server(process, Path(log.name))
+        try:
+            wait_until(server.is_ready, "the workers to be ready")
+            yield server
+        except Exception:
+            print(server.log.read_text(errors="replace")[-3000:], file=sys.stderr)
+            raise
+        finally:
+            # The workers exit when their parent goes.
+            process.kill()
