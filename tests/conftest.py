@@ -1,5 +1,7 @@
+import http.client
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -25,3 +27,18 @@ def sim() -> Iterator[Server]:
     """A quick stand-in server, shared by tests that leave it as they found it."""
     with serving() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def idle_connection() -> Iterator[tuple[http.client.HTTPConnection, float]]:
+    """A kept-alive connection, and when it was last used."""
+    with serving() as server, closing(http.client.HTTPConnection(server.api)) as connection:
+        connection.request("GET", "/v1/models")
+        connection.getresponse().read()
+        yield connection, time.monotonic()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _idle_while_other_tests_run(request: pytest.FixtureRequest) -> None:
+    if any("idle_connection" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("idle_connection")

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -135,12 +135,20 @@ class Call:
 class Server:
     """A `lastword` process on ports of its own. Leaving the `with` block ends it and its workers."""
 
-    def __init__(self, command: str = "serve", *, env: Mapping[str, str] | None = None, **flags: object) -> None:
+    def __init__(
+        self,
+        command: str = "serve",
+        *,
+        env: Mapping[str, str] | None = None,
+        program: str = "lastword",
+        through: Sequence[str] = (),
+        **flags: object,
+    ) -> None:
         flags = {"port": 0, "admin_port": 0, "log_format": "json", "withdraw_delay": 0} | flags
         self.lines: list[str] = []
         self._opened = ExitStack()
         self.process = subprocess.Popen(
-            command_line("lastword", command, **flags),
+            [*through, *command_line(program, command, **flags)],
             env=clean_environment() | dict(env or {}),
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -244,6 +252,17 @@ class Server:
 
         return wait_until(matching, f"the status {fields}")
 
+    def wait_for_workers(self, *states: str) -> list[Json]:
+        def matching() -> list[Json] | None:
+            workers = self.status()["workers"]
+            return workers if tuple(worker["state"] for worker in workers) == states else None
+
+        return wait_until(matching, f"the workers to be {states}")
+
+    def control(self, *words: str, **flags: object) -> subprocess.CompletedProcess[str]:
+        """Runs an admin command against this server."""
+        return run("lastword", *words, admin_port=self.admin.rpartition(":")[2], **flags)
+
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the series with this name and these labels. There must be at least one."""
         text = self.request("GET", "/metrics").text
@@ -266,3 +285,16 @@ def serving(model: object = "sim", devices: str = "sim:1ms", **flags: Any) -> It
     with Server(model=model, devices=devices, **flags) as server:
         server.wait_ready()
         yield server
+
+
+def completion(tokens: int, **fields: object) -> Json:
+    """A seeded, streamed request for `sim`."""
+    return {"prompt": "the last word", "max_tokens": tokens, "seed": 7, "stream": True} | fields
+
+
+def text_of(chunks: Iterable[Json]) -> str:
+    return "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
+
+
+def undisturbed(server: Server, body: Json) -> str:
+    return text_of([server.request("POST", "/v1/completions", body | {"stream": False}).json()])

@@ -113,6 +113,9 @@ impl Supervisor {
                 self.outcomes.add(outcome);
                 if let Some(member) = self.requests.remove(&id) {
                     member.span.record("lastword.outcome", outcome.name());
+                    if matches!(outcome, Outcome::Dropped | Outcome::Failed) {
+                        member.span.record("otel.status_code", "error");
+                    }
                 }
             }
             Effect::Enter(phase) => {
