@@ -21,6 +21,8 @@ pub struct Exchange {
     pub text: String,
     /// By the server's usage, where it gives one.
     pub tokens: Option<usize>,
+    /// How many came, where the server gives them.
+    pub token_ids: Option<usize>,
     pub end: End,
 }
 
@@ -79,8 +81,14 @@ impl Client {
     }
 
     pub async fn stream(&self, body: &Value) -> Exchange {
-        let mut exchange =
-            Exchange { sent: Instant::now(), arrivals: Vec::new(), text: String::new(), tokens: None, end: End::Whole };
+        let mut exchange = Exchange {
+            sent: Instant::now(),
+            arrivals: Vec::new(),
+            text: String::new(),
+            tokens: None,
+            token_ids: None,
+            end: End::Whole,
+        };
         let request = self.authorised(self.http.post(format!("{}/v1/completions", self.base))).json(body);
         exchange.end = match request.send().await {
             Err(error) => End::Unanswered(root_cause(error)),
@@ -126,6 +134,9 @@ impl Exchange {
         }
         self.tokens = chunk.usage.map(|usage| usage.completion_tokens).or(self.tokens);
         let Some(choice) = chunk.choices.first() else { return Ok(false) };
+        if let Some(ids) = &choice.token_ids {
+            *self.token_ids.get_or_insert(0) += ids.len();
+        }
         let text = choice.text.as_deref().unwrap_or_default();
         if !text.is_empty() || choice.token_ids.as_ref().is_some_and(|ids| !ids.is_empty()) {
             self.arrivals.push(Instant::now());

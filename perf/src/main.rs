@@ -1,6 +1,7 @@
 //! `lastword-perf`: measures any OpenAI-compatible server from the client's side.
 
 mod client;
+mod drill;
 mod load;
 mod stats;
 
@@ -15,6 +16,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 #[command(version, max_term_width = 120)]
 enum Command {
     Load(load::Args),
+    Drill(Box<drill::Args>),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -26,6 +28,7 @@ async fn main() -> Result<ExitCode> {
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     let passed = match command {
         Command::Load(args) => load::run(args).await?,
+        Command::Drill(args) => drill::run(*args).await?,
     };
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
