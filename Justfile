@@ -44,6 +44,10 @@ chaos *flags: build (install "test")
 bench-shutdown *flags: build
     python perf/shutdown_bench.py --bin {{ bin }} "$@"
 
+# Run rollout drills on the cluster that KUBECONFIG names
+drills *flags: build
+    python perf/drills.py "$@"
+
 # Make a bundle that checks the CUDA path on a GPU machine with torch 2.11, transformers and no network
 gpu-check: build
     rm -rf target/gpu-check && mkdir -p target/gpu-check/bin

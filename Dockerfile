@@ -1,0 +1,52 @@
+# The default target serves a model on GPUs or the CPU. `--target gateway` has no libtorch, and runs the gateway and sim.
+
+# Debian or Ubuntu, with a glibc no older than RUST_IMAGE's. CUDA's libraries come with libtorch, and the driver from
+# the NVIDIA container runtime.
+ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
+ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
+
+FROM ${RUST_IMAGE} AS torch
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends python3-pip
+COPY requirements/build.txt .
+RUN python3 -m pip install --no-cache-dir --no-compile --target /tmp/wheels -r build.txt \
+    && mkdir -p /opt/libtorch/torch \
+    && mv /tmp/wheels/torch/lib /tmp/wheels/torch/include /opt/libtorch/torch \
+    && mv /tmp/wheels/nvidia /opt/libtorch \
+    && rm -rf /tmp/wheels
+
+FROM ${RUST_IMAGE} AS build-small
+WORKDIR /src
+COPY . .
+RUN --mount=type=cache,id=lastword,target=/cache \
+    CARGO_BUILD_BUILD_DIR=/cache cargo build --release --locked --no-default-features -p lastword -p lastword-worker
+
+FROM torch AS build
+WORKDIR /src
+COPY . .
+RUN --mount=type=cache,id=lastword,target=/cache \
+    CARGO_BUILD_BUILD_DIR=/cache LIBTORCH=/opt/libtorch/torch cargo build --release --locked
+
+# `--build-context programs=target/release` packs programs that are already built.
+FROM scratch AS programs
+COPY --from=build-small /src/target/release/lastword /src/target/release/lastword-sim /
+
+FROM ${BASE_IMAGE} AS base
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends ca-certificates \
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
+    && install -d -o 65532 -g 65532 /cache
+# /cache takes the hub's downloads and CUDA's compiled kernels. Nothing else is written.
+ENV LASTWORD_HOST=0.0.0.0 HOME=/cache HF_HOME=/cache/huggingface
+USER 65532:65532
+EXPOSE 8000
+ENTRYPOINT ["lastword"]
+
+FROM base AS gateway
+COPY --from=programs /lastword /lastword-sim /usr/local/bin/
+CMD ["gateway"]
+
+FROM base AS server
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=torch /opt/libtorch /opt/libtorch
+COPY --from=build /src/target/release/lastword /src/target/release/lastword-worker /src/target/release/lastword-sim \
+    /usr/local/bin/
+CMD ["serve"]

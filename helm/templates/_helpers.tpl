@@ -1,0 +1,50 @@
+{{/* Short enough to take a suffix, and a StatefulSet's revision hash. */}}
+{{- define "lastword.name" -}}
+{{- $default := contains "lastword" .Release.Name | ternary .Release.Name (printf "%s-lastword" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $default | trunc 52 | trimSuffix "-" -}}
+{{- end }}
+
+{{/* These take (list ROOT COMPONENT). */}}
+{{- define "lastword.selector" -}}
+app.kubernetes.io/name: lastword
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "lastword.labels" -}}
+{{ include "lastword.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{/* The server's own rule, in milliseconds: 80% of the grace, less a reserve. */}}
+{{- define "lastword.deadline" -}}
+{{- sub (mul . 800) (mul . 100 | max 800 | min 5000) -}}
+{{- end }}
+
+{{/* Takes a dict of root, grace and the name of the value that set it. */}}
+{{- define "lastword.checkGrace" -}}
+{{- $values := .root.Values -}}
+{{- $needed := add $values.withdrawDelaySeconds $values.maxGenerationSeconds 5 -}}
+{{- if and (not $values.allowShortGrace) (lt (include "lastword.deadline" .grace | int) (mul $needed 1000 | int)) -}}
+  {{- $least := 0 -}}
+  {{- range untilStep (int $needed) (mul $needed 2 | int) 1 -}}
+    {{- if and (not $least) (ge (include "lastword.deadline" . | int) (mul $needed 1000 | int)) }}{{ $least = . }}{{ end -}}
+  {{- end -}}
+  {{- $deadline := divf (include "lastword.deadline" .grace) 1000 -}}
+  {{- fail (printf "%s is %d, so a shutdown cuts requests after %v s, but withdrawDelaySeconds + maxGenerationSeconds + 5 is %d s. The smallest grace that fits is %d. Set that, or allowShortGrace." .name (int .grace) $deadline $needed $least) -}}
+{{- end -}}
+{{- end }}
+
+{{- define "lastword.devices" -}}
+{{- $devices := list -}}
+{{- range until (eq .mode "gpu" | ternary .gpusPerPod .workersPerPod | int) -}}
+  {{- $devices = get (dict "gpu" (printf "cuda:%d" .) "cpu" "cpu" "sim" (printf "sim:%v" $.simStep)) $.mode | append $devices -}}
+{{- end -}}
+{{- join "," $devices -}}
+{{- end }}
+
+{{/* Label matchers for this release's series. */}}
+{{- define "lastword.series" -}}
+{{- .Values.alerts.selector | default (printf "job=\"%s/%s\"" .Release.Namespace (include "lastword.name" .)) -}}
+{{- end }}

@@ -1,0 +1,135 @@
+{{/*
+A pod that shuts down by lastword's cascade. Takes a dict of root, component, grace, image, args, resources, and
+place, which holds the scheduling values.
+*/}}
+{{- define "lastword.pod" -}}
+{{- $values := .root.Values -}}
+{{- $isServer := eq .component "server" -}}
+{{- $istio := dict "proxy.istio.io/config" (toJson (dict "holdApplicationUntilProxyStarts" true "terminationDrainDuration" (printf "%ds" (int .grace)) "proxyMetadata" (dict "EXIT_ON_ZERO_ACTIVE_CONNECTIONS" "true"))) -}}
+{{- $linkerd := dict "linkerd.io/inject" "enabled" "config.alpha.linkerd.io/proxy-enable-native-sidecar" "true" "config.linkerd.io/shutdown-grace-period" (printf "%ds" (int .grace)) -}}
+metadata:
+  labels:
+    {{- include "lastword.labels" (list .root .component) | nindent 4 }}
+    {{- with $values.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
+    {{- if eq $values.mesh "istio" }}
+    sidecar.istio.io/inject: "true"
+    {{- end }}
+  annotations:
+    kubectl.kubernetes.io/default-container: lastword
+    {{- with merge dict $values.podAnnotations (get (dict "istio" $istio "linkerd" $linkerd "none" dict) $values.mesh) }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+spec:
+  terminationGracePeriodSeconds: {{ int .grace }}
+  # A Service's variables, such as LASTWORD_PORT, would look like flags.
+  enableServiceLinks: false
+  automountServiceAccountToken: false
+  securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
+  {{- range $name, $value := merge (pick .place "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity") (pick $values "imagePullSecrets") }}
+  {{- with $value }}
+  {{ $name }}: {{ toJson . }}
+  {{- end }}
+  {{- end }}
+  {{- if $values.spreadOverNodes }}
+  topologySpreadConstraints:
+    - topologyKey: kubernetes.io/hostname
+      maxSkew: 1
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels: {{- include "lastword.selector" (list .root .component) | nindent 10 }}
+  {{- end }}
+  containers:
+    - name: lastword
+      image: {{ printf "%s:%s" .image.repository (.image.tag | default .root.Chart.AppVersion | toString) | quote }}
+      imagePullPolicy: {{ $values.image.pullPolicy }}
+      args:
+        {{- range .args }}
+        - {{ quote . }}
+        {{- end }}
+      env:
+        - {name: LASTWORD_HOST, value: 0.0.0.0}
+        - {name: LASTWORD_LOG_FORMAT, value: json}
+        - {name: LASTWORD_GRACE_PERIOD, value: {{ int .grace }}s}
+        - {name: LASTWORD_WITHDRAW_DELAY, value: {{ int $values.withdrawDelaySeconds }}s}
+        {{- $secrets := dict "LASTWORD_API_KEY" $values.secrets.apiKey "LASTWORD_ADMIN_TOKEN" $values.secrets.adminToken }}
+        {{- if $isServer }}{{ $_ := set $secrets "HF_TOKEN" $values.secrets.hfToken }}{{ end }}
+        {{- range $name, $secret := $secrets }}
+        {{- if $secret.name }}
+        - {name: {{ $name }}, valueFrom: {secretKeyRef: {{ toJson $secret }}}}
+        {{- end }}
+        {{- end }}
+        {{- with $values.otlp.endpoint }}
+        - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }}}
+        - {name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ $values.otlp.protocol }}}
+        {{- end }}
+        {{- with $values.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}
+      ports:
+        - {name: http, containerPort: 8000}
+      startupProbe:
+        httpGet: {path: /health/ready, port: http}
+        periodSeconds: 1
+        failureThreshold: {{ int $values.startupSeconds }}
+      # A drain by hand is noticed only here: within 2 s, and so within the withdraw delay.
+      readinessProbe:
+        httpGet: {path: /health/ready, port: http}
+        periodSeconds: 1
+        timeoutSeconds: 3
+        failureThreshold: 2
+      livenessProbe:
+        httpGet: {path: /health/live, port: http}
+        periodSeconds: 10
+        timeoutSeconds: 5
+        failureThreshold: 6
+      {{- if $values.preStop.enabled }}
+      lifecycle:
+        preStop:
+          exec:
+            command: [lastword, drain, --terminating]
+      {{- end }}
+      resources: {{ toJson .resources }}
+      securityContext: {{- toYaml $values.securityContext | nindent 8 }}
+  {{- if $isServer }}
+      volumeMounts:
+        - {name: cache, mountPath: /cache}
+        {{- if $values.model.volume }}
+        - {name: model, mountPath: /model, readOnly: true}
+        {{- end }}
+  volumes:
+    - {{ merge (dict "name" "cache") ($values.model.cacheVolume | default (dict "emptyDir" dict)) | toJson }}
+    {{- with $values.model.volume }}
+    - {{ merge (dict "name" "model") . | toJson }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{/* Takes (list ROOT COMPONENT NAME). */}}
+{{- define "lastword.serviceAndBudget" -}}
+{{- $values := (first .).Values -}}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ last . }}
+  labels: {{- include "lastword.labels" (initial .) | nindent 4 }}
+  {{- with $values.service.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ $values.service.type }}
+  selector: {{- include "lastword.selector" (initial .) | nindent 4 }}
+  ports:
+    - {name: http, port: {{ int $values.service.port }}, targetPort: http}
+{{- if $values.podDisruptionBudget.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ last . }}
+  labels: {{- include "lastword.labels" (initial .) | nindent 4 }}
+spec:
+  maxUnavailable: {{ $values.podDisruptionBudget.maxUnavailable }}
+  # Otherwise a pod that was drained by hand, or that cannot start, blocks its node's drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "lastword.selector" (initial .) | nindent 6 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,57 @@
+{{- include "lastword.checkGrace" (dict "root" . "grace" .Values.gracePeriodSeconds "name" "gracePeriodSeconds") -}}
+{{- $name := include "lastword.name" . -}}
+{{- $self := list . "server" -}}
+{{- $model := .Values.model -}}
+{{- $args := list "serve"
+  (printf "--model=%s" (empty $model.volume | ternary $model.id (printf "/model/%s" $model.path)))
+  (printf "--revision=%s" $model.revision)
+  (printf "--served-model-name=%s" ($model.servedName | default $model.id))
+  (printf "--devices=%s" (include "lastword.devices" .Values))
+  (printf "--max-num-seqs=%d" (int .Values.maxNumSeqs))
+  (printf "--max-queue=%d" (int .Values.maxQueue)) -}}
+{{- $resources := deepCopy .Values.resources -}}
+{{- if eq .Values.mode "gpu" }}
+  {{- $resources = mergeOverwrite $resources (dict "limits" (dict .Values.gpuResource (int .Values.gpusPerPod))) }}
+{{- end -}}
+apiVersion: apps/v1
+kind: {{ .Values.workload }}
+metadata:
+  name: {{ $name }}
+  labels: {{- include "lastword.labels" $self | nindent 4 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ int .Values.replicaCount }}
+  {{- end }}
+  selector:
+    matchLabels: {{- include "lastword.selector" $self | nindent 6 }}
+  {{- if eq .Values.workload "StatefulSet" }}
+  serviceName: {{ $name }}-headless
+  podManagementPolicy: Parallel
+  {{- else }}
+  {{- $surge := .Values.rollout.maxSurge }}
+  {{- if kindIs "invalid" $surge }}{{ $surge = eq .Values.mode "gpu" | ternary 0 1 }}{{ end }}
+  {{- $unavailable := .Values.rollout.maxUnavailable }}
+  {{- if kindIs "invalid" $unavailable }}{{ $unavailable = has (toString $surge) (list "0" "0%") | ternary 1 0 }}{{ end }}
+  # A new pod may have to wait for an old one's GPU, and then load its model.
+  progressDeadlineSeconds: {{ add .Values.gracePeriodSeconds .Values.startupSeconds 300 }}
+  strategy:
+    rollingUpdate: {maxSurge: {{ $surge }}, maxUnavailable: {{ $unavailable }}}
+  {{- end }}
+  template:
+    {{- include "lastword.pod" (dict "root" . "component" "server" "grace" .Values.gracePeriodSeconds
+      "image" .Values.image "args" (concat $args .Values.extraArgs) "resources" $resources "place" .Values) | nindent 4 }}
+---
+{{ include "lastword.serviceAndBudget" (append $self $name) }}
+{{- if eq .Values.workload "StatefulSet" }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-headless
+  labels: {{- include "lastword.labels" $self | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- include "lastword.selector" $self | nindent 4 }}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+{{- end }}

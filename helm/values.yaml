@@ -1,0 +1,178 @@
+# Replaces RELEASE-lastword as the name of every object.
+fullnameOverride: ""
+
+image:
+  # The image that you built from the Dockerfile and pushed.
+  repository: lastword
+  # The chart's appVersion if empty.
+  tag: ""
+  # Always, IfNotPresent or Never.
+  pullPolicy: IfNotPresent
+# Secrets for a private registry, as [{name: NAME}].
+imagePullSecrets: []
+
+# Deployment, or StatefulSet for stable names behind a headless Service.
+workload: Deployment
+# The number of pods, unless autoscaling is on.
+replicaCount: 2
+
+# gpu, cpu, or sim for a stand-in model that needs no GPU and no download.
+mode: gpu
+# In gpu mode: the GPUs of each pod. Each gets a worker with a whole copy of the model.
+gpusPerPod: 1
+# In gpu mode: the resource that the device plugin offers.
+gpuResource: nvidia.com/gpu
+# In cpu and sim modes: the workers of each pod.
+workersPerPod: 1
+# In sim mode: the time that each token takes.
+simStep: 20ms
+
+model:
+  # A Hugging Face id. With `volume`, only the name that it is served under.
+  id: HuggingFaceTB/SmolLM2-360M-Instruct
+  # The branch, tag or commit on the hub. A commit keeps every replica on the same weights.
+  revision: main
+  # The name that requests give as `model`. The id if empty.
+  servedName: ""
+  # A volume source that holds the model, such as {persistentVolumeClaim: {claimName: models}}. Empty to download it.
+  volume: {}
+  # The model's folder in that volume.
+  path: ""
+  # A volume source for downloads. If empty, an emptyDir, so that each new pod downloads the model again.
+  cacheVolume: {}
+
+secrets:
+  # The bearer token that API routes require.
+  apiKey:
+    # An existing Secret. Empty leaves the API open.
+    name: ""
+    # The key in it.
+    key: api-key
+  # The bearer token that opens admin routes on the API port.
+  adminToken:
+    # An existing Secret. Empty leaves them to `kubectl exec` and `kubectl port-forward`.
+    name: ""
+    # The key in it.
+    key: admin-token
+  # The Hugging Face token, for a gated or private model.
+  hfToken:
+    # An existing Secret.
+    name: ""
+    # The key in it.
+    key: token
+
+# The most sequences on one worker.
+maxNumSeqs: 256
+# The most requests that wait in one pod. More get 429.
+maxQueue: 1024
+# More words for `lastword serve`. They come last, so they win.
+extraArgs: []
+# More environment variables, as in a container's `env`.
+extraEnv: []
+
+# The pod's terminationGracePeriodSeconds and the server's --grace-period.
+gracePeriodSeconds: 90
+# How long a pod goes on serving new requests after it has turned unready, while load balancers catch up.
+withdrawDelaySeconds: 10
+# Your longest answer, with its time in the queue. It only checks the grace, and limits no request.
+maxGenerationSeconds: 45
+# Accept a grace that is too short for the two above.
+allowShortGrace: false
+preStop:
+  # Begin the shutdown from a preStop hook. Without it, SIGTERM begins the same one.
+  enabled: true
+# The longest that a pod may take to download and load its model.
+startupSeconds: 1800
+
+rollout:
+  # Extra pods during a rollout. If null, 0 in gpu mode, so that it needs no spare GPU, and else 1.
+  maxSurge: null
+  # Pods that may be missing during a rollout. If null, 1 when maxSurge is 0, and else 0.
+  maxUnavailable: null
+podDisruptionBudget:
+  # Limit evictions.
+  enabled: true
+  # Pods that evictions may take at once.
+  maxUnavailable: 1
+# Prefer to put replicas on different nodes.
+spreadOverNodes: true
+
+service:
+  # ClusterIP, NodePort or LoadBalancer.
+  type: ClusterIP
+  # The port that clients call.
+  port: 8000
+  # For a cloud's load balancer, say.
+  annotations: {}
+
+ingress:
+  # Make an Ingress, with ingress-nginx's annotations for streaming.
+  enabled: false
+  # The cluster's default class if empty.
+  className: ""
+  # Every host if empty.
+  host: ""
+  # A Secret with the host's certificate. Empty for plain HTTP.
+  tlsSecret: ""
+  # These add to the chart's own, and win over them.
+  annotations: {}
+
+# istio or linkerd keeps that mesh's sidecar up until the last answer has left. Otherwise none.
+mesh: none
+
+autoscaling:
+  # Make a HorizontalPodAutoscaler. It needs an adapter, such as prometheus-adapter, that offers the metric.
+  enabled: false
+  # The fewest pods.
+  minReplicas: 2
+  # The most pods.
+  maxReplicas: 8
+  # A metric of each pod.
+  metric: vllm:num_requests_waiting
+  # The average that it aims for.
+  target: 4
+
+otlp:
+  # A collector for traces and final metrics, such as http://collector:4318. Empty for none.
+  endpoint: ""
+  # http/protobuf or grpc.
+  protocol: http/protobuf
+
+podMonitor:
+  # Make a PodMonitor for the Prometheus Operator.
+  enabled: false
+  # A pod that has dropped requests waits only a few seconds for a scrape.
+  interval: 2s
+  # Labels that your Prometheus selects it by.
+  labels: {}
+alerts:
+  # Make a PrometheusRule with the three shutdown alerts.
+  enabled: false
+  # Label matchers for this release's series. The PodMonitor's job if empty.
+  selector: ""
+  # Labels that your Prometheus selects it by.
+  labels: {}
+dashboard:
+  # Make a ConfigMap that Grafana's sidecar loads.
+  enabled: false
+
+# The container's requests and limits. The GPUs are added to them.
+resources: {}
+# For example nvidia, where that is not the default runtime.
+runtimeClassName: ""
+# As in a pod's spec.
+priorityClassName: ""
+# As in a pod's spec.
+nodeSelector: {}
+# As in a pod's spec.
+tolerations: []
+# As in a pod's spec.
+affinity: {}
+# Added to each pod.
+podLabels: {}
+# Added to each pod.
+podAnnotations: {}
+# The pod's securityContext. The user is the image's.
+podSecurityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, fsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+# The container's securityContext.
+securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}

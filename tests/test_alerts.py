@@ -1,0 +1,88 @@
+"""The chart's alerts fire for a pod that has gone, and only when they should."""
+
+import json
+import socket
+import subprocess
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+
+from chart import render
+from harness import Call, Json, Serve, completion, tool, wait_until
+
+JOB = "default/lastword"
+
+
+@pytest.fixture
+def rules(tmp_path: Path) -> Path:
+    path = tmp_path / "rules.json"
+    path.write_text(json.dumps(render(alerts={"enabled": True})["PrometheusRule/lastword"]["spec"]))
+    return path
+
+
+def test_with_promtool(rules: Path) -> None:
+    pods = {
+        "quick": {"shutdown_elapsed_seconds": "0 2 30", "shutdown_deadline_seconds": "0 67 67"},
+        "slow": {"shutdown_elapsed_seconds": "0 2 54", "shutdown_deadline_seconds": "0 67 67"},
+        "serving": {"shutdown_elapsed_seconds": "0 0 0", "shutdown_deadline_seconds": "0 0 0"},
+        "clean": {"requests_dropped_total": "0 0 0", "drain_timeout_total": "0 0 0"},
+        "lossy": {"requests_dropped_total": "0 0 4", "drain_timeout_total": "0 0 1"},
+        # Its first scrape was its last, so `increase` would miss it.
+        "brief": {"requests_dropped_total": "_ _ 1"},
+    }
+    series = [
+        {"series": f'{name}{{job="{JOB}",pod="{pod}"}}', "values": f"{values} stale"}
+        for pod, metrics in pods.items()
+        for name, values in metrics.items()
+    ]
+    series.append({"series": 'requests_dropped_total{job="another"}', "values": "1 2 3"})
+    firing = [
+        ("LastwordShutdownNearDeadline", "warning", "slow"),
+        ("LastwordRequestsDropped", "critical", "lossy"),
+        ("LastwordRequestsDropped", "critical", "brief"),
+        ("LastwordDrainTimedOut", "warning", "lossy"),
+    ]
+    samples = [
+        {"labels": f'{{alertname="{alert}",severity="{severity}",pod="{pod}"}}', "value": 1}
+        for alert, severity, pod in firing
+    ]
+    query = 'sum by (alertname, severity, pod) (ALERTS{alertstate="firing"})'
+    checks = [{"expr": query, "eval_time": at, "exp_samples": it} for at, it in (("10m", samples), ("20m", []))]
+    test = {"interval": "2s", "input_series": series, "promql_expr_test": checks}
+    path = rules.with_name("test.json")
+    path.write_text(json.dumps({"rule_files": [str(rules)], "tests": [test]}))
+    result = subprocess.run([tool("promtool"), "test", "rules", path], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_with_prometheus_a_drop_fires_the_critical_alert_and_a_clean_shutdown_none(serve: Serve, rules: Path) -> None:
+    servers = {name: serve(devices="sim:10ms", grace_period=30) for name in ("lossy", "clean")}
+    interval = render(podMonitor={"enabled": True})["PodMonitor/lastword"]["spec"]["podMetricsEndpoints"][0]["interval"]
+    targets = [{"targets": [server.api], "labels": {"pod": name}} for name, server in servers.items()]
+    config = rules.with_name("prometheus.json")
+    settings = {"global": {"scrape_interval": interval, "evaluation_interval": "1s"}, "rule_files": [str(rules)]}
+    config.write_text(json.dumps(settings | {"scrape_configs": [{"job_name": JOB, "static_configs": targets}]}))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def query(expression: str) -> list[Json]:
+        path = f"/api/v1/query?query={expression}"
+        with suppress(ConnectionError, ValueError), closing(Call(address, "GET", path, None, {})) as call:
+            return [it["metric"] for it in call.reply().json()["data"]["result"]]
+        return []
+
+    line = [tool("prometheus"), f"--config.file={config}", f"--web.listen-address={address}"]
+    with subprocess.Popen(line, cwd=rules.parent) as prometheus:
+        try:
+            wait_until(lambda: len(query("up==1")) == 2, "both servers to be scraped")
+            for server, tokens in zip(servers.values(), (8000, 200), strict=True):
+                next(server.send("/v1/completions", completion(tokens)).chunks())
+                server.process.terminate()
+            assert [server.wait_exit() for server in servers.values()] == [3, 0]
+            wait_until(lambda: len(query("up==0")) == 2 and len(query("ALERTS")) >= 3, "the alerts")
+            alerts = query("ALERTS")
+        finally:
+            prometheus.kill()
+    assert {it["pod"] for it in alerts} == {"lossy"}
+    assert [it["alertname"] for it in alerts if it["severity"] == "critical"] == ["LastwordRequestsDropped"]

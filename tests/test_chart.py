@@ -1,0 +1,108 @@
+"""The chart renders in each mode, and what it renders is what the server takes."""
+
+import json
+import re
+import subprocess
+from itertools import pairwise
+from pathlib import Path
+from shlex import quote
+
+import pytest
+
+from chart import helm, render
+from harness import ROOT, Json, Serve, Server, tool
+
+ON = {"enabled": True}
+MODES: dict[str, Json] = {
+    "default": {},
+    "cpu": {"mode": "cpu", "workersPerPod": 2},
+    "sim": {"mode": "sim"},
+    "statefulset": {"workload": "StatefulSet", "autoscaling": ON},
+    "ingress": {"ingress": ON | {"host": "llm.example", "tlsSecret": "tls", "className": "nginx"}},
+    "istio": {"mesh": "istio"},
+    "linkerd": {"mesh": "linkerd"},
+    "monitoring": {"podMonitor": ON, "alerts": ON, "dashboard": ON, "otlp": {"endpoint": "http://collector:4318"}},
+    "volume": {"model": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}, "path": "llama"}},
+}
+
+
+def pod(**values: object) -> Json:
+    return render(**values)["Deployment/lastword"]["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_mode_lints_and_each_service_selects_one_workload(mode: str) -> None:
+    linted = helm("lint", MODES[mode], "--strict")
+    assert linted.returncode == 0, linted.stdout
+    objects = render(**MODES[mode]).values()
+    pods = [it["spec"]["template"]["metadata"]["labels"] for it in objects if "template" in it.get("spec", {})]
+    for service in (it for it in objects if it["kind"] == "Service"):
+        assert sum(service["spec"]["selector"].items() <= labels.items() for labels in pods) == 1
+
+
+def test_every_value_has_a_comment_and_a_misspelt_one_is_refused() -> None:
+    lines = (ROOT / "helm/values.yaml").read_text().splitlines()
+    bare = [line for before, line in pairwise(lines) if re.match(r" *\w+: ", line) and "#" not in before]
+    assert bare == []
+    assert "gracePeriod" in helm("template", {"gracePeriod": 120}).stderr
+
+
+def test_the_default_pod_is_not_root_and_rolls_with_no_spare_gpu() -> None:
+    spec = render(gpusPerPod=2)["Deployment/lastword"]["spec"]
+    (container,) = spec["template"]["spec"]["containers"]
+    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert spec["template"]["spec"]["securityContext"]["runAsNonRoot"]
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    assert container["resources"] == {"limits": {"nvidia.com/gpu": 2}}
+    assert "--devices=cuda:0,cuda:1" in container["args"]
+
+
+@pytest.mark.parametrize("longest", [0, 10, 45, 600])
+def test_the_smallest_grace_that_the_chart_names_fits_by_the_servers_own_clock(serve: Serve, longest: int) -> None:
+    values = {"maxGenerationSeconds": longest, "gracePeriodSeconds": 3}
+    least = int(re.findall(r"smallest grace that fits is (\d+)", helm("template", values).stderr)[0])
+    assert pod(**values, allowShortGrace=True)["terminationGracePeriodSeconds"] == 3
+    for grace in (least - 1, least):
+        server = serve(grace_period=grace)
+        server.process.terminate()
+        fits = server.wait_for_log("Shutdown initiated")["deadline_seconds"] >= 10 + longest + 5
+        accepted = helm("template", values | {"gracePeriodSeconds": grace}).returncode == 0
+        assert fits == accepted == (grace == least)
+
+
+def test_the_server_takes_the_rendered_arguments_and_environment() -> None:
+    name = 'a "model": {{ x }} #1'
+    values = {"mode": "sim", "workersPerPod": 2, "gracePeriodSeconds": 120, "maxQueue": 2_000_000}
+    spec = pod(**values, model={"servedName": name}, extraArgs=["--max-num-seqs", 7])
+    (container,) = spec["containers"]
+    env = {it["name"]: it["value"] for it in container["env"]} | {"LASTWORD_HOST": "127.0.0.1"}
+    through = [
+        "sh",
+        "-c",
+        'shift; exec "$0" serve --port=0 --admin-port=0 ' + " ".join(map(quote, container["args"][1:])),
+    ]
+    with Server(env=env, through=through) as server:
+        server.wait_for_workers("ready", "ready")
+        assert server.client.models.list().data[0].id == name
+        assert server.request("GET", container["readinessProbe"]["httpGet"]["path"]).status == 200
+        server.process.terminate()
+        assert server.wait_for_log("Shutdown initiated")["deadline_seconds"] == 91
+    assert spec["terminationGracePeriodSeconds"] == 120
+
+
+def test_keys_come_from_secrets() -> None:
+    (container,) = pod(secrets={kind: {"name": "keys"} for kind in ("apiKey", "adminToken", "hfToken")})["containers"]
+    found = {it["name"]: it["valueFrom"]["secretKeyRef"]["key"] for it in container["env"] if "valueFrom" in it}
+    assert found == {"LASTWORD_API_KEY": "api-key", "LASTWORD_ADMIN_TOKEN": "admin-token", "HF_TOKEN": "token"}
+
+
+def test_each_dashboard_panel_is_a_valid_query_of_metrics_that_exist(sim: Server, tmp_path: Path) -> None:
+    (text,) = render(dashboard=ON)["ConfigMap/lastword-dashboard"]["data"].values()
+    queries = [panel["targets"][0]["expr"].replace("$__rate_interval", "1m") for panel in json.loads(text)["panels"]]
+    for name in re.findall(r"([\w:]+)\{", " ".join(queries)):
+        sim.metric(name)
+    rules = tmp_path / "rules.json"
+    group = {"name": "panels", "rules": [{"record": f"panel{at}", "expr": it} for at, it in enumerate(queries)]}
+    rules.write_text(json.dumps({"groups": [group]}))
+    checked = subprocess.run([tool("promtool"), "check", "rules", rules], capture_output=True, text=True)
+    assert "9 rules found" in checked.stdout, checked.stderr
