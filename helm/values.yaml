@@ -97,8 +97,33 @@ podDisruptionBudget:
 # Prefer to put replicas on different nodes.
 spreadOverNodes: true
 
+gateway:
+  # Put `lastword gateway` in front of the pods, behind the Service NAME-gateway. Only its callers' streams move.
+  enabled: false
+  # Replicas share nothing.
+  replicaCount: 2
+  # Its streams have nowhere to move to, so this must outlast your longest answer.
+  gracePeriodSeconds: 600
+  image:
+    # The Dockerfile's small `gateway` target. The server's image if empty.
+    repository: ""
+    # The server's tag if empty.
+    tag: ""
+  # More words for `lastword gateway`.
+  extraArgs: []
+  # The container's requests and limits.
+  resources: {}
+  # As in a pod's spec.
+  priorityClassName: ""
+  # As in a pod's spec.
+  nodeSelector: {}
+  # As in a pod's spec.
+  tolerations: []
+  # As in a pod's spec.
+  affinity: {}
+
 service:
-  # ClusterIP, NodePort or LoadBalancer.
+  # ClusterIP, NodePort or LoadBalancer. With a gateway, this and the annotations are for its Service.
   type: ClusterIP
   # The port that clients call.
   port: 8000

@@ -43,6 +43,15 @@ ROUTINE = SIM | {"simStep": "500ms", "withdrawDelaySeconds": 5, "maxGenerationSe
 UNPREPARED = {"preStop": {"enabled": False}, "withdrawDelaySeconds": 0}
 SHORT_GRACE = {"gracePeriodSeconds": 3, "allowShortGrace": True}
 REAL = {"mode": "cpu", "extraArgs": ["--threads=1", "--kv-cache-tokens=8192"]}
+GATEWAY: Json = {"gateway": {"enabled": True}}
+MOVING = PUBLISHED | SHORT_GRACE | GATEWAY
+ON_THE_NODE = "to run on the pods' node, with ctr and nft"
+ONE_POD = 'kubectl get pods -n "$NAMESPACE" -l app.kubernetes.io/component=server -o jsonpath='
+KILL = f"""for at in 0 1; do id=$({ONE_POD}"{{.items[$at].status.containerStatuses[0].containerID}}")
+    ctr --namespace k8s.io tasks kill --signal 9 "${{id#*//}}" && sleep 5 || exit; done"""
+PARTITION = f"""ip=$({ONE_POD}'{{.items[0].status.podIP}}') && trap 'nft delete table ip lastword' EXIT &&
+    nft "table ip lastword {{ chain cut {{ type filter hook prerouting priority -300; ip saddr $ip drop; }}; }}" &&
+    sleep 20"""
 ACTIONS = {action: f"--action={action}" for action in ("delete", "evict", "scale-down", "drain")}
 ACTIONS["upgrade"] = f"--run={HELM_UPGRADE} --set-string podAnnotations.rollout=$$"
 
@@ -71,6 +80,20 @@ DRILLS = {
         needs="exactly four GPUs, which it asks for and does not use",
     ),
     "real": Drill(ROUTINE | REAL | {"model": {}}, load(0.5, 100, 5), needs="the full image, and a model in --values"),
+    "gateway": Drill(MOVING, load(500, 15, 16)),
+    "gateway-real": Drill(
+        MOVING | REAL | {"model": {}, "replicaCount": 2},
+        load(0.2, 200, 8),
+        needs="the full image, and a model in --values",
+    ),
+    "gateway-kill": Drill(MOVING, load(100, 15, 8, f"--run={KILL}"), needs=ON_THE_NODE),
+    "gateway-partition": Drill(MOVING, load(100, 15, 8, f"--run={PARTITION}"), needs=ON_THE_NODE),
+    "gateway-single": Drill(MOVING | {"replicaCount": 1, "rollout": {"maxSurge": 0}}, load(100, 15, 8)),
+    "gateway-itself": Drill(PUBLISHED | GATEWAY, load(100, 15, 8), "deployment/lastword-gateway"),
+    "gateway-new-model": Drill(
+        PUBLISHED | GATEWAY | {"model": {"id": "old", "servedName": "sim"}},
+        load(100, 15, 8, f"--run={HELM_UPGRADE} --set model.id=new", "--sim-model=old", "--sim-model=new"),
+    ),
 }
 
 
@@ -122,7 +145,7 @@ def run(name: str, drill: Drill, args: argparse.Namespace) -> Json:
     result.unlink(missing_ok=True)
     with ExitStack() as stack:
         namespace = stack.enter_context(release(drill.values, args.image, args.values))
-        service = "lastword"
+        service = "lastword-gateway" if "gateway" in drill.values else "lastword"
         url = output("kubectl", "get", "service", service, "-n", namespace, "-o=jsonpath={.spec.clusterIP}") + ":8000"
         url = stack.enter_context(nginx(url)) if drill.behind_nginx else url
         line = ["env", f"CHART={ROOT / 'helm'}", f"NAMESPACE={namespace}", str(args.bin / "lastword-perf"), "drill"]

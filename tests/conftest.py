@@ -7,6 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
+from collector import Collector, collecting  # noqa: E402
 from harness import BIN, Serve, Server, serving  # noqa: E402
 
 
@@ -20,6 +21,12 @@ def serve() -> Iterator[Serve]:
     """Starts ready servers that last until the test ends. Takes the arguments of `serving`."""
     with ExitStack() as stack:
         yield lambda **flags: stack.enter_context(serving(**flags))
+
+
+@pytest.fixture
+def collector() -> Iterator[Collector]:
+    with collecting() as collector:
+        yield collector
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from pathlib import Path
 from shlex import quote
 
 import pytest
+import yaml
 
 from chart import helm, render
 from harness import ROOT, Json, Serve, Server, tool
@@ -19,6 +20,8 @@ MODES: dict[str, Json] = {
     "sim": {"mode": "sim"},
     "statefulset": {"workload": "StatefulSet", "autoscaling": ON},
     "ingress": {"ingress": ON | {"host": "llm.example", "tlsSecret": "tls", "className": "nginx"}},
+    "gateway": {"gateway": ON, "ingress": ON},
+    "spot": yaml.safe_load((ROOT / "helm/values-spot.yaml").read_text()),
     "istio": {"mesh": "istio"},
     "linkerd": {"mesh": "linkerd"},
     "monitoring": {"podMonitor": ON, "alerts": ON, "dashboard": ON, "otlp": {"endpoint": "http://collector:4318"}},
@@ -88,6 +91,16 @@ def test_the_server_takes_the_rendered_arguments_and_environment() -> None:
         server.process.terminate()
         assert server.wait_for_log("Shutdown initiated")["deadline_seconds"] == 91
     assert spec["terminationGracePeriodSeconds"] == 120
+
+
+def test_the_gateway_takes_the_traffic_and_may_only_watch_endpoint_slices() -> None:
+    objects = render(gateway=ON, ingress=ON, service={"type": "LoadBalancer"})
+    (route,) = objects["Ingress/lastword"]["spec"]["rules"][0]["http"]["paths"]
+    assert route["backend"]["service"]["name"] == "lastword-gateway"
+    types = [objects[f"Service/{name}"]["spec"]["type"] for name in ("lastword", "lastword-gateway")]
+    assert types == ["ClusterIP", "LoadBalancer"]
+    (rule,) = objects["Role/lastword-gateway"]["rules"]
+    assert (rule["resources"], rule["verbs"]) == (["endpointslices"], ["list", "watch"])
 
 
 def test_keys_come_from_secrets() -> None:

@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Iterator
 from itertools import pairwise
 
 import pytest
@@ -24,12 +23,6 @@ SWITCHES = {
     "OTEL_METRICS_EXPORTER=none": (True, False),
 }
 HOSTILE = 'a"} 1\nforged_total{x="\\y\x1b[31m'
-
-
-@pytest.fixture
-def collector() -> Iterator[Collector]:
-    with collecting() as collector:
-        yield collector
 
 
 def begin(server: Server, tokens: int, **headers: str) -> Call:

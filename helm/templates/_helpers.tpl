@@ -4,6 +4,11 @@
 {{- .Values.fullnameOverride | default $default | trunc 52 | trimSuffix "-" -}}
 {{- end }}
 
+{{/* The Service that clients call. */}}
+{{- define "lastword.front" -}}
+{{- include "lastword.name" . }}{{ if .Values.gateway.enabled }}-gateway{{ end -}}
+{{- end }}
+
 {{/* These take (list ROOT COMPONENT). */}}
 {{- define "lastword.selector" -}}
 app.kubernetes.io/name: lastword

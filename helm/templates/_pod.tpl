@@ -23,7 +23,11 @@ spec:
   terminationGracePeriodSeconds: {{ int .grace }}
   # A Service's variables, such as LASTWORD_PORT, would look like flags.
   enableServiceLinks: false
+  {{- if $isServer }}
   automountServiceAccountToken: false
+  {{- else }}
+  serviceAccountName: {{ include "lastword.front" .root }}
+  {{- end }}
   securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
   {{- range $name, $value := merge (pick .place "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity") (pick $values "imagePullSecrets") }}
   {{- with $value }}
@@ -105,16 +109,17 @@ spec:
 {{/* Takes (list ROOT COMPONENT NAME). */}}
 {{- define "lastword.serviceAndBudget" -}}
 {{- $values := (first .).Values -}}
+{{- $isFront := eq (last .) (include "lastword.front" (first .)) -}}
 apiVersion: v1
 kind: Service
 metadata:
   name: {{ last . }}
   labels: {{- include "lastword.labels" (initial .) | nindent 4 }}
-  {{- with $values.service.annotations }}
+  {{- with and $isFront $values.service.annotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
-  type: {{ $values.service.type }}
+  type: {{ $isFront | ternary $values.service.type "ClusterIP" }}
   selector: {{- include "lastword.selector" (initial .) | nindent 4 }}
   ports:
     - {name: http, port: {{ int $values.service.port }}, targetPort: http}

@@ -24,5 +24,5 @@ spec:
           - path: /
             pathType: Prefix
             backend:
-              service: {name: {{ include "lastword.name" . }}, port: {name: http}}
+              service: {name: {{ include "lastword.front" . }}, port: {name: http}}
 {{- end }}

@@ -3,7 +3,8 @@
 use std::{env, num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::{
-    Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, builder::BoolishValueParser,
+    Arg, ArgAction, ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum,
+    builder::BoolishValueParser,
 };
 use lastword_protocol::{DType, Device};
 
@@ -19,6 +20,8 @@ pub struct Cli {
 pub enum Command {
     /// Serve a model over OpenAI's API
     Serve(Box<Serve>),
+    /// Stand in front of servers, and continue each answer on another when its own goes away
+    Gateway(Box<Gateway>),
     /// Show the phase, the workers and the requests in flight
     Status {
         #[command(flatten)]
@@ -110,6 +113,34 @@ pub struct Serve {
     /// A worker that is silent for this long is killed and restarted
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = at_least(Duration::from_millis(100)))]
     pub stall_timeout: Duration,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+#[command(args_override_self = true, group = ArgGroup::new("pods").required(true).args(["backends", "service"]))]
+pub struct Gateway {
+    /// The servers' API ports
+    #[arg(long, value_name = "URL,URL", value_delimiter = ',', value_parser = backend)]
+    pub backends: Vec<String>,
+    /// A Kubernetes Service, whose EndpointSlices list the servers
+    #[arg(long, value_name = "NAMESPACE/NAME")]
+    pub service: Option<String>,
+    /// How long a request may wait for a ready pod
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
+    pub hold_timeout: Duration,
+    /// The most new requests that wait for a ready pod; more get 429
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    pub max_held: u32,
+    /// How often a request is moved off a pod that died or went silent, before it is given up
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub max_moves: u32,
+    /// How many streams from draining pods one pod prefills at a time. With 0 they move only when handed back
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    pub moves_at_once: u16,
+    /// A pod that answers no probe and sends no token for this long loses its requests
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = at_least(Duration::from_millis(100)))]
+    pub silence_timeout: Duration,
     #[command(flatten)]
     pub common: Common,
 }
@@ -214,6 +245,16 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 fn at_least(least: Duration) -> impl Fn(&str) -> Result<Duration, String> + Clone {
     move |text| Some(duration(text)?).filter(|time| *time >= least).ok_or(format!("it must be at least {least:?}"))
+}
+
+/// Empty after a last comma.
+fn backend(text: &str) -> Result<String, String> {
+    let url = crate::control::base_url(text);
+    match reqwest::Url::parse(&url) {
+        _ if text.trim().is_empty() => Ok(String::new()),
+        Ok(parsed) if ["http", "https"].contains(&parsed.scheme()) => Ok(url),
+        _ => Err("expected an address such as http://10.0.0.7:8000".into()),
+    }
 }
 
 fn share(text: &str) -> Result<f64, String> {

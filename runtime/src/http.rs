@@ -6,10 +6,10 @@ pub mod error;
 mod guard;
 mod listeners;
 pub mod openai;
-mod probes;
+pub mod probes;
 pub mod sse;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use actix::Addr;
 pub use listeners::Listeners;
@@ -33,6 +33,8 @@ pub struct Core {
     pub board: Arc<Board>,
     pub metrics: Arc<Metrics>,
     pub scrapes: Scrapes,
+    /// In hex, once the model is found. A gateway has none.
+    pub fingerprint: OnceLock<String>,
 }
 
 impl Core {

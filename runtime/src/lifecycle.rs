@@ -61,7 +61,14 @@ pub fn run<R: Role>(common: &Common, limits: Limits, metrics: Metrics, role: imp
         let (supervisor, board, metrics) = (supervisor.start(), board.clone(), metrics.clone());
         actix::spawn(signals?.forward(supervisor.clone()));
         actix::spawn(system::reap_orphans());
-        let core = Core { options: common.clone(), supervisor, board, metrics, scrapes: Scrapes::default() };
+        let core = Core {
+            options: common.clone(),
+            supervisor,
+            board,
+            metrics,
+            scrapes: Scrapes::default(),
+            fingerprint: OnceLock::new(),
+        };
         live(Data::new(core), role(), over).await
     });
     let ending = ended.unwrap_or_else(|error| {

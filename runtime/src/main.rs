@@ -3,10 +3,12 @@
 mod actors;
 mod cli;
 mod control;
+mod gateway;
 mod http;
 mod lifecycle;
 mod model;
 mod pod;
+mod resume;
 mod serve;
 mod system;
 mod telemetry;
@@ -22,6 +24,7 @@ fn main() -> ExitCode {
     let _ = rustls::crypto::ring::default_provider().install_default();
     let result = match command {
         Command::Serve(options) => serve::run(*options),
+        Command::Gateway(options) => gateway::run(*options),
         Command::Status { server, json } => control::run(&server, async |it| it.status(json).await),
         Command::Drain { server, terminating: true, .. } => control::run(&server, async |it| it.terminate().await),
         Command::Drain { server, worker, wait, .. } => control::run(&server, async |it| it.drain(worker, wait).await),

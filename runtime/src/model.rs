@@ -1,5 +1,6 @@
 //! What the runtime knows of a model: its tokenizer, chat template, limits and defaults. Weights are the workers'.
 
+mod fingerprint;
 pub mod hub;
 mod sim;
 mod template;
@@ -13,7 +14,19 @@ use serde_json::Value;
 pub use template::{Conversation, Template};
 use tokenizers::Tokenizer;
 
-use crate::text::Vocabulary;
+use crate::{resume::Digest, text::Vocabulary};
+
+/// The fingerprint reads these, in this order.
+const TEXT_FILES: [&str; 6] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+];
+const WHOLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
 
 pub struct Model {
     pub tokenizer: Tokenizer,
@@ -24,6 +37,7 @@ pub struct Model {
     pub context: usize,
     pub end_tokens: Vec<Token>,
     pub defaults: Defaults,
+    pub fingerprint: Digest,
 }
 
 /// From `generation_config.json`. As in vLLM, `do_sample` is not read.
@@ -40,7 +54,7 @@ pub struct Defaults {
 }
 
 impl Model {
-    pub fn load(folder: &Path) -> Result<Self> {
+    pub fn load(folder: &Path, with_weights: bool) -> Result<Self> {
         let (raw_config, config) = read_config(folder)?;
         let defaults: Defaults = read_optional(folder, "generation_config.json")?.unwrap_or_default();
         let mut settings: Value = read_optional(folder, "special_tokens_map.json")?.unwrap_or_default();
@@ -68,6 +82,7 @@ impl Model {
             context: config.context,
             end_tokens,
             defaults,
+            fingerprint: fingerprint::of_folder(folder, with_weights)?,
         })
     }
 

@@ -253,6 +253,11 @@ impl Pod {
         &self.slots
     }
 
+    /// How many sequences the ready workers take.
+    pub fn capacity(&self) -> usize {
+        self.slots.iter().filter(|slot| slot.is_ready()).count() * self.limits.max_seqs
+    }
+
     pub fn in_flight(&self) -> usize {
         self.roster.len()
     }

@@ -66,14 +66,14 @@ impl Role for Server {
         let program = Program::find(devices[0])?;
         let dummy_weights = options.load_format == LoadFormat::Dummy;
         let (folder, mut model) = if matches!(devices[0], Device::Sim(_)) {
-            (PathBuf::new(), Model::sim())
+            (PathBuf::new(), Model::sim(&options.model))
         } else {
             let (options, runtime) =
                 (options.clone(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
             // On a thread of its own, so that a slow disk never holds up the supervisor.
             let find = move || -> Result<_> {
                 let folder = runtime.block_on(hub::resolve(&options.model, &options.revision, !dummy_weights))?;
-                Ok((folder.clone(), Model::load(&folder)?))
+                Ok((folder.clone(), Model::load(&folder, !dummy_weights)?))
             };
             tokio::task::spawn_blocking(find).await??
         };
@@ -84,7 +84,8 @@ impl Role for Server {
             cache.is_none_or(|tokens| tokens >= context),
             "--kv-cache-tokens must hold one sequence of {context} tokens: raise it, or lower --max-model-len"
         );
-        info!(model = options.model, context, "Model found");
+        let fingerprint = core.fingerprint.get_or_init(|| model.fingerprint.map(|byte| format!("{byte:02x}")).concat());
+        info!(model = options.model, context, fingerprint, "Model found");
         self.api.provide(model);
 
         let shared = Shared {

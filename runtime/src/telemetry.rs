@@ -6,7 +6,10 @@ mod otlp;
 mod scrapes;
 mod timings;
 
-use std::io::{self, IsTerminal};
+use std::{
+    collections::HashMap,
+    io::{self, IsTerminal},
+};
 
 use actix_web::HttpRequest;
 pub use chronicle::Chronicle;
@@ -47,7 +50,14 @@ pub fn start(format: LogFormat) -> Otlp {
     })
 }
 
-/// Joined to the caller's `traceparent`. Call it only from a matched route, so that the path is one of ours.
+/// The headers that make a pod's span a child of this one. Empty when spans are off.
+pub fn trace_headers(span: &Span) -> HashMap<String, String> {
+    let mut headers = HashMap::new();
+    TraceContextPropagator::new().inject_context(&span.context(), &mut headers);
+    headers
+}
+
+/// Joined to the caller's `traceparent`.
 pub fn request_span(request: &HttpRequest) -> Span {
     let span = tracing::info_span!(
         target: SPANS_ONLY,
@@ -55,7 +65,7 @@ pub fn request_span(request: &HttpRequest) -> Span {
         "request",
         otel.kind = "server",
         otel.status_code = Empty,
-        http.route = request.path(),
+        http.route = request.match_pattern(),
         lastword.outcome = Empty,
         lastword.moves = Empty,
         gen_ai.response.id = Empty,
@@ -64,8 +74,7 @@ pub fn request_span(request: &HttpRequest) -> Span {
     );
     if !span.is_disabled() {
         let header = |name: &str| Some((name.to_owned(), request.headers().get(name)?.to_str().ok()?.to_owned()));
-        let carrier: std::collections::HashMap<_, _> =
-            ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
+        let carrier: HashMap<_, _> = ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
         let _ = span.set_parent(TraceContextPropagator::new().extract(&carrier));
     }
     span

@@ -26,6 +26,7 @@ pub struct Snapshot {
     pub clock: Option<Clock>,
     pub in_flight: usize,
     pub queued: usize,
+    pub capacity: usize,
     pub outcomes: Outcomes,
     pub slots: Vec<Slot>,
 }
@@ -90,6 +91,7 @@ impl Snapshot {
             clock: pod.clock(),
             in_flight: pod.in_flight(),
             queued: pod.queued(),
+            capacity: pod.capacity(),
             outcomes,
             slots: pod.slots().to_vec(),
         }

@@ -15,11 +15,12 @@ use tokio::sync::mpsc;
 use tracing::info;
 
 use super::{
+    board::Board,
     ticket::{Directive, Directives, Ticket},
     worker::{Start, Stop, Worker},
 };
 use crate::{
-    pod::{Cut, Outcome},
+    pod::{Cut, Outcome, Phase},
     telemetry::{Metrics, Timings},
     text::{Answer, Finish},
 };
@@ -37,6 +38,7 @@ pub struct Request {
     answers: Vec<Answer>,
     /// Whether the caller asked for what it needs to continue elsewhere.
     resumable: bool,
+    board: Arc<Board>,
     /// `None` while it is queued or moving.
     lease: Option<(u64, Addr<Worker>)>,
     outbox: mpsc::UnboundedSender<(Instant, Output)>,
@@ -88,6 +90,7 @@ struct Closed(Outcome);
 pub struct Job {
     pub answers: Vec<Answer>,
     pub resumable: bool,
+    pub board: Arc<Board>,
     pub arrived: Instant,
 }
 
@@ -99,7 +102,15 @@ impl Request {
         let request = Self::start_in_arbiter(on, move |ctx| {
             ctx.add_stream(stream::poll_fn(move |cx| directives.poll_recv(cx)));
             let timings = Timings::new(metrics, job.arrived, job.answers.len());
-            Self { ticket: Some(ticket), answers: job.answers, resumable: job.resumable, lease: None, outbox, timings }
+            Self {
+                ticket: Some(ticket),
+                answers: job.answers,
+                resumable: job.resumable,
+                board: job.board,
+                lease: None,
+                outbox,
+                timings,
+            }
         });
         Generation { outputs, request, delivered: false }
     }
@@ -232,7 +243,10 @@ impl Handler<Closed> for Request {
     type Result = ();
 
     fn handle(&mut self, Closed(outcome): Closed, ctx: &mut Context<Self>) {
-        self.settle(outcome, ctx);
+        // A gateway takes a stream off a leaving pod by hanging up.
+        let taken =
+            outcome == Outcome::Cancelled && self.resumable && self.board.read(|pod| pod.phase != Phase::Serving);
+        self.settle(if taken { Outcome::HandedOff } else { outcome }, ctx);
     }
 }
 

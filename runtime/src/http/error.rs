@@ -3,7 +3,7 @@
 use std::fmt;
 
 use actix_web::{
-    HttpRequest, HttpResponse, ResponseError,
+    HttpRequest, HttpResponse, HttpResponseBuilder, ResponseError,
     http::{StatusCode, header},
 };
 use serde_json::{Value, json};
@@ -104,14 +104,19 @@ impl ResponseError for ApiError {
     }
 
     fn error_response(&self) -> HttpResponse {
-        let mut response = HttpResponse::build(self.status);
-        match self.status.as_u16() {
-            429 | 503 => response.insert_header((header::RETRY_AFTER, "1")),
-            401 => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
-            _ => &mut response,
-        }
-        .json(self.to_json())
+        response(self.status).json(self.to_json())
     }
+}
+
+/// With the headers that the status calls for.
+pub fn response(status: StatusCode) -> HttpResponseBuilder {
+    let mut response = HttpResponse::build(status);
+    match status.as_u16() {
+        429 | 503 => response.insert_header((header::RETRY_AFTER, "1")),
+        401 => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
+        _ => &mut response,
+    };
+    response
 }
 
 pub async fn no_such_route(request: HttpRequest) -> Result<HttpResponse, ApiError> {

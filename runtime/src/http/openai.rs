@@ -1,9 +1,11 @@
 //! OpenAI's routes. A request is parsed (`wire`), checked and tokenised (`plan`), run, and written out (`reply`).
 
+mod deliver;
 mod logprobs;
 mod plan;
 mod prompts;
 mod reply;
+mod resuming;
 mod sampling;
 mod wire;
 
@@ -18,28 +20,25 @@ use actix_web::{
     http::StatusCode,
     web::{self, Data, Json, Payload, ServiceConfig},
 };
-use futures_util::stream;
 use serde_json::{Value, json};
 
-use self::{plan::Plan, reply::Reply};
+use self::plan::Plan;
 use super::{
     Core,
     body::Body,
     error::{ApiError, resource},
+    probes::MODEL_HEADER,
     sse,
 };
 use crate::{
     actors::{
-        request::{Generation, Job, Output, Request},
+        request::{Job, Request},
         ticket::Prefixes,
     },
     model::Model,
     pod::Refusal,
     telemetry,
 };
-
-/// How much that is already waiting goes out in one write.
-const BATCH_BYTES: usize = 16 << 10;
 
 pub struct Api {
     name: String,
@@ -128,42 +127,14 @@ async fn generate(
     span.record("gen_ai.response.id", reply.id());
     span.record("gen_ai.usage.input_tokens", reply.prompt_tokens() as i64);
     let admitted = core.admit(answers.len(), Prefixes::of(answers[0].prompt()), span).await?;
-    let job = Job { answers, resumable: false, arrived };
+    let (resumable, takes_events) = sse::wishes(&request);
+    let job = Job { answers, resumable, board: core.board.clone(), arrived };
     let generation = Request::launch(job, admitted, &arbiter, core.metrics.clone());
-    if streamed { Ok(stream_out(generation, reply)) } else { gather(generation, reply).await }
-}
-
-async fn gather(mut generation: Generation, mut reply: Reply) -> Result<HttpResponse, ApiError> {
-    loop {
-        match generation.next().await {
-            Output::Piece(piece) => reply.add(piece),
-            Output::End(end) => return end.map(|()| HttpResponse::Ok().json(reply.whole())).map_err(ApiError::from),
-        }
+    let mut response = HttpResponse::Ok();
+    response.insert_header((MODEL_HEADER, core.fingerprint.get().map_or("", String::as_str)));
+    if streamed || takes_events {
+        Ok(deliver::events(response, generation, reply, resumable))
+    } else {
+        deliver::whole(response, generation, reply).await
     }
-}
-
-fn stream_out(generation: Generation, reply: Reply) -> HttpResponse {
-    let events = stream::unfold(Some((generation, reply)), async |state| {
-        let (mut generation, mut reply) = state?;
-        let mut out = Vec::with_capacity(256);
-        loop {
-            let output = if out.is_empty() { Some(generation.next().await) } else { generation.next_ready() };
-            match output {
-                Some(Output::Piece(piece)) => reply.stream(piece, &mut out),
-                Some(Output::End(end)) => {
-                    match end {
-                        Ok(()) => reply.end_stream(&mut out),
-                        Err(why) => sse::event(&mut out, &ApiError::from(why).to_json()),
-                    }
-                    return Some((out.into(), None));
-                }
-                None => break,
-            }
-            if out.len() >= BATCH_BYTES {
-                break;
-            }
-        }
-        Some((out.into(), Some((generation, reply))))
-    });
-    sse::respond(HttpResponse::Ok(), events)
 }

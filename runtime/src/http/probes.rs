@@ -6,12 +6,29 @@ use actix_web::{
     web::{self, Data, ServiceConfig},
 };
 use prometheus::{TEXT_FORMAT, TextEncoder};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
     Core,
     error::{ApiError, resource},
 };
+
+/// On each answer, the fingerprint of the model that gives it.
+pub const MODEL_HEADER: &str = "lastword-model";
+
+/// What a ready server tells a gateway.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Readiness {
+    pub status: String,
+    /// The model's fingerprint.
+    pub model: String,
+    /// Sequences placed and requests queued.
+    pub load: usize,
+    /// How many sequences the ready workers take.
+    pub capacity: usize,
+}
 
 pub fn routes(config: &mut ServiceConfig) {
     let probe = |path| resource(path, "GET, HEAD");
@@ -24,10 +41,12 @@ pub fn routes(config: &mut ServiceConfig) {
 }
 
 async fn ready(core: Data<Core>) -> Result<HttpResponse, ApiError> {
-    match core.board.read(|pod| pod.unready) {
-        None => Ok(HttpResponse::Ok().json(json!({"status": "ready"}))),
-        Some(reason) => Err(reason.into()),
-    }
+    let model = core.fingerprint.get().cloned().unwrap_or_default();
+    let report = core.board.read(|pod| {
+        let load = pod.queued + pod.slots.iter().map(|slot| slot.load).sum::<usize>();
+        pod.unready.map_or(Ok(Readiness { status: "ready".into(), model, load, capacity: pod.capacity }), Err)
+    });
+    Ok(HttpResponse::Ok().json(report?))
 }
 
 async fn live(core: Data<Core>) -> Result<HttpResponse, ApiError> {

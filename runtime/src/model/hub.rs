@@ -19,16 +19,8 @@ use reqwest::{Client, RequestBuilder, StatusCode, header, redirect::Policy};
 use serde::Deserialize;
 use tracing::{info, warn};
 
-const TEXT_FILES: [&str; 6] = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-];
-const WHOLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+use super::{INDEX, TEXT_FILES, WHOLE};
+
 const LISTING_TIMEOUT: Duration = Duration::from_secs(15);
 const SILENCE: Duration = Duration::from_secs(300);
 const ATTEMPTS: u64 = 5;

@@ -11,7 +11,7 @@ const TEMPLATE: &str = "{% if tools %}tools: {{ tools | tojson }} as <tool_call>
     {% if add_generation_prompt %}assistant:{% endif %}";
 
 impl Model {
-    pub fn sim() -> Self {
+    pub fn sim(name: &str) -> Self {
         let bytes = (0..=u8::MAX).map(|byte| (byte_name(byte).to_string(), json!(byte)));
         let words = WORDS.iter().zip(FIRST_WORD..).map(|(word, id)| (format!("{}{word}", byte_name(b' ')), json!(id)));
         let vocab: Map<String, Value> = bytes.chain(words).collect();
@@ -35,6 +35,7 @@ impl Model {
             context: CONTEXT,
             end_tokens: vec![END],
             defaults: Defaults::default(),
+            fingerprint: super::fingerprint::of_sim(name),
         }
     }
 }

@@ -32,6 +32,12 @@ pub struct Metrics {
     pub moves: IntCounterVec,
     pub move_pause: Histogram,
     pub serving: Serving,
+    pub gateway: Gateway,
+}
+
+pub struct Gateway {
+    pub pods_ready: Gauge,
+    pub held: Gauge,
 }
 
 /// What only a process that runs a model has.
@@ -114,6 +120,11 @@ impl Metrics {
             prompt_length: vllm.histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", LENGTH_BUCKETS),
             answer_length: vllm.histogram("vllm:request_generation_tokens", "Tokens in an answer.", LENGTH_BUCKETS),
         };
+        let gateways = Maker { registry: own.registry.filter(|_| model.is_none()), model: None };
+        let gateway = Gateway {
+            pods_ready: gateways.gauge("lastword_gateway_pods_ready", "Pods that the gateway can send requests to."),
+            held: gateways.gauge("lastword_gateway_requests_held", "Requests that wait for a pod."),
+        };
         let reasons = [Refusal::Loading, Refusal::NoWorker, Refusal::Full, Refusal::Closed].map(reason);
         Self {
             readings: Mutex::new(readings),
@@ -135,6 +146,7 @@ impl Metrics {
             ),
             move_pause: own.histogram("lastword_move_pause_seconds", "From a move to the next token.", TOKEN_BUCKETS),
             serving,
+            gateway,
             registry,
         }
     }

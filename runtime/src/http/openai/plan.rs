@@ -8,11 +8,12 @@ use serde_json::Value;
 use super::{
     Api, Route, prompts,
     reply::{Form, Reply},
-    sampling,
+    resuming, sampling,
     wire::{Chat, Completion, Options, whole},
 };
 use crate::{
     http::{body::fields, error::ApiError},
+    resume::Trail,
     text::{Answer, Rules},
 };
 
@@ -29,10 +30,11 @@ impl Plan {
     pub fn new(route: Route, json: &Value, api: &Api) -> Result<Self, ApiError> {
         let model = api.model()?;
         let options: Options = fields(json)?;
+        // First, so that another model is a 409 whatever it is called.
+        let (head, resumed) = resuming::open(options.resume.as_deref(), route, json, model)?;
         api.check_name(options.model.as_deref())?;
         sampling::refuse_unsupported(json)?;
-        let now = jiff::Zoned::now();
-        let sampling = sampling::sampling(&options, model, rand::random())?;
+        let sampling = sampling::sampling(&options, model, head.seed)?;
         let stops: Arc<[String]> = sampling::stops(&options)?.into();
         let n = whole("n", options.n, 1, MAX_CHOICES)?.unwrap_or(1);
         let streamed = options.stream == Some(true);
@@ -41,7 +43,7 @@ impl Plan {
             let chat: Chat = fields(json)?;
             // The template writes its own BOS.
             let special = options.add_special_tokens.unwrap_or(false);
-            ("messages", vec![prompts::chat(chat, model, special, now.datetime())?], false)
+            ("messages", vec![prompts::chat(chat, model, special, resuming::local_time(&head)?)?], false)
         } else {
             let Completion { prompt, echo } = fields(json)?;
             sampling::at_most("prompt", prompt.count() * n, MAX_CHOICES, "choices, counting n")?;
@@ -82,16 +84,21 @@ impl Plan {
         let usage = options.stream_options.unwrap_or_default();
         let form = Form {
             route,
-            id: format!("{}-{:032x}", if route == Route::Chat { "chatcmpl" } else { "cmpl" }, rand::random::<u128>()),
-            created: now.timestamp().as_second(),
+            id: format!("{}-{:032x}", if route == Route::Chat { "chatcmpl" } else { "cmpl" }, head.id),
+            created: head.created,
             name: api.name.clone(),
             model: model.clone(),
+            streamed,
             echo,
             token_ids: options.return_token_ids == Some(true),
             final_usage: usage.include_usage == Some(true),
             running_usage: usage.include_usage == Some(true) && usage.continuous_usage_stats == Some(true),
         };
-        let answers = rules.iter().flat_map(|rules| (0..n).map(|_| Answer::new(rules.clone()))).collect();
-        Ok(Self { answers, reply: Reply::new(form, &rules, n), streamed })
+        let mut answers: Vec<_> = rules.iter().flat_map(|rules| (0..n).map(|_| Answer::new(rules.clone()))).collect();
+        let mut reply = Reply::new(form, &rules, n, Trail::new(&head));
+        if let Some(reader) = resumed {
+            resuming::replay(reader, &mut answers, &mut reply, model)?;
+        }
+        Ok(Self { answers, reply, streamed })
     }
 }

@@ -14,6 +14,7 @@ use crate::{
     actors::request::Piece,
     http::sse,
     model::Model,
+    resume::{self, Trail},
     text::{Finish, Rules},
 };
 
@@ -24,6 +25,7 @@ pub struct Form {
     pub created: i64,
     pub name: String,
     pub model: Arc<Model>,
+    pub streamed: bool,
     pub echo: bool,
     pub token_ids: bool,
     pub final_usage: bool,
@@ -34,6 +36,7 @@ pub struct Reply {
     form: Form,
     drafts: Vec<Draft>,
     usage: Usage,
+    trail: Trail,
 }
 
 /// What a choice has that has not been written yet.
@@ -46,6 +49,11 @@ struct Draft {
     scored: Vec<Scored>,
     characters: usize,
     finish: Option<Finish>,
+    /// Of a resumed stream: the text of its tokens that the client lacks, and how much more the client has than they
+    /// give. Both are nothing unless two releases hold text back differently.
+    owed: String,
+    ahead: usize,
+    recalled: bool,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -100,7 +108,7 @@ struct Message {
 }
 
 impl Reply {
-    pub fn new(form: Form, prompts: &[Arc<Rules>], n: usize) -> Self {
+    pub fn new(form: Form, prompts: &[Arc<Rules>], n: usize, trail: Trail) -> Self {
         let draft = |rules: &Arc<Rules>| Draft {
             rules: rules.clone(),
             begun: false,
@@ -109,42 +117,89 @@ impl Reply {
             scored: Vec::new(),
             characters: 0,
             finish: None,
+            owed: String::new(),
+            ahead: 0,
+            recalled: false,
         };
         let drafts = prompts.iter().flat_map(|rules| std::iter::repeat_n(rules, n)).map(draft).collect();
         let prompt_tokens = prompts.iter().map(|rules| rules.prompt.len()).sum();
-        Self { form, drafts, usage: Usage { prompt_tokens, completion_tokens: 0, total_tokens: prompt_tokens } }
+        Self { form, drafts, trail, usage: Usage { prompt_tokens, completion_tokens: 0, total_tokens: prompt_tokens } }
     }
 
-    pub fn add(&mut self, Piece { choice, token, logprobs, text, finish }: Piece) {
+    /// Takes in a new token, and writes the event that it calls for, if any.
+    pub fn take_in(&mut self, mut piece: Piece, resumable: bool, out: &mut Vec<u8>) {
+        let (index, draft) = (piece.choice, &mut self.drafts[piece.choice]);
+        if self.form.streamed {
+            piece.text.insert_str(0, &std::mem::take(&mut draft.owed));
+            let repeated = piece.text.drain(..piece.text.ceil_char_boundary(draft.ahead)).as_str().len();
+            draft.ahead = draft.ahead.saturating_sub(repeated);
+            self.trail.record(index, piece.token, piece.text.len(), None);
+        } else {
+            self.trail.record(index, piece.token, 0, piece.logprobs.as_deref());
+        }
+        self.add(piece);
+        if !self.form.streamed {
+            if resumable {
+                sse::field(out, resume::FIELD, self.trail.news()).push(b'\n');
+            }
+        } else if self.drafts[index].is_due() {
+            self.write_chunk(index, resumable, out);
+        }
+    }
+
+    /// Takes in a token of a resume string. `resume` must follow the last.
+    pub fn recall(&mut self, mut piece: Piece, delivered: usize) {
+        let draft = &mut self.drafts[piece.choice];
+        if self.form.streamed {
+            draft.owed += &std::mem::take(&mut piece.text);
+            (draft.ahead, draft.recalled) = (draft.ahead.saturating_add(delivered), true);
+        }
+        self.add(piece);
+    }
+
+    /// Passes over what the client already has.
+    pub fn resume(&mut self, trail: Trail) {
+        self.trail = trail;
+        for index in 0..self.drafts.len() {
+            let draft = &mut self.drafts[index];
+            let had: String = draft.owed.drain(..draft.owed.ceil_char_boundary(draft.ahead)).collect();
+            draft.ahead = draft.ahead.saturating_sub(had.len());
+            draft.add_text(&had);
+            if draft.recalled && (draft.is_due() || draft.rules.sampling.logprobs.is_some()) {
+                self.take(index, Said::Delta);
+            }
+        }
+    }
+
+    fn add(&mut self, Piece { choice, token, logprobs, text, finish }: Piece) {
         let draft = &mut self.drafts[choice];
         draft.scored.extend(logprobs.map(|logprobs| Scored { token, logprobs: *logprobs, offset: draft.characters }));
         draft.tokens.extend(self.form.token_ids.then_some(token));
-        draft.characters += text.chars().count();
-        draft.text += &text;
         draft.finish = finish;
+        draft.add_text(&text);
         self.usage.completion_tokens += 1;
         self.usage.total_tokens += 1;
     }
 
-    /// A token that lets out no text, and that nobody asked to see, gets no chunk.
-    pub fn stream(&mut self, piece: Piece, out: &mut Vec<u8>) {
-        let index = piece.choice;
-        self.add(piece);
-        let draft = &self.drafts[index];
-        if !(draft.text.is_empty() && draft.tokens.is_empty() && draft.scored.is_empty() && draft.finish.is_none()) {
-            let choices = vec![self.take(index, Said::Delta)];
-            sse::event(out, &self.envelope(true, choices, self.form.running_usage));
+    /// An event and its part of the string are one unit, so that a caller has both or neither.
+    fn write_chunk(&mut self, index: usize, resumable: bool, out: &mut Vec<u8>) {
+        if resumable {
+            sse::field(out, resume::FIELD, self.trail.news());
         }
+        let choices = vec![self.take(index, Said::Delta)];
+        sse::event(out, &self.envelope(true, choices, self.form.running_usage));
     }
 
-    pub fn end_stream(&self, out: &mut Vec<u8>) {
-        if self.form.final_usage {
+    pub fn end_events(&mut self, out: &mut Vec<u8>) {
+        if !self.form.streamed {
+            sse::event(out, &self.whole());
+        } else if self.form.final_usage {
             sse::event(out, &self.envelope(true, Vec::new(), true));
         }
         out.extend(sse::DONE);
     }
 
-    pub fn whole(mut self) -> Value {
+    pub fn whole(&mut self) -> Value {
         if self.form.route == Route::Generate {
             return json!({"result": self.drafts[0].text});
         }
@@ -157,6 +212,7 @@ impl Reply {
         let (form, draft) = (&self.form, &mut self.drafts[index]);
         let is_first = !std::mem::replace(&mut draft.begun, true);
         let (text, scored) = (std::mem::take(&mut draft.text), std::mem::take(&mut draft.scored));
+        let finish = draft.finish.take();
         let is_chat = form.route == Route::Chat;
         let shape = if is_chat { logprobs::for_chat } else { logprobs::for_completion };
         Choice {
@@ -166,8 +222,8 @@ impl Reply {
                 false => Said::Text(text),
             },
             logprobs: draft.rules.sampling.logprobs.map(|_| shape(&scored, &form.model.vocabulary)),
-            finish_reason: draft.finish.map(Finish::name),
-            stop_reason: match draft.finish {
+            finish_reason: finish.map(Finish::name),
+            stop_reason: match finish {
                 Some(Finish::StopString(at)) => Some(draft.rules.stops[at].as_str().into()),
                 Some(Finish::EndToken(token)) if !form.model.end_tokens.contains(&token) => Some(token.into()),
                 _ => None,
@@ -191,11 +247,27 @@ impl Reply {
         Envelope { id, object, created: *created, model: name, choices, usage, prompt_token_ids }
     }
 
+    pub fn resume_string(&self) -> &str {
+        self.trail.as_str()
+    }
+
     pub fn id(&self) -> &str {
         &self.form.id
     }
 
     pub fn prompt_tokens(&self) -> usize {
         self.usage.prompt_tokens
+    }
+}
+
+impl Draft {
+    fn add_text(&mut self, text: &str) {
+        self.characters += text.chars().count();
+        self.text += text;
+    }
+
+    /// A token that lets out no text, and that nobody asked to see, gets no chunk.
+    fn is_due(&self) -> bool {
+        !(self.text.is_empty() && self.tokens.is_empty() && self.scored.is_empty() && self.finish.is_none())
     }
 }

@@ -36,7 +36,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("prompt_embeds", &[]),
     ("prompt_logprobs", &[]),
     ("response_format", &["{\"type\":\"text\"}"]),
-    ("resume", &[]),
     ("return_tokens_as_token_ids", &[]),
     ("structured_outputs", &[]),
     ("suffix", &[]),

@@ -11,6 +11,7 @@ use crate::http::error::ApiError;
 #[derive(Deserialize)]
 pub struct Options {
     pub model: Option<String>,
+    pub resume: Option<String>,
     pub stream: Option<bool>,
     pub stream_options: Option<StreamOptions>,
     pub n: Option<Whole>,

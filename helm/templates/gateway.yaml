@@ -1,0 +1,48 @@
+{{- if .Values.gateway.enabled -}}
+{{- $gateway := .Values.gateway -}}
+{{- include "lastword.checkGrace" (dict "root" . "grace" $gateway.gracePeriodSeconds "name" "gateway.gracePeriodSeconds") -}}
+{{- $name := include "lastword.front" . -}}
+{{- $self := list . "gateway" -}}
+{{- $args := list "gateway" (printf "--service=%s/%s" .Release.Namespace (include "lastword.name" .)) -}}
+{{- $image := dict "repository" ($gateway.image.repository | default .Values.image.repository) "tag" ($gateway.image.tag | default .Values.image.tag) -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{- include "lastword.labels" $self | nindent 4 }}
+spec:
+  replicas: {{ int $gateway.replicaCount }}
+  selector:
+    matchLabels: {{- include "lastword.selector" $self | nindent 6 }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  template:
+    {{- include "lastword.pod" (dict "root" . "component" "gateway" "grace" $gateway.gracePeriodSeconds
+      "image" $image "args" (concat $args $gateway.extraArgs) "resources" $gateway.resources "place" $gateway) | nindent 4 }}
+---
+{{ include "lastword.serviceAndBudget" (append $self $name) }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  labels: {{- include "lastword.labels" $self | nindent 4 }}
+---
+# EndpointSlices have generated names, so this cannot be narrowed to one Service's.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  labels: {{- include "lastword.labels" $self | nindent 4 }}
+rules:
+  - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}
+  labels: {{- include "lastword.labels" $self | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Release.Namespace }}}
+{{- end }}

@@ -1,0 +1,94 @@
+//! Ties a resume string to its request and model, and replays it. The string is the client's, so nothing in it is trusted.
+
+use actix_web::http::StatusCode;
+use jiff::{Timestamp, civil::DateTime, tz::Offset};
+use lastword_protocol::Logprobs;
+use serde_json::Value;
+use sha2::{Digest as _, Sha256};
+
+use super::{Route, prompts, reply::Reply};
+use crate::{
+    actors::request::Piece,
+    http::error::ApiError,
+    model::Model,
+    resume::{Digest, Entry, Head, Reader, Unreadable, digest},
+    text::Answer,
+};
+
+/// Fields that may differ between a request and its continuation. Stored strings depend on this list.
+const INCIDENTAL: [&str; 7] = ["resume", "model", "user", "metadata", "store", "stream", "stream_options"];
+
+/// The head of a request's string, or a new one.
+pub fn open<'a>(
+    resume: Option<&'a str>,
+    route: Route,
+    json: &Value,
+    model: &Model,
+) -> Result<(Head, Option<Reader<'a>>), ApiError> {
+    let request = identity(route, json);
+    let Some(text) = resume.map(str::trim).filter(|text| !text.is_empty()) else {
+        let now = jiff::Zoned::now();
+        let (created, utc_offset) = (now.timestamp().as_second(), now.offset().seconds());
+        let (seed, id) = rand::random();
+        return Ok((Head { model: model.fingerprint, request, seed, id, created, utc_offset }, None));
+    };
+    let (head, reader) = Reader::open(text)?;
+    if head.model != model.fingerprint {
+        let message = "resume is from a model with other weights, tokenizer or template";
+        return Err(ApiError::new(StatusCode::CONFLICT, "model_mismatch", message).about("resume"));
+    }
+    if head.request != request {
+        return Err(refuse("resume is from another request: send the same body to the same route, with resume added"));
+    }
+    Ok((head, Some(reader)))
+}
+
+/// The time that the first replica gave the template, so that a date in the prompt stays what it was.
+pub fn local_time(head: &Head) -> Result<DateTime, ApiError> {
+    let time = || {
+        Ok::<_, jiff::Error>(Offset::from_seconds(head.utc_offset)?.to_datetime(Timestamp::from_second(head.created)?))
+    };
+    time().map_err(|_| Unreadable::Damaged.into())
+}
+
+/// Brings the answers and the reply to where the string left them.
+pub fn replay(
+    mut reader: Reader<'_>,
+    answers: &mut [Answer],
+    reply: &mut Reply,
+    model: &Model,
+) -> Result<(), ApiError> {
+    while let Some(Entry { choice, token, delivered, logprobs }) = reader.entry()? {
+        let answer = answers.get_mut(choice).filter(|answer| answer.finish().is_none());
+        let answer = answer.ok_or_else(|| refuse("resume holds more tokens than this request allows"))?;
+        prompts::check_ids("resume", &[token], model)?;
+        let text = answer.push(token);
+        let logprobs = logprobs.zip(answer.sampling().logprobs).map(|((chosen, mut top), wanted)| {
+            top.truncate(wanted);
+            Box::new(Logprobs { chosen, top })
+        });
+        reply.recall(Piece { choice, token, logprobs, text, finish: answer.finish() }, delivered);
+    }
+    reply.resume(reader.into_trail());
+    Ok(())
+}
+
+/// The same for a body however its keys are ordered, and with or without its nulls.
+fn identity(route: Route, json: &Value) -> Digest {
+    let matters = |(name, value): &(&String, &Value)| !value.is_null() && !INCIDENTAL.contains(&name.as_str());
+    let fields = json.as_object().into_iter().flatten().filter(matters);
+    let mut fields: Value = fields.map(|(name, value)| (name.clone(), value.clone())).collect();
+    fields.sort_all_objects();
+    let streamed = [u8::from(json["stream"] == true)];
+    digest(Sha256::new_with_prefix(route.path()).chain_update(streamed).chain_update(fields.to_string()))
+}
+
+fn refuse(message: impl ToString) -> ApiError {
+    ApiError { code: "invalid_resume", ..ApiError::invalid("resume", message) }
+}
+
+impl From<Unreadable> for ApiError {
+    fn from(fault: Unreadable) -> Self {
+        refuse(fault)
+    }
+}

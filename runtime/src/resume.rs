@@ -1,0 +1,146 @@
+//! The resume string: all that another replica needs to continue an answer.
+//!
+//! It is `lw1`, then a head, then an entry for each token. Each record is a dot and base64, so the string grows only
+//! by appending, and a caller can keep it up to date without reading it. Users store these strings and a rollout mixes
+//! releases: a field may be added at the end of a record, where older readers pass over it, and nothing else may change.
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
+use lastword_protocol::{Logprobs, Token, mix};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// Asks for the string piece by piece, in the `FIELD` of each event.
+pub const HEADER: &str = "lastword-resume";
+pub const FIELD: &str = "resume";
+/// Beside an error event, the status that it would have had as a response.
+pub const STATUS_FIELD: &str = "status";
+pub const MAX_BYTES: usize = 12 << 20;
+const VERSION: &str = "lw1";
+
+/// The start of a SHA-256.
+pub type Digest = [u8; 12];
+
+/// What is drawn or read off a clock when a request is first admitted, and what it was admitted for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Head {
+    pub model: Digest,
+    pub request: Digest,
+    pub seed: u64,
+    pub id: u128,
+    pub created: i64,
+    /// With `created`, the local time that the chat template saw.
+    pub utc_offset: i32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub choice: usize,
+    pub token: Token,
+    /// How many more bytes of this choice's text the client has been given.
+    pub delivered: usize,
+    /// Only where they have yet to be delivered.
+    pub logprobs: Option<(f32, Vec<(Token, f32)>)>,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Unreadable {
+    #[error("resume is over the limit of {} MiB", MAX_BYTES >> 20)]
+    TooLarge,
+    #[error("resume is not a resume string, or is of a later version than {VERSION}")]
+    Foreign,
+    #[error("resume is damaged: send it exactly as it came")]
+    Damaged,
+}
+
+/// A string as it grows.
+pub struct Trail {
+    text: String,
+    /// How much of it the caller has.
+    told: usize,
+    check: Check,
+}
+
+/// Reads a string's entries one by one, so that a long one is refused at its first fault.
+pub struct Reader<'a> {
+    text: &'a str,
+    records: std::str::Split<'a, char>,
+    check: Check,
+}
+
+/// Runs over every record so far, so that one changed, lost or repeated shows. It is no signature: a string grants
+/// nothing that a prompt could not ask for.
+#[derive(Default)]
+struct Check(u64);
+
+impl Trail {
+    pub fn new(head: &Head) -> Self {
+        let mut trail = Self { text: VERSION.into(), told: 0, check: Check::default() };
+        trail.push(head);
+        trail
+    }
+
+    pub fn record(&mut self, choice: usize, token: Token, delivered: usize, logprobs: Option<&Logprobs>) {
+        self.push(&Entry { choice, token, delivered, logprobs: logprobs.map(|it| (it.chosen, it.top.clone())) });
+    }
+
+    fn push(&mut self, record: &impl Serialize) {
+        let mut bytes = postcard::to_stdvec(record).expect("records hold only plain data");
+        bytes.extend(self.check.after(&bytes));
+        self.text.push('.');
+        BASE64.encode_string(bytes, &mut self.text);
+    }
+
+    /// What has been added since the last call.
+    pub fn news(&mut self) -> &str {
+        &self.text[std::mem::replace(&mut self.told, self.text.len())..]
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+}
+
+impl<'a> Reader<'a> {
+    pub fn open(text: &'a str) -> Result<(Head, Self), Unreadable> {
+        if text.len() > MAX_BYTES {
+            return Err(Unreadable::TooLarge);
+        }
+        let mut records = text.split('.');
+        if records.next() != Some(VERSION) {
+            return Err(Unreadable::Foreign);
+        }
+        let mut reader = Self { text, records, check: Check::default() };
+        Ok((reader.record()?.ok_or(Unreadable::Damaged)?, reader))
+    }
+
+    pub fn entry(&mut self) -> Result<Option<Entry>, Unreadable> {
+        self.record()
+    }
+
+    fn record<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Unreadable> {
+        let read = |record| {
+            let bytes = BASE64.decode(record).ok()?;
+            let (body, check) = bytes.split_last_chunk()?;
+            (self.check.after(body) == *check).then(|| postcard::from_bytes(body).ok())?
+        };
+        self.records.next().map(read).map(|record| record.ok_or(Unreadable::Damaged)).transpose()
+    }
+
+    /// Call it once every entry has been read.
+    pub fn into_trail(self) -> Trail {
+        Trail { text: self.text.into(), told: self.text.len(), check: self.check }
+    }
+}
+
+impl Check {
+    fn after(&mut self, bytes: &[u8]) -> [u8; 2] {
+        self.0 = bytes.iter().fold(self.0, |state, &byte| mix(state ^ u64::from(byte)));
+        (self.0 as u16).to_le_bytes()
+    }
+}
+
+pub fn digest(hasher: sha2::Sha256) -> Digest {
+    *sha2::Digest::finalize(hasher).first_chunk().expect("it has 32 bytes")
+}
+
+#[cfg(test)]
+mod tests;
