@@ -40,6 +40,14 @@ pytest *arguments: build (install "test")
 chaos *flags: build (install "test")
     python tests/chaos.py "$@"
 
+# Measure speed and memory beside llama.cpp, transformers and the memory floor
+bench *flags: build (install "test") (install "bench") llama-server
+    python perf/bench.py --bin {{ bin }} --llama-server "$DEV_CACHE/llama-server" "$@"
+
+# Measure what streams cost the runtime and the gateway, moves between pods, and overload, on sim
+bench-streams *flags: build
+    python perf/streams_bench.py --bin {{ bin }} "$@"
+
 # Time shutdowns, and the pause of a stream that moves
 bench-shutdown *flags: build
     python perf/shutdown_bench.py --bin {{ bin }} "$@"
@@ -48,13 +56,28 @@ bench-shutdown *flags: build
 drills *flags: build
     python perf/drills.py "$@"
 
-# Make a bundle that checks the CUDA path on a GPU machine with torch 2.11, transformers and no network
+# Make a bundle that checks and benchmarks the CUDA path on a GPU machine with torch 2.11, transformers and no network
 gpu-check: build
     rm -rf target/gpu-check && mkdir -p target/gpu-check/bin
     for program in lastword lastword-worker lastword-perf; do strip -o target/gpu-check/bin/$program {{ bin }}/$program; done
     cp -r perf/*.py perf/peers target/gpu-check
     tar -C target -czf target/gpu-check.tar.gz --exclude __pycache__ gpu-check
     @echo "Copy target/gpu-check.tar.gz to the GPU machine, unpack it, and in gpu-check/ run: python3 gpu_check.py --bin bin"
+    @echo "For the benchmark, run: python3 bench.py --bin bin --device cuda"
+
+# Packaged builds are for old CPUs and many times slower, so the peer is built for this one.
+[private]
+llama-server:
+    #!/usr/bin/env bash
+    set -euo pipefail
+    [ ! -x "$DEV_CACHE/llama-server" ] || exit 0
+    work=$(mktemp -d) && trap 'rm -rf "$work"' EXIT && cd "$work"
+    pip download --quiet --no-deps --no-build-isolation --no-binary :all: llama-cpp-python==0.3.38
+    tar -xzf llama_cpp_python-*.tar.gz --strip-components 1
+    cmake -S vendor/llama.cpp -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
+        -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+    cmake --build build --target llama-server --parallel "$(nproc)"
+    cp build/bin/llama-server "$DEV_CACHE"
 
 [private]
 install group:

@@ -35,6 +35,22 @@ def wait_until(probe: Callable[[], object], what: str) -> None:
         time.sleep(0.005)
 
 
+def memory(pid: int, field: str = "VmHWM") -> float:
+    """Resident memory in MiB: by default its peak."""
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def load(binaries: Path, url: str, may_fail: bool = False, **flags: object) -> Json:
+    """The figures of one run of `lastword-perf load`."""
+    line = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    with tempfile.NamedTemporaryFile() as report:
+        line = [str(binaries / "lastword-perf"), "load", f"--url={url}", f"--json={report.name}", *line]
+        done = subprocess.run(line, capture_output=True, text=True)
+        require(done.returncode == 0 or may_fail, done.stderr)
+        figures: Json = json.load(report)
+    return figures
+
+
 class Server:
     def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
         self.process, self.log = process, log
@@ -61,8 +77,12 @@ class Server:
     def is_ready(self) -> bool:
         """Whether every worker is."""
         require(self.process.poll() is None, f"the server exited with {self.process.returncode}")
-        workers = self.status()["workers"] if self.logs("Listening") else []
-        return {worker["state"] for worker in workers} == {"ready"}
+        status = self.status() if self.logs("Listening") else {"ready": False}
+        return bool(status["ready"]) and all(worker["state"] == "ready" for worker in status["workers"])
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.logs('Listening')[0]['api']}"
 
     def stream(self, prompt: list[int], **sampling: object) -> http.client.HTTPConnection:
         body = {"prompt": prompt, "stream": True, "ignore_eos": True, "return_token_ids": True}
@@ -72,10 +92,10 @@ class Server:
 
 
 @contextmanager
-def serving(binaries: Path, *flags: str, env: Mapping[str, str] = ENVIRONMENT) -> Iterator[Server]:
+def serving(binaries: Path, *flags: str, env: Mapping[str, str] = ENVIRONMENT, command: str = "serve") -> Iterator[Server]:
     """A server with every worker ready, on ports of its own, with no withdraw delay."""
-    line = [str(binaries / "lastword"), "serve", *flags]
-    line += ["--withdraw-delay", "0", "--port", "0", "--admin-port", "0", "--log-format", "json"]
+    line = [str(binaries / "lastword"), command]
+    line += ["--withdraw-delay", "0", "--port", "0", "--admin-port", "0", "--log-format", "json", *flags]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(line, env=env, stderr=log) as process:
         server = Server(process, Path(log.name))
         try:

@@ -1,4 +1,4 @@
-//! Closed-loop load: a fixed number of streams, each starting its next request when the last one ends.
+//! Load from a fixed number of streams, each starting its next request when the last one ends, or at a fixed rate.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -32,6 +32,9 @@ pub struct Args {
     /// Requests at a time
     #[arg(long, default_value = "1")]
     streams: NonZeroUsize,
+    /// Start this many a second, whether or not earlier ones have ended, in place of --streams
+    #[arg(long, requires = "requests", conflicts_with = "streams", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    rate: Option<u32>,
     /// [default: as many as there are streams]
     #[arg(long)]
     requests: Option<usize>,
@@ -88,8 +91,14 @@ pub async fn run(args: Args) -> Result<bool> {
         })
     };
     let (started, requests) = (Instant::now(), args.requests.unwrap_or(args.streams.get()));
-    let exchanges = stream::iter(0..requests).map(async |request| client.stream(&body(request)).await);
-    let exchanges: Vec<_> = exchanges.buffer_unordered(args.streams.get()).collect().await;
+    let exchanges = stream::iter(0..requests).map(async |request| {
+        if let Some(rate) = args.rate {
+            tokio::time::sleep_until((started + Duration::from_secs(request as u64) / rate).into()).await;
+        }
+        client.stream(&body(request)).await
+    });
+    let at_once = if args.rate.is_some() { usize::MAX } else { args.streams.get() };
+    let exchanges: Vec<_> = exchanges.buffer_unordered(at_once).collect().await;
     let seconds = started.elapsed().as_secs_f64();
 
     let whole = || exchanges.iter().filter(|exchange| exchange.end.fault().is_none());
@@ -104,7 +113,8 @@ pub async fn run(args: Args) -> Result<bool> {
         first_token_ms: whole().filter_map(Exchange::first_token).collect(),
         token_gap_ms: whole().flat_map(Exchange::gaps).collect(),
     };
-    println!("requests     {requests} at {} streams, {} failed", args.streams, report.failed);
+    let pace = args.rate.map_or(format!("{} streams", args.streams), |rate| format!("{rate} a second"));
+    println!("requests     {requests} at {pace}, {} failed", report.failed);
     println!("throughput   {:.1} tokens/s ({output_tokens} in {seconds:.2} s)", report.tokens_per_second);
     println!("first token  {}", report.first_token_ms);
     println!("token gap    {}", report.token_gap_ms);

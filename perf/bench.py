@@ -1,0 +1,190 @@
+"""Measures lastword over HTTP beside its peers and the memory floor, and writes a table, JSON and a plot.
+
+On a GPU it uses random weights in the shapes of Llama-3.2-1B and Llama-3.1-8B, and needs no network.
+"""
+
+import argparse
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+
+import checkpoints
+import floor
+from figures import Figures
+from gpu_check import WITH_TORCH
+from server import Json, load, memory, require, serving, wait_until
+
+PEERS = Path(__file__).parent / "peers"
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA: Json = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16"}
+SHAPES: dict[str, Json] = {
+    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True} | LLAMA,
+    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32} | LLAMA,
+}
+PREFIX = 2000
+
+
+@dataclass(frozen=True)
+class Work:
+    streams: int
+    prompt_tokens: int
+    max_tokens: int
+    sampling: Json = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.streams} × ({self.prompt_tokens} + {self.max_tokens}){', top_p' * bool(self.sampling)}"
+
+    def flags(self) -> Json:
+        return {"streams": self.streams, "prompt_tokens": self.prompt_tokens, "max_tokens": self.max_tokens}
+
+
+CPU_WORK = [Work(1, 128, 128), Work(16, 128, 128)]
+# These have a mean context of 1,024. The last is for its first token.
+TOP_P = {"temperature": 0.8, "top_p": 0.9}
+GPU_WORK = [*(Work(streams, 960, 128) for streams in (1, 32, 128)), Work(32, 960, 128, TOP_P), Work(1, 1024, 2)]
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, figures: Figures, name: str, folder: Path) -> None:
+        self.args, self.figures, self.name, self.folder = args, figures, name, folder
+        self.on_gpu = args.device == "cuda"
+        self.dummy = not any(folder.glob("*.safetensors"))
+        self.works = GPU_WORK if self.on_gpu else CPU_WORK
+
+    def add(self, measure: str, engine: str, value: float) -> None:
+        self.figures.add(f"{self.name}, {measure}", engine, value)
+        print(f"{self.name}, {measure}, {engine}: {value:.1f}", file=sys.stderr)
+
+    def measure(self, engine: str, url: str, work: Work) -> None:
+        report = load(self.args.bin, url, **work.flags(), **work.sampling)
+        self.add(f"{work}: tokens/s", engine, report["tokens_per_second"])
+        self.add(f"{work}: decoding tokens/s", engine, 1000 * work.streams / max(report["token_gap_ms"]["p50"], 1e-3))
+        self.add(f"{work}: first token, ms", engine, report["first_token_ms"]["p50"])
+
+    @contextmanager
+    def lastword(self) -> Iterator[tuple[str, int]]:
+        """Its URL, and its worker's process id."""
+        flags = [f"--model={self.folder}", f"--devices={self.args.device}", *["--load-format=dummy"] * self.dummy]
+        began = time.perf_counter()
+        with serving(self.args.bin, *flags, env=WITH_TORCH) as server:
+            self.add("start to ready, ms", "lastword", 1000 * (time.perf_counter() - began))
+            print("parts of the start:", server.logs("Worker ready")[0]["load_times"], file=sys.stderr)
+            yield server.url, server.status()["workers"][0]["pid"]
+
+    @contextmanager
+    def llama_cpp(self) -> Iterator[tuple[str, int]]:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        url, slots, threads = f"http://127.0.0.1:{port}", self.works[-1].streams, len(os.sched_getaffinity(0))
+
+        def is_up() -> bool:
+            require(process.poll() is None, "llama-server did not start")
+            with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health"):
+                return True
+            return False
+
+        with tempfile.NamedTemporaryFile(suffix=".gguf") as model:
+            subprocess.run([sys.executable, PEERS / "to_gguf.py", self.folder, model.name], check=True)
+            # Just the context that the work needs, and no store of old prompts, so that its memory is at its least.
+            flags = f"--port {port} --parallel {slots} --ctx-size {slots * 512} --threads {threads} --cache-ram 0"
+            line = [self.args.llama_server, "--model", model.name, *flags.split()]
+            with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+                try:
+                    wait_until(is_up, "llama-server")
+                    yield url, process.pid
+                finally:
+                    process.kill()
+
+    def servers(self) -> None:
+        """Repeats take turns, so that a machine's slow minute falls on every server alike."""
+        with ExitStack() as stack:
+            ours = {"lastword": stack.enter_context(self.lastword())}
+            if self.args.llama_server and not self.dummy:
+                ours["llama.cpp"] = stack.enter_context(self.llama_cpp())
+            urls = {name: url for name, (url, _) in ours.items()} | dict(self.args.peer)
+            for work in self.works:
+                for url in urls.values():
+                    load(self.args.bin, url, **work.flags() | {"max_tokens": 4})
+                for name, url in [*urls.items()] * self.args.repeats:
+                    self.measure(name, url, work)
+            for name, (_, pid) in ours.items():
+                self.add("peak host memory, MiB", name, memory(pid))
+            for seed in range(self.args.repeats):
+                for state in ("new", "cached"):
+                    flags: Json = {"prompt_tokens": PREFIX + 16, "shared_prefix": PREFIX, "max_tokens": 1, "seed": seed}
+                    first = load(self.args.bin, urls["lastword"], **flags)["first_token_ms"]["p50"]
+                    self.add(f"first token after a {state} prefix of {PREFIX}, ms", "lastword", first)
+
+    def growth(self) -> None:
+        """Ten times the context and ten times the streams, each once, on a new server."""
+        one, many = self.works[:2]
+        for work in (Work(1, 10 * one.prompt_tokens, 10 * one.max_tokens), Work(10 * many.streams, 128, 128)):
+            with self.lastword() as (url, pid):
+                self.measure("lastword", url, work)
+                self.add(f"{work}: peak host memory, MiB", "lastword", memory(pid))
+
+    def transformers(self) -> None:
+        line = [sys.executable, str(PEERS / "transformers_generate.py"), f"--model={self.folder}"]
+        line += [f"--device={self.args.device}", f"--repeats={self.args.repeats}"]
+        line += ["--dtype=bfloat16"] * self.on_gpu + ["--dummy"] * self.dummy
+        for work in (work for work in self.works if not work.sampling):
+            flags = [f"--{name.replace('_', '-')}={value}" for name, value in work.flags().items()]
+            for run in json.loads(subprocess.run(line + flags, stdout=subprocess.PIPE, check=True).stdout)["runs"]:
+                self.add(f"{work}: tokens/s", "transformers", run["tokens_per_second"])
+                self.add(f"{work}: first token, ms", "transformers", run["first_token_ms"])
+
+    def floor(self) -> None:
+        bandwidth = floor.bandwidth(self.args.device)
+        torch.cuda.empty_cache()
+        self.add("memory bandwidth, GB/s", "floor", bandwidth / 1e9)
+        for work in self.works:
+            step = floor.step_bytes(self.folder, work.streams, work.prompt_tokens + work.max_tokens // 2)
+            self.add(f"{work}: decoding tokens/s", "floor", work.streams * bandwidth / step)
+
+
+def main() -> None:
+    parts = ["servers", "floor", "transformers", "growth"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bin", type=Path, required=True, help="the folder that holds lastword's programs")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--model", help=f"a folder or hub id, or {' or '.join(SHAPES)} for random weights")
+    parser.add_argument("--llama-server", type=Path, help="llama.cpp's server, for SmolLM2 on a CPU")
+    peer = "another server of the same model, such as vLLM"
+    parser.add_argument("--peer", type=lambda it: it.split("=", 1), action="append", default=[], help=peer)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
+    parser.add_argument("--out", type=Path, default=Path("target/bench"))
+    args, figures = parser.parse_args(), Figures()
+    if any(len(pair) != 2 for pair in args.peer):
+        parser.error("--peer takes NAME=URL")
+    if args.model or args.device == "cuda":
+        args.llama_server = None
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in [args.model] if args.model else SHAPES if args.device == "cuda" else [CPU_MODEL]:
+            if name in SHAPES:
+                shape = SHAPES[name] | {"max_position_embeddings": 16384}
+                folder = checkpoints.generate_without_weights(Path(scratch, name), "llama", **shape)
+            else:
+                folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"])
+            bench = Bench(args, figures, Path(name).name, Path(folder))
+            for part in args.only:
+                getattr(bench, part)()
+                figures.write(args.out)
+    print(figures.table())
+
+
+if __name__ == "__main__":
+    main()
