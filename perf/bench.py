@@ -30,7 +30,8 @@ PEERS = Path(__file__).parent / "peers"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA: Json = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16"}
 SHAPES: dict[str, Json] = {
-    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True} | LLAMA,
+    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True}
+    | LLAMA,
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32} | LLAMA,
 }
 PREFIX = 2000
@@ -178,7 +179,11 @@ def main() -> None:
                 shape = SHAPES[name] | {"max_position_embeddings": 16384}
                 folder = checkpoints.generate_without_weights(Path(scratch, name), "llama", **shape)
             else:
-                folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"])
+                folder = (
+                    name
+                    if Path(name).is_dir()
+                    else snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"])
+                )
             bench = Bench(args, figures, Path(name).name, Path(folder))
             for part in args.only:
                 getattr(bench, part)()

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from server import Json, require
+from server import Json, require, wait_until
 
 ROOT = Path(__file__).resolve().parent.parent
 HELM_UPGRADE = 'helm upgrade lastword "$CHART" --namespace "$NAMESPACE" --reuse-values'
@@ -118,7 +118,7 @@ def release(values: Json, image: str, value_files: list[Path]) -> Iterator[str]:
 
 
 @contextmanager
-def nginx(upstream: str) -> Iterator[str]:
+def nginx(upstream: str, read_timeout: str = "60s") -> Iterator[str]:
     """An nginx with its default policy for retries, as an ingress would be. Gives its address."""
     address = f"127.{'.'.join(str(1 + byte % 254) for byte in uuid.uuid4().bytes[:3])}:8000"
     temporary = "".join(f"{kind}_temp_path tmp;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
@@ -127,7 +127,7 @@ def nginx(upstream: str) -> Iterator[str]:
         http {{ access_log off; {temporary}
             upstream pods {{ server {upstream}; keepalive 64; }}
             server {{ listen {address} backlog=4096; location / {{
-                proxy_pass http://pods; proxy_connect_timeout 5s;
+                proxy_pass http://pods; proxy_connect_timeout 5s; proxy_read_timeout {read_timeout};
                 proxy_http_version 1.1; proxy_set_header Connection "";
             }} }} }}"""
     with tempfile.TemporaryDirectory() as folder:
@@ -135,6 +135,7 @@ def nginx(upstream: str) -> Iterator[str]:
         line = [shutil.which("nginx") or "/usr/sbin/nginx", "-e", "/dev/null", "-p", folder, "-c", "nginx.conf"]
         with subprocess.Popen(["sh", "-c", 'ulimit -n "$(ulimit -Hn)"; exec "$@"', "-", *line]) as process:
             try:
+                wait_until((Path(folder) / "nginx.pid").exists, "nginx")
                 yield address
             finally:
                 process.kill()

@@ -92,7 +92,9 @@ class Server:
 
 
 @contextmanager
-def serving(binaries: Path, *flags: str, env: Mapping[str, str] = ENVIRONMENT, command: str = "serve") -> Iterator[Server]:
+def serving(
+    binaries: Path, *flags: str, env: Mapping[str, str] = ENVIRONMENT, command: str = "serve"
+) -> Iterator[Server]:
     """A server with every worker ready, on ports of its own, with no withdraw delay."""
     line = [str(binaries / "lastword"), command]
     line += ["--withdraw-delay", "0", "--port", "0", "--admin-port", "0", "--log-format", "json", *flags]

@@ -61,7 +61,10 @@ def runtime(binaries: Path, add: Callable[[str, float], None]) -> None:
     with serving(binaries, f"--devices=sim:{2 * STEP}ms", "--max-num-seqs=1000") as server:
         before = cpu_seconds(server.process.pid)
         tokens = load(binaries, server.url, streams=1000, max_tokens=200)["output_tokens"]
-        add("1,000 streams: tokens for each second of the runtime's CPU", tokens / (cpu_seconds(server.process.pid) - before))
+        add(
+            "1,000 streams: tokens for each second of the runtime's CPU",
+            tokens / (cpu_seconds(server.process.pid) - before),
+        )
 
 
 def footprint(binaries: Path, add: Callable[[str, float], None]) -> None:

@@ -227,9 +227,9 @@ class Server:
         client = openai.OpenAI(base_url=f"http://{self.api}/v1", api_key="unused", max_retries=0, timeout=PATIENCE)
         return self._opened.enter_context(client)
 
-    def send(self, path: str, body: Json, headers: Mapping[str, str] | None = None) -> Call:
+    def send(self, path: str, body: Json, headers: Mapping[str, str] | None = None, via: str = "") -> Call:
         """Posts a request and leaves it open, to be read or hung up later."""
-        return self._opened.enter_context(closing(Call(self.api, "POST", path, body, headers or {})))
+        return self._opened.enter_context(closing(Call(via or self.api, "POST", path, body, headers or {})))
 
     def request(
         self,

@@ -3,6 +3,7 @@
 //! Both ends always come from one release, so these types may change freely. Nothing here is stored.
 
 pub mod frame;
+pub mod grammar;
 mod load;
 mod message;
 pub mod model;

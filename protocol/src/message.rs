@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{LoadSpec, Sampling, Token, WorkerInfo};
+use crate::{LoadSpec, Sampling, Token, WorkerInfo, grammar::Lexicon};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToWorker {
@@ -8,6 +8,7 @@ pub enum ToWorker {
     Load {
         release: String,
         spec: LoadSpec,
+        lexicon: Lexicon,
     },
     Start(Sequence),
     /// Forget a sequence. Tokens already on their way are ignored by the runtime.

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{FinishReason, Token};
@@ -22,6 +24,8 @@ pub struct Sampling {
     pub end_tokens: Vec<Token>,
     /// Report log-probabilities, with this many alternatives.
     pub logprobs: Option<usize>,
+    /// What the answer must match, for `grammar::Compiler`.
+    pub grammar: Option<Arc<str>>,
 }
 
 impl Sampling {
@@ -40,6 +44,7 @@ impl Sampling {
             max_tokens,
             end_tokens: Vec::new(),
             logprobs: None,
+            grammar: None,
         }
     }
 

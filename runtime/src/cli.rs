@@ -57,6 +57,10 @@ pub enum Command {
         #[command(flatten)]
         server: Remote,
     },
+    #[command(hide = true)]
+    TryGrammar { vocab_size: usize },
+    /// Print a script that completes lastword's commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]

@@ -4,6 +4,7 @@
 
 mod backend;
 mod discovery;
+mod kubernetes;
 mod leg;
 mod pool;
 mod relay;
@@ -54,10 +55,10 @@ pub fn run(options: cli::Gateway) -> ! {
 impl Role for Gateway {
     fn routes(&self, config: &mut ServiceConfig) {
         config.app_data(Data::from(self.0.clone()));
-        for path in Route::ALL.map(Route::path) {
+        for path in Route::ALL.map(Route::path).into_iter().chain(["/tokenize", "/detokenize"]) {
             config.service(resource(path, "POST").post(forward));
         }
-        for path in ["/v1/models", "/v1/models/{name:.+}"] {
+        for path in ["/v1/models", "/v1/models/{name:.+}", "/openapi.json"] {
             config.service(resource(path, "GET").get(forward));
         }
     }

@@ -13,8 +13,9 @@ mod serve;
 mod system;
 mod telemetry;
 mod text;
+mod trial;
 
-use std::process::ExitCode;
+use std::{io::Write, process::ExitCode};
 
 use cli::{Cli, Command};
 
@@ -30,6 +31,13 @@ fn main() -> ExitCode {
         Command::Drain { server, worker, wait, .. } => control::run(&server, async |it| it.drain(worker, wait).await),
         Command::Undrain { server, worker } => control::run(&server, async |it| it.undrain(worker).await),
         Command::Shutdown { server } => control::run(&server, async |it| it.shut_down().await),
+        Command::TryGrammar { vocab_size } => trial::run(vocab_size),
+        Command::Completions { shell } => {
+            // Into a buffer, because the generator panics at a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::definition(), "lastword", &mut script);
+            std::io::stdout().write_all(&script).map_err(Into::into)
+        }
     };
     result.map_or_else(
         |error| {

@@ -8,7 +8,7 @@ mod template;
 use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use lastword_protocol::{Token, model::ModelConfig};
+use lastword_protocol::{Token, grammar::Lexicon, model::ModelConfig};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 pub use template::{Conversation, Template};
@@ -95,6 +95,14 @@ impl Model {
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
         Ok(self.tokenizer.encode_fast(text, add_special_tokens).map_err(|error| anyhow!(error))?.get_ids().to_vec())
+    }
+
+    pub fn lexicon(&self) -> Lexicon {
+        Lexicon { tokens: self.vocabulary.marked(self.vocab_size), end_tokens: self.end_tokens.clone() }
+    }
+
+    pub fn special_token(&self, name: &str) -> Option<Token> {
+        self.tokenizer.token_to_id(name).filter(|&token| self.vocabulary.is_special(token))
     }
 
     pub fn decode(&self, tokens: &[Token], skip_special_tokens: bool) -> String {

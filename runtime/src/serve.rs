@@ -63,7 +63,7 @@ impl Role for Server {
             devices.extend((0..Program::count_gpus().await?).map(Device::Cuda));
             devices.extend(devices.is_empty().then_some(Device::Cpu));
         }
-        let program = Program::find(devices[0])?;
+        let program = Program::find(devices[0]).await?;
         let dummy_weights = options.load_format == LoadFormat::Dummy;
         let (folder, mut model) = if matches!(devices[0], Device::Sim(_)) {
             (PathBuf::new(), Model::sim(&options.model))
@@ -86,12 +86,14 @@ impl Role for Server {
         );
         let fingerprint = core.fingerprint.get_or_init(|| model.fingerprint.map(|byte| format!("{byte:02x}")).concat());
         info!(model = options.model, context, fingerprint, "Model found");
-        self.api.provide(model);
+        let model = Arc::new(model);
+        self.api.provide(model.clone());
 
         let shared = Shared {
             supervisor: core.supervisor.clone(),
             board: core.board.clone(),
             metrics: core.metrics.clone(),
+            model,
             stall_timeout: options.stall_timeout,
         };
         let worker = |&device: &Device| {

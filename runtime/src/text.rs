@@ -1,10 +1,14 @@
 //! Tokens to text. Everything here is a function of the tokens alone, so a replay gives the same result.
 
 mod answer;
+mod dialect;
+mod splitter;
 mod stop;
 mod vocabulary;
 
 pub use answer::{Answer, Finish, Rules};
+pub use dialect::{THINK, ToolCall, ToolFormat};
+pub use splitter::{Parts, Splitter, Stage};
 pub use vocabulary::Vocabulary;
 
 #[cfg(test)]

@@ -1,10 +1,11 @@
 //! A step is plan, run, apply.
 
-use lastword_protocol::{SeqId, Sequence, StepReport};
+use lastword_protocol::{SeqId, StepReport};
 
 use crate::{
     backend::Backend,
     scheduler::{Drawing, Scheduler},
+    sequence::Seq,
 };
 
 pub struct Engine<B: Backend> {
@@ -18,8 +19,8 @@ impl<B: Backend> Engine<B> {
         Self { scheduler: Scheduler::new(backend.capacity(), max_running), backend, launched: None }
     }
 
-    pub fn add(&mut self, sequence: Sequence) {
-        self.scheduler.add(sequence);
+    pub fn add(&mut self, sequence: impl Into<Seq>) {
+        self.scheduler.add(sequence.into());
     }
 
     pub fn cancel(&mut self, id: SeqId) {

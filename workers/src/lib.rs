@@ -8,7 +8,7 @@ pub mod engine;
 pub mod process;
 pub mod sampler;
 mod scheduler;
-mod sequence;
+pub mod sequence;
 pub mod sim;
 
 pub use blocks::BLOCK;

@@ -10,9 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
-use lastword_protocol::{FromWorker, LoadSpec, RELEASE, ToWorker, WorkerInfo, frame};
+use lastword_protocol::{FromWorker, LoadSpec, RELEASE, SeqId, ToWorker, WorkerInfo, frame, grammar::Compiler};
 
-use crate::{backend::Backend, engine::Engine};
+use crate::{backend::Backend, engine::Engine, sequence::Seq};
 
 /// A load that takes longer than this is taken to be hung: the heartbeats stop, and the runtime kills the worker.
 const LOAD_LIMIT: Duration = Duration::from_secs(30 * 60);
@@ -20,9 +20,15 @@ const LOAD_LIMIT: Duration = Duration::from_secs(30 * 60);
 static LOADING: AtomicBool = AtomicBool::new(true);
 
 pub struct Process {
-    commands: Receiver<ToWorker>,
+    commands: Receiver<Command>,
     reports: Sender<FromWorker>,
     writer: JoinHandle<()>,
+}
+
+enum Command {
+    Start(Box<Seq>),
+    Cancel(SeqId),
+    Release,
 }
 
 impl Process {
@@ -38,8 +44,8 @@ impl Process {
             // The reader notices a parent's death too, but not while this process is frozen.
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
         }
-        let spec = match frame::read(&mut socket) {
-            Ok(ToWorker::Load { release, spec }) if release == RELEASE => spec,
+        let (spec, lexicon) = match frame::read(&mut socket) {
+            Ok(ToWorker::Load { release, spec, lexicon }) if release == RELEASE => (spec, lexicon),
             _ => {
                 let reason = format!("the worker is from release {RELEASE}, and `lastword` is from another");
                 socket.write_all(&frame::encode(&FromWorker::Refused(reason.clone())))?;
@@ -50,7 +56,9 @@ impl Process {
         let (reports, from_loop) = bounded(64);
         let incoming = BufReader::new(socket.try_clone()?);
         // Never joined: it ends the process.
-        thread::spawn(move || read(incoming, &to_loop));
+        thread::Builder::new()
+            .stack_size(8 << 20)
+            .spawn(move || read(incoming, &mut Compiler::new(lexicon), &to_loop))?;
         let heartbeat = spec.heartbeat;
         let writer = thread::spawn(move || write(socket, &from_loop, heartbeat));
         Ok((Self { commands, reports, writer }, spec))
@@ -84,10 +92,9 @@ impl Process {
             }
             for command in first.into_iter().chain(self.commands.try_iter()) {
                 match command {
-                    ToWorker::Start(sequence) => engine.add(sequence),
-                    ToWorker::Cancel(id) => engine.cancel(id),
-                    ToWorker::Release => return,
-                    ToWorker::Load { .. } => unreachable!("a worker loads once"),
+                    Command::Start(seq) => engine.add(*seq),
+                    Command::Cancel(id) => engine.cancel(id),
+                    Command::Release => return,
                 }
             }
             self.send(FromWorker::Step(engine.step()));
@@ -101,8 +108,19 @@ impl Process {
     }
 }
 
-fn read(mut socket: BufReader<UnixStream>, commands: &Sender<ToWorker>) {
-    while frame::read(&mut socket).is_ok_and(|command| commands.send(command).is_ok()) {}
+/// Grammars are compiled here, so that a large one holds up no stream that has begun.
+fn read(mut socket: BufReader<UnixStream>, compiler: &mut Compiler, commands: &Sender<Command>) {
+    loop {
+        let command = match frame::read(&mut socket) {
+            Ok(ToWorker::Start(sequence)) => Command::Start(Box::new(Seq::from(sequence).guided(compiler))),
+            Ok(ToWorker::Cancel(id)) => Command::Cancel(id),
+            Ok(ToWorker::Release) => Command::Release,
+            Ok(ToWorker::Load { .. }) | Err(_) => break,
+        };
+        if commands.send(command).is_err() {
+            break;
+        }
+    }
     exit(1);
 }
 

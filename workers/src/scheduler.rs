@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use lastword_protocol::{Emitted, Gauges, SeqId, Sequence, StepReport};
+use lastword_protocol::{Emitted, Gauges, SeqId, StepReport};
 
 use crate::{
     backend::{Capacity, Chunk, Input, Sampled},
@@ -36,8 +36,11 @@ impl Scheduler {
         }
     }
 
-    pub fn add(&mut self, sequence: Sequence) {
-        self.waiting.push_back(Seq::new(sequence));
+    pub fn add(&mut self, mut seq: Seq) {
+        match seq.fault.take() {
+            None => self.waiting.push_back(seq),
+            Some(fault) => self.news.failed.push((seq.id, fault)),
+        }
     }
 
     pub fn cancel(&mut self, id: SeqId) {
@@ -91,10 +94,12 @@ impl Scheduler {
             seq.push(token);
             self.news.emitted.push(Emitted { id: seq.id, token, logprobs });
             publish(seq, &mut self.blocks);
-            if seq.is_finished() {
+            let over = seq.is_finished() || seq.fault.is_some();
+            self.news.failed.extend(seq.fault.take().map(|fault| (seq.id, fault)));
+            if over {
                 self.blocks.release(&mut seq.blocks);
             }
-            !seq.is_finished()
+            !over
         };
         self.running.retain_mut(&mut goes_on);
         self.waiting.retain_mut(&mut goes_on);

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use lastword_protocol::{Sampling, SeqId, Sequence, Token};
+use lastword_protocol::{
+    Sampling, SeqId, Sequence, Token,
+    grammar::{Compiler, Guide},
+};
 
 use crate::{
     blocks::{Entry, ROOT},
@@ -16,6 +19,9 @@ pub struct Seq {
     sampling: Sampling,
     /// How often each token was generated; prompt tokens count 0. Kept only when a penalty needs it.
     seen: Option<BTreeMap<Token, u32>>,
+    guide: Option<Guide>,
+    /// Why it cannot go on.
+    pub fault: Option<String>,
 
     pub blocks: Vec<u32>,
     /// Positions whose keys and values are in the cache, or will be when the launched steps have run.
@@ -27,8 +33,9 @@ pub struct Seq {
     pub drawn_at: usize,
 }
 
-impl Seq {
-    pub fn new(Sequence { id, mut tokens, prompt_len, sampling }: Sequence) -> Self {
+/// Its grammar, if it has one, is not followed until `guided` is called.
+impl From<Sequence> for Seq {
+    fn from(Sequence { id, mut tokens, prompt_len, sampling }: Sequence) -> Self {
         let generated = tokens.split_off(prompt_len);
         let repeats = sampling.repetition_penalty != 1.0;
         let penalised = repeats || sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0;
@@ -39,6 +46,8 @@ impl Seq {
             prompt_len,
             sampling,
             seen,
+            guide: None,
+            fault: None,
             blocks: Vec::new(),
             computed: 0,
             published: (0, ROOT),
@@ -48,11 +57,30 @@ impl Seq {
         generated.into_iter().for_each(|token| seq.push(token));
         seq
     }
+}
+
+impl Seq {
+    pub fn guided(mut self, compiler: &mut Compiler) -> Self {
+        match self.sampling.grammar.take().map(|lark| compiler.start(&lark, &self.tokens[self.prompt_len..])) {
+            Some(Err(cause)) => self.fail(&cause),
+            guide => self.guide = guide.and_then(Result::ok),
+        }
+        self
+    }
+
+    fn fail(&mut self, cause: &str) {
+        self.fault = Some(format!("the grammar cannot be followed: {:.400}", cause.lines().next().unwrap_or_default()));
+    }
 
     pub fn push(&mut self, token: Token) {
         self.tokens.push(token);
         if let Some(seen) = &mut self.seen {
             *seen.entry(token).or_default() += 1;
+        }
+        if !self.is_finished()
+            && let Some(Err(cause)) = self.guide.as_mut().map(|guide| guide.advance(&[token]))
+        {
+            self.fail(&cause);
         }
     }
 
@@ -67,7 +95,7 @@ impl Seq {
 
     /// Whether the next draw depends on a token that the host has not seen yet.
     pub fn is_blind(&self) -> bool {
-        self.unseen > 0 && self.seen.is_some()
+        self.unseen > 0 && (self.seen.is_some() || self.guide.is_some())
     }
 
     fn generated(&self) -> usize {
@@ -82,7 +110,8 @@ impl Seq {
             let shift = -presence - sampling.frequency_penalty * count as f32;
             adjustments.push(Adjustment { token, bias: 0.0, repetition: sampling.repetition_penalty, shift });
         }
-        let too_soon = self.generated() < sampling.min_tokens;
+        let can_go_on = |guide: &Guide| guide.allows_other_than(&sampling.end_tokens);
+        let too_soon = self.generated() < sampling.min_tokens && self.guide.as_ref().is_none_or(can_go_on);
         let banned = sampling.end_tokens.iter().filter(|_| too_soon).map(|&token| (token, f32::NEG_INFINITY));
         for (token, bias) in sampling.logit_bias.iter().copied().chain(banned) {
             match adjustments.binary_search_by_key(&token, |adjustment| adjustment.token) {
@@ -97,7 +126,7 @@ impl Seq {
             top_p: sampling.top_p,
             min_p: sampling.min_p,
             adjustments,
-            allowed: None,
+            allowed: self.guide.as_ref().map(|guide| guide.allowed().to_vec()),
             logprobs: sampling.logprobs,
         }
     }

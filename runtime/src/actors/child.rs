@@ -1,7 +1,9 @@
 //! Finds the worker program, starts it, and carries frames to and from it.
 
 use std::{
-    env, io,
+    env,
+    ffi::OsString,
+    io,
     os::{fd::OwnedFd, unix::net},
     path::{Path, PathBuf},
     process::Stdio,
@@ -19,7 +21,10 @@ use tokio::{
 use tokio_util::codec::LengthDelimitedCodec;
 
 #[derive(Clone)]
-pub struct Program(PathBuf);
+pub struct Program {
+    path: PathBuf,
+    library_path: Option<OsString>,
+}
 
 pub struct Started<S> {
     pub child: Child,
@@ -29,14 +34,17 @@ pub struct Started<S> {
 
 impl Program {
     /// Looks beside this executable, which is where every way of installing puts it.
-    pub fn find(device: Device) -> Result<Self> {
+    pub async fn find(device: Device) -> Result<Self> {
         let this = env::current_exe()?;
         let names: &[&str] = match device {
             Device::Sim(_) => &["lastword-sim", "lastword-worker"],
             _ => &["lastword-worker"],
         };
         let found = names.iter().map(|name| this.with_file_name(name)).find(|path| path.is_file());
-        found.map(Self).with_context(|| format!("there is no {} beside {}", names[0], this.display()))
+        let path = found.with_context(|| format!("there is no {} beside {}", names[0], this.display()))?;
+        let library_path =
+            if path.ends_with("lastword-sim") { None } else { super::libtorch::library_path(&path).await? };
+        Ok(Self { path, library_path })
     }
 
     /// Loading libtorch takes seconds, so it is asked only where there is a driver.
@@ -44,19 +52,14 @@ impl Program {
         if !["/dev/nvidiactl", "/dev/dxg"].iter().any(|node| Path::new(node).exists()) {
             return Ok(0);
         }
-        let output = Self::find(Device::Cuda(0))?.command().arg("gpus").output().await?;
+        let output = Self::find(Device::Cuda(0)).await?.command().arg("gpus").output().await?;
         ensure!(output.status.success(), "cannot count the GPUs: {}", String::from_utf8_lossy(&output.stderr).trim());
         Ok(String::from_utf8_lossy(&output.stdout).trim().parse()?)
     }
 
     fn command(&self) -> Command {
-        let mut command = Command::new(&self.0);
-        if let Some(torch) = env::var_os("LIBTORCH").map(PathBuf::from) {
-            let inherited = env::var_os("LD_LIBRARY_PATH");
-            let ours = [torch.join("lib"), torch.join("../nvidia/cu13/lib")];
-            let paths = env::join_paths(ours.into_iter().chain(inherited.iter().flat_map(env::split_paths)));
-            command.envs(paths.map(|paths| ("LD_LIBRARY_PATH", paths)));
-        }
+        let mut command = Command::new(&self.path);
+        command.envs(self.library_path.iter().map(|path| ("LD_LIBRARY_PATH", path)));
         // A group of its own keeps a terminal's Ctrl-C from it.
         command.process_group(0).kill_on_drop(true);
         command

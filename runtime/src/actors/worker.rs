@@ -15,6 +15,7 @@ use super::{
     supervisor::{Supervisor, Tell},
 };
 use crate::{
+    model::Model,
     pod::{Command, Event, Report, WorkerId},
     telemetry::Metrics,
 };
@@ -39,6 +40,7 @@ pub struct Shared {
     pub supervisor: Addr<Supervisor>,
     pub board: Arc<Board>,
     pub metrics: Arc<Metrics>,
+    pub model: Arc<Model>,
     pub stall_timeout: Duration,
 }
 
@@ -104,7 +106,8 @@ impl Worker {
         let (life, pid) = (self.lives, child.id());
         info!(worker = self.id, device = %self.spec.device, pid, "Worker starting");
         self.update(|process| process.pid = pid);
-        let _ = commands.send(ToWorker::Load { release: RELEASE.into(), spec: self.spec.clone() });
+        let lexicon = self.shared.model.lexicon();
+        let _ = commands.send(ToWorker::Load { release: RELEASE.into(), spec: self.spec.clone(), lexicon });
         let (alive, doomed) = oneshot::channel();
         let ticks_left = TICKS.max(FIRST_FRAME.div_duration_f64(self.tick()) as u32);
         self.link = Some(Link { commands, _alive: alive, stage: Stage::Loading, ticks_left, leases: HashMap::new() });

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use futures_util::StreamExt;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{
-    Api, Client,
+    Api,
     runtime::{WatchStreamExt, reflector, watcher},
 };
 use tracing::warn;
@@ -21,7 +21,7 @@ pub async fn start(pool: Arc<Pool>, metrics: Arc<Metrics>) -> Result<()> {
         pool.list(pool.options.backends.iter().filter(|url| !url.is_empty()).cloned().collect());
         return Ok(());
     };
-    let client = Client::try_default().await.context("--service needs a service account or a kubeconfig")?;
+    let client = super::kubernetes::client().await.context("--service needs a service account or a kubeconfig")?;
     let (namespace, name) = service.split_once('/').unwrap_or((client.default_namespace(), service));
     let config = watcher::Config::default().labels(&format!("kubernetes.io/service-name={name}"));
     let slices = Api::<EndpointSlice>::namespaced(client.clone(), namespace);
@@ -31,7 +31,10 @@ pub async fn start(pool: Arc<Pool>, metrics: Arc<Metrics>) -> Result<()> {
         match event {
             Ok(_) => pool.list(store.state().iter().flat_map(|slice| addresses(slice)).collect()),
             // The last list stands meanwhile.
-            Err(error) => warn!(%error, "The Service's EndpointSlices cannot be watched"),
+            Err(error) => warn!(
+                error = format!("{:#}", anyhow::Error::from(error)),
+                "The Service's EndpointSlices cannot be watched"
+            ),
         }
         std::future::ready(())
     }));

@@ -6,7 +6,9 @@ use actix_web::{
     HttpRequest, HttpResponse, HttpResponseBuilder, ResponseError,
     http::{StatusCode, header},
 };
+use serde::Serialize;
 use serde_json::{Value, json};
+use utoipa::ToSchema;
 
 use crate::{
     actors::request::Interruption,
@@ -20,6 +22,22 @@ pub struct ApiError {
     pub message: String,
     pub param: Option<String>,
     pub resume: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Failure<'a> {
+    error: Detail<'a>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Detail<'a> {
+    message: &'a str,
+    r#type: &'a str,
+    param: Option<&'a str>,
+    code: &'a str,
+    /// Send the same request with this as its `resume` to continue the answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    resume: Option<&'a str>,
 }
 
 impl ApiError {
@@ -46,11 +64,8 @@ impl ApiError {
             500.. => "server_error",
             _ => "invalid_request_error",
         };
-        let mut error = json!({"message": self.message, "type": kind, "param": self.param, "code": self.code});
-        if let Some(resume) = &self.resume {
-            error["resume"] = resume.as_str().into();
-        }
-        json!({"error": error})
+        let (param, resume) = (self.param.as_deref(), self.resume.as_deref());
+        json!(Failure { error: Detail { message: &self.message, r#type: kind, param, code: self.code, resume } })
     }
 }
 

@@ -1,12 +1,17 @@
 //! OpenAI's routes. A request is parsed (`wire`), checked and tokenised (`plan`), run, and written out (`reply`).
 
 mod deliver;
+mod document;
+mod grammar;
 mod logprobs;
 mod plan;
 mod prompts;
 mod reply;
 mod resuming;
 mod sampling;
+mod shapes;
+mod tokens;
+mod tools;
 mod wire;
 
 use std::{
@@ -20,9 +25,12 @@ use actix_web::{
     http::StatusCode,
     web::{self, Data, Json, Payload, ServiceConfig},
 };
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use self::plan::Plan;
+use self::{
+    plan::Plan,
+    shapes::{Card, Cards},
+};
 use super::{
     Core,
     body::Body,
@@ -71,8 +79,8 @@ impl Api {
         Self { name, model: OnceLock::new(), started: jiff::Timestamp::now().as_second(), arbiter }
     }
 
-    pub fn provide(&self, model: Model) {
-        let _ = self.model.set(Arc::new(model));
+    pub fn provide(&self, model: Arc<Model>) {
+        let _ = self.model.set(model);
     }
 
     fn model(&self) -> Result<&Arc<Model>, ApiError> {
@@ -90,11 +98,9 @@ impl Api {
         }
     }
 
-    fn card(&self) -> Result<Value, ApiError> {
-        let (id, context) = (&self.name, self.model()?.context);
-        Ok(
-            json!({"id": id, "object": "model", "created": self.started, "owned_by": "lastword", "max_model_len": context}),
-        )
+    fn card(&self) -> Result<Card, ApiError> {
+        let (id, max_model_len) = (self.name.clone(), self.model()?.context);
+        Ok(Card { id, object: "model", created: self.started, owned_by: "lastword", max_model_len })
     }
 }
 
@@ -103,9 +109,30 @@ pub fn routes(config: &mut ServiceConfig) {
         let handler = move |core, api, request, payload| generate(route, core, api, request, payload);
         config.service(resource(route.path(), "POST").post(handler));
     }
-    let list = async |api: Data<Api>| api.card().map(|card| Json(json!({"object": "list", "data": [card]})));
+    config
+        .service(
+            resource("/tokenize", "POST")
+                .post(|core, api, request, body| convert(tokens::tokenize, core, api, request, body)),
+        )
+        .service(
+            resource("/detokenize", "POST")
+                .post(|core, api, request, body| convert(tokens::detokenize, core, api, request, body)),
+        )
+        .service(resource("/openapi.json", "GET").get(async || Json(document::document())));
+    let list = async |api: Data<Api>| api.card().map(|card| Json(Cards { object: "list", data: vec![card] }));
     let one = async |api: Data<Api>, name: web::Path<String>| api.check_name(Some(&name)).and(api.card()).map(Json);
     config.service(resource("/v1/models", "GET").get(list)).service(resource("/v1/models/{name:.+}", "GET").get(one));
+}
+
+async fn convert<T: Send + 'static>(
+    work: fn(&Value, &Api) -> Result<T, ApiError>,
+    core: Data<Core>,
+    api: Data<Api>,
+    request: HttpRequest,
+    payload: Payload,
+) -> Result<Json<T>, ApiError> {
+    let body = Body::read(&core, &request, payload).await?;
+    web::block(move || work(&body.parse()?, &api)).await.map_err(ApiError::internal)?.map(Json)
 }
 
 async fn generate(
@@ -119,17 +146,20 @@ async fn generate(
     // Read first: a refusal that leaves the body unread closes the connection under the sender.
     let body = Body::read(&core, &request, payload).await?;
     core.may_admit()?;
-    let arbiter = api.arbiter.clone();
+    let planner = api.clone();
     // Off this thread, which is also writing other requests' tokens.
-    let planned = web::block(move || Plan::new(route, &body.parse()?, &api)).await;
-    let Plan { answers, reply, streamed } = planned.map_err(ApiError::internal)??;
+    let planned = web::block(move || Plan::new(route, &body.parse()?, &planner)).await;
+    let Plan { answers, reply, streamed, grammar } = planned.map_err(ApiError::internal)??;
+    if let Some(grammar) = grammar {
+        grammar.check(api.model()?).await?;
+    }
 
     span.record("gen_ai.response.id", reply.id());
     span.record("gen_ai.usage.input_tokens", reply.prompt_tokens() as i64);
     let admitted = core.admit(answers.len(), Prefixes::of(answers[0].prompt()), span).await?;
     let (resumable, takes_events) = sse::wishes(&request);
     let job = Job { answers, resumable, board: core.board.clone(), arrived };
-    let generation = Request::launch(job, admitted, &arbiter, core.metrics.clone());
+    let generation = Request::launch(job, admitted, &api.arbiter, core.metrics.clone());
     let mut response = HttpResponse::Ok();
     response.insert_header((MODEL_HEADER, core.fingerprint.get().map_or("", String::as_str)));
     if streamed || takes_events {

@@ -18,7 +18,7 @@ use super::{
 pub const MODEL_HEADER: &str = "lastword-model";
 
 /// What a ready server tells a gateway.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
 pub struct Readiness {
     pub status: String,

@@ -11,6 +11,8 @@ use minijinja::{
 use serde::Serialize;
 use serde_json::{Map, Value, ser::PrettyFormatter};
 
+use crate::text::{THINK, ToolFormat};
+
 /// Template instructions for one render. A long conversation with many tools takes about a hundredth of it.
 pub const FUEL: u64 = 5_000_000;
 const NAME: &str = "chat";
@@ -19,6 +21,9 @@ const NOW: &str = "__lastword_now";
 
 pub struct Template {
     environment: Environment<'static>,
+    pub tools: Option<ToolFormat>,
+    /// Whether the model writes its reasoning before its answer.
+    pub thinks: bool,
 }
 
 pub struct Conversation<'a> {
@@ -60,8 +65,9 @@ impl Template {
         }
         // Jinja reads every line ending as a newline.
         let source = source.replace("\r\n", "\n");
+        let (tools, thinks) = (ToolFormat::of_template(&source), THINK.iter().all(|marker| source.contains(marker)));
         environment.add_template_owned(NAME, source)?;
-        Ok(Self { environment })
+        Ok(Self { environment, tools, thinks })
     }
 
     pub fn render(&self, conversation: &Conversation<'_>) -> Result<String, Error> {

@@ -17,6 +17,8 @@ pub struct Rules {
     pub stops: Arc<[String]>,
     pub keep_stop: bool,
     pub keep_special: bool,
+    /// Special tokens that are kept all the same, because they mark tool calls or reasoning.
+    pub markers: Vec<Token>,
     /// The text stands alone, as a chat message does, and does not continue the prompt's.
     pub standalone: bool,
 }
@@ -56,7 +58,7 @@ impl Answer {
         self.tokens.push(token);
         let ended = rules.sampling.finish(&self.tokens);
         let hidden = (ended == Some(FinishReason::Stop) && !rules.keep_stop)
-            || (rules.vocabulary.is_special(token) && !rules.keep_special);
+            || (rules.vocabulary.is_special(token) && !rules.keep_special && !rules.markers.contains(&token));
         let mut bytes = if hidden { &[] } else { rules.vocabulary.bytes(token) };
         if !bytes.is_empty() && !std::mem::replace(&mut self.begun, true) {
             let strips = rules.standalone && rules.vocabulary.strips_first_space;

@@ -14,6 +14,7 @@ fn run(pieces: &[&[u8]], stops: &[&str]) -> (Vec<String>, Option<Finish>) {
         stops: stops.iter().map(|stop| stop.to_string()).collect(),
         keep_stop: false,
         keep_special: false,
+        markers: Vec::new(),
         standalone: false,
     }));
     let texts = (0..pieces.len() as Token).map_while(|token| answer.finish().is_none().then(|| answer.push(token)));

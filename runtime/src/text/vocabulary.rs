@@ -23,6 +23,11 @@ impl Vocabulary {
         Self { marked: pieces.iter().map(|piece| piece.to_vec()).collect(), strips_first_space: false }
     }
 
+    /// One for each of the model's logits, as llguidance takes them.
+    pub fn marked(&self, logits: usize) -> Vec<Vec<u8>> {
+        self.marked.iter().cloned().chain(std::iter::repeat(Vec::new())).take(logits).collect()
+    }
+
     /// Empty for an id that only pads the model's table.
     pub fn bytes(&self, token: Token) -> &[u8] {
         let marked = self.marked.get(token as usize).map_or(&[][..], Vec::as_slice);

@@ -6,15 +6,18 @@ use lastword_protocol::Sampling;
 use serde_json::Value;
 
 use super::{
-    Api, Route, prompts,
+    Api, Route,
+    grammar::{self, Grammar},
+    prompts,
     reply::{Form, Reply},
     resuming, sampling,
+    tools::Toolbox,
     wire::{Chat, Completion, Options, whole},
 };
 use crate::{
     http::{body::fields, error::ApiError},
     resume::Trail,
-    text::{Answer, Rules},
+    text::{Answer, Rules, Splitter, Stage, THINK, ToolFormat},
 };
 
 /// `n` times the number of prompts.
@@ -24,6 +27,8 @@ pub struct Plan {
     pub answers: Vec<Answer>,
     pub reply: Reply,
     pub streamed: bool,
+    /// It has yet to be checked.
+    pub grammar: Option<Grammar>,
 }
 
 impl Plan {
@@ -34,16 +39,23 @@ impl Plan {
         let (head, resumed) = resuming::open(options.resume.as_deref(), route, json, model)?;
         api.check_name(options.model.as_deref())?;
         sampling::refuse_unsupported(json)?;
-        let sampling = sampling::sampling(&options, model, head.seed)?;
+        let mut sampling = sampling::sampling(&options, model, head.seed)?;
         let stops: Arc<[String]> = sampling::stops(&options)?.into();
         let n = whole("n", options.n, 1, MAX_CHOICES)?.unwrap_or(1);
         let streamed = options.stream == Some(true);
 
+        let (mut tools, mut stage, mut reasoning) = (None, Stage::Content, true);
         let (name, prompts, echo) = if route == Route::Chat {
             let chat: Chat = fields(json)?;
+            if json["echo"] == true {
+                return Err(ApiError::invalid("echo", "echo is not supported in a chat"));
+            }
+            (tools, reasoning) = (Toolbox::of(&chat, model)?, chat.include_reasoning != Some(false));
             // The template writes its own BOS.
             let special = options.add_special_tokens.unwrap_or(false);
-            ("messages", vec![prompts::chat(chat, model, special, resuming::local_time(&head)?)?], false)
+            let prompt;
+            (prompt, stage) = prompts::chat(chat, model, special, resuming::local_time(&head)?)?;
+            ("messages", vec![prompt], false)
         } else {
             let Completion { prompt, echo } = fields(json)?;
             sampling::at_most("prompt", prompt.count() * n, MAX_CHOICES, "choices, counting n")?;
@@ -62,6 +74,13 @@ impl Plan {
             ));
         }
 
+        let grammar = grammar::of(&options, tools.as_ref(), stage, model)?;
+        sampling.grammar = grammar.as_ref().map(|grammar| grammar.lark.clone());
+        let format = tools.as_ref().map(|tools| tools.format);
+        let markers =
+            format.into_iter().flat_map(ToolFormat::markers).chain(THINK.iter().filter(|_| stage != Stage::Content));
+        let markers: Vec<_> = markers.filter_map(|marker| model.special_token(marker)).collect();
+
         let default_length = match route {
             Route::Chat => None,
             Route::Completions => Some(16),
@@ -78,6 +97,7 @@ impl Plan {
                 stops: stops.clone(),
                 keep_stop: options.include_stop_str_in_output == Some(true),
                 keep_special: options.skip_special_tokens == Some(false),
+                markers: markers.clone(),
                 standalone: route == Route::Chat,
             }));
         }
@@ -90,6 +110,9 @@ impl Plan {
             model: model.clone(),
             streamed,
             echo,
+            splitter: Splitter::new(stage, format),
+            reasoning,
+            most_calls: if tools.is_some_and(|tools| tools.parallel) { usize::MAX } else { 1 },
             token_ids: options.return_token_ids == Some(true),
             final_usage: usage.include_usage == Some(true),
             running_usage: usage.include_usage == Some(true) && usage.continuous_usage_stats == Some(true),
@@ -99,6 +122,6 @@ impl Plan {
         if let Some(reader) = resumed {
             resuming::replay(reader, &mut answers, &mut reply, model)?;
         }
-        Ok(Self { answers, reply, streamed })
+        Ok(Self { answers, reply, streamed, grammar })
     }
 }

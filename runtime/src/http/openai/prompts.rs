@@ -4,16 +4,26 @@ use lastword_protocol::Token;
 use minijinja::ErrorKind;
 use serde_json::{Map, Value};
 
-use super::wire::{Chat, Prompt};
+use super::{
+    tools,
+    wire::{Chat, Prompt, ToolChoice, ToolMode},
+};
 use crate::{
     http::error::ApiError,
     model::{Conversation, Model},
+    text::{Stage, THINK},
 };
 
 /// Real text has about four bytes to a token. Far past this, a prompt is refused without the work of tokenising it.
 pub const MAX_BYTES_PER_TOKEN: usize = 32;
 
-pub fn chat(chat: Chat, model: &Model, special: bool, now: jiff::civil::DateTime) -> Result<Vec<Token>, ApiError> {
+/// The prompt, and the stage that it leaves the answer to begin in.
+pub fn chat(
+    chat: Chat,
+    model: &Model,
+    special: bool,
+    now: jiff::civil::DateTime,
+) -> Result<(Vec<Token>, Stage), ApiError> {
     let refuse = |message: String| ApiError::invalid("messages", message);
     let template = model.template.as_ref();
     let template = template.ok_or_else(|| refuse("this model has no chat template: use /v1/completions".into()))?;
@@ -21,22 +31,38 @@ pub fn chat(chat: Chat, model: &Model, special: bool, now: jiff::civil::DateTime
         return Err(refuse("messages is empty".into()));
     }
     let message = |(at, message)| normalise(message).map_err(|fault| refuse(format!("messages[{at}]: {fault}")));
+    let mut messages = chat.messages.into_iter().enumerate().map(message).collect::<Result<Vec<_>, _>>()?;
+    let mut offered = chat.tools.filter(|tools| !tools.is_empty());
+    if template.tools.is_none() {
+        let may_call = !matches!(chat.tool_choice, Some(ToolChoice::Mode(ToolMode::None)));
+        tools::spell_out(&offered.take().filter(|_| may_call).unwrap_or_default(), &mut messages);
+    }
+    let mut extra = chat.chat_template_kwargs.unwrap_or_default();
+    if let Some(effort) = chat.reasoning_effort {
+        extra.entry("enable_thinking").or_insert((effort != "none").into());
+        extra.entry("reasoning_effort").or_insert(effort.into());
+    }
     let conversation = Conversation {
-        messages: &chat.messages.into_iter().enumerate().map(message).collect::<Result<Vec<_>, _>>()?,
-        tools: None,
+        messages: &messages.into_iter().map(Value::from).collect::<Vec<_>>(),
+        tools: offered.as_deref(),
         add_generation_prompt: chat.add_generation_prompt.unwrap_or(true),
-        extra: chat.chat_template_kwargs.as_ref(),
+        extra: Some(&extra),
         now,
     };
     let text = template.render(&conversation).map_err(|error| match error.kind() {
         ErrorKind::OutOfFuel => refuse("the chat template's work on these messages is over the limit".into()),
         _ => refuse(format!("the chat template refused the messages: {:.500}", error.to_string())),
     })?;
-    encode("messages", &text, model, special)
+    let stage = match text.trim_end() {
+        prompt if !template.thinks || prompt.ends_with(THINK[1]) => Stage::Content,
+        prompt if prompt.ends_with(THINK[0]) => Stage::Reasoning,
+        _ => Stage::Opening,
+    };
+    Ok((encode("messages", &text, model, special)?, stage))
 }
 
 /// Gives a message the one form that templates expect: a known role, text content, and arguments as an object.
-fn normalise(mut message: Map<String, Value>) -> Result<Value, String> {
+fn normalise(mut message: Map<String, Value>) -> Result<Map<String, Value>, String> {
     message.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty()));
     match message.get("role").and_then(Value::as_str) {
         Some("developer") => message["role"] = "system".into(),
@@ -63,7 +89,11 @@ fn normalise(mut message: Map<String, Value>) -> Result<Value, String> {
             }
         }
     }
-    Ok(message.into())
+    // Templates know reasoning by its older name.
+    if let Some(reasoning) = message.get("reasoning").cloned() {
+        message.entry("reasoning_content").or_insert(reasoning);
+    }
+    Ok(message)
 }
 
 impl Prompt {

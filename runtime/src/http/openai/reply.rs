@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use lastword_protocol::Token;
-use serde::Serialize;
+use lastword_protocol::{Token, mix};
 use serde_json::{Value, json};
 
 use super::{
     Route,
     logprobs::{self, Scored},
+    shapes::{Called, Choice, Envelope, Generated, Invocation, Message, Said, Usage},
 };
 use crate::{
     actors::request::Piece,
     http::sse,
     model::Model,
     resume::{self, Trail},
-    text::{Finish, Rules},
+    text::{Finish, Parts, Rules, Splitter, ToolCall},
 };
 
 /// What the request asked its response to look like.
@@ -27,6 +27,10 @@ pub struct Form {
     pub model: Arc<Model>,
     pub streamed: bool,
     pub echo: bool,
+    /// What each choice starts with.
+    pub splitter: Splitter,
+    pub reasoning: bool,
+    pub most_calls: usize,
     pub token_ids: bool,
     pub final_usage: bool,
     pub running_usage: bool,
@@ -44,7 +48,8 @@ struct Draft {
     rules: Arc<Rules>,
     /// Whether any of it has been written.
     begun: bool,
-    text: String,
+    splitter: Splitter,
+    parts: Parts,
     tokens: Vec<Token>,
     scored: Vec<Scored>,
     characters: usize,
@@ -56,63 +61,16 @@ struct Draft {
     recalled: bool,
 }
 
-#[derive(Clone, Copy, Serialize)]
-struct Usage {
-    prompt_tokens: usize,
-    completion_tokens: usize,
-    total_tokens: usize,
-}
-
-#[derive(Serialize)]
-struct Envelope<'a> {
-    id: &'a str,
-    object: &'static str,
-    created: i64,
-    model: &'a str,
-    choices: Vec<Choice>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Usage>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<Vec<Token>>,
-}
-
-#[derive(Serialize)]
-struct Choice {
-    index: usize,
-    #[serde(flatten)]
-    said: Said,
-    logprobs: Option<Value>,
-    finish_reason: Option<&'static str>,
-    /// vLLM's: the stop string or stop token that was met.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    stop_reason: Option<Value>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    token_ids: Option<Vec<Token>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<Vec<Token>>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Said {
-    Text(String),
-    Message(Message),
-    Delta(Message),
-}
-
-#[derive(Serialize)]
-struct Message {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    role: Option<&'static str>,
-    content: Option<String>,
-}
-
 impl Reply {
     pub fn new(form: Form, prompts: &[Arc<Rules>], n: usize, trail: Trail) -> Self {
         let draft = |rules: &Arc<Rules>| Draft {
             rules: rules.clone(),
             begun: false,
-            text: if form.echo { form.model.decode(&rules.prompt, !rules.keep_special) } else { String::new() },
+            splitter: form.splitter.clone(),
+            parts: Parts {
+                content: if form.echo { form.model.decode(&rules.prompt, !rules.keep_special) } else { String::new() },
+                ..Parts::default()
+            },
             tokens: Vec::new(),
             scored: Vec::new(),
             characters: 0,
@@ -201,7 +159,7 @@ impl Reply {
 
     pub fn whole(&mut self) -> Value {
         if self.form.route == Route::Generate {
-            return json!({"result": self.drafts[0].text});
+            return json!(Generated { result: std::mem::take(&mut self.drafts[0].parts.content) });
         }
         let choices = (0..self.drafts.len()).map(|index| self.take(index, Said::Message)).collect();
         json!(self.envelope(false, choices, true))
@@ -211,18 +169,23 @@ impl Reply {
     fn take(&mut self, index: usize, message: fn(Message) -> Said) -> Choice {
         let (form, draft) = (&self.form, &mut self.drafts[index]);
         let is_first = !std::mem::replace(&mut draft.begun, true);
-        let (text, scored) = (std::mem::take(&mut draft.text), std::mem::take(&mut draft.scored));
         let finish = draft.finish.take();
+        if finish.is_some() {
+            draft.splitter.finish(&mut draft.parts);
+        }
+        let (parts, scored) = (std::mem::take(&mut draft.parts), std::mem::take(&mut draft.scored));
+        let called = !parts.calls.is_empty();
         let is_chat = form.route == Route::Chat;
         let shape = if is_chat { logprobs::for_chat } else { logprobs::for_completion };
         Choice {
             index,
             said: match is_chat {
-                true => message(Message { role: is_first.then_some("assistant"), content: Some(text) }),
-                false => Said::Text(text),
+                true => message(form.message(index, parts, is_first)),
+                false => Said::Text(parts.content),
             },
             logprobs: draft.rules.sampling.logprobs.map(|_| shape(&scored, &form.model.vocabulary)),
-            finish_reason: finish.map(Finish::name),
+            finish_reason: finish
+                .map(|finish| if called && finish != Finish::Length { "tool_calls" } else { finish.name() }),
             stop_reason: match finish {
                 Some(Finish::StopString(at)) => Some(draft.rules.stops[at].as_str().into()),
                 Some(Finish::EndToken(token)) if !form.model.end_tokens.contains(&token) => Some(token.into()),
@@ -260,14 +223,35 @@ impl Reply {
     }
 }
 
+impl Form {
+    fn message(&self, choice: usize, Parts { reasoning, content, calls }: Parts, is_first: bool) -> Message {
+        let call = |(at, ToolCall { name, arguments })| Called {
+            index: self.streamed.then_some(at),
+            // The same on any replica. Mistral's templates insist on nine letters and digits.
+            id: format!(
+                "{:016x}",
+                self.id.bytes().fold(mix((choice << 32 | at) as u64), |id, byte| mix(id ^ u64::from(byte)))
+            )[..9]
+                .into(),
+            r#type: "function",
+            function: Invocation { name, arguments },
+        };
+        let calls: Vec<_> = calls.into_iter().take(self.most_calls).enumerate().map(call).collect();
+        let content = Some(content).filter(|content| !content.is_empty() || (calls.is_empty() && reasoning.is_empty()));
+        let reasoning = Some(reasoning).filter(|reasoning| self.reasoning && !reasoning.is_empty());
+        let (role, tool_calls) = (is_first.then_some("assistant"), Some(calls).filter(|calls| !calls.is_empty()));
+        Message { role, content, reasoning_content: reasoning.clone(), reasoning, tool_calls }
+    }
+}
+
 impl Draft {
     fn add_text(&mut self, text: &str) {
         self.characters += text.chars().count();
-        self.text += text;
+        self.splitter.push(text, &mut self.parts);
     }
 
     /// A token that lets out no text, and that nobody asked to see, gets no chunk.
     fn is_due(&self) -> bool {
-        !(self.text.is_empty() && self.tokens.is_empty() && self.scored.is_empty() && self.finish.is_none())
+        !(self.parts == Parts::default() && self.tokens.is_empty() && self.scored.is_empty() && self.finish.is_none())
     }
 }

@@ -21,34 +21,38 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("audio", &[]),
     ("bad_words", &[]),
     ("best_of", &["1"]),
+    ("cache_salt", &[]),
     ("chat_template", &[]),
     ("continue_final_message", &[]),
     ("documents", &[]),
     ("function_call", &["\"none\""]),
     ("functions", &[]),
-    ("guided_choice", &[]),
     ("guided_grammar", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
+    ("guided_whitespace_pattern", &[]),
+    ("kv_transfer_params", &[]),
     ("length_penalty", &["1", "1.0"]),
     ("logits_processors", &[]),
+    ("logprob_token_ids", &[]),
     ("modalities", &["[\"text\"]"]),
     ("prompt_embeds", &[]),
     ("prompt_logprobs", &[]),
-    ("response_format", &["{\"type\":\"text\"}"]),
+    ("repetition_detection", &[]),
     ("return_tokens_as_token_ids", &[]),
-    ("structured_outputs", &[]),
+    ("structural_tag", &[]),
     ("suffix", &[]),
-    ("tools", &[]),
+    ("thinking_token_budget", &["-1"]),
     ("truncate_prompt_tokens", &[]),
     ("use_beam_search", &[]),
+    ("verbosity", &["\"medium\""]),
+    ("vllm_xargs", &[]),
+    ("watermarking", &[]),
     ("web_search_options", &[]),
 ];
 
 pub fn refuse_unsupported(json: &Value) -> Result<(), ApiError> {
     for &(name, harmless) in UNSUPPORTED {
         let Some(given) = json.get(name).map(Value::to_string) else { continue };
-        if !["null", "false", "[]", "\"\""].iter().chain(harmless).any(|value| *value == given) {
+        if !["null", "false", "[]", "{}", "\"\""].iter().chain(harmless).any(|value| *value == given) {
             let error =
                 ApiError::invalid(name, format!("{name} is not supported, and ignoring it would change the answer"));
             return Err(ApiError { code: "unsupported_parameter", ..error });
@@ -57,7 +61,7 @@ pub fn refuse_unsupported(json: &Value) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// `max_tokens` is left at 0, since it depends on the prompt.
+/// `max_tokens` and `grammar` are left out, since they depend on the prompt.
 pub fn sampling(options: &Options, model: &Model, drawn_seed: u64) -> Result<Sampling, ApiError> {
     let (defaults, any) = (&model.defaults, u32::MAX as usize);
     let penalty = |name, given| real(name, given, -2.0..=2.0, "from -2 to 2").map(Option::unwrap_or_default);
@@ -97,6 +101,7 @@ pub fn sampling(options: &Options, model: &Model, drawn_seed: u64) -> Result<Sam
         max_tokens: 0,
         end_tokens,
         logprobs: alternatives(options)?,
+        grammar: None,
     })
 }
 

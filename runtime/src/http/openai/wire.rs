@@ -4,11 +4,12 @@ use std::{collections::BTreeMap, fmt::Display, ops::RangeBounds};
 
 use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::{Map, Value};
+use utoipa::ToSchema;
 
 use crate::http::error::ApiError;
 
 /// The fields of every route that generates.
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 pub struct Options {
     pub model: Option<String>,
     pub resume: Option<String>,
@@ -36,28 +37,112 @@ pub struct Options {
     pub return_token_ids: Option<bool>,
     pub logprobs: Option<LogprobsWish>,
     pub top_logprobs: Option<Whole>,
+    pub response_format: Option<ResponseFormat>,
+    pub structured_outputs: Option<Structure>,
+    pub guided_json: Option<Value>,
+    pub guided_regex: Option<String>,
+    pub guided_choice: Option<Vec<String>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ResponseFormat {
+    Text,
+    JsonObject,
+    JsonSchema { json_schema: NamedSchema },
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct NamedSchema {
+    pub schema: Option<Value>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+pub struct Structure {
+    pub json: Option<Value>,
+    pub regex: Option<String>,
+    pub choice: Option<Vec<String>>,
+    pub json_object: Option<bool>,
+    #[serde(flatten)]
+    pub unsupported: BTreeMap<String, Value>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
 pub struct StreamOptions {
     pub include_usage: Option<bool>,
     pub continuous_usage_stats: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 pub struct Chat {
+    #[schema(value_type = Vec<Turn>)]
     pub messages: Vec<Map<String, Value>>,
     pub add_generation_prompt: Option<bool>,
+    #[schema(value_type = Option<Object>)]
     pub chat_template_kwargs: Option<Map<String, Value>>,
+    // The template gets them as they came.
+    #[schema(value_type = Option<Vec<Tool>>)]
+    pub tools: Option<Vec<Value>>,
+    pub tool_choice: Option<ToolChoice>,
+    pub parallel_tool_calls: Option<bool>,
+    pub reasoning_effort: Option<String>,
+    pub include_reasoning: Option<bool>,
 }
 
-#[derive(Deserialize)]
+/// A message. Its other fields go to the chat template.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes what `prompts::normalise` reads")]
+struct Turn {
+    role: String,
+    /// Text, or a list of text parts.
+    content: Option<Value>,
+    tool_calls: Option<Vec<Value>>,
+    tool_call_id: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct Tool {
+    pub function: Function,
+}
+
+#[derive(Clone, Deserialize, ToSchema)]
+pub struct Function {
+    pub name: String,
+    #[schema(value_type = Option<Object>)]
+    pub parameters: Option<Map<String, Value>>,
+    pub strict: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected none, auto, required, a function or allowed_tools")]
+pub enum ToolChoice {
+    Mode(ToolMode),
+    Named(Tool),
+    Allowed { allowed_tools: AllowedTools },
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ToolMode {
+    None,
+    Auto,
+    #[serde(alias = "any")]
+    Required,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct AllowedTools {
+    pub mode: ToolMode,
+    pub tools: Vec<Tool>,
+}
+
+#[derive(Deserialize, ToSchema)]
 pub struct Completion {
     pub prompt: Prompt,
     pub echo: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected text or a list of token ids, or a list of either")]
 pub enum Prompt {
     Text(String),
@@ -66,7 +151,7 @@ pub enum Prompt {
     TokenLists(Vec<Vec<u32>>),
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
 pub enum Stop {
     One(String),
@@ -74,7 +159,7 @@ pub enum Stop {
 }
 
 /// A switch in a chat, and a number of alternatives in a completion.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected true, false or a whole number")]
 pub enum LogprobsWish {
     Switch(bool),
@@ -82,10 +167,10 @@ pub enum LogprobsWish {
 }
 
 /// Wide enough for signed and unsigned 64-bit seeds alike. Like vLLM, it takes `5.0` and `"5"` for 5.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, ToSchema)]
 pub struct Whole(pub i128);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, ToSchema)]
 pub struct Real(pub f32);
 
 /// The digits of a number, whether or not it came in quotes.

@@ -1,0 +1,100 @@
+//! Response bodies.
+
+use serde::Serialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+/// A whole response, or one chunk of a stream.
+#[derive(Serialize, ToSchema)]
+pub struct Envelope<'a> {
+    pub id: &'a str,
+    pub object: &'static str,
+    pub created: i64,
+    pub model: &'a str,
+    pub choices: Vec<Choice>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Clone, Copy, Serialize, ToSchema)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    pub completion_tokens: usize,
+    pub total_tokens: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Choice {
+    pub index: usize,
+    #[serde(flatten)]
+    pub said: Said,
+    pub logprobs: Option<Value>,
+    pub finish_reason: Option<&'static str>,
+    /// The stop string or stop token that was met.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_reason: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Said {
+    Text(String),
+    Message(Message),
+    Delta(Message),
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Message {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<&'static str>,
+    pub content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning: Option<String>,
+    /// The same, under its older name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool_calls: Option<Vec<Called>>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Called {
+    /// Only in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index: Option<usize>,
+    pub id: String,
+    pub r#type: &'static str,
+    pub function: Invocation,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Invocation {
+    pub name: String,
+    pub arguments: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Generated {
+    pub result: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Card {
+    pub id: String,
+    pub object: &'static str,
+    pub created: i64,
+    pub owned_by: &'static str,
+    pub max_model_len: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Cards {
+    pub object: &'static str,
+    pub data: Vec<Card>,
+}

@@ -1,0 +1,106 @@
+//! Splits an answer into reasoning, content and tool calls. The result does not depend on where its pieces end.
+
+use super::dialect::{THINK, ToolCall, ToolFormat};
+
+#[derive(Clone, Default)]
+pub struct Splitter {
+    tools: Option<ToolFormat>,
+    stage: Stage,
+    /// What may be the start of a marker or, once calls have begun, all of them.
+    held: String,
+    /// White space, which is dropped if it turns out to stand beside a marker.
+    gap: String,
+    /// Whether the present part has had anything but white space, and whether a marker opened it.
+    begun: bool,
+    after_marker: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Stage {
+    /// It may open with reasoning.
+    Opening,
+    Reasoning,
+    #[default]
+    Content,
+    /// Calls are given whole, at the end, so that a client never gets half of one.
+    Calls,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Parts {
+    pub reasoning: String,
+    pub content: String,
+    pub calls: Vec<ToolCall>,
+}
+
+impl Splitter {
+    pub fn new(stage: Stage, tools: Option<ToolFormat>) -> Self {
+        Self { stage, tools, after_marker: stage == Stage::Reasoning, ..Self::default() }
+    }
+
+    pub fn push(&mut self, text: &str, out: &mut Parts) {
+        if self.stage == Stage::Content && self.tools.is_none() && (self.begun || !self.after_marker) {
+            return out.content.push_str(text);
+        }
+        text.chars().for_each(|character| self.take(character, out));
+    }
+
+    pub fn finish(&mut self, out: &mut Parts) {
+        let held = std::mem::take(&mut self.held);
+        let (calls, rest) =
+            self.tools.filter(|_| self.stage == Stage::Calls).map_or((Vec::new(), &*held), |it| it.parse(&held));
+        out.calls = calls;
+        if !rest.is_empty() || (out.calls.is_empty() && self.stage != Stage::Reasoning) {
+            self.emit(rest, out);
+        }
+    }
+
+    fn take(&mut self, character: char, out: &mut Parts) {
+        self.held.push(character);
+        let marker = match (self.stage, self.tools) {
+            (Stage::Calls, _) => return,
+            (Stage::Opening, _) => Some(THINK[0]),
+            (Stage::Reasoning, _) => Some(THINK[1]),
+            (Stage::Content, Some(ToolFormat::Llama)) => (!self.begun).then_some("{"),
+            (Stage::Content, tools) => tools.map(|format| format.markers()[0]),
+        };
+        if marker == Some(&self.held) {
+            return self.enter_next();
+        }
+        if marker.is_some_and(|marker| marker.starts_with(&self.held)) {
+            return;
+        }
+        let held = std::mem::take(&mut self.held);
+        let mut characters = held.chars();
+        let first = characters.next().expect("one was just added");
+        if first.is_whitespace() && (marker.is_some() || !self.begun) {
+            self.gap.push(first);
+        } else if self.stage == Stage::Opening {
+            self.stage = Stage::Content;
+            self.take(first, out);
+        } else {
+            self.emit(first.encode_utf8(&mut [0; 4]), out);
+        }
+        characters.for_each(|character| self.take(character, out));
+    }
+
+    fn enter_next(&mut self) {
+        *self = match self.stage {
+            Stage::Opening => Self::new(Stage::Reasoning, self.tools),
+            Stage::Reasoning => Self { after_marker: true, ..Self::new(Stage::Content, self.tools) },
+            _ => Self { stage: Stage::Calls, ..std::mem::take(self) },
+        }
+    }
+
+    fn emit(&mut self, text: &str, out: &mut Parts) {
+        let part = if self.stage == Stage::Reasoning { &mut out.reasoning } else { &mut out.content };
+        let gap = std::mem::take(&mut self.gap);
+        if std::mem::replace(&mut self.begun, true) || !self.after_marker {
+            *part += &gap;
+        }
+        *part += text;
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,59 @@
+//! Compiles a client's grammar once in a process of its own, before any worker gets it.
+//!
+//! A small schema can overflow llguidance's stack or take it exponential time, and neither can be caught in a thread.
+
+use std::{
+    io::{self, Read},
+    process::{self, Stdio},
+    time::Duration,
+};
+
+use lastword_protocol::grammar::{Compiler, Lexicon};
+use nix::sys::resource::{Resource, setrlimit};
+use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore};
+
+const CPU_SECONDS: u64 = 1;
+const MEMORY: u64 = 256 << 20;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+static AT_ONCE: Semaphore = Semaphore::const_new(4);
+
+/// The inner error says what is wrong with the grammar.
+pub async fn check(lark: &str, vocab_size: usize) -> io::Result<Result<(), String>> {
+    let _turn = AT_ONCE.acquire().await;
+    // This path stays good when the program has been replaced on disk.
+    let mut command = Command::new("/proc/self/exe");
+    command.args(["try-grammar", &vocab_size.to_string()]).process_group(0).kill_on_drop(true);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    let run = async {
+        child.stdin.take().expect("piped").write_all(lark.as_bytes()).await?;
+        child.wait_with_output().await
+    };
+    let output = tokio::time::timeout(PATIENCE, run).await??;
+    Ok(match output.status.code() {
+        Some(0) => Ok(()),
+        Some(1) => Err(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().into()),
+        _ => Err(format!("it is over the limit of {CPU_SECONDS} s, {} MiB or the stack's depth", MEMORY >> 20)),
+    })
+}
+
+/// The child's side. Single bytes stand in for the vocabulary, which would take longer to load than most grammars.
+pub fn run(vocab_size: usize) -> anyhow::Result<()> {
+    for (resource, limit) in
+        [(Resource::RLIMIT_CPU, CPU_SECONDS), (Resource::RLIMIT_DATA, MEMORY), (Resource::RLIMIT_CORE, 0)]
+    {
+        setrlimit(resource, limit, limit)?;
+    }
+    let mut lark = String::new();
+    io::stdin().read_to_string(&mut lark)?;
+    let mut tokens: Vec<_> = (0..u8::MAX).map(|byte| vec![byte]).chain([b"\xFFend".into()]).collect();
+    tokens.resize(vocab_size.max(tokens.len()), Vec::new());
+    let mut compiler = Compiler::new(Lexicon { tokens, end_tokens: vec![u8::MAX.into()] });
+    // A quarter of the stack that a worker gives it.
+    let compile = std::thread::Builder::new().stack_size(2 << 20).spawn(move || compiler.start(&lark, &[]).err())?;
+    if let Some(fault) = compile.join().unwrap_or(Some("llguidance failed on it".into())) {
+        println!("{fault:.400}");
+        process::exit(1);
+    }
+    Ok(())
+}

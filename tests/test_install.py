@@ -1,0 +1,73 @@
+"""The programs work outside the checkout, and the manual names what they take."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import BIN, REAL_MODEL, ROOT, Server, run, tool
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """The `lastword` of an archive, which has no path to this machine's libtorch."""
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([ROOT / ".ci/dist", BIN, folder], check=True)
+    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder)
+    return next(folder.glob("*/lastword"))
+
+
+def test_an_archive_serves_the_real_model_with_pythons_torch(unpacked: Path) -> None:
+    path = f"{Path(sys.executable).parent}{os.pathsep}/usr/bin"
+    with Server(program=str(unpacked), model=REAL_MODEL, devices="cpu", env={"PATH": path}) as server:
+        server.wait_ready()
+        body = {"prompt": "One, two, three,", "max_tokens": 1, "temperature": 0}
+        assert server.request("POST", "/generate", body).json() == {"result": " four"}
+    assert (unpacked.parent / "LICENSE").exists()
+
+
+@pytest.mark.parametrize("env", [{"PATH": "/nowhere"}, {"LIBTORCH": "/nowhere"}], ids=str)
+def test_with_no_libtorch_one_line_says_how_to_get_it(unpacked: Path, env: dict[str, str]) -> None:
+    with Server(program=str(unpacked), model=REAL_MODEL, devices="cpu", env=env) as server:
+        assert server.wait_exit() == 1
+        (error,) = (line["message"] for line in server.logs() if line["level"] == "ERROR")
+    assert "pip install torch==2.11.0" in error
+
+
+def test_the_version_is_the_same_everywhere(sim: Server) -> None:
+    version = sim.request("GET", "/version").json()["version"]
+    assert run("lastword", "--version").stdout == f"lastword {version}\n"
+    assert f"appVersion: {version}\n" in (ROOT / "helm/Chart.yaml").read_text()
+
+
+def test_bash_completes_a_flag() -> None:
+    ask = 'COMP_WORDS=(lastword serve --grace); COMP_CWORD=2; _lastword lastword --grace serve; echo "${COMPREPLY[@]}"'
+    script = run("lastword", "completions", "bash").stdout + ask
+    assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == "--grace-period\n"
+
+
+def test_the_manual_lists_every_flag_with_its_default() -> None:
+    manual = (ROOT / "docs/configuration.md").read_text()
+    listed = dict(re.findall(r"^\| `(--[a-z-]+)[^`]*` \| (?:`([^`]+)`)?", manual, re.MULTILINE))
+    actual = {}
+    for command in ("serve", "gateway", "status", "drain", "undrain", "shutdown"):
+        for entry in re.split(r"\n +(?=--[a-z])", run("lastword", command, "--help").stdout)[1:]:
+            # A default that follows the variable is a value. One before it is a description.
+            actual[entry.split()[0]] = "".join(re.findall(r"\[env: \S+\] \[default: (\S+)\]", " ".join(entry.split())))
+    assert listed == actual
+
+
+def test_every_link_in_the_docs_leads_somewhere() -> None:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(\S+?)\)", page.read_text())):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.MULTILINE)
+            assert anchor in ["", *(re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings)], page
+
+
+def test_the_workflow_passes_actionlint() -> None:
+    result = subprocess.run([tool("actionlint"), ROOT / ".github/workflows/test.yml"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "")
