@@ -36,6 +36,10 @@ lint: (install "build") (install "test")
 pytest *arguments: build (install "test")
     pytest "$@"
 
+# Pack the programs into an archive in target/dist
+dist: build (install "test")
+    @.ci/dist {{ bin }} target/dist
+
 # Run 1,000 seeded schedules of kills, freezes, drains, hang-ups and signals on sim
 chaos *flags: build (install "test")
     python tests/chaos.py "$@"

@@ -1,0 +1,33 @@
+name: Test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    # This image has Rust, a C++ compiler, Python, Helm and Chromium.
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - name: Make room for libtorch
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/huggingface
+            ~/.cache/lastword/build
+            ~/.cargo/registry
+          key: ${{ runner.os }}-${{ hashFiles('Cargo.lock') }}
+      - name: Install what the tests run against
+        run: |
+          rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
+          sudo apt-get update -qq && sudo apt-get install -y -qq --no-install-recommends nginx-light prometheus
+          go install github.com/rhysd/actionlint/cmd/actionlint@latest
+          echo "$HOME/go/bin" >> "$GITHUB_PATH"
+      - run: ./dev test
