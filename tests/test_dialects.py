@@ -95,6 +95,17 @@ def test_under_auto_a_strict_tool_is_called_rightly_once_the_model_begins_a_call
     assert json.loads(call["function"]["arguments"]) == {"city": "Zürich"}
 
 
+def test_under_auto_only_the_allowed_tools_can_be_called(qwen: Server) -> None:
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS}}
+    body = ASK | {
+        "tools": [{"function": {"name": "other"}}, *TOOLS],
+        "tool_choice": choice,
+        "parallel_tool_calls": False,
+    }
+    reply = qwen.request("POST", CHAT, body | {"logit_bias": bias(qwen, **{"<tool_call>": 100, "o": 50})})
+    assert [it["function"]["name"] for it in reply.json()["choices"][0]["message"]["tool_calls"]] == ["look"]
+
+
 def test_under_auto_parallel_calls_follow_the_text(qwen: Server) -> None:
     call = '<tool_call>\n{"name": "look", "arguments": {"city": "X"}}\n</tool_call>'
     body = ASK | {"tools": TOOLS, "guided_choice": [f"Both.\n{call}\n{call}"], "max_tokens": 200}

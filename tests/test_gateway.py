@@ -167,6 +167,51 @@ def test_an_answer_waits_for_its_own_model_and_never_takes_another(serve: Serve,
     assert text_of(chunks) == undisturbed(sim, completion(len(chunks)))
 
 
+def test_a_begun_answer_passes_over_a_pod_that_refuses_it(serve: Serve, front: Front, sim: Server) -> None:
+    first, small, last = serve(devices="sim:10ms"), serve(max_model_len=64), serve()
+    for pod in (small, last):
+        pod.control("drain")
+    gateway = front(first, small.api, last.api)
+    chunks = gateway.send(COMPLETIONS, completion(500)).chunks()
+    begun = next(chunks)
+    small.control("undrain")
+    gateway.wait_for_metric("lastword_gateway_pods_ready", 2)
+    first.process.kill()
+    gateway.wait_for_metric("lastword_gateway_requests_held", 1)
+    last.control("undrain")
+    assert text_of([begun, *chunks]) == undisturbed(sim, completion(500))
+
+
+def test_a_full_pod_of_the_right_model_gives_429_and_not_anothers_404(serve: Serve, front: Front) -> None:
+    wanted, other = (serve(model=name, devices="sim:50ms", max_num_seqs=1, max_queue=1) for name in ("a", "b"))
+    for pod in (wanted, wanted, other, other):
+        pod.send(COMPLETIONS, completion(8000))
+    for pod in (wanted, other):
+        pod.wait_for_status(in_flight=2)
+    for pods in ((wanted, other), (other, wanted)):
+        assert front(*pods).request("POST", COMPLETIONS, completion(1, model="a")).status == 429
+
+
+def test_a_tool_call_that_is_held_back_moves_with_its_progress(serve: Serve, front: Front) -> None:
+    pods = [serve(devices="sim:10ms") for _ in range(2)]
+    tool = {"function": {"name": "say", "parameters": {"const": {"text": "x" * 200}}}}
+    body = {"messages": [{"role": "user", "content": "the"}], "tools": [tool], "tool_choice": tool, "stream": True}
+    call = front(*pods).send("/v1/chat/completions", body)
+    first = holder(pods)
+    wait_until(lambda: first.metric("vllm:generation_tokens_total") > 50, "some tokens")
+    first.process.kill()
+    ((choice,),) = (chunk["choices"] for chunk in call.chunks())
+    assert json.loads(choice["delta"]["tool_calls"][0]["function"]["arguments"]) == {"text": "x" * 200}
+    (second,) = set(pods) - {first}
+    assert second.metric("vllm:generation_tokens_total") < 240
+
+
+@pytest.mark.parametrize("dots", ["..", "%2e%2e"])
+def test_a_models_name_reaches_no_other_route(serve: Serve, front: Front, dots: str) -> None:
+    gateway = front(serve(trust_loopback=True))
+    assert gateway.request("GET", f"/v1/models/{dots}/{dots}/v1/status").status == 404
+
+
 def test_a_request_that_keeps_killing_pods_is_given_up(serve: Serve, front: Front) -> None:
     pods = [serve(devices="sim:10ms") for _ in range(4)]
     call = front(*pods, max_moves=2).send(COMPLETIONS, completion(8000))

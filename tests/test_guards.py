@@ -95,6 +95,8 @@ FANOUT = {str(at): {"allOf": [{"$ref": f"#/$defs/{at + 1}"}] * 2} for at in rang
         ({"tools": tools(1), "tool_choice": {"function": {"name": "other"}}}, "not in tools"),
         ({"tools": [{"type": "web_search"}]}, "tools[0]"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"n": 128, "max_tokens": 8000, "logprobs": True, "top_logprobs": 1}, "limit of 1048576"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"type": "null"}}}, "missing field `schema`"),
         ({"best_of": 3}, "best_of"),
         ({"echo": True}, "echo"),
     ],
@@ -102,6 +104,11 @@ FANOUT = {str(at): {"allOf": [{"$ref": f"#/$defs/{at + 1}"}] * 2} for at in rang
 )
 def test_what_cannot_be_honoured_is_refused_by_name(capped: Server, fields: Json, cause: str) -> None:
     assert cause in refusal(capped, fields)
+
+
+def test_the_largest_response_that_is_allowed_fits_under_the_cap(capped: Server) -> None:
+    body = {"messages": ASK["messages"], "n": 128, "logprobs": True, "top_logprobs": 20}
+    assert f'"completion_tokens":{(1 << 20) // (128 * 21) * 128},' in capped.request("POST", CHAT, body).text[-100:]
 
 
 def test_null_for_every_optional_field_and_fields_that_change_nothing(sim: Server) -> None:

@@ -57,6 +57,7 @@ def test_parse_gives_a_pydantic_object(server: Server) -> None:
 
 
 def test_json_object(server: Server) -> None:
+    assert ask(server, "Well?", response_format={"type": "json_object", "schema": {"oneOf": [{"const": 1}]}}) == "1"
     answer = ask(server, 'Reply with {"ok": true}', response_format={"type": "json_object"})
     assert isinstance(json.loads(answer), dict)
 

@@ -28,7 +28,7 @@ use crate::{
     http::{
         Core,
         body::Body,
-        error::{ApiError, resource},
+        error::{ApiError, no_such_route, resource},
         openai::Route,
         sse,
     },
@@ -77,6 +77,11 @@ async fn forward(
     request: HttpRequest,
     payload: Payload,
 ) -> Result<HttpResponse, ApiError> {
+    // reqwest would resolve `..` in a model's name, and so reach any route of a pod.
+    let resolved = reqwest::Url::parse(&format!("http://pod{}", request.path()));
+    if !resolved.is_ok_and(|url| url.path() == request.path() || url.path().starts_with("/v1/models/")) {
+        return no_such_route(request).await;
+    }
     let span = telemetry::request_span(&request);
     let body = Body::read(&core, &request, payload).await?;
     core.may_admit()?;

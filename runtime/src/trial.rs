@@ -3,6 +3,7 @@
 //! A small schema can overflow llguidance's stack or take it exponential time, and neither can be caught in a thread.
 
 use std::{
+    collections::BTreeSet,
     io::{self, Read},
     process::{self, Stdio},
     time::Duration,
@@ -10,17 +11,45 @@ use std::{
 
 use lastword_protocol::grammar::{Compiler, Lexicon};
 use nix::sys::resource::{Resource, setrlimit};
-use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore};
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore, time::timeout};
 
 const CPU_SECONDS: u64 = 1;
 const MEMORY: u64 = 256 << 20;
-const PATIENCE: Duration = Duration::from_secs(30);
+/// For a turn, and then for the child. Together they are less than a gateway waits.
+const PATIENCE: Duration = Duration::from_secs(9);
+const REMEMBERED: usize = 4096;
 
 static AT_ONCE: Semaphore = Semaphore::const_new(4);
+/// Digests of grammars that have passed, since most clients send the same few.
+static SOUND: Mutex<BTreeSet<[u8; 32]>> = Mutex::new(BTreeSet::new());
 
-/// The inner error says what is wrong with the grammar.
-pub async fn check(lark: &str, vocab_size: usize) -> io::Result<Result<(), String>> {
-    let _turn = AT_ONCE.acquire().await;
+pub enum Verdict {
+    Sound,
+    Faulty(String),
+    /// Too many others are being tried.
+    Busy,
+}
+
+pub async fn check(lark: &str, vocab_size: usize) -> io::Result<Verdict> {
+    let digest = Sha256::digest(lark).into();
+    if SOUND.lock().contains(&digest) {
+        return Ok(Verdict::Sound);
+    }
+    let Ok(_turn) = timeout(PATIENCE, AT_ONCE.acquire()).await else { return Ok(Verdict::Busy) };
+    let verdict = in_child(lark, vocab_size).await?;
+    if matches!(verdict, Verdict::Sound) {
+        let mut sound = SOUND.lock();
+        if sound.len() == REMEMBERED {
+            sound.clear();
+        }
+        sound.insert(digest);
+    }
+    Ok(verdict)
+}
+
+async fn in_child(lark: &str, vocab_size: usize) -> io::Result<Verdict> {
     // This path stays good when the program has been replaced on disk.
     let mut command = Command::new("/proc/self/exe");
     command.args(["try-grammar", &vocab_size.to_string()]).process_group(0).kill_on_drop(true);
@@ -29,11 +58,15 @@ pub async fn check(lark: &str, vocab_size: usize) -> io::Result<Result<(), Strin
         child.stdin.take().expect("piped").write_all(lark.as_bytes()).await?;
         child.wait_with_output().await
     };
-    let output = tokio::time::timeout(PATIENCE, run).await??;
+    let Ok(output) = timeout(PATIENCE, run).await else { return Ok(Verdict::Busy) };
+    let output = output?;
     Ok(match output.status.code() {
-        Some(0) => Ok(()),
-        Some(1) => Err(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().into()),
-        _ => Err(format!("it is over the limit of {CPU_SECONDS} s, {} MiB or the stack's depth", MEMORY >> 20)),
+        Some(0) => Verdict::Sound,
+        Some(1) => Verdict::Faulty(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().into()),
+        _ => Verdict::Faulty(format!(
+            "it is over the limit of {CPU_SECONDS} s, {} MiB or the stack's depth",
+            MEMORY >> 20
+        )),
     })
 }
 

@@ -19,6 +19,7 @@ use crate::{
     },
     http::{error::ApiError, sse},
     pod::{Cut, Outcome, Refusal},
+    resume,
     telemetry::{self, Metrics},
 };
 
@@ -127,7 +128,10 @@ impl Relay {
                 Event { status: Some(StatusCode::SERVICE_UNAVAILABLE), .. } => return Some(Cause::HandedBack),
                 Event { status: Some(status), data, .. } => self.ending = Some(Reply::of(status, data)),
                 Event { resume: Some(more), data, .. } => {
-                    self.call.resume += more;
+                    // Any start of the string will do for an answer that has yet to be delivered.
+                    if self.call.streamed || self.call.resume.len() < resume::MAX_BYTES / 2 {
+                        self.call.resume += more;
+                    }
                     self.model = self.model.take().or(leg.model.take());
                     leg.pacing = None;
                     if let Some(paused_at) = self.paused_at.take() {
@@ -187,13 +191,18 @@ impl Relay {
                 match self.call.open(stay).await {
                     Opened::Events(leg) => return Ok(leg),
                     Opened::Failed(cause) => self.moved(cause),
-                    // Another pod may have room or, in the middle of an upgrade, the model that is asked for.
-                    Opened::Reply(reply) if [404, 409, 429].contains(&reply.0.as_u16()) => refusal = Some(reply),
+                    // One pod took it, so another may, whatever this one says.
+                    Opened::Reply(_) if self.accepted => {}
+                    // Another may have room or, in the middle of an upgrade, the model that is asked for. A 429
+                    // stands over the other two, because it is the one that clients retry.
+                    Opened::Reply(reply) if [404, 409, 429].contains(&reply.0.as_u16()) => {
+                        refusal = refusal.into_iter().chain([reply]).max_by_key(|reply: &Reply| reply.0);
+                    }
                     Opened::Reply(reply) => return Err(reply),
                 }
                 continue;
             }
-            if let Some(refusal) = refusal.take().filter(|_| !self.accepted) {
+            if let Some(refusal) = refusal.take() {
                 return Err(refusal);
             }
             if held.is_none() {

@@ -151,7 +151,7 @@ async fn generate(
     let planned = web::block(move || Plan::new(route, &body.parse()?, &planner)).await;
     let Plan { answers, reply, streamed, grammar } = planned.map_err(ApiError::internal)??;
     if let Some(grammar) = grammar {
-        grammar.check(api.model()?).await?;
+        grammar.check(&core, api.model()?).await?;
     }
 
     span.record("gen_ai.response.id", reply.id());

@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use lastword_protocol::{Sampling, Token, sim};
+use lastword_protocol::{Sampling, Sequence, Token, sim};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
 use super::*;

@@ -10,10 +10,11 @@ use super::{
     wire::{Options, ResponseFormat, Structure},
 };
 use crate::{
-    http::error::ApiError,
+    http::{Core, error::ApiError},
     model::Model,
+    pod::Refusal,
     text::{Stage, THINK, ToolFormat},
-    trial,
+    trial::{self, Verdict},
 };
 
 /// Of the schemas, patterns and choices of one request together.
@@ -27,9 +28,14 @@ pub struct Grammar {
 }
 
 impl Grammar {
-    pub async fn check(&self, model: &Model) -> Result<(), ApiError> {
-        let verdict = trial::check(&self.lark, model.vocab_size).await.map_err(ApiError::internal)?;
-        verdict.map_err(|cause| ApiError::invalid(self.param, format!("{} cannot be followed: {cause}", self.param)))
+    pub async fn check(&self, core: &Core, model: &Model) -> Result<(), ApiError> {
+        match trial::check(&self.lark, model.vocab_size).await.map_err(ApiError::internal)? {
+            Verdict::Sound => Ok(()),
+            Verdict::Busy => Err(core.refuse(Refusal::Full)),
+            Verdict::Faulty(cause) => {
+                Err(ApiError::invalid(self.param, format!("{} cannot be followed: {cause}", self.param)))
+            }
+        }
     }
 }
 
@@ -41,8 +47,7 @@ pub fn of(
     model: &Model,
 ) -> Result<Option<Grammar>, ApiError> {
     let content = content(options)?;
-    let binding =
-        tools.filter(|it| it.required || content.is_some() || it.functions.iter().any(|it| it.strict == Some(true)));
+    let binding = tools.filter(|tools| tools.strict || content.is_some());
     let (param, answer) = match (content, binding) {
         (None, None) => return Ok(None),
         (Some((param, content)), None) => (param, content),
@@ -87,8 +92,8 @@ fn content(options: &Options) -> Result<Option<(&'static str, String)>, ApiError
     let object = json!({"type": "object"});
     let format = match &options.response_format {
         None | Some(ResponseFormat::Text) => None,
-        Some(ResponseFormat::JsonObject) => Some(&object),
-        Some(ResponseFormat::JsonSchema { json_schema }) => json_schema.schema.as_ref().or(Some(&object)),
+        Some(ResponseFormat::JsonObject { schema }) => schema.as_ref().or(Some(&object)),
+        Some(ResponseFormat::JsonSchema { json_schema }) => Some(&json_schema.schema),
     };
     let asked = [
         ("response_format", format.map(schema)),
@@ -120,10 +125,12 @@ fn schema(given: &Value) -> Rule {
     parsed.and_then(|schema| schema.as_object().map(json_rule)).ok_or("the schema must be a JSON object")
 }
 
-/// White space is fixed, because a model that may write any can go on writing it to its limit.
+/// White space is fixed, because a model that may write any can go on writing it to its limit. `oneOf` is
+/// read as `anyOf`, because Pydantic writes it for unions that llguidance cannot prove to be apart.
 fn json_rule(schema: &serde_json::Map<String, Value>) -> String {
     let mut schema = Value::from(schema.clone());
-    schema["x-guidance"] = json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
+    schema["x-guidance"] =
+        json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": true});
     format!("%json {schema}")
 }
 

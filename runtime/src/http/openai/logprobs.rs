@@ -1,7 +1,13 @@
 //! Log-probabilities in the two shapes that OpenAI gives them.
 
+use std::collections::BTreeMap;
+
 use lastword_protocol::{Logprobs, Token};
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::{
+    Map, Value, json,
+    value::{RawValue, to_raw_value},
+};
 
 use crate::text::Vocabulary;
 
@@ -15,20 +21,21 @@ pub struct Scored {
     pub offset: usize,
 }
 
-pub fn for_chat(scored: &[Scored], vocabulary: &Vocabulary) -> Value {
+/// Written out a token at a time, because a whole answer's tree of values would take thirty times its text.
+pub fn for_chat(scored: &[Scored], vocabulary: &Vocabulary) -> Box<RawValue> {
     let entry = |token, logprob: f32| {
         let bytes = vocabulary.bytes(token);
         json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob.max(LOWEST), "bytes": bytes})
     };
-    let content = scored.iter().map(|Scored { token, logprobs, .. }| {
+    let content = list(scored, |Scored { token, logprobs, .. }| {
         let mut chosen = entry(*token, logprobs.chosen);
         chosen["top_logprobs"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
         chosen
     });
-    json!({"content": content.collect::<Value>()})
+    raw(&BTreeMap::from([("content", content)]))
 }
 
-pub fn for_completion(scored: &[Scored], vocabulary: &Vocabulary) -> Value {
+pub fn for_completion(scored: &[Scored], vocabulary: &Vocabulary) -> Box<RawValue> {
     let name = |token| String::from_utf8_lossy(vocabulary.bytes(token)).into_owned();
     let top = |it: &Scored| {
         let mut top = Map::new();
@@ -38,10 +45,18 @@ pub fn for_completion(scored: &[Scored], vocabulary: &Vocabulary) -> Value {
         }
         top
     };
-    json!({
-        "tokens": scored.iter().map(|it| name(it.token)).collect::<Value>(),
-        "token_logprobs": scored.iter().map(|it| it.logprobs.chosen.max(LOWEST)).collect::<Value>(),
-        "top_logprobs": scored.iter().map(top).collect::<Value>(),
-        "text_offset": scored.iter().map(|it| it.offset).collect::<Value>(),
-    })
+    raw(&BTreeMap::from([
+        ("tokens", list(scored, |it| name(it.token))),
+        ("token_logprobs", list(scored, |it| Value::from(it.logprobs.chosen.max(LOWEST)))),
+        ("top_logprobs", list(scored, top)),
+        ("text_offset", list(scored, |it| it.offset)),
+    ]))
+}
+
+fn list<T: Serialize>(scored: &[Scored], each: impl Fn(&Scored) -> T) -> Vec<Box<RawValue>> {
+    scored.iter().map(|it| raw(&each(it))).collect()
+}
+
+pub fn raw(data: &impl Serialize) -> Box<RawValue> {
+    to_raw_value(data).expect("it is plain data")
 }

@@ -23,6 +23,9 @@ use crate::{
 /// `n` times the number of prompts.
 pub const MAX_CHOICES: usize = 128;
 
+/// What a response that is not streamed may gather. Each takes some 80 bytes.
+pub const MAX_KEPT_LOGPROBS: usize = 1 << 20;
+
 pub struct Plan {
     pub answers: Vec<Answer>,
     pub reply: Reply,
@@ -86,10 +89,21 @@ impl Plan {
             Route::Completions => Some(16),
             Route::Generate => Some(256),
         };
+        let kept = sampling.logprobs.filter(|_| !streamed).map_or(0, |top| (top + 1) * n * prompts.len());
         let mut rules = Vec::new();
         for prompt in prompts {
             prompts::check_length(name, &prompt, model)?;
-            let max_tokens = sampling::max_tokens(&options, model, prompt.len(), default_length)?;
+            let mut max_tokens = sampling::max_tokens(&options, model, prompt.len(), default_length)?;
+            if options.max_tokens.or(options.max_completion_tokens).is_some() {
+                sampling::at_most(
+                    "logprobs",
+                    max_tokens * kept,
+                    MAX_KEPT_LOGPROBS,
+                    "entries in a response that is not streamed",
+                )?;
+            } else if let Some(most) = MAX_KEPT_LOGPROBS.checked_div(kept) {
+                max_tokens = max_tokens.min(most);
+            }
             rules.push(Arc::new(Rules {
                 prompt,
                 sampling: Sampling { max_tokens, ..sampling.clone() },

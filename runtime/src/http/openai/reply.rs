@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use lastword_protocol::{Token, mix};
-use serde_json::{Value, json};
+use serde_json::value::RawValue;
 
 use super::{
     Route,
-    logprobs::{self, Scored},
+    logprobs::{self, Scored, raw},
     shapes::{Called, Choice, Envelope, Generated, Invocation, Message, Said, Usage},
 };
 use crate::{
@@ -96,12 +96,15 @@ impl Reply {
             self.trail.record(index, piece.token, 0, piece.logprobs.as_deref());
         }
         self.add(piece);
-        if !self.form.streamed {
-            if resumable {
-                sse::field(out, resume::FIELD, self.trail.news()).push(b'\n');
-            }
-        } else if self.drafts[index].is_due() {
-            self.write_chunk(index, resumable, out);
+        // An event and its part of the string are one unit, so that a caller has both or neither.
+        if resumable {
+            sse::field(out, resume::FIELD, self.trail.news());
+        }
+        if self.form.streamed && self.drafts[index].is_due() {
+            let choices = vec![self.take(index, Said::Delta)];
+            sse::event(out, &self.envelope(true, choices, self.form.running_usage));
+        } else if resumable {
+            out.push(b'\n');
         }
     }
 
@@ -139,15 +142,6 @@ impl Reply {
         self.usage.total_tokens += 1;
     }
 
-    /// An event and its part of the string are one unit, so that a caller has both or neither.
-    fn write_chunk(&mut self, index: usize, resumable: bool, out: &mut Vec<u8>) {
-        if resumable {
-            sse::field(out, resume::FIELD, self.trail.news());
-        }
-        let choices = vec![self.take(index, Said::Delta)];
-        sse::event(out, &self.envelope(true, choices, self.form.running_usage));
-    }
-
     pub fn end_events(&mut self, out: &mut Vec<u8>) {
         if !self.form.streamed {
             sse::event(out, &self.whole());
@@ -157,12 +151,12 @@ impl Reply {
         out.extend(sse::DONE);
     }
 
-    pub fn whole(&mut self) -> Value {
+    pub fn whole(&mut self) -> Box<RawValue> {
         if self.form.route == Route::Generate {
-            return json!(Generated { result: std::mem::take(&mut self.drafts[0].parts.content) });
+            return raw(&Generated { result: std::mem::take(&mut self.drafts[0].parts.content) });
         }
         let choices = (0..self.drafts.len()).map(|index| self.take(index, Said::Message)).collect();
-        json!(self.envelope(false, choices, true))
+        raw(&self.envelope(false, choices, true))
     }
 
     /// Empties a draft into a choice.

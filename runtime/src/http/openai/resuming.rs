@@ -1,12 +1,14 @@
 //! Ties a resume string to its request and model, and replays it. The string is the client's, so nothing in it is trusted.
 
+use std::collections::BTreeMap;
+
 use actix_web::http::StatusCode;
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use lastword_protocol::Logprobs;
 use serde_json::Value;
 use sha2::{Digest as _, Sha256};
 
-use super::{Route, prompts, reply::Reply};
+use super::{Route, logprobs::raw, prompts, reply::Reply};
 use crate::{
     actors::request::Piece,
     http::error::ApiError,
@@ -73,14 +75,12 @@ pub fn replay(
     Ok(())
 }
 
-/// The same for a body however its keys are ordered, and with or without its nulls.
+/// The same however the fields are ordered, and with or without null ones. Order within them can change the prompt.
 fn identity(route: Route, json: &Value) -> Digest {
     let matters = |(name, value): &(&String, &Value)| !value.is_null() && !INCIDENTAL.contains(&name.as_str());
-    let fields = json.as_object().into_iter().flatten().filter(matters);
-    let mut fields: Value = fields.map(|(name, value)| (name.clone(), value.clone())).collect();
-    fields.sort_all_objects();
+    let fields: BTreeMap<_, _> = json.as_object().into_iter().flatten().filter(matters).collect();
     let streamed = [u8::from(json["stream"] == true)];
-    digest(Sha256::new_with_prefix(route.path()).chain_update(streamed).chain_update(fields.to_string()))
+    digest(Sha256::new_with_prefix(route.path()).chain_update(streamed).chain_update(raw(&fields).get()))
 }
 
 fn refuse(message: impl ToString) -> ApiError {

@@ -1,7 +1,7 @@
 //! Response bodies.
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 use utoipa::ToSchema;
 
 /// A whole response, or one chunk of a stream.
@@ -30,7 +30,8 @@ pub struct Choice {
     pub index: usize,
     #[serde(flatten)]
     pub said: Said,
-    pub logprobs: Option<Value>,
+    #[schema(value_type = Option<Object>)]
+    pub logprobs: Option<Box<RawValue>>,
     pub finish_reason: Option<&'static str>,
     /// The stop string or stop token that was met.
     #[serde(skip_serializing_if = "Option::is_none")]

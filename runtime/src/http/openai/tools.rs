@@ -15,6 +15,8 @@ pub struct Toolbox {
     /// Those that the answer may call.
     pub functions: Vec<Function>,
     pub required: bool,
+    /// Whether a grammar must hold each call to `functions` and their schemas.
+    pub strict: bool,
     pub parallel: bool,
 }
 
@@ -55,8 +57,15 @@ impl Toolbox {
         if required && functions.is_empty() {
             return Err(ApiError::invalid("tool_choice", "tool_choice requires a call, and there are no tools"));
         }
+        let strict = required || names.is_some() || functions.iter().any(|function| function.strict == Some(true));
         let format = model.template.as_ref().and_then(|template| template.tools).unwrap_or(ToolFormat::Hermes);
-        Ok((mode != ToolMode::None && !functions.is_empty()).then_some(Self { format, functions, required, parallel }))
+        Ok((mode != ToolMode::None && !functions.is_empty()).then_some(Self {
+            format,
+            functions,
+            required,
+            strict,
+            parallel,
+        }))
     }
 }
 

@@ -48,13 +48,13 @@ pub struct Options {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ResponseFormat {
     Text,
-    JsonObject,
+    JsonObject { schema: Option<Value> },
     JsonSchema { json_schema: NamedSchema },
 }
 
 #[derive(Deserialize, ToSchema)]
 pub struct NamedSchema {
-    pub schema: Option<Value>,
+    pub schema: Value,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
