@@ -98,7 +98,7 @@ class Bench:
 
         with tempfile.NamedTemporaryFile(suffix=".gguf") as model:
             subprocess.run([sys.executable, PEERS / "to_gguf.py", self.folder, model.name], check=True)
-            # Just the context that the work needs, and no store of old prompts, so that its memory is at its least.
+            # The least context that holds the work (it rounds up to 256), and no store of old prompts, to spare memory.
             flags = f"--port {port} --parallel {slots} --ctx-size {slots * 512} --threads {threads} --cache-ram 0"
             line = [self.args.llama_server, "--model", model.name, *flags.split()]
             with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
@@ -116,8 +116,9 @@ class Bench:
                 ours["llama.cpp"] = stack.enter_context(self.llama_cpp())
             urls = {name: url for name, (url, _) in ours.items()} | dict(self.args.peer)
             for work in self.works:
+                warm_up: Json = work.flags() | {"max_tokens": 4}
                 for url in urls.values():
-                    load(self.args.bin, url, **work.flags() | {"max_tokens": 4})
+                    load(self.args.bin, url, **warm_up)
                 for name, url in [*urls.items()] * self.args.repeats:
                     self.measure(name, url, work)
             for name, (_, pid) in ours.items():
@@ -178,13 +179,9 @@ def main() -> None:
             if name in SHAPES:
                 shape = SHAPES[name] | {"max_position_embeddings": 16384}
                 folder = checkpoints.generate_without_weights(Path(scratch, name), "llama", **shape)
-            else:
-                folder = (
-                    name
-                    if Path(name).is_dir()
-                    else snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"])
-                )
-            bench = Bench(args, figures, Path(name).name, Path(folder))
+            elif not (folder := Path(name)).is_dir():
+                folder = Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+            bench = Bench(args, figures, Path(name).name, folder)
             for part in args.only:
                 getattr(bench, part)()
                 figures.write(args.out)

@@ -77,7 +77,7 @@ class Server:
     def is_ready(self) -> bool:
         """Whether every worker is."""
         require(self.process.poll() is None, f"the server exited with {self.process.returncode}")
-        status = self.status() if self.logs("Listening") else {"ready": False}
+        status: Json = self.status() if self.logs("Listening") else {"ready": False}
         return bool(status["ready"]) and all(worker["state"] == "ready" for worker in status["workers"])
 
     @property
