@@ -71,7 +71,10 @@ class Bench:
     def measure(self, engine: str, url: str, work: Work) -> None:
         report = load(self.args.bin, url, **work.flags(), **work.sampling)
         self.add(f"{work}: tokens/s", engine, report["tokens_per_second"])
-        self.add(f"{work}: decoding tokens/s", engine, 1000 * work.streams / max(report["token_gap_ms"]["p50"], 1e-3))
+        # A peer may put several tokens in one event, so its gaps are not its steps.
+        if engine == "lastword":
+            step = max(report["token_gap_ms"]["p50"], 1e-3)
+            self.add(f"{work}: decoding tokens/s", engine, 1000 * work.streams / step)
         self.add(f"{work}: first token, ms", engine, report["first_token_ms"]["p50"])
 
     @contextmanager
@@ -157,7 +160,7 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["servers", "floor", "transformers", "growth"]
+    parts = ["servers", "transformers", "floor", "growth"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, required=True, help="the folder that holds lastword's programs")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")

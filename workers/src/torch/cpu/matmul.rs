@@ -13,6 +13,8 @@ use super::{
 const PANEL: usize = 2 * WIDTH;
 /// How many inputs ahead of the kernel its weights are fetched.
 const AHEAD: usize = 64;
+/// One row waits on memory alone, and a core reads several places at once faster than it reads one.
+const STREAMS: usize = 3;
 
 /// Weights as `[panel, input, output in the panel]`, the last panel padded with zeros.
 ///
@@ -28,9 +30,11 @@ impl Packed {
         let (outputs, inputs) = weights.size2().expect("weights are a matrix");
         let spare = (-outputs).rem_euclid(PANEL as i64);
         let padded = if spare == 0 { weights.shallow_clone() } else { weights.constant_pad_nd([0, 0, 0, spare]) };
-        let order = if weights.kind() == Kind::BFloat16 { [0, 3, 2, 1] } else { [0, 3, 1, 2] };
-        let panels = padded.view([-1, 2, WIDTH as i64, inputs]).permute(order).contiguous();
-        Self { panels: panels.view([-1, inputs, PANEL as i64]), outputs: outputs as usize, inputs: inputs as usize }
+        let halves = padded.view([-1, 2, WIDTH as i64, inputs]);
+        let ordered = if weights.kind() == Kind::BFloat16 { halves.transpose(1, 2) } else { halves };
+        // Two copies take half the time of one permutation, whose inner loop would have two elements.
+        let panels = ordered.reshape([-1, PANEL as i64, inputs]).transpose(1, 2).contiguous();
+        Self { panels, outputs: outputs as usize, inputs: inputs as usize }
     }
 
     /// Reads rows back out, so that a tied embedding table is held only once.
@@ -61,7 +65,11 @@ impl Packed {
         let lines = unsafe { std::slice::from_raw_parts(self.panels.data_ptr().cast(), panels * self.inputs) };
         let (inputs, outputs) = (self.inputs, self.outputs);
         let product = Product::<S> { lines, x: floats(x), out: Shared::new(out), inputs, outputs, stored: PhantomData };
-        pool.run(panels, &product);
+        if product.x.len() == inputs && panels >= 2 * STREAMS * pool.threads {
+            pool.run(panels.div_ceil(STREAMS), &OneRow(product));
+        } else {
+            pool.run(panels, &product);
+        }
     }
 }
 
@@ -135,18 +143,51 @@ impl<S: Stored> Product<'_, S> {
                 *sum = [sum[0].add_product(value, weights[0]), sum[1].add_product(value, weights[1])];
             }
         }
+        for (row, &sum) in sums.iter().enumerate() {
+            self.store(first + row, panel, sum);
+        }
+    }
+
+    #[inline(always)]
+    fn store<L: Lanes>(&self, row: usize, panel: usize, sum: [L; 2]) {
         let width = PANEL.min(self.outputs - panel * PANEL);
-        for (row, sum) in sums.iter().enumerate() {
-            // SAFETY: only this task has this panel's outputs.
-            let out = unsafe { self.out.slice((first + row) * self.outputs + panel * PANEL, width) };
-            if let ([low, high], []) = out.as_chunks_mut() {
-                sum[0].store(low);
-                sum[1].store(high);
-            } else {
-                let mut whole = [[0.0; WIDTH]; 2];
-                sum[0].store(&mut whole[0]);
-                sum[1].store(&mut whole[1]);
-                out.copy_from_slice(&whole.as_flattened()[..width]);
+        // SAFETY: only this task has this panel's outputs.
+        let out = unsafe { self.out.slice(row * self.outputs + panel * PANEL, width) };
+        if let ([low, high], []) = out.as_chunks_mut() {
+            sum[0].store(low);
+            sum[1].store(high);
+        } else {
+            let mut whole = [[0.0; WIDTH]; 2];
+            sum[0].store(&mut whole[0]);
+            sum[1].store(&mut whole[1]);
+            out.copy_from_slice(&whole.as_flattened()[..width]);
+        }
+    }
+}
+
+/// A task takes one panel from each of `STREAMS` equal parts of the matrix.
+struct OneRow<'a, S: Stored>(Product<'a, S>);
+
+impl<S: Stored> Job for OneRow<'_, S> {
+    #[inline(always)]
+    fn run<L: Lanes>(&self, task: usize) {
+        let Product { lines, x, inputs, outputs, .. } = self.0;
+        let count = outputs.div_ceil(PANEL);
+        let panels: [usize; STREAMS] = std::array::from_fn(|part| task + part * count.div_ceil(STREAMS));
+        // The last part may be short. A task past its end reads the last panel again, and keeps nothing of it.
+        let streams = panels.map(|panel| &lines[panel.min(count - 1) * inputs..][..x.len()]);
+        let mut sums = [[L::splat(0.0); 2]; STREAMS];
+        for (input, &value) in x.iter().enumerate() {
+            let value = L::splat(value);
+            for (sum, stream) in sums.iter_mut().zip(streams) {
+                L::prefetch(stream.as_ptr().wrapping_add(input + AHEAD / STREAMS));
+                let weights = S::widen::<L>(&stream[input]);
+                *sum = [sum[0].add_product(value, weights[0]), sum[1].add_product(value, weights[1])];
+            }
+        }
+        for (panel, sum) in panels.into_iter().zip(sums) {
+            if panel < count {
+                self.0.store(0, panel, sum);
             }
         }
     }
