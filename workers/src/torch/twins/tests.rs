@@ -62,6 +62,25 @@ fn cpu_kernels_match_their_twins_on_awkward_shapes() {
 }
 
 #[test]
+fn one_row_gets_the_product_that_it_gets_in_a_batch() {
+    let _seeded = seeded();
+    let random = |size: [i64; 2]| Tensor::randn(size, (Kind::Float, Device::Cpu));
+    for isa in Isa::available() {
+        for kind in [Kind::BFloat16, Kind::Half, Kind::Float] {
+            for (outputs, inputs, threads) in [(192, 7, 1), (193, 64, 1), (450, 100, 2), (1000, 33, 3)] {
+                let cpu = Cpu::new(&shape(8, 8, 1, 1, 16), kind, isa, threads).unwrap();
+                let (weights, x) = (random([outputs, inputs]).to_kind(kind), random([2, inputs]));
+                let matrix = cpu.matrix(weights.copy());
+                let alone = cpu.linear(&x.narrow(0, 0, 1), &matrix);
+                let twin = x.narrow(0, 0, 1).mm(&weights.to_kind(Kind::Float).tr());
+                compare("linear", &alone, &twin, 1e-4).unwrap();
+                assert!(alone.equal(&cpu.linear(&x, &matrix).narrow(0, 0, 1)), "{isa:?}, {kind:?}, {outputs} outputs");
+            }
+        }
+    }
+}
+
+#[test]
 fn emulated_cuda_kernels_match_their_twins_on_awkward_shapes() {
     let _seeded = seeded();
     for (config, kind) in [
