@@ -124,7 +124,7 @@ def test_readiness_waits_for_a_worker_to_load_dummy_weights_and_warm_up(tmp_path
     folder = checkpoints.generate_without_weights(tmp_path, "llama")
     with Server(model=folder, served_model_name="tiny", devices="cpu", load_format="dummy") as server:
         # Loading libtorch takes long enough to catch the worker before it is ready, and freezing it keeps it so.
-        (worker,) = wait_until(server.children, "a worker process")
+        worker = server.wait_for_log("Worker starting")["pid"]
         os.kill(worker, signal.SIGSTOP)
         probes = [server.request("GET", path).status for path in ("/health", "/health/ready", "/health/live")]
         assert probes == [503, 503, 200]

@@ -1,5 +1,7 @@
 """Greedy float32 answers of the real model equal transformers', token for token, however they are scheduled."""
 
+import os
+import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -117,11 +119,18 @@ def test_with_prefill_in_chunks_and_again_from_the_prefix_cache(expected: dict[s
 
 
 def test_after_a_preemption(expected: dict[str, Answer]) -> None:
-    names = [name for name in PROMPTS if name != "long"]
-    # Several of these prompts fit the cache together, but not with their answers.
+    # The first two prompts fit the cache together, but not with their answers.
+    names = ["chinese", "multi-turn", "ends-by-itself", "russian-and-emoji", "code"]
     with real_model(kv_cache_tokens=144, max_model_len=144, no_prefix_cache=True) as server:
         assert server.metric("vllm:num_preemptions_total") == 0
-        calls = [ask(server, PROMPTS[name], stream=True) for name in names]
+        # Which of them meet depends on the order and pace of their arrival, so the worker is handed all at once.
+        (worker,) = server.children()
+        os.kill(worker, signal.SIGSTOP)
+        calls = []
+        for name in names:
+            calls.append(ask(server, PROMPTS[name], stream=True))
+            server.wait_for_status(in_flight=len(calls))
+        os.kill(worker, signal.SIGCONT)
         assert [answer_to(call) for call in calls] == [expected[name] for name in names]
         assert server.metric("vllm:num_preemptions_total") > 0
 
