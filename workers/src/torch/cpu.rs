@@ -69,14 +69,14 @@ impl Kernels for Cpu {
     }
 }
 
-fn floats(tensor: &Tensor) -> &[f32] {
-    // SAFETY: `Shared::new` checks the type and layout, and the borrow keeps the storage alive.
-    unsafe { Shared::new(tensor).slice(0, tensor.numel()) }
-}
-
-pub fn floats_mut(tensor: &mut Tensor) -> &mut [f32] {
-    // SAFETY: as in `floats`, and callers pass tensors that they have just made.
-    unsafe { Shared::new(tensor).slice(0, tensor.numel()) }
+/// # Safety
+/// Nothing may write to the tensor while the slice lives. The borrow cannot promise that, because tch lets any shallow
+/// clone or view write to the same storage.
+unsafe fn floats(tensor: &Tensor) -> &[f32] {
+    let Shared { start, len } = Shared::new(tensor);
+    // SAFETY: `Shared::new` checks the type and layout, the borrow keeps the storage alive, and the caller rules out
+    // writes.
+    unsafe { std::slice::from_raw_parts(start, len) }
 }
 
 /// A tensor's numbers, for tasks that each write a part of them.
@@ -94,6 +94,20 @@ impl Shared {
         assert!(tensor.kind() == Kind::Float && tensor.device() == Device::Cpu && tensor.is_contiguous());
         let len = tensor.numel();
         Self { start: if len == 0 { std::ptr::dangling_mut() } else { tensor.data_ptr().cast() }, len }
+    }
+
+    /// For a tensor that a kernel is given to write to. Panics if it shares memory with one that the kernel also uses.
+    fn apart_from(tensor: &Tensor, others: &[&Tensor]) -> Self {
+        let this = Self::new(tensor);
+        for other in others.iter().map(|other| Self::new(other)) {
+            let apart = this.end() <= other.start || other.end() <= this.start;
+            assert!(apart, "a kernel's output overlaps another of its tensors");
+        }
+        this
+    }
+
+    fn end(self) -> *mut f32 {
+        self.start.wrapping_add(self.len)
     }
 
     /// # Safety

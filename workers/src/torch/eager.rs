@@ -5,7 +5,6 @@ use tch::{Device, Kind, Tensor};
 
 use crate::{
     batch::{Batch, Layout},
-    cpu::floats_mut,
     cuda::Cuda,
     kernels::Kernels,
     model::Model,
@@ -38,9 +37,14 @@ impl<K: Kernels> Backend for Eager<K> {
     }
 
     fn launch(&mut self, batch: &[Chunk<'_>]) -> Vec<Sampled> {
-        let mut logits = self.logits(batch).to_device(Device::Cpu);
-        let rows = floats_mut(&mut logits).chunks_mut(self.model.config.vocab);
-        batch.iter().filter_map(|chunk| chunk.draw.as_ref()).zip(rows).map(|(draw, row)| draw.sample(row)).collect()
+        let logits = self.logits(batch).to_device(Device::Cpu);
+        let vocab = self.model.config.vocab;
+        let (mut row, mut sampled) = (vec![0.0_f32; vocab], Vec::new());
+        for (at, draw) in (0..).zip(batch.iter().filter_map(|chunk| chunk.draw.as_ref())) {
+            logits.get(at).copy_data(&mut row, vocab);
+            sampled.push(draw.sample(&mut row));
+        }
+        sampled
     }
 
     fn collect(&mut self, sampled: Vec<Sampled>) -> Vec<Sampled> {

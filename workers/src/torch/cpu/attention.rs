@@ -38,9 +38,11 @@ pub fn attend(
         }
     }
     let out = q.empty_like();
-    let (keys, values) = (floats(&cache.keys).as_chunks().0, floats(&cache.values).as_chunks().0);
+    // SAFETY: only `out` is written, and it is new.
+    let (q, keys, values) =
+        unsafe { (floats(q), floats(&cache.keys).as_chunks().0, floats(&cache.values).as_chunks().0) };
     let window = window.unwrap_or(usize::MAX);
-    let job = Attention { config, layout, tiles: &tiles, q: floats(q), keys, values, window, out: Shared::new(&out) };
+    let job = Attention { config, layout, tiles: &tiles, q, keys, values, window, out: Shared::new(&out) };
     pool.run(tiles.len(), &job);
     out
 }

@@ -64,7 +64,9 @@ impl Packed {
         // SAFETY: the tensor is contiguous and holds this many lines of that size.
         let lines = unsafe { std::slice::from_raw_parts(self.panels.data_ptr().cast(), panels * self.inputs) };
         let (inputs, outputs) = (self.inputs, self.outputs);
-        let product = Product::<S> { lines, x: floats(x), out: Shared::new(out), inputs, outputs, stored: PhantomData };
+        // SAFETY: only `out` is written, and `multiply` has just made it.
+        let x = unsafe { floats(x) };
+        let product = Product::<S> { lines, x, out: Shared::new(out), inputs, outputs, stored: PhantomData };
         if product.x.len() == inputs && panels >= 2 * STREAMS * pool.threads {
             pool.run(panels.div_ceil(STREAMS), &OneRow(product));
         } else {

@@ -15,8 +15,10 @@ use crate::{
 
 pub fn add_norm(pool: Pool, residual: &mut Tensor, delta: &Tensor, weight: &Tensor, eps: f32) -> Tensor {
     let out = delta.empty_like();
-    let (delta, weight) = (floats(delta), floats(weight));
-    let job = AddNorm { residual: Shared::new(residual), delta, weight, eps, out: Shared::new(&out) };
+    let residual = Shared::apart_from(residual, &[delta, weight]);
+    // SAFETY: `out` is new, and `residual` is apart from these. Nothing else is written.
+    let (delta, weight) = unsafe { (floats(delta), floats(weight)) };
+    let job = AddNorm { residual, delta, weight, eps, out: Shared::new(&out) };
     pool.run(delta.len() / weight.len(), &job);
     out
 }
@@ -62,7 +64,9 @@ fn normalise(x: &mut [f32], weight: &[f32], eps: f32) {
 pub fn silu_mul(pool: Pool, gate_up: &Tensor, width: usize) -> Tensor {
     let rows = gate_up.numel() / (2 * width);
     let out = Tensor::empty([rows as i64, width as i64], FLOAT);
-    pool.run(rows, &SiluMul { gate_up: floats(gate_up), width, out: Shared::new(&out) });
+    // SAFETY: only `out` is written, and it is new.
+    let gate_up = unsafe { floats(gate_up) };
+    pool.run(rows, &SiluMul { gate_up, width, out: Shared::new(&out) });
     out
 }
 
@@ -94,16 +98,15 @@ pub fn rope_store(
     layout: &Layout,
 ) -> Tensor {
     let q = Tensor::empty([layout.rows as i64, (config.heads * config.head_dim) as i64], FLOAT);
-    let job = RopeStore {
-        config,
-        layout,
-        qkv: floats(qkv),
-        table: floats(rope.table),
-        norms: rope.norms.map(|(q, k)| [floats(q), floats(k)]),
-        q: Shared::new(&q),
-        keys: Shared::new(&cache.keys),
-        values: Shared::new(&cache.values),
-    };
+    let mut others = vec![qkv, rope.table];
+    others.extend(rope.norms.into_iter().flat_map(|(q, k)| [q, k]));
+    let keys = Shared::apart_from(&cache.keys, &others);
+    others.push(&cache.keys);
+    let values = Shared::apart_from(&cache.values, &others);
+    // SAFETY: `q` is new, and the cache is apart from these. Nothing else is written.
+    let (qkv, table, norms) =
+        unsafe { (floats(qkv), floats(rope.table), rope.norms.map(|(q, k)| [floats(q), floats(k)])) };
+    let job = RopeStore { config, layout, qkv, table, norms, q: Shared::new(&q), keys, values };
     pool.run(layout.rows, &job);
     q
 }

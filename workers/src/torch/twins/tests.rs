@@ -81,6 +81,15 @@ fn one_row_gets_the_product_that_it_gets_in_a_batch() {
 }
 
 #[test]
+#[should_panic(expected = "overlaps")]
+fn a_cpu_kernel_refuses_to_write_to_what_it_reads() {
+    let _seeded = seeded();
+    let cpu = Cpu::new(&shape(8, 8, 1, 1, 16), Kind::Float, Isa::available()[0], 1).unwrap();
+    let (x, weight) = (Tensor::ones([2, 8], cpu.options()), Tensor::ones([8], cpu.options()));
+    let _ = cpu.add_norm(&mut x.shallow_clone(), &x, &weight);
+}
+
+#[test]
 fn emulated_cuda_kernels_match_their_twins_on_awkward_shapes() {
     let _seeded = seeded();
     for (config, kind) in [
