@@ -62,6 +62,8 @@ def test_sixteen_streams_on_two_workers_end_whole(serve: Serve) -> None:
     assert texts == texts[: len(TOPICS)] * (STREAMS // len(TOPICS))
     assert len(set(texts)) == len(TOPICS)
     assert_clean_exit(server, workers, completed=STREAMS)
+    # So the 0 bytes still held came from a count that saw the weights, at two bytes each.
+    assert all(record["bytes_freed"] > 2 * 134_000_000 for record in server.logs("Worker released"))
 
 
 def test_an_idle_server_runs_every_phase_and_exits(serve: Serve) -> None:
@@ -88,6 +90,7 @@ def test_admission_closes_while_running_and_queued_requests_finish(serve: Serve)
 
     assert [call.reply().json()["choices"] for call in calls] == [undisturbed] * 4
     assert_clean_exit(server, workers, completed=4)
+    assert server.logs("Worker released")[0]["bytes_freed"] > 0
 
 
 def test_a_withdrawing_server_is_unready_and_alive_and_still_serves(serve: Serve) -> None:

@@ -70,6 +70,7 @@ def test_a_shutdown_exports_its_span_tree_and_its_last_metrics(serve: Serve, pro
     assert {"lastword.cause": "SIGTERM", "lastword.completed": 2}.items() <= attributes(root.attributes).items()
     assert root.status.code != Status.STATUS_CODE_ERROR
     assert [attributes(it.attributes)["lastword.bytes_held"] for it in collector.spans("release_worker")] == [0, 0]
+    assert all(record["bytes_freed"] > 0 for record in server.logs("Worker released"))
     _, joined, unjoined = collector.spans("request")
     assert (joined.trace_id.hex(), joined.parent_span_id.hex(), unjoined.parent_span_id) == (TRACE, CALLER, b"")
     expected = {"lastword.outcome": "completed", "gen_ai.usage.output_tokens": 100, "http.route": "/v1/completions"}

@@ -11,7 +11,9 @@ mod sampling;
 pub mod sim;
 
 pub use load::{DType, Device, LoadSpec, WorkerInfo};
-pub use message::{Emitted, FinishReason, FromWorker, Gauges, Logprobs, SeqId, Sequence, StepReport, ToWorker};
+pub use message::{
+    Emitted, FinishReason, FromWorker, Gauges, Logprobs, Release, SeqId, Sequence, StepReport, ToWorker,
+};
 pub use sampling::{Sampling, mix};
 
 /// An index into the model's vocabulary.

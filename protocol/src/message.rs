@@ -26,9 +26,14 @@ pub enum FromWorker {
     /// Loaded and warmed up.
     Ready(WorkerInfo),
     Step(StepReport),
-    Released {
-        bytes_held: u64,
-    },
+    Released(Release),
+}
+
+/// What a worker's allocator of device memory counted as the model and its cache were freed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Release {
+    pub bytes_freed: u64,
+    pub bytes_held: u64,
 }
 
 /// One stay of one choice on one worker. A move takes a new `lease`, which is how late tokens are told apart.

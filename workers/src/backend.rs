@@ -1,6 +1,6 @@
 //! What the step loop asks of a device.
 
-use lastword_protocol::{Logprobs, Token};
+use lastword_protocol::{Logprobs, Release, Token};
 
 use crate::sampler::Draw;
 
@@ -16,8 +16,16 @@ pub trait Backend {
     /// Waits for a step, and returns a token for each of its chunks that had a `draw`.
     fn collect(&mut self, pending: Self::Pending) -> Vec<Sampled>;
 
-    /// Frees everything, and returns the bytes of device memory still held.
-    fn release(self) -> u64;
+    /// Frees everything. See `measure_release`.
+    fn release(self) -> Release;
+}
+
+/// Drops a back end between two readings of the bytes that its device's allocator holds.
+pub fn measure_release(backend: impl Backend, bytes_held: fn() -> u64) -> Release {
+    let before = bytes_held();
+    drop(backend);
+    let after = bytes_held();
+    Release { bytes_freed: before.saturating_sub(after), bytes_held: after }
 }
 
 #[derive(Clone, Copy, Debug)]

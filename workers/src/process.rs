@@ -72,7 +72,7 @@ impl Process {
                 self.send(FromWorker::Ready(info));
                 let mut engine = Engine::new(backend, spec.max_num_seqs);
                 self.step_until_release(&mut engine, spec.heartbeat);
-                (FromWorker::Released { bytes_held: engine.into_backend().release() }, 0)
+                (FromWorker::Released(engine.into_backend().release()), 0)
             }
             Err(error) => (FromWorker::Refused(format!("{error:#}")), 1),
         };

@@ -1,21 +1,45 @@
 //! The `sim` device: the stand-in model behind the real scheduler.
 
-use std::time::{Duration, Instant};
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
 
-use lastword_protocol::{LoadSpec, Token, WorkerInfo, sim};
+use lastword_protocol::{LoadSpec, Release, Token, WorkerInfo, sim};
 
 use crate::{
     BLOCK,
-    backend::{Backend, Capacity, Chunk, Input, Sampled},
+    backend::{Backend, Capacity, Chunk, Input, Sampled, measure_release},
 };
 
 pub struct Sim {
     start: u64,
     step: Duration,
     capacity: Capacity,
-    /// The stand-in for keys and values: the model's state after each position, in the position's slot.
-    cache: Vec<u64>,
+    /// Grows as blocks are first used.
+    cache: Vec<Page>,
     drawn: Vec<Token>,
+}
+
+/// The stand-in for a block of keys and values: the model's state after each of its positions.
+struct Page([u64; BLOCK]);
+
+thread_local! {
+    /// The bytes of every live page. They stand in for device memory, so a back end that is leaked shows as on a GPU.
+    static BYTES_HELD: Cell<u64> = const { Cell::new(0) };
+}
+
+impl Page {
+    fn new() -> Self {
+        BYTES_HELD.set(BYTES_HELD.get() + size_of::<Self>() as u64);
+        Self([0; BLOCK])
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        BYTES_HELD.set(BYTES_HELD.get() - size_of::<Self>() as u64);
+    }
 }
 
 impl Sim {
@@ -41,12 +65,13 @@ impl Sim {
             Input::Tokens(tokens) => tokens,
             Input::Drawn(at) => &self.drawn[at..=at],
         };
-        let mut state = chunk.position.checked_sub(1).map_or(self.start, |before| self.cache[chunk.slot(before)]);
+        let stored = |slot: usize| self.cache[slot / BLOCK].0[slot % BLOCK];
+        let mut state = chunk.position.checked_sub(1).map_or(self.start, |before| stored(chunk.slot(before)));
         for (position, &token) in (chunk.position..).zip(tokens) {
             state = sim::advance(state, token);
             let slot = chunk.slot(position);
-            self.cache.resize(self.cache.len().max(slot + 1), 0);
-            self.cache[slot] = state;
+            self.cache.resize_with(self.cache.len().max(slot / BLOCK + 1), Page::new);
+            self.cache[slot / BLOCK].0[slot % BLOCK] = state;
         }
         let draw = chunk.draw.as_ref()?;
         let mut logits = [0.0; sim::VOCAB];
@@ -74,7 +99,7 @@ impl Backend for Sim {
         sampled
     }
 
-    fn release(self) -> u64 {
-        0
+    fn release(self) -> Release {
+        measure_release(self, || BYTES_HELD.get())
     }
 }

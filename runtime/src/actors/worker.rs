@@ -137,9 +137,9 @@ impl Worker {
                 link.stage = Stage::Serving;
                 self.ready(info);
             }
-            (Some(Ok(FromWorker::Released { bytes_held })), Stage::Releasing) => {
+            (Some(Ok(FromWorker::Released(release))), Stage::Releasing) => {
                 link.stage = Stage::Released;
-                self.report(Report::Released { bytes_held });
+                self.report(Report::Released(release));
             }
             (Some(Ok(FromWorker::Refused(reason))), Stage::Loading) => {
                 error!(worker = self.id, device = %self.spec.device, reason, "Worker cannot load the model");

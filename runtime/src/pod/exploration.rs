@@ -80,7 +80,7 @@ impl World {
                     (_, Report::Exited) => Process::Absent,
                     (Process::Killed(_), _) => Process::Killed(None),
                     (_, Report::Ready) => Process::Serving,
-                    (_, Report::Released { .. }) => Process::Confirmed,
+                    (_, Report::Released(_)) => Process::Confirmed,
                     (_, Report::Lost | Report::Refused) => {
                         self.left.faults -= 1;
                         Process::Killed(None)
@@ -116,7 +116,7 @@ impl World {
                     (Command::Spawn, Process::Absent) => Process::Loading,
                     (Command::Release, Process::Serving) => Process::Releasing,
                     (Command::Kill, Process::Loading) => Process::Killed(Some(Report::Ready)),
-                    (Command::Kill, Process::Releasing) => Process::Killed(Some(Report::Released { bytes_held: 0 })),
+                    (Command::Kill, Process::Releasing) => Process::Killed(Some(Report::Released(Default::default()))),
                     (Command::Kill, Process::Confirmed) => Process::Killed(None),
                     (_, unchanged) => {
                         self.misdirected = true;
@@ -187,7 +187,7 @@ impl Model for Allowance {
                 Process::Absent => (vec![], &[]),
                 Process::Loading => (vec![Report::Ready], &[Report::Lost, Report::Refused]),
                 Process::Serving => (vec![], &[Report::Lost]),
-                Process::Releasing => (vec![Report::Released { bytes_held: 0 }], &[Report::Lost]),
+                Process::Releasing => (vec![Report::Released(Default::default())], &[Report::Lost]),
                 Process::Confirmed => (vec![Report::Exited], &[]),
                 Process::Killed(crossing) => (crossing.into_iter().chain([Report::Exited]).collect(), &[]),
             };

@@ -78,8 +78,8 @@ impl Slot {
                 self.streak = if now >= since + STABLE { 1 } else { self.streak + 1 };
                 State::Dying
             }
-            (State::Releasing { until }, Report::Released { bytes_held }) => {
-                effects.push(Effect::Released(self.id, Some(bytes_held)));
+            (State::Releasing { until }, Report::Released(release)) => {
+                effects.push(Effect::Released(self.id, Some(release)));
                 State::Leaving { until }
             }
             (State::Releasing { .. }, Report::Lost) => {

@@ -1,5 +1,7 @@
 //! What the pod is told, and what it asks for.
 
+use lastword_protocol::Release;
+
 use super::Time;
 
 /// Ids rise with arrival, which is the order of the queue.
@@ -62,9 +64,7 @@ pub struct Demand {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Report {
     Ready,
-    Released {
-        bytes_held: u64,
-    },
+    Released(Release),
     /// It said that it cannot load the model.
     Refused,
     /// It died or stalled, and has been sent SIGKILL.
@@ -92,7 +92,7 @@ pub enum Effect {
     Count(RequestId, Outcome),
     Command(WorkerId, Command),
     /// A release is over. With no figure, the worker gave no confirmation.
-    Released(WorkerId, Option<u64>),
+    Released(WorkerId, Option<Release>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -88,10 +88,11 @@ impl Chronicle {
             Effect::Command(worker, Command::Spawn) if pod.slots()[worker].is_recovering() => {
                 self.metrics.serving.worker_restarts.inc();
             }
-            Effect::Released(worker, bytes_held) => {
+            Effect::Released(worker, release) => {
+                let (bytes_freed, bytes_held) = release.map(|it| (it.bytes_freed, it.bytes_held)).unzip();
                 match bytes_held {
-                    Some(0) => info!(worker, bytes_held, "Worker released"),
-                    Some(_) => warn!(worker, bytes_held, "Worker released"),
+                    Some(0) => info!(worker, bytes_freed, bytes_held, "Worker released"),
+                    Some(_) => warn!(worker, bytes_freed, bytes_held, "Worker released"),
                     None => error!(worker, "Worker killed without confirming its release"),
                 }
                 if self.phases.last().is_some_and(|(phase, _)| *phase == Phase::Release) {

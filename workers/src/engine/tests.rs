@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use lastword_protocol::{Sampling, Sequence, Token, sim};
+use lastword_protocol::{Release, Sampling, Sequence, Token, sim};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
 use super::*;
@@ -114,6 +114,18 @@ fn cancelling_frees_blocks_at_once() {
     (0..2).for_each(|lease| engine.cancel(SeqId { lease, choice: 0 }));
     assert_eq!(engine.step(), StepReport::default());
     assert!(engine.is_idle());
+}
+
+#[test]
+fn a_release_counts_what_it_freed_and_what_is_still_held() {
+    let [first, second] = [40, 10].map(|length| {
+        let mut engine = engine(ROOMY, 1);
+        engine.add(sequence(0, vec![1; length], Sampling::greedy(1)));
+        finish(&mut engine);
+        engine.into_backend()
+    });
+    assert_eq!(first.release(), Release { bytes_freed: 3 * 128, bytes_held: 128 });
+    assert_eq!(second.release(), Release { bytes_freed: 128, bytes_held: 0 });
 }
 
 #[test]

@@ -52,8 +52,8 @@ pub trait Gpu: 'static {
 
     fn replay(&self, graph: &Self::Graph);
 
-    /// Waits for the device, drops `everything`, empties the allocator and returns the bytes that it still holds.
-    fn release<T>(everything: T) -> u64;
+    /// Waits for the device, gives all unused memory back to the driver, and returns the bytes still held.
+    fn bytes_held() -> u64;
 }
 
 fn address(tensor: &Tensor) -> i64 {

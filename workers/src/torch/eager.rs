@@ -1,11 +1,11 @@
 //! The back end that runs a step as it is asked and samples on the host: every CPU, and a GPU with plain kernels.
 
-use lastword_worker::backend::{Backend, Capacity, Chunk, Sampled};
+use lastword_protocol::Release;
+use lastword_worker::backend::{Backend, Capacity, Chunk, Sampled, measure_release};
 use tch::{Device, Kind, Tensor};
 
 use crate::{
     batch::{Batch, Layout},
-    cuda::Cuda,
     kernels::Kernels,
     model::Model,
 };
@@ -19,6 +19,8 @@ pub trait Inspect: Backend {
 pub struct Eager<K: Kernels> {
     pub model: Model<K>,
     pub capacity: Capacity,
+    /// Reads the allocator of the model's device.
+    pub bytes_held: fn() -> u64,
 }
 
 impl<K: Kernels> Inspect for Eager<K> {
@@ -51,10 +53,8 @@ impl<K: Kernels> Backend for Eager<K> {
         sampled
     }
 
-    fn release(self) -> u64 {
-        match self.model.kernels.options().1 {
-            Device::Cpu => 0,
-            _ => Cuda::release(self),
-        }
+    fn release(self) -> Release {
+        let bytes_held = self.bytes_held;
+        measure_release(self, bytes_held)
     }
 }

@@ -9,7 +9,7 @@ use tch::{Device, Kind};
 
 use crate::{
     cpu::{Cpu, Isa},
-    cuda::{self, Card, Cuda, Fused, Graphed, Sampler},
+    cuda::{self, Card, Cuda, Fused, Gpu, Graphed, Sampler},
     eager::{Eager, Inspect},
     kernels::{Kernels, Plain},
     memory::{self, Budget},
@@ -149,7 +149,9 @@ impl Loader<'_> {
     ) -> Result<()> {
         let model = Model::load(kernels, &self.config, weights, self.spec.max_model_len, capacity.blocks * BLOCK)?;
         self.lap("weights");
-        self.finish(Eager { model, capacity }, user)
+        let bytes_held =
+            if model.kernels.options().1 == Device::Cpu { memory::host_bytes_held } else { Cuda::bytes_held };
+        self.finish(Eager { model, capacity, bytes_held }, user)
     }
 
     /// Runs a short request, so that the first real one pays for nothing that is set up lazily.

@@ -5,6 +5,8 @@ use lastword_protocol::{LoadSpec, model::ModelConfig};
 use lastword_worker::BLOCK;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
+use crate::shim;
+
 const GIB: f64 = (1 << 30) as f64;
 
 pub struct Budget {
@@ -51,6 +53,11 @@ pub fn host_bytes() -> usize {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
     system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) as usize
+}
+
+/// The bytes of every live tensor on the CPU, whether or not its pages have been touched.
+pub fn host_bytes_held() -> u64 {
+    shim::lw_host_bytes_held()
 }
 
 /// Activations and logits for the largest step, with as much again for the allocator's slack.

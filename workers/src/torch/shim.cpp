@@ -1,10 +1,15 @@
-// What tch does not bind: OpenMP, streams, graphs, the caching allocator and ragged flash attention.
+// What tch does not bind: OpenMP, the two allocators, streams, graphs and ragged flash attention.
 // A function that can throw returns null, or the exception's text.
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/ops/_flash_attention_forward.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
+#include <malloc.h>
 #include <omp.h>
+
+#include <atomic>
 
 namespace at::cuda {
 void clearCublasWorkspaces();
@@ -22,7 +27,32 @@ static const char* guarded(Work work) {
   }
 }
 
+// libtorch keeps no count of the CPU's tensors, so this takes the place of its allocator and keeps one.
+static struct CountingAllocator final : c10::Allocator {
+  static inline std::atomic<uint64_t> held, peak;
+
+  CountingAllocator() { c10::SetCPUAllocator(this, 1); }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = c10::alloc_cpu(bytes);
+    uint64_t now = held += malloc_usable_size(data), most = peak;
+    while (most < now && !peak.compare_exchange_weak(most, now)) continue;
+    return {data, data, &release, c10::Device(c10::kCPU)};
+  }
+  static void release(void* data) {
+    held -= malloc_usable_size(data);
+    c10::free_cpu(data);
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+} host_allocator;
+
 extern "C" {
+
+uint64_t lw_host_bytes_held() { return CountingAllocator::held; }
+
+// The most that was held since the last call.
+uint64_t lw_host_take_peak() { return CountingAllocator::peak.exchange(CountingAllocator::held); }
 
 // On libtorch's own pool: a second pool would fight it for the cores.
 void lw_on_threads(int threads, void (*work)(const void*, int), const void* context) {

@@ -21,6 +21,9 @@ impl Status {
 
 #[link(name = "shim", kind = "static")]
 unsafe extern "C" {
+    pub safe fn lw_host_bytes_held() -> u64;
+    #[cfg(test)]
+    pub safe fn lw_host_take_peak() -> u64;
     pub fn lw_on_threads(threads: c_int, work: unsafe extern "C" fn(*const c_void, c_int), context: *const c_void);
     pub fn lw_use_side_stream(out: *mut Ptr) -> Status;
     pub fn lw_capture_begin(out: *mut Ptr) -> Status;

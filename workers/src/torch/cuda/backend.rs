@@ -3,9 +3,10 @@
 use std::rc::Rc;
 
 use anyhow::Result;
+use lastword_protocol::Release;
 use lastword_worker::{
     BLOCK,
-    backend::{Backend, Capacity, Chunk, Input, Sampled},
+    backend::{Backend, Capacity, Chunk, Input, Sampled, measure_release},
     sampler::Draw,
 };
 use tch::{Kind, Tensor};
@@ -130,7 +131,7 @@ impl<G: Gpu> Backend for Graphed<G> {
         self.sampler.collect(drawing)
     }
 
-    fn release(self) -> u64 {
-        G::release(self)
+    fn release(self) -> Release {
+        measure_release(self, G::bytes_held)
     }
 }

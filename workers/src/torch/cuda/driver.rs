@@ -98,12 +98,6 @@ impl Cuda {
         unsafe { shim::lw_empty_cache(workspaces, &raw mut reserved) }.result()?;
         Ok(reserved as u64)
     }
-
-    pub fn release<T>(everything: T) -> u64 {
-        tch::Cuda::synchronize(0);
-        drop(everything);
-        Self::empty_cache(true).expect("emptying the allocator")
-    }
 }
 
 impl Gpu for Cuda {
@@ -182,7 +176,8 @@ impl Gpu for Cuda {
         unsafe { shim::lw_replay(graph.0) }.result().expect("replaying a graph");
     }
 
-    fn release<T>(everything: T) -> u64 {
-        Self::release(everything)
+    fn bytes_held() -> u64 {
+        tch::Cuda::synchronize(0);
+        Self::empty_cache(true).expect("emptying the allocator")
     }
 }

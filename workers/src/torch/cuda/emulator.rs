@@ -78,7 +78,7 @@ impl Gpu for Emulator {
         graph();
     }
 
-    fn release<T>(_: T) -> u64 {
-        0
+    fn bytes_held() -> u64 {
+        crate::memory::host_bytes_held()
     }
 }

@@ -155,7 +155,7 @@ fn the_emulated_cuda_back_end_runs_ahead_on_graphs_to_the_plain_answers() {
     let plain = Model::load(Plain { config: config.clone(), options }, &config, &weights(), 64, 8 * BLOCK).unwrap();
     let gpu = Rc::new(Emulator::new(&cuda::source(&config, Kind::Half).unwrap()));
     let fused = Model::load(Fused::new(gpu, &config, Kind::Half, 64), &config, &weights(), 64, 9 * BLOCK).unwrap();
-    let expected = answers(Eager { model: plain, capacity });
+    let expected = answers(Eager { model: plain, capacity, bytes_held: crate::memory::host_bytes_held });
     assert_eq!(expected.values().map(Vec::len).collect::<Vec<_>>(), [3, 5, 7, 9]);
     assert_eq!(answers(Graphed::new(fused, capacity, 4, 64).unwrap()), expected);
 }
