@@ -3,7 +3,7 @@
 //! The choice is the Gumbel-max trick: each token gets noise from a hash, and the best score wins. Unlike walking a
 //! cumulative sum, a small change in the logits then changes the result only at a near tie.
 
-use std::f32::consts::LN_2;
+use std::{borrow::Cow, f32::consts::LN_2};
 
 use lastword_protocol::{Logprobs, Token, mix};
 
@@ -17,20 +17,29 @@ pub struct Draw {
     pub top_k: u32,
     pub top_p: f32,
     pub min_p: f32,
-    /// At most one for each token.
+    pub penalties: Penalties,
+    /// In the order of their tokens, and at most one for each.
     pub adjustments: Vec<Adjustment>,
+    /// Where the previous step drew a token that penalties must count, and `adjustments` does not count yet.
+    pub uncounted: Option<usize>,
     /// A bit for each token that may be chosen.
     pub allowed: Option<Vec<u32>>,
     pub logprobs: Option<usize>,
 }
 
-/// Applied in vLLM's order: the bias, the repetition penalty, then the presence and frequency penalties.
+#[derive(Clone, Copy, Debug)]
+pub struct Penalties {
+    pub repetition: f32,
+    pub presence: f32,
+    pub frequency: f32,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Adjustment {
     pub token: Token,
     pub bias: f32,
-    pub repetition: f32,
-    pub shift: f32,
+    /// How often it was generated, which is 0 for a token of the prompt. With `None`, no penalty applies.
+    pub count: Option<u32>,
 }
 
 /// Noise lies between -2.9 and 16.7, so a token further than this below the best can never win.
@@ -38,8 +47,35 @@ const NOISE_SPAN: f32 = 19.6;
 
 impl Draw {
     pub fn greedy() -> Self {
-        let (adjustments, allowed, logprobs) = (Vec::new(), None, None);
-        Self { noise: 0, temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, adjustments, allowed, logprobs }
+        Self {
+            noise: 0,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            penalties: Penalties { repetition: 1.0, presence: 0.0, frequency: 0.0 },
+            adjustments: Vec::new(),
+            uncounted: None,
+            allowed: None,
+            logprobs: None,
+        }
+    }
+
+    /// The token's adjustment, added if it has none.
+    pub fn adjustment(&mut self, token: Token) -> &mut Adjustment {
+        let at = self.adjustments.partition_point(|adjustment| adjustment.token < token);
+        if self.adjustments.get(at).is_none_or(|adjustment| adjustment.token != token) {
+            self.adjustments.insert(at, Adjustment { token, bias: 0.0, count: None });
+        }
+        &mut self.adjustments[at]
+    }
+
+    /// This draw with its uncounted token counted, given the tokens that the previous step drew.
+    pub fn after(&self, drawn: &[Token]) -> Cow<'_, Self> {
+        let Some(at) = self.uncounted else { return Cow::Borrowed(self) };
+        let mut counted = Self { uncounted: None, ..self.clone() };
+        *counted.adjustment(drawn[at]).count.get_or_insert(0) += 1;
+        Cow::Owned(counted)
     }
 
     /// The lowest score that is considered, where the best token's is 0.
@@ -55,11 +91,15 @@ impl Draw {
         Sampled { token, logprobs: raw.map(|(count, raw)| logprobs(&raw, token, count)) }
     }
 
+    /// In vLLM's order: the bias, the repetition penalty, then the presence and frequency penalties.
     fn adjust(&self, logits: &mut [f32]) {
-        for &Adjustment { token, bias, repetition, shift } in &self.adjustments {
-            if let Some(logit) = logits.get_mut(token as usize) {
-                let biased = *logit + bias;
-                *logit = if biased > 0.0 { biased / repetition } else { biased * repetition } + shift;
+        let Penalties { repetition, presence, frequency } = self.penalties;
+        for &Adjustment { token, bias, count } in &self.adjustments {
+            let Some(logit) = logits.get_mut(token as usize) else { continue };
+            *logit += bias;
+            if let Some(count) = count {
+                *logit = if *logit > 0.0 { *logit / repetition } else { *logit * repetition };
+                *logit -= if count > 0 { presence } else { 0.0 } + frequency * count as f32;
             }
         }
         if let Some(allowed) = &self.allowed {

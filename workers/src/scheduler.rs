@@ -58,7 +58,7 @@ impl Scheduler {
 
     /// Whether the next step can be planned before the last one's tokens are known.
     pub fn can_plan_ahead(&self) -> bool {
-        !self.running.iter().any(Seq::is_blind)
+        !self.running.iter().any(Seq::grammar_awaits_token)
     }
 
     /// Plans a step and hands it to `launch`. Returns `None` when there is nothing to run.

@@ -9,7 +9,7 @@ use lastword_protocol::{
 
 use crate::{
     blocks::{Entry, ROOT},
-    sampler::{Adjustment, Draw},
+    sampler::{Adjustment, Draw, Penalties},
 };
 
 pub struct Seq {
@@ -93,9 +93,9 @@ impl Seq {
         if self.generated() >= self.sampling.max_tokens { 0 } else { self.tokens.len() + self.unseen - self.computed }
     }
 
-    /// Whether the next draw depends on a token that the host has not seen yet.
-    pub fn is_blind(&self) -> bool {
-        self.unseen > 0 && (self.seen.is_some() || self.guide.is_some())
+    /// A grammar runs on the host, so it cannot say what may follow a token that is still on the device.
+    pub fn grammar_awaits_token(&self) -> bool {
+        self.unseen > 0 && self.guide.is_some()
     }
 
     fn generated(&self) -> usize {
@@ -104,30 +104,29 @@ impl Seq {
 
     pub fn draw(&self) -> Draw {
         let sampling = &self.sampling;
-        let mut adjustments = Vec::new();
-        for (&token, &count) in self.seen.iter().flatten() {
-            let presence = if count > 0 { sampling.presence_penalty } else { 0.0 };
-            let shift = -presence - sampling.frequency_penalty * count as f32;
-            adjustments.push(Adjustment { token, bias: 0.0, repetition: sampling.repetition_penalty, shift });
-        }
-        let can_go_on = |guide: &Guide| guide.allows_other_than(&sampling.end_tokens);
-        let too_soon = self.generated() < sampling.min_tokens && self.guide.as_ref().is_none_or(can_go_on);
-        let banned = sampling.end_tokens.iter().filter(|_| too_soon).map(|&token| (token, f32::NEG_INFINITY));
-        for (token, bias) in sampling.logit_bias.iter().copied().chain(banned) {
-            match adjustments.binary_search_by_key(&token, |adjustment| adjustment.token) {
-                Ok(at) => adjustments[at].bias += bias,
-                Err(at) => adjustments.insert(at, Adjustment { token, bias, repetition: 1.0, shift: 0.0 }),
-            }
-        }
-        Draw {
+        let seen = |(&token, &count)| Adjustment { token, bias: 0.0, count: Some(count) };
+        let mut draw = Draw {
             noise: sampling.draw(self.id.choice, self.generated()),
             temperature: sampling.temperature,
             top_k: sampling.top_k,
             top_p: sampling.top_p,
             min_p: sampling.min_p,
-            adjustments,
+            penalties: Penalties {
+                repetition: sampling.repetition_penalty,
+                presence: sampling.presence_penalty,
+                frequency: sampling.frequency_penalty,
+            },
+            adjustments: self.seen.iter().flatten().map(seen).collect(),
+            uncounted: (self.unseen > 0 && self.seen.is_some()).then_some(self.drawn_at),
             allowed: self.guide.as_ref().map(|guide| guide.allowed().to_vec()),
             logprobs: sampling.logprobs,
+        };
+        let can_go_on = |guide: &Guide| guide.allows_other_than(&sampling.end_tokens);
+        let too_soon = self.generated() < sampling.min_tokens && self.guide.as_ref().is_none_or(can_go_on);
+        let banned = sampling.end_tokens.iter().filter(|_| too_soon).map(|&token| (token, f32::NEG_INFINITY));
+        for (token, bias) in sampling.logit_bias.iter().copied().chain(banned) {
+            draw.adjustment(token).bias += bias;
         }
+        draw
     }
 }

@@ -76,7 +76,7 @@ impl Sim {
         let draw = chunk.draw.as_ref()?;
         let mut logits = [0.0; sim::VOCAB];
         sim::logits(state, &mut logits);
-        Some(draw.sample(&mut logits))
+        Some(draw.after(&self.drawn).sample(&mut logits))
     }
 }
 

@@ -98,6 +98,19 @@ fn a_long_prompt_does_not_stall_decoding() {
 }
 
 #[test]
+fn a_penalty_does_not_stop_the_batch_from_running_ahead() {
+    let mut engine = engine(Capacity { runs_ahead: true, ..ROOMY }, 2);
+    let penalised = Sampling { repetition_penalty: 1.1, presence_penalty: 0.5, ..Sampling::greedy(30) };
+    engine.add(sequence(0, vec![1], penalised));
+    engine.add(sequence(1, vec![2], Sampling::greedy(30)));
+    assert!(engine.step().emitted.is_empty());
+    for _ in 0..29 {
+        assert_eq!(engine.step().emitted.len(), 2);
+        assert!(engine.launched.is_some(), "the device was left with nothing to do");
+    }
+}
+
+#[test]
 fn a_full_cache_preempts_and_everything_still_finishes() {
     let mut engine = engine(Capacity { blocks: 8, ..ROOMY }, 8);
     (0..3).for_each(|lease| engine.add(sequence(lease, vec![lease as Token; 4], Sampling::greedy(100))));

@@ -40,15 +40,30 @@ fn filters_keep_the_tokens_that_a_sort_would() {
 
 #[test]
 fn penalties_divide_positive_logits_and_multiply_negative_ones() {
-    let penalty = |token| Adjustment { token, bias: 1.0, repetition: 2.0, shift: -0.25 };
+    let penalties = Penalties { repetition: 2.0, presence: 0.25, frequency: 0.0 };
+    let penalty = |token| Adjustment { token, bias: 1.0, count: Some(1) };
     let mut logits = [3.0, -3.0, 1.0];
-    Draw { adjustments: vec![penalty(0), penalty(1)], ..Draw::greedy() }.sample(&mut logits);
+    Draw { penalties, adjustments: vec![penalty(0), penalty(1)], ..Draw::greedy() }.sample(&mut logits);
     assert_eq!(logits, [1.75, -4.25, 1.0]);
 }
 
 #[test]
+fn the_previous_steps_token_is_counted_whether_it_is_new_biased_in_the_prompt_or_a_repeat() {
+    let penalties = Penalties { repetition: 2.0, presence: 0.25, frequency: 1.0 };
+    let adjustments =
+        [(1, None), (2, Some(0)), (3, Some(2))].map(|(token, count)| Adjustment { token, bias: 2.0, count });
+    let draw = Draw { penalties, adjustments: adjustments.into(), uncounted: Some(1), ..Draw::greedy() };
+    for (token, penalised) in [(0, 2.75), (1, 3.75), (2, 3.75), (3, 1.75)] {
+        let (mut logits, mut expected) = ([8.0; 4], [8.0, 10.0, 5.0, 2.75]);
+        draw.after(&[9, token]).sample(&mut logits);
+        expected[token as usize] = penalised;
+        assert_eq!(logits, expected);
+    }
+}
+
+#[test]
 fn logprobs_are_the_models_own() {
-    let ban = Adjustment { token: 1, bias: f32::NEG_INFINITY, repetition: 1.0, shift: 0.0 };
+    let ban = Adjustment { token: 1, bias: f32::NEG_INFINITY, count: None };
     let draw = Draw { adjustments: vec![ban], logprobs: Some(2), ..Draw::greedy() };
     let sampled = draw.sample(&mut PROBABILITIES.map(|p| p.ln() + 7.0));
     let logprobs = sampled.logprobs.unwrap();

@@ -116,7 +116,7 @@ impl Loader<'_> {
         let gpu = Rc::new(Cuda::new(&card, &cuda::source(&config, kind)?)?);
         let kernels = Fused::new(gpu.clone(), &config, kind, context);
         twins::check_kernels(&kernels, &config)?;
-        twins::check_sampler(&Sampler::new(gpu, config.vocab, twins::DRAWS), config.vocab, Card::DEVICE)?;
+        twins::check_sampler(&mut Sampler::new(gpu, config.vocab), config.vocab, Card::DEVICE)?;
         Cuda::empty_cache(false)?;
         self.lap("kernels");
         let model = Model::load(kernels, &config, &self.weights(kind, Card::DEVICE)?, context, (blocks + 1) * BLOCK)?;

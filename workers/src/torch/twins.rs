@@ -1,11 +1,11 @@
 //! Compares kernels with their plain twins. Warm-up runs this on the real device, so a wrong kernel never serves.
 
 use anyhow::{Result, ensure};
-use lastword_protocol::{mix, model::ModelConfig};
+use lastword_protocol::{Token, mix, model::ModelConfig};
 use lastword_worker::{
     BLOCK,
-    backend::{Chunk, Input},
-    sampler::{Adjustment, Draw},
+    backend::{Chunk, Input, Sampled},
+    sampler::{Adjustment, Draw, Penalties},
 };
 use tch::{Device, Kind, Tensor};
 
@@ -81,37 +81,51 @@ pub fn check_kernels(kernels: &impl Kernels, config: &ModelConfig) -> Result<()>
     Ok(())
 }
 
-/// The rows of `sampler` must number at least `DRAWS`.
-pub fn check_sampler<G: Gpu>(sampler: &Sampler<G>, vocab: usize, device: Device) -> Result<()> {
+/// Two steps on the same logits. Each row of the second is penalised for what the row drew in the first.
+pub fn check_sampler<G: Gpu>(sampler: &mut Sampler<G>, vocab: usize, device: Device) -> Result<()> {
     // Not from libtorch's generator: these exact logits hold no near tie, on any device.
     let logit = |at: usize| (mix(at as u64) >> 48) as f32 / 8192.0 - 4.0;
-    let mut logits: Vec<f32> = (0..DRAWS * vocab).map(logit).collect();
-    let draws: Vec<Draw> = (0..DRAWS).map(|row| varied_draw(row, vocab)).collect();
-    let on_device = Tensor::from_slice(&logits).view([-1, vocab as i64]).to_device(device);
-    let ours = sampler.collect(sampler.launch(&on_device, &draws.iter().collect::<Vec<_>>()));
-    for ((draw, logits), ours) in draws.iter().zip(logits.chunks_mut(vocab)).zip(ours) {
-        let twin = draw.sample(logits);
-        let values = |logprobs: &Option<lastword_protocol::Logprobs>| -> Vec<f32> {
-            logprobs.iter().flat_map(|given| given.top.iter().map(|top| top.1).chain([given.chosen])).collect()
-        };
-        let (a, b) = (values(&ours.logprobs), values(&twin.logprobs));
-        let close = a.len() == b.len() && a.iter().zip(&b).all(|(a, b)| (a - b).abs() < 1e-3);
-        ensure!(ours.token == twin.token && close, "the sampling kernel gave {ours:?}, and its twin {twin:?}");
+    let logits: Vec<Vec<f32>> = (0..DRAWS).map(|row| (row * vocab..(row + 1) * vocab).map(logit).collect()).collect();
+    let (mut rows, mut drawn): (Vec<_>, Vec<Token>) = ((0..DRAWS).collect(), Vec::new());
+    for is_second in [false, true] {
+        let draw = |&row: &usize| Draw { uncounted: is_second.then_some(row), ..varied_draw(row, vocab) };
+        let draws: Vec<Draw> = rows.iter().map(draw).collect();
+        let on_device =
+            Tensor::from_slice2(&rows.iter().map(|&row| &logits[row]).collect::<Vec<_>>()).to_device(device);
+        let drawing = sampler.launch(&on_device, &draws.iter().collect::<Vec<_>>());
+        let sampled = sampler.collect(drawing);
+        for ((draw, &row), ours) in draws.iter().zip(&rows).zip(&sampled) {
+            let twin = draw.after(&drawn).sample(&mut logits[row].clone());
+            ensure!(agree(ours, &twin), "the sampling kernel gave {ours:?}, and its twin {twin:?}");
+        }
+        drawn = sampled.iter().map(|sampled| sampled.token).collect();
+        // A sequence's place in the batch changes from step to step.
+        rows.reverse();
     }
     Ok(())
 }
 
-pub const DRAWS: usize = 48;
+fn agree(ours: &Sampled, twin: &Sampled) -> bool {
+    let values = |sampled: &Sampled| -> Vec<f32> {
+        sampled.logprobs.iter().flat_map(|given| given.top.iter().map(|top| top.1).chain([given.chosen])).collect()
+    };
+    let (a, b) = (values(ours), values(twin));
+    ours.token == twin.token && a.len() == b.len() && a.iter().zip(&b).all(|(a, b)| (a - b).abs() < 1e-3)
+}
+
+const DRAWS: usize = 48;
 
 fn varied_draw(row: usize, vocab: usize) -> Draw {
-    let adjust = |token| Adjustment { token, bias: 6.0, repetition: 1.3, shift: -0.5 };
+    let adjust = |token: Token| Adjustment { token, bias: 6.0, count: (token % 4).checked_sub(1) };
     Draw {
         noise: mix(row as u64),
         temperature: [0.0, 0.7, 1.0, 1.5][row % 4],
         top_k: [0, 1, 20][row % 3],
         top_p: [1.0, 0.9, 0.3, 1.0, 0.01][row % 5],
         min_p: if row % 7 == 1 { 0.2 } else { 0.0 },
+        penalties: Penalties { repetition: 1.3, presence: 0.25, frequency: 0.5 },
         adjustments: (0..vocab as u32).step_by(11).take(row % 6 * 20).map(adjust).collect(),
+        uncounted: None,
         allowed: (row % 7 == 2).then(|| vec![0x0F0F_1234; vocab.div_ceil(64)]),
         logprobs: (row % 9 < 2).then_some(row % 4),
     }

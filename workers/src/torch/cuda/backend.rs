@@ -44,7 +44,7 @@ impl<G: Gpu> Graphed<G> {
             outputs: Tensor::f_empty([max_rows as i64, vocab as i64], (Kind::Float, gpu.device()))?,
             scratch: [capacity.blocks as u32],
             model: Rc::new(model),
-            sampler: Sampler::new(gpu.clone(), vocab, max_rows),
+            sampler: Sampler::new(gpu.clone(), vocab),
             gpu,
             capacity,
         };

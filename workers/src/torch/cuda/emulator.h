@@ -20,6 +20,7 @@ static To bits_as(From from) { To to; memcpy(&to, &from, sizeof to); return to; 
 static float __uint_as_float(unsigned x) { return bits_as<float>(x); }
 static unsigned __float_as_uint(float x) { return bits_as<unsigned>(x); }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
+static float __fmul_rn(float a, float b) { return a * b; }
 static void atomicAdd(int* at, int amount) { *at += amount; }
 
 static float widen(unsigned short x);

@@ -3,8 +3,13 @@ typedef unsigned long long u64;
 #define MINUS_INFINITY __uint_as_float(0xFF800000u)
 
 // As `sample.rs` packs them. `adjustments` and `allowed` count words from the start of the buffer; 0 is none.
-struct Draw { unsigned noise_low, noise_high; float temperature, top_p, floor; int top_k, adjustments, adjusted, allowed; };
-struct Adjustment { int token; float bias, repetition, shift; };
+// For `uncounted` and `count`, -1 is none.
+struct Draw {
+  unsigned noise_low, noise_high;
+  float temperature, top_p, floor, repetition, presence, frequency;
+  int top_k, adjustments, adjusted, uncounted, allowed;
+};
+struct Adjustment { int token; float bias; int count; };
 struct Best { float score; int token; };
 
 __device__ u64 mix(u64 z) {
@@ -67,14 +72,29 @@ __device__ float mass(const float* logits, float top, float scale, float floor, 
   return block_sum(sum);
 }
 
-extern "C" __global__ void __launch_bounds__(1024) sample(int* drawn, float* all_logits, const int* words) {
+// `__fmul_rn` keeps a product from being fused with the sum after it, so that it is rounded as on the host.
+__device__ void adjust(float* logits, const Draw& draw, Adjustment change) {
+  float logit = logits[change.token] + change.bias;
+  if (change.count >= 0) {
+    logit = logit > 0 ? logit / draw.repetition : __fmul_rn(logit, draw.repetition);
+    logit -= (change.count > 0 ? draw.presence : 0) + __fmul_rn(draw.frequency, change.count);
+  }
+  logits[change.token] = logit;
+}
+
+// `previous` holds the previous step's tokens, which the host had not seen when it planned this one.
+extern "C" __global__ void __launch_bounds__(1024)
+sample(int* drawn, float* all_logits, const int* words, const int* previous) {
   float* logits = all_logits + (size_t)blockIdx.x * VOCAB;
   Draw draw = ((const Draw*)words)[blockIdx.x];
+  int uncounted = draw.uncounted < 0 ? -1 : previous[draw.uncounted];
+  bool listed = false;
   for (int i = threadIdx.x; i < draw.adjusted; i += blockDim.x) {
     Adjustment change = ((const Adjustment*)(words + draw.adjustments))[i];
-    float biased = logits[change.token] + change.bias;
-    logits[change.token] = (biased > 0 ? biased / change.repetition : biased * change.repetition) + change.shift;
+    if (change.token == uncounted) change.count = change.count < 0 ? 1 : change.count + 1, listed = true;
+    adjust(logits, draw, change);
   }
+  if (uncounted >= 0 && block_sum(listed) == 0 && threadIdx.x == 0) adjust(logits, draw, {uncounted, 0, 1});
   __syncthreads();
   if (draw.allowed) {
     EACH_TOKEN if (!(words[draw.allowed + token / 32] >> token % 32 & 1)) logits[token] = MINUS_INFINITY;

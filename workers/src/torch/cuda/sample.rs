@@ -9,7 +9,9 @@ use tch::{Kind, Tensor};
 use super::{Gpu, address};
 
 /// The size of `Draw` in `sample.cu`.
-const DRAW_WORDS: usize = 9;
+const DRAW_WORDS: usize = 13;
+/// The kernel reads it as -1.
+const NONE: u32 = u32::MAX;
 
 pub struct Sampler<G> {
     gpu: Rc<G>,
@@ -29,14 +31,15 @@ pub struct Drawing<G: Gpu> {
 }
 
 impl<G: Gpu> Sampler<G> {
-    pub fn new(gpu: Rc<G>, vocab: usize, max_rows: usize) -> Self {
-        Self { drawn: Tensor::zeros([max_rows as i64], (Kind::Int, gpu.device())), gpu, vocab }
+    pub fn new(gpu: Rc<G>, vocab: usize) -> Self {
+        Self { drawn: Tensor::zeros([0], (Kind::Int, gpu.device())), gpu, vocab }
     }
 
     /// Overwrites `logits`, which is float32 with a row for each draw.
-    pub fn launch(&self, logits: &Tensor, draws: &[&Draw]) -> Drawing<G> {
+    pub fn launch(&mut self, logits: &Tensor, draws: &[&Draw]) -> Drawing<G> {
         assert!(logits.kind() == Kind::Float && logits.numel() == draws.len() * self.vocab);
-        let tokens = self.drawn.narrow(0, 0, draws.len() as i64);
+        // A new buffer, because one row's block may write its token before another's has read the previous step's.
+        let tokens = Tensor::empty([draws.len() as i64], (Kind::Int, logits.device()));
         let asked: Vec<_> = draws.iter().map(|draw| draw.logprobs).collect();
         let raw = asked.iter().flatten().max().map(|&most| {
             let rows: Vec<i32> = (0..).zip(&asked).filter_map(|(row, asked)| asked.map(|_| row)).collect();
@@ -46,15 +49,17 @@ impl<G: Gpu> Sampler<G> {
         if !draws.is_empty() {
             let words = self.gpu.upload(&self.pack(draws));
             let threads = (self.vocab / 8).next_multiple_of(32).clamp(32, 1024);
-            // SAFETY: the sizes were checked above, and `pack` keeps every token below the vocabulary's size.
-            unsafe { self.gpu.launch("sample", [draws.len(), 1, 1], threads, &[&tokens, logits, &words].map(address)) };
+            let arguments = [&tokens, logits, &words, &self.drawn].map(address);
+            // SAFETY: the sizes were checked above, and `pack` keeps every token and index within its buffer.
+            unsafe { self.gpu.launch("sample", [draws.len(), 1, 1], threads, &arguments) };
         }
         let logprobs = raw.map(|(raw, rows, most)| {
             let chosen = raw.gather(1, &tokens.index_select(0, &rows).to_kind(Kind::Int64).unsqueeze(1), false);
             let (best, best_tokens) = raw.topk(most as i64, 1, true, true);
             [chosen, best, best_tokens].map(|tensor| self.gpu.download(&tensor))
         });
-        Drawing { tokens: self.gpu.download(&tokens), asked, logprobs, fence: self.gpu.fence() }
+        self.drawn = tokens;
+        Drawing { tokens: self.gpu.download(&self.drawn), asked, logprobs, fence: self.gpu.fence() }
     }
 
     pub fn collect(&self, Drawing { tokens, asked, logprobs, fence }: Drawing<G>) -> Vec<Sampled> {
@@ -80,16 +85,12 @@ impl<G: Gpu> Sampler<G> {
     fn pack(&self, draws: &[&Draw]) -> Vec<i32> {
         let mut words = vec![0_u32; draws.len() * DRAW_WORDS];
         for (row, draw) in draws.iter().enumerate() {
+            assert!(draw.uncounted.is_none_or(|at| at < self.drawn.numel()));
             let adjustments = words.len();
             for change in draw.adjustments.iter().filter(|change| (change.token as usize) < self.vocab) {
-                words.extend([
-                    change.token,
-                    change.bias.to_bits(),
-                    change.repetition.to_bits(),
-                    change.shift.to_bits(),
-                ]);
+                words.extend([change.token, change.bias.to_bits(), change.count.unwrap_or(NONE)]);
             }
-            let (adjusted, mut allowed) = ((words.len() - adjustments) / 4, 0);
+            let (adjusted, mut allowed) = ((words.len() - adjustments) / 3, 0);
             if let Some(bits) = &draw.allowed {
                 allowed = words.len();
                 words.extend(bits.iter().chain(std::iter::repeat(&0)).take(self.vocab.div_ceil(32)));
@@ -100,9 +101,13 @@ impl<G: Gpu> Sampler<G> {
                 draw.temperature.to_bits(),
                 draw.top_p.to_bits(),
                 draw.floor().to_bits(),
+                draw.penalties.repetition.to_bits(),
+                draw.penalties.presence.to_bits(),
+                draw.penalties.frequency.to_bits(),
                 draw.top_k.min(self.vocab as u32),
                 adjustments as u32,
                 adjusted as u32,
+                draw.uncounted.map_or(NONE, |at| at as u32),
                 allowed as u32,
             ]);
         }

@@ -100,7 +100,7 @@ fn emulated_cuda_kernels_match_their_twins_on_awkward_shapes() {
     ] {
         let gpu = Rc::new(Emulator::new(&cuda::source(&config, kind).unwrap()));
         check_kernels(&Fused::new(gpu.clone(), &config, kind, 60), &config).unwrap();
-        check_sampler(&Sampler::new(gpu, config.vocab, DRAWS), config.vocab, Device::Cpu).unwrap();
+        check_sampler(&mut Sampler::new(gpu, config.vocab), config.vocab, Device::Cpu).unwrap();
     }
 }
 
@@ -130,6 +130,7 @@ fn answers(backend: impl Backend) -> BTreeMap<u64, Vec<Token>> {
             seed: lease,
             temperature: 1.0,
             frequency_penalty: if lease == 3 { 1.0 } else { 0.0 },
+            top_k: if lease == 3 { 3 } else { 0 },
             ..Sampling::greedy(3 + 2 * lease as usize)
         };
         let tokens: Vec<Token> = (0..9 * lease as Token + 1).collect();
