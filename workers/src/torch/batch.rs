@@ -42,6 +42,11 @@ impl Span {
     pub fn context(&self) -> usize {
         self.position + self.rows.len()
     }
+
+    /// The earliest position that its first row attends to.
+    pub fn first_seen(&self, window: Option<usize>) -> usize {
+        window.map_or(0, |window| (self.position + 1).saturating_sub(window))
+    }
 }
 
 impl Layout {
@@ -115,5 +120,9 @@ impl Batch {
 
     pub fn column(&self, column: Column) -> Tensor {
         self.values.narrow(0, (column as usize * self.layout.rows) as i64, self.layout.rows as i64)
+    }
+
+    pub fn table(&self, span: &Span) -> Tensor {
+        self.values.narrow(0, span.table.start as i64, span.table.len() as i64)
     }
 }

@@ -40,6 +40,10 @@ impl Kernels for Cpu {
         FLOAT
     }
 
+    fn weight_options(&self) -> (Kind, Device) {
+        (self.weight_kind, Device::Cpu)
+    }
+
     fn matrix(&self, weights: Tensor) -> Packed {
         Packed::new(&weights.to_kind(self.weight_kind))
     }

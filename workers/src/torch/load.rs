@@ -11,9 +11,10 @@ use crate::{
     cpu::{Cpu, Isa},
     cuda::{self, Card, Cuda, Fused, Gpu, Graphed, Sampler},
     eager::{Eager, Inspect},
-    kernels::{Kernels, Plain},
+    kernels::Kernels,
     memory::{self, Budget},
     model::Model,
+    plain::{self, Plain},
     twins,
     weights::Weights,
 };
@@ -69,7 +70,9 @@ impl Loader<'_> {
         let prefill_tokens = spec.max_batched_tokens.unwrap_or(paced);
         let budget = Budget {
             bytes: memory::host_bytes() / spec.sharers,
-            working: (512 << 20) + memory::step_bytes(&config, spec, prefill_tokens, 4),
+            working: (512 << 20)
+                + if kernels.is_some() { 0 } else { plain::ATTENTION_BYTES }
+                + memory::step_bytes(&config, spec, prefill_tokens, 4),
             weight_size: if kernels.is_some() { weight_kind.elt_size_in_bytes() } else { 4 },
             cache_size: 4,
             default_cache: 4 << 30,
@@ -96,19 +99,21 @@ impl Loader<'_> {
             kind_of(spec.dtype).unwrap_or(if config.dtype == DType::Float16 { Kind::Half } else { Kind::BFloat16 });
         let (size, context) = (kind.elt_size_in_bytes(), spec.max_model_len);
         let prefill_tokens = spec.max_batched_tokens.unwrap_or(2048);
+        let is_plain = spec.plain_kernels || kind == Kind::Float;
         let gathered = context * 2 * config.kv_heads * config.head_dim * size;
+        let attention = if is_plain { plain::ATTENTION_BYTES } else { 2 * gathered };
         let share = (card.total as f64 * spec.gpu_memory_utilization) as usize / spec.sharers;
         let budget = Budget {
             bytes: share.min(card.free),
             // The fixed part covers the context, cuBLAS and the graphs.
-            working: (1280 << 20) + 2 * gathered + memory::step_bytes(&config, spec, prefill_tokens, size),
+            working: (1280 << 20) + attention + memory::step_bytes(&config, spec, prefill_tokens, size),
             weight_size: size,
             cache_size: size,
             default_cache: usize::MAX,
         };
         let blocks = budget.blocks(&config, spec)?;
         let capacity = self.capacity(blocks, blocks, prefill_tokens);
-        if spec.plain_kernels || kind == Kind::Float {
+        if is_plain {
             let weights = self.weights(kind, Card::DEVICE)?;
             return self.eager(Plain { config, options: (kind, Card::DEVICE) }, &weights, capacity, user);
         }

@@ -9,6 +9,7 @@ mod load;
 mod logits;
 mod memory;
 mod model;
+mod plain;
 mod shim;
 mod twins;
 mod weights;

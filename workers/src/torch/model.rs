@@ -70,20 +70,20 @@ impl<K: Kernels> Model<K> {
         let &ModelConfig { vocab, hidden, ffn, head_dim, .. } = config;
         let (q, kv) = (config.heads * head_dim, config.kv_heads * head_dim);
         let (kind, device) = kernels.options();
-        let vector = |name: &str, size| anyhow::Ok(weights.get(name, &[size])?.to_device(device).to_kind(kind));
-        let table = |name: &str| anyhow::Ok(kernels.matrix(weights.get(name, &[vocab, hidden])?));
+        let vector = |name: &str, size| weights.get(&[(name.into(), vec![size])], (kind, device));
+        let matrix = |parts: &[_]| anyhow::Ok(kernels.matrix(weights.get(parts, kernels.weight_options())?));
+        let table = |name: &str| matrix(&[(name.into(), vec![vocab, hidden])]);
         let layer = |index| {
             let norm = |name: &str, size| vector(&format!("model.layers.{index}.{name}.weight"), size);
             // Projections of the same input are joined, so that they are one product.
             let linear = |parts: &[(&str, usize)], inputs, biased: bool| {
                 let (mut matrices, mut biases) = (Vec::new(), Vec::new());
                 for &(name, outputs) in parts {
-                    let name = format!("model.layers.{index}.{name}_proj");
-                    matrices.push(weights.get(&format!("{name}.weight"), &[outputs, inputs])?.to_device(device));
-                    biases.extend(biased.then(|| vector(&format!("{name}.bias"), outputs)).transpose()?);
+                    matrices.push((format!("model.layers.{index}.{name}_proj.weight"), vec![outputs, inputs]));
+                    biases.push((format!("model.layers.{index}.{name}_proj.bias"), vec![outputs]));
                 }
-                let joined = if parts.len() == 1 { matrices.remove(0) } else { Tensor::f_cat(&matrices, 0)? };
-                anyhow::Ok(Linear { weights: kernels.matrix(joined), bias: biased.then(|| Tensor::cat(&biases, 0)) })
+                let bias = biased.then(|| weights.get(&biases, (kind, device))).transpose()?;
+                anyhow::Ok(Linear { weights: matrix(&matrices)?, bias })
             };
             let qk_norms = || anyhow::Ok((norm("self_attn.q_norm", head_dim)?, norm("self_attn.k_norm", head_dim)?));
             anyhow::Ok(Layer {

@@ -12,8 +12,9 @@ use tch::{Device, Kind, Tensor};
 use crate::{
     batch::{Batch, Layout},
     cuda::{Gpu, Sampler},
-    kernels::{Kernels, KvCache, Plain, Rope},
+    kernels::{Kernels, KvCache, Rope},
     model::rope_table,
+    plain::Plain,
 };
 
 /// Steps as (sequence, position, tokens): ragged prefills, then decodes beside a later chunk, then one long decode.

@@ -44,23 +44,47 @@ impl Weights {
         }
     }
 
-    pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let size: Vec<i64> = shape.iter().map(|&n| n as i64).collect();
-        if let Self::Dummy(kind, device) = *self {
+    /// Reads tensors of the given shapes and joins them along their first dimension.
+    ///
+    /// The whole is allocated first and nothing else is put on the device, because the holes that temporary tensors
+    /// leave between weights can strand gigabytes in a GPU's allocator.
+    pub fn get(&self, parts: &[(String, Vec<usize>)], options: (Kind, Device)) -> Result<Tensor> {
+        let mut size: Vec<i64> = parts[0].1.iter().map(|&n| n as i64).collect();
+        size[0] = parts.iter().map(|(_, shape)| shape[0] as i64).sum();
+        let (whole, mut first) = (Tensor::f_empty(size, options)?, 0);
+        for (name, shape) in parts {
+            let mut part = whole.narrow(0, first, shape[0] as i64);
+            first += shape[0] as i64;
+            let source = match self {
+                Self::Files(_) => (self.stored(name)?.kind()?, Device::Cpu),
+                Self::Dummy(kind, device) => (*kind, *device),
+            };
+            if source == options {
+                self.read(name, shape, &mut part)?;
+            } else {
+                let mut staged = Tensor::f_empty(part.size(), source)?;
+                self.read(name, shape, &mut staged)?;
+                part.f_copy_(&staged)?;
+            }
+        }
+        Ok(whole)
+    }
+
+    /// `tensor` is new, contiguous and of this shape, with the type and device that the weights come in.
+    fn read(&self, name: &str, shape: &[usize], tensor: &mut Tensor) -> Result<()> {
+        if let Self::Dummy(..) = self {
             // The same for every worker, so that a stream can move between them.
             tch::manual_seed(name.bytes().fold(0, |seed, byte| lastword_protocol::mix(seed ^ u64::from(byte))) as i64);
             let mean = if name.ends_with("norm.weight") { 1.0 } else { 0.0 };
-            return Ok(Tensor::f_empty(size, (kind, device))?.f_uniform_(mean - 0.03, mean + 0.03)?);
+            return Ok(tensor.f_uniform_(mean - 0.03, mean + 0.03).map(drop)?);
         }
         let stored = self.stored(name)?;
         let (file, found) = (stored.file.display(), &stored.info.shape);
         ensure!(found == shape, "{name} in {file} has shape {found:?}, but config.json implies {shape:?}");
-        let tensor = Tensor::f_empty(size, (stored.kind()?, Device::Cpu))?;
         let length = tensor.numel() * tensor.kind().elt_size_in_bytes();
-        // SAFETY: the tensor is new, contiguous and this long, and any bytes are a valid float.
+        // SAFETY: the tensor is on the CPU, contiguous and this long, nothing reads it yet, and any bytes are a float.
         let bytes = unsafe { std::slice::from_raw_parts_mut(tensor.data_ptr().cast(), length) };
-        File::open(&stored.file)?.read_exact_at(bytes, stored.offset as u64).context(format!("cannot read {file}"))?;
-        Ok(tensor)
+        File::open(&stored.file)?.read_exact_at(bytes, stored.offset as u64).context(format!("cannot read {file}"))
     }
 
     fn stored(&self, name: &str) -> Result<&Stored> {

@@ -5,10 +5,10 @@
 use std::{ffi::c_void, process::Command};
 
 use libloading::Library;
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::Gpu;
-use crate::{batch::Prefill, kernels::attention};
+use crate::batch::Prefill;
 
 pub struct Emulator(Library);
 
@@ -81,4 +81,17 @@ impl Gpu for Emulator {
     fn bytes_held() -> u64 {
         crate::memory::host_bytes_held()
     }
+}
+
+/// Causal attention for the last rows of one sequence, given all of its keys and values.
+///
+/// It is libtorch's, so that it shares no mistake with the plain twin.
+fn attention(q: &Tensor, keys: &Tensor, values: &Tensor, window: Option<usize>) -> Tensor {
+    let (rows, context, head_dim) = (q.size()[0], keys.size()[0], keys.size()[2]);
+    let seen = Tensor::ones([rows, context], (Kind::Bool, q.device())).tril(context - rows);
+    let seen = window.map_or(seen.shallow_clone(), |window| seen.triu(context - rows + 1 - window as i64));
+    let by_head = |x: &Tensor| x.transpose(0, 1).unsqueeze(0).to_kind(Kind::Float);
+    let (queries, keys, values) = (by_head(&q.view([rows, -1, head_dim])), by_head(keys), by_head(values));
+    let out = Tensor::scaled_dot_product_attention(&queries, &keys, &values, Some(seen), 0.0, false, None, true);
+    out.squeeze_dim(0).transpose(0, 1).reshape([rows, -1]).to_kind(q.kind())
 }

@@ -8,7 +8,8 @@ use tch::{Device, Kind, Tensor};
 use super::{Gpu, address};
 use crate::{
     batch::{Batch, Column, Layout, Prefill, Span},
-    kernels::{Kernels, KvCache, Plain, Rope},
+    kernels::{Kernels, KvCache, Rope},
+    plain::Plain,
 };
 
 /// `ATTEND_THREADS` in `attention.cu`.
