@@ -20,7 +20,7 @@ build: (install "build")
     cargo build --release --locked
 
 # Lint, then run every test
-test: lint build
+test: lint build emulated-worker
     cargo test --release --locked
     pytest
 
@@ -33,7 +33,7 @@ lint: (install "build") (install "test")
     mypy
 
 # Run the Python tests that the arguments select
-pytest *arguments: build (install "test")
+pytest *arguments: build emulated-worker (install "test")
     pytest "$@"
 
 # Pack the programs into an archive in target/dist
@@ -68,6 +68,11 @@ gpu-check: build
     tar -C target -czf target/gpu-check.tar.gz --exclude __pycache__ gpu-check
     @echo "Copy target/gpu-check.tar.gz to the GPU machine, unpack it, and in gpu-check/ run: python3 gpu_check.py --bin bin"
     @echo "For the benchmark, run: python3 bench.py --bin bin --device cuda"
+
+# Tests start it in place of lastword-worker. With no `--package`, it shares its dependencies with `cargo test`.
+[private]
+emulated-worker: (install "build")
+    cargo build --release --locked --example emulated-worker
 
 # Packaged builds are for old CPUs and many times slower, so the peer is built for this one.
 [private]

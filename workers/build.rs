@@ -27,5 +27,7 @@ fn shim() {
         .cargo_metadata(false)
         .compile("shim");
     println!("cargo:rustc-link-search=native={}", std::env::var("OUT_DIR").expect("cargo sets it"));
-    println!("cargo:rustc-link-arg-bin=lastword-worker=-Wl,-rpath,{torch}/lib:{cuda}/lib");
+    for target in ["bin=lastword-worker", "examples"] {
+        println!("cargo:rustc-link-arg-{target}=-Wl,-rpath,{torch}/lib:{cuda}/lib");
+    }
 }

@@ -10,7 +10,7 @@ pub mod model;
 mod sampling;
 pub mod sim;
 
-pub use load::{DType, Device, LoadSpec, WorkerInfo};
+pub use load::{DType, Device, Gpus, KernelLevel, LoadSpec, WorkerInfo};
 pub use message::{
     Emitted, FinishReason, FromWorker, Gauges, Logprobs, Release, SeqId, Sequence, StepReport, ToWorker,
 };

@@ -16,7 +16,8 @@ pub struct LoadSpec {
     pub max_batched_tokens: Option<usize>,
     pub kv_cache_tokens: Option<usize>,
     pub prefix_cache: bool,
-    pub plain_kernels: bool,
+    /// The best that it may use.
+    pub kernels: KernelLevel,
     pub gpu_memory_utilization: f64,
     /// How many workers, this one included, share its device's memory and cores.
     pub sharers: usize,
@@ -27,11 +28,55 @@ pub struct LoadSpec {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct WorkerInfo {
+    pub card: Option<String>,
     /// As `nvidia-smi -L` prints it.
     pub uuid: Option<String>,
+    /// What it computes in, and with. `sim` has neither.
+    pub dtype: Option<String>,
+    pub kernels: Option<KernelLevel>,
+    /// Why it could not even try the kernels that it was allowed.
+    pub step_down: Option<String>,
     pub kv_cache_tokens: usize,
     /// Where the start's time went, part by part.
     pub load_times: Vec<(String, Duration)>,
+}
+
+/// How a worker runs the model, fastest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum KernelLevel {
+    /// The fused kernels, replayed from CUDA graphs. On a CPU it means `Fused`.
+    Graphs,
+    /// Our own kernels, launched one by one.
+    Fused,
+    /// libtorch's operators.
+    Plain,
+}
+
+impl KernelLevel {
+    pub fn plainer(self) -> Option<Self> {
+        match self {
+            Self::Graphs => Some(Self::Fused),
+            Self::Fused => Some(Self::Plain),
+            Self::Plain => None,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Graphs => "graphs",
+            Self::Fused => "fused",
+            Self::Plain => "plain",
+        }
+    }
+}
+
+/// What `lastword-worker gpus --json` prints.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Gpus {
+    /// The N of each `cuda:N`.
+    pub usable: Vec<usize>,
+    /// Why the driver, or any other card, cannot be used.
+    pub problems: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

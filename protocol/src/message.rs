@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{LoadSpec, Sampling, Token, WorkerInfo, grammar::Lexicon};
+use crate::{KernelLevel, LoadSpec, Sampling, Token, WorkerInfo, grammar::Lexicon};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToWorker {
@@ -27,6 +27,9 @@ pub enum FromWorker {
     Ready(WorkerInfo),
     Step(StepReport),
     Released(Release),
+    /// It is trying kernels of this level. If it fails before `Checked`, its successor should use plainer ones.
+    Checking(KernelLevel),
+    Checked,
 }
 
 /// What a worker's allocator of device memory counted as the model and its cache were freed.

@@ -3,6 +3,7 @@
 mod affinity;
 pub mod board;
 mod child;
+pub mod devices;
 mod libtorch;
 pub mod request;
 pub mod supervisor;

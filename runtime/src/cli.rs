@@ -6,7 +6,7 @@ use clap::{
     Arg, ArgAction, ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum,
     builder::BoolishValueParser,
 };
-use lastword_protocol::{DType, Device};
+use lastword_protocol::{DType, Device, KernelLevel};
 
 /// An LLM server that loses no request when its GPU, worker or pod goes away
 #[derive(Parser)]
@@ -111,6 +111,9 @@ pub struct Serve {
     /// Compute every prompt afresh
     #[arg(long, alias = "no-enable-prefix-caching")]
     pub no_prefix_cache: bool,
+    /// Launch lastword's kernels one by one, with no CUDA graphs
+    #[arg(long)]
+    pub enforce_eager: bool,
     /// Use libtorch's own operators in place of lastword's kernels
     #[arg(long)]
     pub plain_kernels: bool,
@@ -212,6 +215,19 @@ pub enum LoadFormat {
 pub enum LogFormat {
     Text,
     Json,
+}
+
+impl Serve {
+    /// The best that workers may use.
+    pub fn kernels(&self) -> KernelLevel {
+        if self.plain_kernels {
+            KernelLevel::Plain
+        } else if self.enforce_eager {
+            KernelLevel::Fused
+        } else {
+            KernelLevel::Graphs
+        }
+    }
 }
 
 impl Cli {

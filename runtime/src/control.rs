@@ -46,16 +46,22 @@ impl Control {
         println!("{}", summary(&status));
         if !status.workers.is_empty() {
             println!(
-                "\n{:<7} {:<10} {:<11} {:>8} {:>8} {:>9}  UUID",
-                "WORKER", "DEVICE", "STATE", "PID", "RUNNING", "RESTARTS"
+                "\n{:<7} {:<10} {:<11} {:>8} {:>8} {:>9}  {:<40}  KERNELS",
+                "WORKER", "DEVICE", "STATE", "PID", "RUNNING", "RESTARTS", "UUID"
             );
         }
         for it in &status.workers {
             let (pid, uuid) = (it.pid.map_or("-".into(), |pid| pid.to_string()), it.uuid.as_deref().unwrap_or("-"));
+            let kernels = it.kernels.as_deref().unwrap_or("-");
             println!(
-                "{:<7} {:<10} {:<11} {pid:>8} {:>8} {:>9}  {uuid}",
+                "{:<7} {:<10} {:<11} {pid:>8} {:>8} {:>9}  {uuid:<40}  {kernels}",
                 it.id, it.device, it.state, it.running, it.restarts
             );
+        }
+        for it in &status.workers {
+            if let Some(reason) = &it.step_down {
+                println!("\nWorker {} stepped down: {reason}", it.id);
+            }
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use tracing::info;
 
 use crate::{
     actors::{
-        Program,
+        Program, devices,
         supervisor::Loaded,
         worker::{Shared, Worker},
     },
@@ -58,11 +58,7 @@ impl Role for Server {
 
     async fn start(self, core: Data<Core>) -> Result<()> {
         let options = &self.options;
-        let mut devices = options.devices.0.clone();
-        if devices.is_empty() {
-            devices.extend((0..Program::count_gpus().await?).map(Device::Cuda));
-            devices.extend(devices.is_empty().then_some(Device::Cpu));
-        }
+        let devices = if options.devices.0.is_empty() { devices::auto().await? } else { options.devices.0.clone() };
         let program = Program::find(devices[0]).await?;
         let dummy_weights = options.load_format == LoadFormat::Dummy;
         let (folder, mut model) = if matches!(devices[0], Device::Sim(_)) {
@@ -108,7 +104,7 @@ impl Role for Server {
                 max_batched_tokens: size(options.max_num_batched_tokens),
                 kv_cache_tokens: cache,
                 prefix_cache: !options.no_prefix_cache,
-                plain_kernels: options.plain_kernels,
+                kernels: options.kernels(),
                 gpu_memory_utilization: options.gpu_memory_utilization,
                 sharers: devices.iter().filter(|other| **other == device).count(),
                 threads: size(options.threads),

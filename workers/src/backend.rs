@@ -35,6 +35,8 @@ pub struct Capacity {
     pub idle_blocks: usize,
     /// The most prompt tokens in one step, which bounds how long a prefill delays decoding.
     pub prefill_tokens: usize,
+    /// A step that uses up `prefill_tokens` is trimmed to a multiple of this many rows.
+    pub row_tile: usize,
     /// Whether `launch` returns before the step has run, so that the next can be planned meanwhile.
     pub runs_ahead: bool,
 }

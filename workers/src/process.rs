@@ -3,26 +3,36 @@
 use std::{
     io::{self, BufReader, Write},
     os::{fd::AsFd, unix::net::UnixStream},
-    sync::atomic::{AtomicBool, Ordering},
-    thread::{self, JoinHandle},
+    panic::{self, AssertUnwindSafe},
+    thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
-use lastword_protocol::{FromWorker, LoadSpec, RELEASE, SeqId, ToWorker, WorkerInfo, frame, grammar::Compiler};
+use lastword_protocol::{
+    FromWorker, KernelLevel, LoadSpec, RELEASE, SeqId, ToWorker, WorkerInfo, frame, grammar::Compiler,
+};
 
 use crate::{backend::Backend, engine::Engine, sequence::Seq};
 
-/// A load that takes longer than this is taken to be hung: the heartbeats stop, and the runtime kills the worker.
+/// A load, or a check within one, that takes longer than this is taken to be hung: the heartbeats stop, and the runtime
+/// kills the worker.
 const LOAD_LIMIT: Duration = Duration::from_secs(30 * 60);
-
-static LOADING: AtomicBool = AtomicBool::new(true);
+const CHECK_LIMIT: Duration = Duration::from_secs(5 * 60);
 
 pub struct Process {
     commands: Receiver<Command>,
-    reports: Sender<FromWorker>,
-    writer: JoinHandle<()>,
+    reports: Sender<Outgoing>,
+    load_by: Instant,
+}
+
+enum Outgoing {
+    Report(FromWorker),
+    /// The writer sends heartbeats of its own until then, because the main thread is busy loading.
+    BeatUntil(Instant),
+    /// The writer drops this once every report before it is on the socket.
+    Flush(Sender<()>),
 }
 
 enum Command {
@@ -55,31 +65,59 @@ impl Process {
         let (to_loop, commands) = bounded(16 * 1024);
         let (reports, from_loop) = bounded(64);
         let incoming = BufReader::new(socket.try_clone()?);
-        // Never joined: it ends the process.
+        // Neither is joined: each ends the process when the socket closes.
         thread::Builder::new()
             .stack_size(8 << 20)
             .spawn(move || read(incoming, &mut Compiler::new(lexicon), &to_loop))?;
-        let heartbeat = spec.heartbeat;
-        let writer = thread::spawn(move || write(socket, &from_loop, heartbeat));
-        Ok((Self { commands, reports, writer }, spec))
+        let (heartbeat, load_by) = (spec.heartbeat, Instant::now() + LOAD_LIMIT);
+        thread::spawn(move || write(socket, &from_loop, heartbeat, load_by));
+        let process = Self { commands, reports, load_by };
+        process.send(FromWorker::Alive);
+        Ok((process, spec))
     }
 
-    /// Reports how loading went, steps until told to release, and exits.
-    pub fn serve<B: Backend>(self, spec: &LoadSpec, loaded: Result<(B, WorkerInfo)>) -> ! {
-        LOADING.store(false, Ordering::Relaxed);
-        let (last, status) = match loaded {
-            Ok((backend, info)) => {
-                self.send(FromWorker::Ready(info));
-                let mut engine = Engine::new(backend, spec.max_num_seqs);
-                self.step_until_release(&mut engine, spec.heartbeat);
-                (FromWorker::Released(engine.into_backend().release()), 0)
-            }
-            Err(error) => (FromWorker::Refused(format!("{error:#}")), 1),
-        };
+    /// Runs a check of this level's kernels. If it fails, panics, crashes or hangs, the runtime starts another worker
+    /// with plainer ones. This one cannot go on: a CUDA fault poisons its context, and a failed capture its stream.
+    pub fn check<T>(&self, level: KernelLevel, check: impl FnOnce() -> Result<T>) -> T {
+        self.send(FromWorker::Checking(level));
+        self.post(Outgoing::BeatUntil(Instant::now() + CHECK_LIMIT));
+        // Otherwise an early crash would be blamed on the previous check.
+        self.flush();
+        let checked = panic::catch_unwind(AssertUnwindSafe(check)).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            // libtorch's messages end in a long backtrace, and the panic has already printed it.
+            Err(anyhow!("{:.500}", text.unwrap_or("it panicked")))
+        });
+        let value = checked.unwrap_or_else(|error| self.refuse(&error));
+        self.post(Outgoing::BeatUntil(self.load_by));
+        self.send(FromWorker::Checked);
+        value
+    }
+
+    /// Says why the model cannot be loaded, and exits.
+    pub fn refuse(&self, error: &anyhow::Error) -> ! {
+        self.end(FromWorker::Refused(format!("{error:#}")), 1)
+    }
+
+    /// Steps until told to release, and exits.
+    pub fn serve(&self, spec: &LoadSpec, backend: impl Backend, info: WorkerInfo) -> ! {
+        self.post(Outgoing::BeatUntil(Instant::now()));
+        self.send(FromWorker::Ready(info));
+        let mut engine = Engine::new(backend, spec.max_num_seqs);
+        self.step_until_release(&mut engine, spec.heartbeat);
+        self.end(FromWorker::Released(engine.into_backend().release()), 0)
+    }
+
+    fn end(&self, last: FromWorker, status: i32) -> ! {
         self.send(last);
-        drop(self.reports);
-        let _ = self.writer.join();
+        self.flush();
         exit(status)
+    }
+
+    fn flush(&self) {
+        let (written, wait) = bounded(0);
+        self.post(Outgoing::Flush(written));
+        let _ = wait.recv();
     }
 
     /// Heartbeats come from this loop, so that silence means that it is stuck.
@@ -102,7 +140,11 @@ impl Process {
     }
 
     fn send(&self, report: FromWorker) {
-        if self.reports.send(report).is_err() {
+        self.post(Outgoing::Report(report));
+    }
+
+    fn post(&self, outgoing: Outgoing) {
+        if self.reports.send(outgoing).is_err() {
             exit(1);
         }
     }
@@ -124,17 +166,26 @@ fn read(mut socket: BufReader<UnixStream>, compiler: &mut Compiler, commands: &S
     exit(1);
 }
 
-fn write(mut socket: UnixStream, reports: &Receiver<FromWorker>, heartbeat: Duration) {
-    let started = Instant::now();
-    let mut next = Some(FromWorker::Alive);
-    while next.is_none_or(|report| socket.write_all(&frame::encode(&report)).is_ok()) {
-        next = match reports.recv_timeout(heartbeat) {
-            Ok(report) => Some(report),
-            Err(RecvTimeoutError::Timeout) => {
-                (LOADING.load(Ordering::Relaxed) && started.elapsed() < LOAD_LIMIT).then_some(FromWorker::Alive)
+fn write(mut socket: UnixStream, outgoing: &Receiver<Outgoing>, heartbeat: Duration, mut beat_until: Instant) {
+    loop {
+        let report = match outgoing.recv_timeout(heartbeat) {
+            Ok(Outgoing::Report(report)) => report,
+            Ok(Outgoing::BeatUntil(until)) => {
+                beat_until = until;
+                continue;
             }
+            Ok(Outgoing::Flush(written)) => {
+                drop(written);
+                continue;
+            }
+            Err(RecvTimeoutError::Timeout) if Instant::now() < beat_until => FromWorker::Alive,
+            Err(RecvTimeoutError::Timeout) => continue,
+            // The main thread is unwinding from a panic, and its own exit status says so.
             Err(RecvTimeoutError::Disconnected) => return,
         };
+        if socket.write_all(&frame::encode(&report)).is_err() {
+            exit(1);
+        }
     }
 }
 

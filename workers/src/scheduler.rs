@@ -17,6 +17,7 @@ pub struct Scheduler {
     blocks: Blocks,
     max_running: usize,
     prefill_tokens: usize,
+    row_tile: usize,
     /// What has happened since the last report.
     news: StepReport,
 }
@@ -32,6 +33,7 @@ impl Scheduler {
             blocks: Blocks::new(capacity.blocks, capacity.idle_blocks),
             max_running,
             prefill_tokens: capacity.prefill_tokens,
+            row_tile: capacity.row_tile,
             news: StepReport::default(),
         }
     }
@@ -115,7 +117,7 @@ impl Scheduler {
     ///
     /// Decoding costs nothing against the prefill budget, so a long prompt never stalls a stream.
     fn plan(&mut self) -> Vec<(usize, usize)> {
-        let (mut shares, mut budget, mut at) = (Vec::new(), self.prefill_tokens, 0);
+        let (mut shares, mut budget, mut at) = (Vec::new(), self.prefill_budget(), 0);
         let mut full = false;
         while at < self.running.len() || (!full && budget > 0 && self.admit()) {
             let backlog = self.running[at].backlog();
@@ -131,6 +133,15 @@ impl Scheduler {
             at += 1;
         }
         shares
+    }
+
+    /// The most prompt tokens that, with the decoding rows, fill whole tiles. A small budget would lose too much.
+    fn prefill_budget(&self) -> usize {
+        if self.prefill_tokens < 4 * self.row_tile {
+            return self.prefill_tokens;
+        }
+        let decodes = self.running.iter().filter(|seq| seq.backlog() == 1).count();
+        self.prefill_tokens - self.prefill_tokens.saturating_add(decodes) % self.row_tile
     }
 
     /// Starts the first waiting sequence, if all that it has so far fits.

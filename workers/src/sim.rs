@@ -51,6 +51,7 @@ impl Sim {
             idle_blocks: if spec.prefix_cache { 4 * sim::CONTEXT / BLOCK } else { 0 },
             // A step takes the same time whatever it holds, so by default no prompt waits for another.
             prefill_tokens: spec.max_batched_tokens.unwrap_or(usize::MAX),
+            row_tile: 1,
             runs_ahead: false,
         };
         (Self::new(&spec.model, step, capacity), WorkerInfo { kv_cache_tokens: blocks * BLOCK, ..Default::default() })

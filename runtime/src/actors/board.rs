@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use lastword_protocol::Gauges;
+use lastword_protocol::{Gauges, KernelLevel};
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -40,6 +40,9 @@ pub struct Process {
     pub gauges: Gauges,
     /// Why it last could not load the model.
     pub refusal: Option<String>,
+    pub kernels: Option<KernelLevel>,
+    /// Why those are plainer than it was allowed.
+    pub step_down: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -79,6 +82,8 @@ pub struct WorkerStatus {
     pub running: usize,
     pub restarts: u32,
     pub kv_cache_usage: f64,
+    pub kernels: Option<String>,
+    pub step_down: Option<String>,
 }
 
 impl Snapshot {
@@ -160,6 +165,8 @@ impl Board {
             running: slot.load,
             restarts: slot.restarts,
             kv_cache_usage: process.gauges.kv_usage,
+            kernels: process.kernels.map(|level| level.name().into()),
+            step_down: process.step_down,
         };
         Status {
             phase: if snapshot.unready == Some(Refusal::Loading) { "loading" } else { snapshot.phase.name() }.into(),

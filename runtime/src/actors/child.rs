@@ -5,11 +5,11 @@ use std::{
     ffi::OsString,
     io,
     os::{fd::OwnedFd, unix::net},
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::Stdio,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures_util::{Stream, StreamExt};
 use lastword_protocol::{Device, FromWorker, ToWorker, frame};
 use tokio::{
@@ -47,17 +47,7 @@ impl Program {
         Ok(Self { path, library_path })
     }
 
-    /// Loading libtorch takes seconds, so it is asked only where there is a driver.
-    pub async fn count_gpus() -> Result<usize> {
-        if !["/dev/nvidiactl", "/dev/dxg"].iter().any(|node| Path::new(node).exists()) {
-            return Ok(0);
-        }
-        let output = Self::find(Device::Cuda(0)).await?.command().arg("gpus").output().await?;
-        ensure!(output.status.success(), "cannot count the GPUs: {}", String::from_utf8_lossy(&output.stderr).trim());
-        Ok(String::from_utf8_lossy(&output.stdout).trim().parse()?)
-    }
-
-    fn command(&self) -> Command {
+    pub(super) fn command(&self) -> Command {
         let mut command = Command::new(&self.path);
         command.envs(self.library_path.iter().map(|path| ("LD_LIBRARY_PATH", path)));
         // A group of its own keeps a terminal's Ctrl-C from it.

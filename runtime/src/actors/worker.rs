@@ -1,10 +1,13 @@
 //! The worker actor owns one child process: it routes the child's tokens, watches its progress and reports its fate.
 
-use std::{collections::HashMap, io, sync::Arc, time::Duration};
+use std::{collections::HashMap, io, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, StreamHandler, WrapFuture};
 use futures_util::{StreamExt, stream};
-use lastword_protocol::{FromWorker, LoadSpec, RELEASE, SeqId, Sequence, StepReport, ToWorker, WorkerInfo};
+use lastword_protocol::{
+    FromWorker, KernelLevel, LoadSpec, RELEASE, SeqId, Sequence, StepReport, ToWorker, WorkerInfo,
+};
+use nix::libc::SIGKILL;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{error, info, warn};
 
@@ -28,7 +31,10 @@ const FIRST_FRAME: Duration = Duration::from_secs(300);
 pub struct Worker {
     id: WorkerId,
     program: Program,
+    /// Its kernels step down for good when they fail a check.
     spec: LoadSpec,
+    /// The kernels that the child is checking, or was when it ended.
+    checking: Option<KernelLevel>,
     shared: Shared,
     /// Present from the spawn until the child is done or given up on.
     link: Option<Link>,
@@ -91,7 +97,7 @@ struct Heard(u64, Option<io::Result<FromWorker>>);
 impl Worker {
     pub fn new(program: Program, spec: LoadSpec, shared: Shared) -> Self {
         let id = shared.board.add_process(spec.device.to_string());
-        Self { id, program, spec, shared, link: None, lives: 0 }
+        Self { id, program, spec, checking: None, shared, link: None, lives: 0 }
     }
 
     fn spawn(&mut self, ctx: &mut Context<Self>) {
@@ -103,6 +109,7 @@ impl Worker {
             }
         };
         self.lives += 1;
+        self.checking = None;
         let (life, pid) = (self.lives, child.id());
         info!(worker = self.id, device = %self.spec.device, pid, "Worker starting");
         self.update(|process| process.pid = pid);
@@ -119,12 +126,39 @@ impl Worker {
             let _ = child.start_kill();
             child.wait().await
         };
-        ctx.spawn(exit.into_actor(self).map(|status, this, _| {
-            let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
-            info!(worker = this.id, status, "Worker exited");
-            this.update(|process| process.pid = None);
-            this.report(Report::Exited);
-        }));
+        ctx.spawn(exit.into_actor(self).map(|status, this, _| this.exited(status)));
+    }
+
+    fn exited(&mut self, status: io::Result<ExitStatus>) {
+        // SIGKILL comes from this actor, an operator or a lack of memory, so it says nothing about the kernels.
+        let crashed = status.as_ref().is_ok_and(|status| status.signal() != Some(SIGKILL));
+        let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
+        info!(worker = self.id, status, "Worker exited");
+        if crashed {
+            self.fail_check(&format!("the worker crashed with {status}"));
+        }
+        self.update(|process| process.pid = None);
+        self.report(Report::Exited);
+    }
+
+    /// If the child was in a check, its successors get plainer kernels. Returns whether they do.
+    fn fail_check(&mut self, cause: &str) -> bool {
+        let Some(failed) = self.checking.take() else { return false };
+        let Some(plainer) = failed.plainer() else { return false };
+        self.spec.kernels = plainer;
+        self.note_step_down(plainer, format!("the check of `{}` failed: {cause}", failed.name()));
+        true
+    }
+
+    fn note_step_down(&self, level: KernelLevel, reason: String) {
+        let mut is_news = false;
+        self.update(|process| {
+            is_news = process.step_down.as_ref() != Some(&reason);
+            (process.kernels, process.step_down) = (Some(level), Some(reason.clone()));
+        });
+        if is_news {
+            warn!(worker = self.id, device = %self.spec.device, kernels = level.name(), reason, "Worker stepped down");
+        }
     }
 
     fn hear(&mut self, frame: Option<io::Result<FromWorker>>) {
@@ -141,12 +175,9 @@ impl Worker {
                 link.stage = Stage::Released;
                 self.report(Report::Released(release));
             }
-            (Some(Ok(FromWorker::Refused(reason))), Stage::Loading) => {
-                error!(worker = self.id, device = %self.spec.device, reason, "Worker cannot load the model");
-                self.update(|process| process.refusal = Some(reason));
-                self.unlink();
-                self.report(Report::Refused);
-            }
+            (Some(Ok(FromWorker::Checking(level))), Stage::Loading) => self.checking = Some(level),
+            (Some(Ok(FromWorker::Checked)), Stage::Loading) => self.checking = None,
+            (Some(Ok(FromWorker::Refused(reason))), Stage::Loading) => self.refused(reason),
             (None | Some(Err(_)), Stage::Released) => self.unlink(),
             (Some(Err(error)), _) if error.kind() == io::ErrorKind::InvalidData => self.lose("its frames are corrupt"),
             (None | Some(Err(_)), _) => self.lose("its process ended"),
@@ -154,11 +185,28 @@ impl Worker {
         }
     }
 
-    fn ready(&mut self, WorkerInfo { uuid, kv_cache_tokens, load_times }: WorkerInfo) {
+    fn refused(&mut self, reason: String) {
+        self.unlink();
+        if self.fail_check(&reason) {
+            // Not a refusal, which would end a server that has no other worker: the next start should succeed.
+            return self.report(Report::Lost);
+        }
+        error!(worker = self.id, device = %self.spec.device, reason, "Worker cannot load the model");
+        self.update(|process| process.refusal = Some(reason));
+        self.report(Report::Refused);
+    }
+
+    fn ready(&mut self, info: WorkerInfo) {
+        let WorkerInfo { card, uuid, dtype, kernels, step_down, kv_cache_tokens, load_times } = info;
+        if let (Some(level), Some(reason)) = (kernels, step_down) {
+            self.note_step_down(level, reason);
+        }
         let parts: Vec<_> = load_times.iter().map(|(part, time)| format!("{part} {time:.2?}")).collect();
-        let load_times = parts.join(", ");
-        info!(worker = self.id, device = %self.spec.device, uuid, kv_cache_tokens, load_times, "Worker ready");
-        self.update(|process| process.uuid = uuid);
+        info!(
+            worker = self.id, device = %self.spec.device, card, uuid, dtype, kernels = kernels.map(KernelLevel::name),
+            kv_cache_tokens, load_times = parts.join(", "), "Worker ready"
+        );
+        self.update(|process| (process.uuid, process.kernels) = (uuid, kernels));
         self.report(Report::Ready);
     }
 
@@ -184,7 +232,10 @@ impl Worker {
         if let Some(link) = self.link.as_mut().filter(watched) {
             match link.ticks_left.checked_sub(1) {
                 Some(left) => link.ticks_left = left,
-                None => self.lose("it made no progress for the stall timeout"),
+                None => {
+                    self.lose("it made no progress for the stall timeout");
+                    self.fail_check("the worker hung");
+                }
             }
         }
     }
@@ -239,7 +290,11 @@ impl Handler<Obey> for Worker {
     fn handle(&mut self, Obey(command): Obey, ctx: &mut Context<Self>) {
         match (command, &mut self.link) {
             (Command::Spawn, _) => self.spawn(ctx),
-            (Command::Kill, _) => self.unlink(),
+            (Command::Kill, _) => {
+                // The child may exit at the end of its socket before the signal lands, which would look like a crash.
+                self.checking = None;
+                self.unlink();
+            }
             (Command::Release, Some(link)) => {
                 // Requests that were told to leave may not have said so yet.
                 link.leases.keys().copied().collect::<Vec<_>>().into_iter().for_each(|lease| link.end_lease(lease));

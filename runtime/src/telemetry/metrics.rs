@@ -1,9 +1,10 @@
 //! Every metric's name, in one place. Serving metrics take vLLM's, so that its dashboards and autoscalers work.
 
-use lastword_protocol::StepReport;
+use lastword_protocol::{KernelLevel, StepReport};
 use parking_lot::Mutex;
 use prometheus::{
-    Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, core::Collector, proto::MetricFamily,
+    Gauge, GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, core::Collector,
+    proto::MetricFamily,
 };
 
 use crate::{
@@ -64,6 +65,7 @@ struct Readings {
     draining: Gauge,
     in_flight: Gauge,
     workers_ready: Gauge,
+    stepped_down: GaugeVec,
     running: Gauge,
     waiting: Gauge,
     kv_usage: Gauge,
@@ -88,6 +90,11 @@ impl Metrics {
             draining: own.gauge("lastword_draining", "1 during a drain by hand or a shutdown."),
             in_flight: own.gauge("lastword_requests_in_flight", "Admitted requests that have not ended."),
             workers_ready: workers.gauge("lastword_workers_ready", "Workers that can serve."),
+            stepped_down: workers.gauges(
+                "lastword_workers_stepped_down",
+                "Workers on plainer kernels than they were allowed.",
+                "kernels",
+            ),
             running: vllm.gauge("vllm:num_requests_running", "Sequences in the workers' batches."),
             waiting: vllm.gauge("vllm:num_requests_waiting", "Requests waiting for a place or for KV blocks."),
             kv_usage: vllm.gauge("vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1."),
@@ -169,6 +176,10 @@ impl Metrics {
         let (readings, processes) = (self.readings.lock(), board.processes());
         let sum =
             |part: fn(&lastword_protocol::Gauges) -> f64| processes.iter().fold(0.0, |sum, it| sum + part(&it.gauges));
+        for level in [KernelLevel::Fused, KernelLevel::Plain] {
+            let workers = processes.iter().filter(|it| it.step_down.is_some() && it.kernels == Some(level));
+            readings.stepped_down.with_label_values(&[level.name()]).set(workers.count() as f64);
+        }
         board.read(|pod| {
             let ready = pod.slots.iter().filter(|slot| slot.is_ready()).count() as f64;
             readings.in_progress.set(pod.clock.is_some().into());
@@ -197,6 +208,10 @@ fn reason(refusal: Refusal) -> &'static str {
 impl Maker<'_> {
     fn gauge(&self, name: &str, help: &str) -> Gauge {
         self.add(Gauge::with_opts(self.opts(name, help)))
+    }
+
+    fn gauges(&self, name: &str, help: &str, label: &str) -> GaugeVec {
+        self.add(GaugeVec::new(self.opts(name, help), &[label]))
     }
 
     fn counter(&self, name: &str, help: &str) -> IntCounter {

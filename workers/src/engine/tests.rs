@@ -7,9 +7,12 @@ use lastword_protocol::{Release, Sampling, Sequence, Token, sim};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::{backend::Capacity, sim::Sim};
+use crate::{
+    backend::{Capacity, Chunk},
+    sim::Sim,
+};
 
-const ROOMY: Capacity = Capacity { blocks: 1000, idle_blocks: 0, prefill_tokens: 1000, runs_ahead: false };
+const ROOMY: Capacity = Capacity { blocks: 1000, idle_blocks: 0, prefill_tokens: 1000, row_tile: 1, runs_ahead: false };
 
 fn engine(capacity: Capacity, max_running: usize) -> Engine<Sim> {
     Engine::new(Sim::new("test", Duration::ZERO, capacity), max_running)
@@ -62,9 +65,9 @@ proptest! {
     fn answers_do_not_depend_on_batching_chunking_preemption_or_the_prefix_cache(
         requests in vec((prompt(), sampling()), 1..12),
         (blocks, idle_blocks, prefill_tokens, runs_ahead) in (7..30usize, 0..20usize, 1..40usize, any::<bool>()),
-        max_running in 1..8usize,
+        (max_running, row_tile) in (1..8usize, 1..10usize),
     ) {
-        let mut engine = engine(Capacity { blocks, idle_blocks, prefill_tokens, runs_ahead }, max_running);
+        let mut engine = engine(Capacity { blocks, idle_blocks, prefill_tokens, row_tile, runs_ahead }, max_running);
         let sequences: Vec<_> = (0..).zip(requests).map(|(id, (prompt, how))| sequence(id, prompt, how)).collect();
         sequences.iter().for_each(|sequence| engine.add(sequence.clone()));
         let (answers, _) = finish(&mut engine);
@@ -95,6 +98,16 @@ fn a_long_prompt_does_not_stall_decoding() {
         let emitted: Vec<_> = engine.step().emitted.iter().map(|emitted| emitted.id.lease).collect();
         assert_eq!(emitted, if step < 20 { vec![0] } else { vec![0, 1] });
     }
+}
+
+#[test]
+fn a_full_step_is_a_whole_number_of_tiles() {
+    let mut scheduler = Scheduler::new(Capacity { prefill_tokens: 32, row_tile: 8, ..ROOMY }, 8);
+    (0..3).for_each(|lease| scheduler.add(sequence(lease, vec![1], Sampling::greedy(9)).into()));
+    scheduler.step(|_| ());
+    scheduler.add(sequence(3, vec![2; 200], Sampling::greedy(1)).into());
+    let (_, rows) = scheduler.step(|chunks| chunks.iter().map(Chunk::token_count).collect::<Vec<_>>()).unwrap();
+    assert_eq!(rows, [1, 1, 1, 29]);
 }
 
 #[test]

@@ -5,9 +5,9 @@ use lastword_worker::{process::Process, sim::Sim};
 
 fn main() -> anyhow::Result<()> {
     let (process, spec) = Process::attach()?;
-    let loaded = match spec.device {
-        Device::Sim(step) => Ok(Sim::load(&spec, step)),
-        device => Err(anyhow::anyhow!("lastword-sim cannot run on {device}")),
+    let Device::Sim(step) = spec.device else {
+        process.refuse(&anyhow::anyhow!("lastword-sim cannot run on {}", spec.device));
     };
-    process.serve(&spec, loaded)
+    let (sim, info) = Sim::load(&spec, step);
+    process.serve(&spec, sim, info)
 }

@@ -1,6 +1,6 @@
 //! A step's integers, laid out in one buffer so that a single copy takes them to the device.
 
-use std::{cell::OnceCell, ops::Range};
+use std::ops::Range;
 
 use lastword_worker::{
     BLOCK,
@@ -8,7 +8,7 @@ use lastword_worker::{
 };
 use tch::Tensor;
 
-/// Four columns with a value for each row, then the block tables. A row is one token.
+/// Three columns with a value for each row, then the block tables. A row is one token.
 pub struct Layout {
     pub values: Vec<i32>,
     pub rows: usize,
@@ -24,17 +24,16 @@ pub enum Column {
     Position,
     /// Where the row's key and value are stored.
     Slot,
-    /// Where in the buffer the row's block table begins.
-    Table,
 }
-pub const COLUMNS: usize = 4;
+pub const COLUMNS: usize = 3;
 
 /// The rows of one sequence.
 #[derive(Clone)]
 pub struct Span {
     pub rows: Range<usize>,
     pub position: usize,
-    table: Range<usize>,
+    /// Where in the buffer its block table lies.
+    pub table: Range<usize>,
 }
 
 impl Span {
@@ -64,7 +63,7 @@ impl Layout {
                     Input::Drawn(at) => -1 - at as i32,
                 };
                 let position = chunk.position + offset;
-                let row = [token, position as i32, chunk.slot(position) as i32, table as i32];
+                let row = [token, position as i32, chunk.slot(position) as i32];
                 for (column, value) in row.into_iter().enumerate() {
                     layout.values[column * rows + first + offset] = value;
                 }
@@ -98,24 +97,12 @@ pub struct Batch {
     pub values: Tensor,
     /// `None` when every row is wanted.
     pub wanted: Option<Tensor>,
-    /// What flash attention needs, worked out by the first layer for all of them.
-    pub prefills: OnceCell<Vec<Prefill>>,
-}
-
-/// Spans that go through flash attention together, with their contexts gathered end to end.
-pub struct Prefill {
-    pub rows: Range<usize>,
-    pub slots: Tensor,
-    pub q_starts: Tensor,
-    pub k_starts: Tensor,
-    pub max_q: usize,
-    pub max_k: usize,
 }
 
 impl Batch {
     pub fn new(layout: Layout, upload: impl Fn(&[i32]) -> Tensor) -> Self {
         let wanted = (layout.wanted.len() != layout.rows).then(|| upload(&layout.wanted));
-        Self { values: upload(&layout.values), wanted, layout, prefills: OnceCell::new() }
+        Self { values: upload(&layout.values), wanted, layout }
     }
 
     pub fn column(&self, column: Column) -> Tensor {

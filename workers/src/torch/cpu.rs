@@ -7,13 +7,14 @@ mod lanes;
 mod matmul;
 mod rows;
 
+use anyhow::{Result, ensure};
 use lastword_protocol::model::ModelConfig;
 use tch::{Device, Kind, Tensor};
 
 pub use self::lanes::Isa;
 use self::{lanes::Pool, matmul::Packed};
 use crate::{
-    batch::{Batch, Column},
+    batch::{Batch, Column, Layout},
     kernels::{Kernels, KvCache, Rope},
 };
 
@@ -26,15 +27,16 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// `None` when the model's heads are not a whole number of vectors.
-    pub fn new(config: &ModelConfig, weight_kind: Kind, isa: Isa, threads: usize) -> Option<Self> {
-        let fits = config.head_dim.is_multiple_of(lanes::WIDTH);
-        fits.then(|| Self { config: config.clone(), weight_kind, pool: Pool { isa, threads } })
+    pub fn new(config: &ModelConfig, weight_kind: Kind, isa: Isa, threads: usize) -> Result<Self> {
+        let head_dim = config.head_dim;
+        ensure!(head_dim.is_multiple_of(lanes::WIDTH), "head_dim {head_dim} is not a multiple of {}", lanes::WIDTH);
+        Ok(Self { config: config.clone(), weight_kind, pool: Pool { isa, threads } })
     }
 }
 
 impl Kernels for Cpu {
     type Matrix = Packed;
+    type Plan = ();
 
     fn options(&self) -> (Kind, Device) {
         FLOAT
@@ -64,7 +66,9 @@ impl Kernels for Cpu {
         rows::rope_store(self.pool, &self.config, qkv, rope, cache, &batch.layout)
     }
 
-    fn attend(&self, q: &Tensor, cache: &KvCache, window: Option<usize>, batch: &Batch) -> Tensor {
+    fn plan(&self, _: &Layout, _: &[Option<usize>]) {}
+
+    fn attend(&self, q: &Tensor, cache: &KvCache, window: Option<usize>, batch: &Batch, (): &()) -> Tensor {
         attention::attend(self.pool, &self.config, q, cache, window, &batch.layout)
     }
 

@@ -3,31 +3,45 @@
 //! Only `driver.rs` needs a GPU. The rest is written against `Gpu`, so tests run it, kernels included, on an emulator.
 
 mod backend;
+mod card;
+mod checks;
 mod driver;
-#[cfg(test)]
-pub mod emulator;
 mod fused;
+mod graphs;
+mod library;
+mod nvrtc;
 mod sample;
+mod source;
+#[cfg(test)]
+mod tests;
+mod work;
 
-use lastword_protocol::model::ModelConfig;
-use lastword_worker::BLOCK;
-use tch::{Device, Kind, Tensor};
+use std::ops::Range;
+
+use anyhow::Result;
+use tch::{Device, Tensor};
 
 pub use self::{
-    backend::Graphed,
-    driver::{Card, Cuda},
+    backend::GpuBackend,
+    card::{Capability, Card, survey},
+    checks::check_all,
+    driver::Cuda,
     fused::Fused,
-    sample::Sampler,
+    source::Source,
 };
-use crate::batch::Prefill;
 
-pub trait Gpu: 'static {
+pub trait Gpu: Sized + 'static {
     type Graph;
     type Fence;
+    const DEVICE: Device;
 
-    fn device(&self) -> Device;
+    fn open() -> Result<Self>;
 
-    fn multiprocessors(&self) -> usize;
+    fn card(&self) -> &Card;
+
+    fn memory(&self) -> Result<Memory>;
+
+    fn load_kernels(&mut self, source: &Source) -> Result<()>;
 
     /// # Safety
     /// The arguments must be the kernel's own, with each tensor as large as the kernel takes it to be.
@@ -48,38 +62,33 @@ pub trait Gpu: 'static {
 
     fn wait(&self, fence: Self::Fence);
 
-    fn capture(&self, work: Box<dyn Fn()>) -> anyhow::Result<Self::Graph>;
+    fn capture(&self, work: Box<dyn Fn()>) -> Result<Self::Graph>;
 
     fn replay(&self, graph: &Self::Graph);
+
+    /// Gives the allocator's unused memory back to the driver.
+    fn empty_cache() -> Result<()>;
 
     /// Waits for the device, gives all unused memory back to the driver, and returns the bytes still held.
     fn bytes_held() -> u64;
 }
 
+pub struct Memory {
+    pub free: usize,
+    pub total: usize,
+}
+
+/// Spans that go through flash attention together, with their contexts gathered end to end.
+pub struct Prefill {
+    pub rows: Range<usize>,
+    pub slots: Tensor,
+    pub q_starts: Tensor,
+    pub k_starts: Tensor,
+    pub max_q: usize,
+    pub max_k: usize,
+}
+
 fn address(tensor: &Tensor) -> i64 {
     assert!(tensor.is_contiguous());
     tensor.data_ptr() as i64
-}
-
-/// The kernels' source, specialised for one model.
-pub fn source(config: &ModelConfig, kind: Kind) -> anyhow::Result<String> {
-    let &ModelConfig { hidden, ffn, heads, kv_heads, head_dim, vocab, norm_eps, .. } = config;
-    for (name, size) in [("hidden_size", hidden), ("intermediate_size", ffn), ("head_dim", head_dim)] {
-        anyhow::ensure!(size % 8 == 0, "{name} {size} is not a multiple of 8, so this model needs --plain-kernels");
-    }
-    anyhow::ensure!(head_dim <= 256, "head_dim {head_dim} is over 256, so this model needs --plain-kernels");
-    let sizes = [
-        ("BF16", usize::from(kind == Kind::BFloat16)),
-        ("HIDDEN", hidden),
-        ("FFN", ffn),
-        ("HEADS", heads),
-        ("KV_HEADS", kv_heads),
-        ("DIM", head_dim),
-        ("VOCAB", vocab),
-        ("BLOCK", BLOCK),
-    ];
-    let macros: String = sizes.iter().map(|(name, size)| format!("#define {name} {size}\n")).collect();
-    let kernels =
-        concat!(include_str!("cuda/forward.cu"), include_str!("cuda/attention.cu"), include_str!("cuda/sample.cu"));
-    Ok(format!("{macros}#define EPS {norm_eps:e}f\n{kernels}"))
 }

@@ -27,7 +27,8 @@ impl<K: Kernels> Inspect for Eager<K> {
     fn logits(&mut self, batch: &[Chunk<'_>]) -> Tensor {
         let device = self.model.kernels.options().1;
         let batch = Batch::new(Layout::new(batch.iter()), |values| Tensor::from_slice(values).to_device(device));
-        self.model.forward(&batch).to_kind(Kind::Float)
+        let plan = self.model.kernels.plan(&batch.layout, &self.model.config.windows);
+        self.model.forward(&batch, &plan).to_kind(Kind::Float)
     }
 }
 

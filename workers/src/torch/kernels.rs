@@ -3,11 +3,13 @@
 use lastword_protocol::model::ModelConfig;
 use tch::{Device, Kind, Tensor};
 
-use crate::batch::Batch;
+use crate::batch::{Batch, Layout};
 
 /// Activations are contiguous, with a row for each token.
 pub trait Kernels {
     type Matrix;
+    /// What attention works out once for all the layers of a step.
+    type Plan;
 
     /// The type and device of activations and of the KV cache.
     fn options(&self) -> (Kind, Device);
@@ -30,7 +32,10 @@ pub trait Kernels {
     /// Rotates the queries and keys of packed `qkv`, stores keys and values, and returns the queries.
     fn rope_store(&self, qkv: &Tensor, rope: Rope<'_>, cache: &KvCache, batch: &Batch) -> Tensor;
 
-    fn attend(&self, q: &Tensor, cache: &KvCache, window: Option<usize>, batch: &Batch) -> Tensor;
+    /// `windows` has every window that `attend` will be given.
+    fn plan(&self, layout: &Layout, windows: &[Option<usize>]) -> Self::Plan;
+
+    fn attend(&self, q: &Tensor, cache: &KvCache, window: Option<usize>, batch: &Batch, plan: &Self::Plan) -> Tensor;
 
     /// `silu(gate) * up`, from packed `[gate, up]` rows.
     fn silu_mul(&self, gate_up: &Tensor) -> Tensor;

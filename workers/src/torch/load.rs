@@ -1,27 +1,34 @@
 //! Picks the kernels for a device, loads the model onto it, and warms it up.
 
-use std::{path::Path, rc::Rc, time::Instant};
+mod on_cpu;
+mod on_gpu;
 
-use anyhow::{Context, Result, anyhow};
-use lastword_protocol::{DType, LoadSpec, Sampling, SeqId, Sequence, WorkerInfo, model::ModelConfig};
-use lastword_worker::{BLOCK, backend::Capacity, engine::Engine};
+use std::{path::Path, time::Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use lastword_protocol::{DType, KernelLevel, LoadSpec, Sampling, SeqId, Sequence, WorkerInfo, model::ModelConfig};
+use lastword_worker::{
+    BLOCK,
+    backend::{Backend, Capacity},
+    engine::Engine,
+};
 use tch::{Device, Kind};
 
 use crate::{
-    cpu::{Cpu, Isa},
-    cuda::{self, Card, Cuda, Fused, Gpu, Graphed, Sampler},
+    cuda::Gpu,
     eager::{Eager, Inspect},
     kernels::Kernels,
-    memory::{self, Budget},
     model::Model,
-    plain::{self, Plain},
-    twins,
     weights::Weights,
 };
 
-/// What to do with a back end, whose type is known only once it is loaded.
+/// Whoever a model is loaded for.
 pub trait User {
-    fn with(&mut self, backend: impl Inspect, info: WorkerInfo) -> Result<()>;
+    /// Runs something that fails if kernels of this level do not work here.
+    fn check<T>(&self, level: KernelLevel, check: impl FnOnce() -> Result<T>) -> Result<T>;
+
+    /// Takes the back end, whose type is known only once it is loaded.
+    fn with(self, backend: impl Inspect, info: WorkerInfo) -> Result<()>;
 }
 
 pub fn read_config(folder: &Path) -> Result<ModelConfig> {
@@ -30,106 +37,41 @@ pub fn read_config(folder: &Path) -> Result<ModelConfig> {
     read().with_context(|| path.display().to_string())
 }
 
-pub fn load(spec: &LoadSpec, user: &mut impl User) -> Result<()> {
+pub fn load<G: Gpu>(spec: &LoadSpec, user: impl User) -> Result<()> {
     let _no_grad = tch::no_grad_guard();
     // The standard library counts a cgroup's CPU limit, which libtorch does not.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = spec.threads.unwrap_or((cores / spec.sharers).max(1));
-    let loader =
-        Loader { spec, config: read_config(&spec.folder)?, info: WorkerInfo::default(), since: Instant::now() };
+    let config = read_config(&spec.folder)?;
+    let loader = Loader { spec, config, user, info: WorkerInfo::default(), since: Instant::now() };
     match spec.device {
         lastword_protocol::Device::Cuda(_) => {
             tch::set_num_threads(threads.min(4) as i32);
-            loader.on_cuda(user)
+            loader.on_gpu::<G>()
         }
         _ => {
             tch::set_num_threads(threads as i32);
-            loader.on_cpu(threads, user)
+            loader.on_cpu(threads)
         }
     }
 }
 
-struct Loader<'a> {
+struct Loader<'a, U> {
     spec: &'a LoadSpec,
     config: ModelConfig,
+    user: U,
     info: WorkerInfo,
     since: Instant,
 }
 
-impl Loader<'_> {
-    fn on_cpu(mut self, threads: usize, user: &mut impl User) -> Result<()> {
-        let (spec, config) = (self.spec, self.config.clone());
-        let weights = self.weights(kind_of(config.dtype).unwrap_or(Kind::BFloat16), Device::Cpu)?;
-        // Widening is exact and happens as weights are read, so float32 needs no wider copy of them.
-        let weight_kind = kind_of(spec.dtype).filter(|kind| *kind != Kind::Float).unwrap_or(weights.kind()?);
-        let isa = Isa::available().first().copied().filter(|_| !spec.plain_kernels);
-        let kernels = isa.and_then(|isa| Cpu::new(&config, weight_kind, isa, threads));
-
-        // About a fifth of a second of arithmetic, so that streams keep moving during a prefill.
-        let paced = (18_000_000_000 * threads / config.parameters()).clamp(16, 512).next_multiple_of(8);
-        let prefill_tokens = spec.max_batched_tokens.unwrap_or(paced);
-        let budget = Budget {
-            bytes: memory::host_bytes() / spec.sharers,
-            working: (512 << 20)
-                + if kernels.is_some() { 0 } else { plain::ATTENTION_BYTES }
-                + memory::step_bytes(&config, spec, prefill_tokens, 4),
-            weight_size: if kernels.is_some() { weight_kind.elt_size_in_bytes() } else { 4 },
-            cache_size: 4,
-            default_cache: 4 << 30,
-        };
-        let blocks = budget.blocks(&config, spec)?;
-        // Host memory is taken as it is touched, so the prefix cache is kept small.
-        let capacity = self.capacity(blocks, 4096 / BLOCK, prefill_tokens);
-        match kernels {
-            Some(kernels) => {
-                twins::check_kernels(&kernels, &config)?;
-                self.lap("kernels");
-                self.eager(kernels, &weights, capacity, user)
-            }
-            None => self.eager(Plain { config, options: (Kind::Float, Device::Cpu) }, &weights, capacity, user),
+impl<U: User> Loader<'_, U> {
+    /// `None` when the plain kernels are to serve: because they were asked for, or for the reason that `fused` gives.
+    fn fused_if_possible<T>(&mut self, fused: Result<T>) -> Option<T> {
+        if self.spec.kernels == KernelLevel::Plain {
+            return None;
         }
-    }
-
-    fn on_cuda(mut self, user: &mut impl User) -> Result<()> {
-        let (spec, config) = (self.spec, self.config.clone());
-        let card = Card::open().with_context(|| format!("cannot use {}", spec.device))?;
-        self.info.uuid = Some(card.uuid.clone());
-        self.lap("context");
-        let kind =
-            kind_of(spec.dtype).unwrap_or(if config.dtype == DType::Float16 { Kind::Half } else { Kind::BFloat16 });
-        let (size, context) = (kind.elt_size_in_bytes(), spec.max_model_len);
-        let prefill_tokens = spec.max_batched_tokens.unwrap_or(2048);
-        let is_plain = spec.plain_kernels || kind == Kind::Float;
-        let gathered = context * 2 * config.kv_heads * config.head_dim * size;
-        let attention = if is_plain { plain::ATTENTION_BYTES } else { 2 * gathered };
-        let share = (card.total as f64 * spec.gpu_memory_utilization) as usize / spec.sharers;
-        let budget = Budget {
-            bytes: share.min(card.free),
-            // The fixed part covers the context, cuBLAS and the graphs.
-            working: (1280 << 20) + attention + memory::step_bytes(&config, spec, prefill_tokens, size),
-            weight_size: size,
-            cache_size: size,
-            default_cache: usize::MAX,
-        };
-        let blocks = budget.blocks(&config, spec)?;
-        let capacity = self.capacity(blocks, blocks, prefill_tokens);
-        if is_plain {
-            let weights = self.weights(kind, Card::DEVICE)?;
-            return self.eager(Plain { config, options: (kind, Card::DEVICE) }, &weights, capacity, user);
-        }
-
-        let gpu = Rc::new(Cuda::new(&card, &cuda::source(&config, kind)?)?);
-        let kernels = Fused::new(gpu.clone(), &config, kind, context);
-        twins::check_kernels(&kernels, &config)?;
-        twins::check_sampler(&mut Sampler::new(gpu, config.vocab), config.vocab, Card::DEVICE)?;
-        Cuda::empty_cache(false)?;
-        self.lap("kernels");
-        let model = Model::load(kernels, &config, &self.weights(kind, Card::DEVICE)?, context, (blocks + 1) * BLOCK)?;
-        Cuda::empty_cache(false)?;
-        self.lap("weights");
-        let backend = Graphed::new(model, capacity, spec.max_num_seqs, context)?;
-        self.lap("graphs");
-        self.finish(backend, user)
+        self.info.step_down = fused.as_ref().err().map(|error| format!("{error:#}"));
+        fused.ok()
     }
 
     fn weights(&self, dummy_kind: Kind, device: Device) -> Result<Weights> {
@@ -137,40 +79,51 @@ impl Loader<'_> {
     }
 
     fn capacity(&self, blocks: usize, idle_blocks: usize, prefill_tokens: usize) -> Capacity {
-        Capacity {
-            blocks,
-            idle_blocks: if self.spec.prefix_cache { idle_blocks } else { 0 },
-            prefill_tokens,
-            runs_ahead: false,
-        }
+        let idle_blocks = if self.spec.prefix_cache { idle_blocks } else { 0 };
+        Capacity { blocks, idle_blocks, prefill_tokens, row_tile: 1, runs_ahead: false }
     }
 
-    fn eager(
-        mut self,
-        kernels: impl Kernels,
-        weights: &Weights,
-        capacity: Capacity,
-        user: &mut impl User,
-    ) -> Result<()> {
-        let model = Model::load(kernels, &self.config, weights, self.spec.max_model_len, capacity.blocks * BLOCK)?;
+    fn model<K: Kernels>(&mut self, kernels: K, weights: &Weights, blocks: usize) -> Result<Model<K>> {
+        self.info.dtype = Some(name_of(kernels.options().0).into());
+        let model = Model::load(kernels, &self.config, weights, self.spec.max_model_len, blocks * BLOCK)?;
         self.lap("weights");
-        let bytes_held =
-            if model.kernels.options().1 == Device::Cpu { memory::host_bytes_held } else { Cuda::bytes_held };
-        self.finish(Eager { model, capacity, bytes_held }, user)
+        Ok(model)
+    }
+
+    fn eager(mut self, backend: Eager<impl Kernels>, level: KernelLevel) -> Result<()> {
+        let backend = self.warm_up(backend, level)?;
+        self.finish(backend, level)
     }
 
     /// Runs a short request, so that the first real one pays for nothing that is set up lazily.
-    fn finish(mut self, backend: impl Inspect, user: &mut impl User) -> Result<()> {
-        self.info.kv_cache_tokens = backend.capacity().blocks * BLOCK;
-        let mut engine = Engine::new(backend, 1);
+    fn warm_up<B: Backend>(&mut self, backend: B, level: KernelLevel) -> Result<B> {
         let tokens = vec![0; self.spec.max_model_len.saturating_sub(2).clamp(1, 8)];
-        let sampling = Sampling::greedy((self.spec.max_model_len - tokens.len()).clamp(1, 2));
-        engine.add(Sequence { id: SeqId { lease: 0, choice: 0 }, prompt_len: tokens.len(), tokens, sampling });
-        while !engine.is_idle() {
-            engine.step();
-        }
+        let sampling =
+            Sampling { logprobs: Some(0), ..Sampling::greedy((self.spec.max_model_len - tokens.len()).clamp(1, 2)) };
+        let dtype = self.info.dtype.as_deref().unwrap_or_default();
+        let backend = self.user.check(level, || {
+            let mut engine = Engine::new(backend, 1);
+            engine.add(Sequence { id: SeqId { lease: 0, choice: 0 }, prompt_len: tokens.len(), tokens, sampling });
+            while !engine.is_idle() {
+                // The plain kernels have no twin, so this is all that stops them from serving noise.
+                for logprobs in engine.step().emitted.into_iter().filter_map(|emitted| emitted.logprobs) {
+                    ensure!(
+                        logprobs.chosen.is_finite(),
+                        "the model's logits are not numbers in {dtype}: its weights are damaged, or it needs a --dtype \
+                         with a wider range"
+                    );
+                }
+            }
+            Ok(engine.into_backend())
+        })?;
         self.lap("warm-up");
-        user.with(engine.into_backend(), self.info)
+        Ok(backend)
+    }
+
+    fn finish(mut self, backend: impl Inspect, level: KernelLevel) -> Result<()> {
+        self.info.kv_cache_tokens = backend.capacity().blocks * BLOCK;
+        self.info.kernels = Some(level);
+        self.user.with(backend, self.info)
     }
 
     fn lap(&mut self, part: &str) {
@@ -185,5 +138,13 @@ fn kind_of(dtype: DType) -> Option<Kind> {
         DType::Float32 => Some(Kind::Float),
         DType::BFloat16 => Some(Kind::BFloat16),
         DType::Float16 => Some(Kind::Half),
+    }
+}
+
+fn name_of(kind: Kind) -> &'static str {
+    match kind {
+        Kind::BFloat16 => "bfloat16",
+        Kind::Half => "float16",
+        _ => "float32",
     }
 }

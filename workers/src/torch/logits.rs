@@ -2,8 +2,8 @@
 
 use std::{io, path::PathBuf, time::Duration};
 
-use anyhow::{Result, ensure};
-use lastword_protocol::{DType, Device, LoadSpec, Token, WorkerInfo};
+use anyhow::{Context, Result, ensure};
+use lastword_protocol::{DType, Device, KernelLevel, LoadSpec, Token, WorkerInfo};
 use lastword_worker::{
     BLOCK,
     backend::{Chunk, Input},
@@ -11,6 +11,7 @@ use lastword_worker::{
 };
 
 use crate::{
+    cuda::Gpu,
     eager::Inspect,
     load::{self, User},
 };
@@ -25,8 +26,12 @@ pub struct Args {
     device: String,
     #[arg(long, default_value = "auto")]
     dtype: DType,
-    #[arg(long, default_value = "auto", value_parser = ["auto", "plain"])]
+    /// fused runs without CUDA graphs. A check that fails is an error here, and no step down
+    #[arg(long, default_value = "auto", value_parser = ["auto", "fused", "plain"])]
     kernels: String,
+    /// Give the KV cache a server's default share of memory, and not just what the sequences need
+    #[arg(long)]
+    whole_cache: bool,
     /// Prefill this many tokens of each sequence in a step
     #[arg(long, default_value = "512")]
     chunk: std::num::NonZeroUsize,
@@ -35,7 +40,7 @@ pub struct Args {
     last: usize,
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run<G: Gpu>(args: &Args) -> Result<()> {
     let sequences: Vec<Vec<Token>> = serde_json::from_reader(io::stdin().lock())?;
     let vocab = load::read_config(&args.model)?.vocab;
     ensure!(!sequences.is_empty() && sequences.iter().all(|tokens| tokens.len() >= args.last), "too few tokens");
@@ -50,15 +55,19 @@ pub fn run(args: &Args) -> Result<()> {
         max_model_len: longest,
         max_num_seqs: sequences.len(),
         max_batched_tokens: None,
-        kv_cache_tokens: Some(longest * sequences.len()),
+        kv_cache_tokens: (!args.whole_cache).then_some(longest * sequences.len()),
         prefix_cache: false,
-        plain_kernels: args.kernels == "plain",
-        gpu_memory_utilization: 1.0,
+        kernels: match args.kernels.as_str() {
+            "plain" => KernelLevel::Plain,
+            "fused" => KernelLevel::Fused,
+            _ => KernelLevel::Graphs,
+        },
+        gpu_memory_utilization: if args.whole_cache { 0.9 } else { 1.0 },
         sharers: 1,
         threads: None,
         heartbeat: Duration::MAX,
     };
-    load::load(&spec, &mut Printer { args, sequences, blocks_each: longest / BLOCK })
+    load::load::<G>(&spec, Printer { args, sequences, blocks_each: longest / BLOCK })
 }
 
 struct Printer<'a> {
@@ -68,10 +77,19 @@ struct Printer<'a> {
 }
 
 impl User for Printer<'_> {
-    fn with(&mut self, mut backend: impl Inspect, _: WorkerInfo) -> Result<()> {
+    fn check<T>(&self, _: KernelLevel, check: impl FnOnce() -> Result<T>) -> Result<T> {
+        check()
+    }
+
+    fn with(self, mut backend: impl Inspect, info: WorkerInfo) -> Result<()> {
+        if let Some(reason) = info.step_down {
+            eprintln!("the plain kernels are used: {reason}");
+        }
         let (count, last, step) = (self.sequences.len(), self.args.last, self.args.chunk.get());
-        // Interleaved, as a busy server's would be.
-        let table = |seq| (0..self.blocks_each).map(|at| (at * count + seq) as u32).collect();
+        // Interleaved, as a busy server's would be, and at the end of the cache, where an offset overflows first.
+        let first =
+            backend.capacity().blocks.checked_sub(count * self.blocks_each).context("the sequences do not fit")?;
+        let table = |seq| (0..self.blocks_each).map(|at| (first + at * count + seq) as u32).collect();
         let tables: Vec<Vec<u32>> = (0..count).map(table).collect();
         let chunk = |seq: usize, position: usize, end: usize, draw| Chunk {
             input: Input::Tokens(&self.sequences[seq][position..end]),

@@ -8,6 +8,8 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use crate::shim;
 
 const GIB: f64 = (1 << 30) as f64;
+/// A slot's number is an `i32`, and a GPU has one block more than it offers.
+const MAX_BLOCKS: usize = i32::MAX as usize / BLOCK - 1;
 
 pub struct Budget {
     /// What this worker may use in all.
@@ -24,13 +26,15 @@ pub struct Budget {
 impl Budget {
     pub fn blocks(&self, config: &ModelConfig, spec: &LoadSpec) -> Result<usize> {
         let gib = |bytes: usize| format!("{:.2} GiB", bytes as f64 / GIB);
-        let (weights, device) = (config.parameters().saturating_mul(self.weight_size), spec.device);
+        let rope_table = spec.max_model_len * config.head_dim * size_of::<f32>();
+        let weights = config.parameters().saturating_mul(self.weight_size).saturating_add(rope_table);
+        let device = spec.device;
         let room = self.bytes.saturating_sub(weights.saturating_add(self.working));
         let (needs, has) = (gib(weights.saturating_add(self.working)), gib(self.bytes));
         ensure!(room > 0, "the model does not fit on {device}: it needs {needs} of memory, and this worker has {has}");
 
         let block = BLOCK * config.kv_width() * self.cache_size;
-        let (fits, one_sequence) = (room / block, spec.max_model_len.div_ceil(BLOCK));
+        let (fits, one_sequence) = ((room / block).min(MAX_BLOCKS), spec.max_model_len.div_ceil(BLOCK));
         let (flag, least) = match spec.kv_cache_tokens {
             Some(tokens) => ("--kv-cache-tokens", tokens.div_ceil(BLOCK)),
             None => ("--max-model-len", one_sequence),
@@ -61,8 +65,8 @@ pub fn host_bytes_held() -> u64 {
 }
 
 /// Activations and logits for the largest step, with as much again for the allocator's slack.
-pub fn step_bytes(config: &ModelConfig, spec: &LoadSpec, prefill_tokens: usize, size: usize) -> usize {
+pub fn step_bytes(config: &ModelConfig, max_seqs: usize, prefill_tokens: usize, size: usize) -> usize {
     let widest = 3 * config.ffn + 4 * config.hidden + 3 * config.heads * config.head_dim;
-    let logits = spec.max_num_seqs * config.vocab * (size + size_of::<f32>());
-    2 * ((prefill_tokens + spec.max_num_seqs) * widest * size + logits)
+    let logits = max_seqs * config.vocab * (size + size_of::<f32>());
+    2 * ((prefill_tokens + max_seqs) * widest * size + logits)
 }

@@ -41,7 +41,7 @@ struct Linear<K: Kernels> {
 
 impl<K: Kernels> Model<K> {
     /// Returns the logits of the batch's wanted rows.
-    pub fn forward(&self, batch: &Batch) -> Tensor {
+    pub fn forward(&self, batch: &Batch, plan: &K::Plan) -> Tensor {
         let kernels = &self.kernels;
         let linear = |x: &Tensor, linear: &Linear<K>| {
             let mut y = kernels.linear(x, &linear.weights);
@@ -54,7 +54,7 @@ impl<K: Kernels> Model<K> {
             let x = kernels.add_norm(&mut residual, &delta, &layer.attention_norm);
             let rope = Rope { table: &self.rope, norms: layer.qk_norms.as_ref() };
             let q = kernels.rope_store(&linear(&x, &layer.qkv), rope, cache, batch);
-            delta = linear(&kernels.attend(&q, cache, window, batch), &layer.out);
+            delta = linear(&kernels.attend(&q, cache, window, batch, plan), &layer.out);
             let x = kernels.add_norm(&mut residual, &delta, &layer.mlp_norm);
             delta = linear(&kernels.silu_mul(&linear(&x, &layer.gate_up)), &layer.down);
         }

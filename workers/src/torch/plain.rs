@@ -7,7 +7,7 @@ use lastword_worker::BLOCK;
 use tch::{Device, Kind, Tensor};
 
 use crate::{
-    batch::{Batch, Column, Span},
+    batch::{Batch, Column, Layout, Span},
     kernels::{Kernels, KvCache, Rope},
 };
 
@@ -81,6 +81,7 @@ impl Plain {
 
 impl Kernels for Plain {
     type Matrix = Tensor;
+    type Plan = ();
 
     fn options(&self) -> (Kind, Device) {
         self.options
@@ -124,7 +125,9 @@ impl Kernels for Plain {
         rotate(&parts[0], rope.norms.map(|n| &n.0)).view([rows, -1])
     }
 
-    fn attend(&self, q: &Tensor, cache: &KvCache, window: Option<usize>, batch: &Batch) -> Tensor {
+    fn plan(&self, _: &Layout, _: &[Option<usize>]) {}
+
+    fn attend(&self, q: &Tensor, cache: &KvCache, window: Option<usize>, batch: &Batch, (): &()) -> Tensor {
         let attend = |span| self.attend_span(q, cache, window, batch, span);
         Tensor::cat(&batch.layout.spans.iter().map(attend).collect::<Vec<_>>(), 0)
     }
@@ -134,3 +137,6 @@ impl Kernels for Plain {
         halves[0].silu() * &halves[1]
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use lastword_protocol::Release;
+use lastword_protocol::{Release, Token};
 use lastword_worker::{
     BLOCK,
     backend::{Backend, Capacity, Chunk, Input, Sampled, measure_release},
@@ -11,115 +11,106 @@ use lastword_worker::{
 };
 use tch::{Kind, Tensor};
 
-use super::{Fused, Gpu, Sampler, address, sample::Drawing};
+use super::{
+    Fused, Gpu, address,
+    graphs::Graphs,
+    sample::{Drawing, Sampler},
+};
 use crate::{
-    batch::{Batch, COLUMNS, Layout},
+    batch::{Batch, Layout},
     eager::Inspect,
+    kernels::Kernels,
     model::Model,
     twins,
 };
 
-pub struct Graphed<G: Gpu> {
-    /// By row count, ascending. First, so that they are dropped before what they point to.
-    graphs: Vec<(usize, G::Graph)>,
-    /// Where every graph reads its batch and writes its logits.
-    inputs: Tensor,
-    outputs: Tensor,
-    /// The block past the scheduler's last, which the rows that pad a graph write to.
-    scratch: [u32; 1],
+/// cuBLAS cuts a product's rows into tiles of up to this many, and a part of a tile takes as long as a whole one.
+const ROW_TILE: usize = 128;
+
+pub struct GpuBackend<G: Gpu> {
+    /// First, so that they are dropped before what they point to.
+    graphs: Option<Graphs<G>>,
     model: Rc<Model<Fused<G>>>,
     sampler: Sampler<G>,
-    gpu: Rc<G>,
     capacity: Capacity,
 }
 
-impl<G: Gpu> Graphed<G> {
-    /// The model's cache must have one block more than `capacity` says.
-    pub fn new(model: Model<Fused<G>>, capacity: Capacity, max_rows: usize, context: usize) -> Result<Self> {
-        let (gpu, vocab) = (model.kernels.gpu.clone(), model.config.vocab);
-        let words = max_rows * (COLUMNS + context.div_ceil(BLOCK));
-        let mut backend = Self {
-            graphs: Vec::new(),
-            inputs: Tensor::f_zeros([words as i64], (Kind::Int, gpu.device()))?,
-            outputs: Tensor::f_empty([max_rows as i64, vocab as i64], (Kind::Float, gpu.device()))?,
-            scratch: [capacity.blocks as u32],
-            model: Rc::new(model),
-            sampler: Sampler::new(gpu.clone(), vocab),
-            gpu,
-            capacity,
+impl<G: Gpu> GpuBackend<G> {
+    pub fn new(model: Model<Fused<G>>, capacity: Capacity) -> Self {
+        let sampler = Sampler::new(model.kernels.gpu.clone(), model.config.vocab);
+        let capacity = Capacity { runs_ahead: true, row_tile: ROW_TILE, ..capacity };
+        Self { graphs: None, model: Rc::new(model), sampler, capacity }
+    }
+
+    /// The model's cache must have one block more than the capacity says, for the rows that pad a graph.
+    pub fn capture_graphs(&mut self, max_rows: usize, context: usize) -> Result<()> {
+        let graphs = Graphs::capture(&self.model, self.capacity.blocks as u32, max_rows, context)?;
+        let sizes = graphs.sizes();
+        self.graphs = Some(graphs);
+        self.check_graphs(&sizes, context)
+    }
+
+    /// Replays each graph on other tokens and contexts than it was captured with, against the same step run directly.
+    fn check_graphs(&mut self, sizes: &[usize], context: usize) -> Result<()> {
+        let length = context.min(self.capacity.blocks * BLOCK).min(600);
+        let tokens: Vec<Token> = (0..length).map(|at| (at * 7 % self.model.config.vocab) as Token).collect();
+        let blocks: Vec<u32> = (0..length.div_ceil(BLOCK) as u32).collect();
+        let chunk = |position, end, draw| Chunk {
+            input: Input::Tokens(&tokens[position..end]),
+            position,
+            blocks: &blocks,
+            draw,
         };
-        // Largest first, so that the others fit in the memory that it took.
-        let sizes = (1..=max_rows).rev().filter(|rows| *rows == max_rows || rows.is_power_of_two() || rows % 8 == 0);
-        for rows in sizes.filter(|rows| *rows <= 512) {
-            let graph = backend.capture(rows)?;
-            backend.graphs.insert(0, (rows, graph));
-            backend.check_graph(rows)?;
+        for start in (0..length).step_by(self.capacity.prefill_tokens) {
+            drop(self.direct(&[chunk(start, length.min(start + self.capacity.prefill_tokens), None)]));
         }
-        Ok(backend)
+        for &rows in sizes {
+            // Each row decodes another position of that one sequence, so that no two write the same slot.
+            let positions = (0..length).rev().step_by((length / rows).max(1)).take(rows);
+            let step: Vec<_> = positions.map(|at| chunk(at, at + 1, Some(Draw::greedy()))).collect();
+            let replayed = self.replay(&step, rows).copy();
+            twins::compare(&format!("the graph for {rows} rows"), &replayed, &self.direct(&step), 0.05)?;
+        }
+        Ok(())
     }
 
-    fn capture(&self, rows: usize) -> Result<G::Graph> {
-        let mut batch = Batch::new(self.padded(&[], rows), |values| self.stage(values));
-        batch.values = self.inputs.shallow_clone();
-        let (model, outputs) = (self.model.clone(), self.outputs.narrow(0, 0, rows as i64));
-        self.gpu.capture(Box::new(move || outputs.shallow_clone().copy_(&model.forward(&batch))))
-    }
-
-    /// Replays a new graph on other inputs than it was captured with, against the same step run directly.
-    fn check_graph(&mut self, rows: usize) -> Result<()> {
-        // Rows that share a slot must hold the same token, or they would race.
-        let token = [(rows % self.model.config.vocab) as u32];
-        let blocks = [0];
-        let row =
-            |position| Chunk { input: Input::Tokens(&token), position, blocks: &blocks, draw: Some(Draw::greedy()) };
-        let (first, second): (Vec<_>, Vec<_>) = (0..rows).map(|_| (row(0), row(1))).unzip();
-        drop(self.logits(&first));
-        let replayed = self.logits(&second).copy();
-        twins::compare(&format!("the graph for {rows} rows"), &replayed, &self.direct(&second), 0.05)
-    }
-
-    fn padded(&self, chunks: &[Chunk<'_>], rows: usize) -> Layout {
-        let pad = Chunk { input: Input::Tokens(&[0]), position: 0, blocks: &self.scratch, draw: Some(Draw::greedy()) };
-        Layout::new(chunks.iter().chain(std::iter::repeat_n(&pad, rows - chunks.len())))
-    }
-
-    fn stage(&self, values: &[i32]) -> Tensor {
-        let mut staged = self.inputs.narrow(0, 0, values.len() as i64);
-        staged.copy_(&self.gpu.upload(values));
-        staged
-    }
-
-    fn resolved(&self, batch: Batch) -> Batch {
-        let rows = batch.layout.rows;
-        let arguments = [address(&batch.values), address(&self.sampler.drawn), rows as i64];
-        // SAFETY: the buffer begins with `rows` tokens, and a drawn index is a row of the previous step.
-        unsafe { self.gpu.launch("resolve_tokens", [rows.div_ceil(128), 1, 1], 128, &arguments) };
-        batch
+    fn replay(&self, chunks: &[Chunk<'_>], rows: usize) -> Tensor {
+        let graphs = self.graphs.as_ref().expect("the size is a graph's");
+        self.resolve(&graphs.stage(&self.model, chunks, rows).0);
+        graphs.replay(&self.model.kernels.gpu, rows).narrow(0, 0, chunks.len() as i64)
     }
 
     fn direct(&self, chunks: &[Chunk<'_>]) -> Tensor {
-        let batch = self.resolved(Batch::new(Layout::new(chunks.iter()), |values| self.gpu.upload(values)));
-        self.model.forward(&batch).to_kind(Kind::Float)
+        let kernels = &self.model.kernels;
+        let batch = Batch::new(Layout::new(chunks.iter()), |values| kernels.gpu.upload(values));
+        self.resolve(&batch);
+        self.model.forward(&batch, &kernels.plan(&batch.layout, &self.model.config.windows)).to_kind(Kind::Float)
+    }
+
+    /// Fills in the tokens that the previous step drew.
+    fn resolve(&self, batch: &Batch) {
+        let rows = batch.layout.rows;
+        let arguments = [address(&batch.values), address(&self.sampler.drawn), rows as i64];
+        // SAFETY: the buffer begins with `rows` tokens, and a drawn index is a row of the previous step.
+        unsafe { self.model.kernels.gpu.launch("resolve_tokens", [rows.div_ceil(128), 1, 1], 128, &arguments) };
     }
 }
 
-impl<G: Gpu> Inspect for Graphed<G> {
+impl<G: Gpu> Inspect for GpuBackend<G> {
     fn logits(&mut self, chunks: &[Chunk<'_>]) -> Tensor {
-        let decodes = chunks.iter().all(|chunk| chunk.token_count() == 1 && chunk.draw.is_some());
-        let Some((rows, graph)) = self.graphs.iter().find(|(rows, _)| decodes && *rows >= chunks.len()) else {
-            return self.direct(chunks);
-        };
-        self.resolved(Batch::new(self.padded(chunks, *rows), |values| self.stage(values)));
-        self.gpu.replay(graph);
-        self.outputs.narrow(0, 0, chunks.len() as i64)
+        let only_decodes = chunks.iter().all(|chunk| chunk.token_count() == 1 && chunk.draw.is_some());
+        match self.graphs.as_ref().and_then(|graphs| graphs.size_for(chunks.len())) {
+            Some(rows) if only_decodes => self.replay(chunks, rows),
+            _ => self.direct(chunks),
+        }
     }
 }
 
-impl<G: Gpu> Backend for Graphed<G> {
+impl<G: Gpu> Backend for GpuBackend<G> {
     type Pending = Drawing<G>;
 
     fn capacity(&self) -> Capacity {
-        Capacity { runs_ahead: true, ..self.capacity }
+        self.capacity
     }
 
     fn launch(&mut self, chunks: &[Chunk<'_>]) -> Drawing<G> {

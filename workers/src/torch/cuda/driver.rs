@@ -6,54 +6,19 @@ use std::{
     ptr::null_mut,
 };
 
-use anyhow::{Context, Result, ensure};
-use cudarc::{
-    driver::{result, sys},
-    nvrtc,
-};
+use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
-use super::Gpu;
-use crate::{batch::Prefill, shim};
+use super::{Card, Gpu, Memory, Prefill, Source, library::*, nvrtc};
+use crate::shim;
 
-const KERNELS: [&str; 7] = ["resolve_tokens", "add_norm", "rope_store", "silu_mul", "attend", "merge_splits", "sample"];
-
-pub struct Card {
-    pub uuid: String,
-    pub free: usize,
-    pub total: usize,
-    multiprocessors: usize,
-    generation: i32,
-}
-
-impl Card {
-    pub const DEVICE: Device = Device::Cuda(0);
-
-    pub fn open() -> Result<Self> {
-        use sys::CUdevice_attribute::*;
-
-        ensure!(tch::Cuda::is_available(), "there is no such GPU, or its driver is older than CUDA 13 needs (580)");
-        // Touching the device makes libtorch's context current on this thread, which cudarc relies on.
-        drop(Tensor::f_ones([1], (Kind::Float, Self::DEVICE))?);
-        let device = result::device::get(0)?;
-        // SAFETY: the handle has just come from the driver.
-        let attribute = |name| unsafe { result::device::get_attribute(device, name) };
-        let hex: String = result::device::get_uuid(device)?.bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-        let (free, total) = result::mem_get_info()?;
-        Ok(Self {
-            uuid: format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]),
-            free,
-            total,
-            multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            generation: attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-        })
-    }
-}
+/// `CU_EVENT_DISABLE_TIMING`
+const UNTIMED_EVENT: u32 = 2;
 
 pub struct Cuda {
-    stream: sys::CUstream,
-    functions: HashMap<&'static str, sys::CUfunction>,
-    multiprocessors: usize,
+    card: Card,
+    stream: Handle,
+    functions: HashMap<&'static str, Handle>,
 }
 
 pub struct Graph(shim::Ptr);
@@ -65,60 +30,64 @@ impl Drop for Graph {
     }
 }
 
-impl Cuda {
-    /// Needs no GPU.
-    pub fn compile(source: &str) -> Result<String> {
-        // NVRTC opens this by name, and only this program's own search path leads to it.
-        // SAFETY: the name ends in a NUL, and the library holds only data.
-        unsafe { libc::dlopen(c"libnvrtc-builtins.so.13.0".as_ptr(), libc::RTLD_LAZY) };
-        let options = nvrtc::CompileOptions { arch: Some("compute_80"), ..Default::default() };
-        Ok(nvrtc::compile_ptx_with_opts(source, options).context("NVRTC could not compile the kernels")?.to_src())
-    }
-
-    pub fn new(card: &Card, source: &str) -> Result<Self> {
-        ensure!(card.generation >= 8, "this GPU is older than Ampere, so it needs --plain-kernels");
-        let ptx = CString::new(Self::compile(source)?)?;
-        tch::Cuda::synchronize(0);
-        let (mut stream, mut functions) = (null_mut(), HashMap::new());
-        // SAFETY: `ptx` ends in a NUL, `Card::open` made the context current, and the module is never unloaded.
-        unsafe {
-            shim::lw_use_side_stream(&raw mut stream).result()?;
-            let module = result::module::load_data(ptx.as_ptr().cast())?;
-            for name in KERNELS {
-                functions.insert(name, result::module::get_function(module, CString::new(name)?)?);
-            }
-        }
-        Ok(Self { stream: stream.cast(), functions, multiprocessors: card.multiprocessors })
-    }
-
-    /// Returns unused memory to the driver, and says how much is still held.
-    pub fn empty_cache(workspaces: bool) -> Result<u64> {
-        let mut reserved = 0;
-        // SAFETY: the pointer is to a live integer.
-        unsafe { shim::lw_empty_cache(workspaces, &raw mut reserved) }.result()?;
-        Ok(reserved as u64)
-    }
+/// Returns the bytes that the allocator still holds.
+fn empty_allocator(workspaces_too: bool) -> Result<u64> {
+    let mut reserved = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { shim::lw_empty_cache(workspaces_too, &raw mut reserved) }.result()?;
+    Ok(reserved as u64)
 }
 
 impl Gpu for Cuda {
     type Graph = Graph;
-    type Fence = sys::CUevent;
+    type Fence = Handle;
+    const DEVICE: Device = Device::Cuda(0);
 
-    fn device(&self) -> Device {
-        Card::DEVICE
+    fn open() -> Result<Self> {
+        let card = Card::first()?;
+        ensure!(tch::Cuda::is_available(), "the driver lists {card}, but libtorch's CUDA runtime cannot start on it");
+        // Touching the device makes libtorch's context current on this thread, which the driver's functions rely on.
+        drop(Tensor::f_ones([1], (Kind::Float, Self::DEVICE))?);
+        tch::Cuda::synchronize(0);
+        let mut stream = null_mut();
+        // SAFETY: the pointer is to a live handle.
+        unsafe { shim::lw_use_side_stream(&raw mut stream) }.result()?;
+        Ok(Self { card, stream, functions: HashMap::new() })
     }
 
-    fn multiprocessors(&self) -> usize {
-        self.multiprocessors
+    fn card(&self) -> &Card {
+        &self.card
     }
 
-    unsafe fn launch(&self, kernel: &'static str, [x, y, z]: [usize; 3], threads: usize, arguments: &[i64]) {
+    fn memory(&self) -> Result<Memory> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to live integers.
+        unsafe { cuMemGetInfo_v2(&raw mut free, &raw mut total) }?;
+        Ok(Memory { free, total })
+    }
+
+    fn load_kernels(&mut self, source: &Source) -> Result<()> {
+        // The driver loads each kernel when it is first used, so the image is kept as long as the module: for good.
+        let cubin = nvrtc::compile(&source.text, self.card.capability)?.cubin.leak();
+        let mut module = null_mut();
+        // SAFETY: the image is whole, and `open` made the context current.
+        unsafe { cuModuleLoadData(&raw mut module, cubin.as_ptr().cast()) }?;
+        for bounds in &source.kernels {
+            let (mut function, name) = (null_mut(), CString::new(bounds.kernel)?);
+            // SAFETY: the name ends in a NUL, and the module is never unloaded.
+            unsafe { cuModuleGetFunction(&raw mut function, module, name.as_ptr()) }?;
+            self.functions.insert(bounds.kernel, function);
+        }
+        Ok(())
+    }
+
+    unsafe fn launch(&self, kernel: &'static str, grid: [usize; 3], threads: usize, arguments: &[i64]) {
         let mut pointers: Vec<*mut c_void> =
             arguments.iter().map(|a| std::ptr::from_ref(a).cast_mut().cast()).collect();
-        let (grid, block) = ((x as u32, y as u32, z as u32), (threads as u32, 1, 1));
+        let (function, [x, y, z], pointers) = (self.functions[kernel], grid.map(|n| n as u32), pointers.as_mut_ptr());
         // SAFETY: the caller vouches for the arguments, and the driver copies them before it returns.
         let launched =
-            unsafe { result::launch_kernel(self.functions[kernel], grid, block, 0, self.stream, &mut pointers) };
+            unsafe { cuLaunchKernel(function, x, y, z, threads as u32, 1, 1, 0, self.stream, pointers, null_mut()) };
         launched.unwrap_or_else(|error| panic!("launching {kernel}: {error}"));
     }
 
@@ -140,22 +109,22 @@ impl Gpu for Cuda {
         // libtorch keeps a pinned buffer alive until the copy from it has run.
         let mut pinned = Tensor::from_slice(values);
         if !values.is_empty() {
-            pinned = pinned.internal_pin_memory(Card::DEVICE);
+            pinned = pinned.internal_pin_memory(Self::DEVICE);
         }
-        pinned.to_device_(Card::DEVICE, Kind::Int, true, false)
+        pinned.to_device_(Self::DEVICE, Kind::Int, true, false)
     }
 
-    fn fence(&self) -> sys::CUevent {
-        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).expect("creating an event");
-        // SAFETY: the event is new and the stream is never destroyed.
-        unsafe { result::event::record(event, self.stream) }.expect("recording an event");
+    fn fence(&self) -> Handle {
+        let mut event = null_mut();
+        // SAFETY: the pointer is to a live handle, and the stream is never destroyed.
+        unsafe { cuEventCreate(&raw mut event, UNTIMED_EVENT).and_then(|()| cuEventRecord(event, self.stream)) }
+            .expect("recording an event");
         event
     }
 
-    fn wait(&self, event: sys::CUevent) {
+    fn wait(&self, event: Handle) {
         // SAFETY: `fence` made the event, and each is waited for once.
-        unsafe { result::event::synchronize(event).and_then(|()| result::event::destroy(event)) }
-            .expect("a step failed");
+        unsafe { cuEventSynchronize(event).and_then(|()| cuEventDestroy_v2(event)) }.expect("a step failed");
     }
 
     fn capture(&self, work: Box<dyn Fn()>) -> Result<Graph> {
@@ -172,12 +141,16 @@ impl Gpu for Cuda {
     }
 
     fn replay(&self, graph: &Graph) {
-        // SAFETY: `Graphed` owns the graph and every tensor that it touches.
+        // SAFETY: `GpuBackend` owns the graph and every tensor that it touches.
         unsafe { shim::lw_replay(graph.0) }.result().expect("replaying a graph");
+    }
+
+    fn empty_cache() -> Result<()> {
+        empty_allocator(false).map(drop)
     }
 
     fn bytes_held() -> u64 {
         tch::Cuda::synchronize(0);
-        Self::empty_cache(true).expect("emptying the allocator")
+        empty_allocator(true).expect("emptying the allocator")
     }
 }

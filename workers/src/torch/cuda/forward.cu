@@ -1,55 +1,21 @@
-// The fused steps of a forward pass. NVRTC compiles them at start, with the model's shape given as macros:
-// BF16, HIDDEN, FFN, HEADS, KV_HEADS, DIM, EPS and BLOCK. There are no headers, so a 16-bit float is its bits.
-// Every argument is a pointer or a 64-bit integer.
-typedef unsigned short half;
-typedef long long i64;
-struct alignas(16) half8 { half at[8]; };
-
-#ifndef EMULATED
-#if BF16
-__device__ float widen(half x) { return __uint_as_float((unsigned)x << 16); }
-__device__ half narrow(float x) { half r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
-#else
-__device__ float widen(half x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
-__device__ half narrow(float x) { half r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
-#endif
-#endif
+// The fused steps of a forward pass, apart from attention.
 
 // transformers rounds after each operator, and models were trained so.
 __device__ float rounded(float x) { return widen(narrow(x)); }
 
-// Over each aligned run of LANES threads.
-template <int LANES>
-__device__ float lane_sum(float x) {
-#pragma unroll
-  for (int step = LANES / 2; step; step /= 2) x += __shfl_xor_sync(~0u, x, step);
-  return x;
-}
-
-// Every thread of the block gets the result.
-__device__ float block_sum(float x) {
-  __shared__ float partial[32];
-  x = lane_sum<32>(x);
-  __syncthreads();
-  if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = x;
-  __syncthreads();
-  return lane_sum<32>(threadIdx.x % 32 < blockDim.x / 32 ? partial[threadIdx.x % 32] : 0.f);
-}
-
 // Fills in the tokens that the previous step drew, which the host had not seen when it planned this one.
-extern "C" __global__ void resolve_tokens(int* tokens, const int* drawn, i64 rows) {
+KERNEL(resolve_tokens)(int* tokens, const int* drawn, i64 rows) {
   int row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row < rows && tokens[row] < 0) tokens[row] = drawn[-1 - tokens[row]];
 }
 
 // A block for each row.
-extern "C" __global__ void add_norm(half8* out, half8* residual, const half8* delta, const half8* weight) {
+KERNEL(add_norm)(half8* out, half8* residual, const half8* delta, const half8* weight) {
   size_t row = (size_t)blockIdx.x * (HIDDEN / 8);
   float squares = 0;
   for (int i = threadIdx.x; i < HIDDEN / 8; i += blockDim.x) {
     half8 sum = residual[row + i], change = delta[row + i];
-#pragma unroll
-    for (int j = 0; j < 8; j++) {
+    UNROLL for (int j = 0; j < 8; j++) {
       sum.at[j] = narrow(widen(sum.at[j]) + widen(change.at[j]));
       squares += widen(sum.at[j]) * widen(sum.at[j]);
     }
@@ -58,15 +24,14 @@ extern "C" __global__ void add_norm(half8* out, half8* residual, const half8* de
   float scale = rsqrtf(block_sum(squares) / HIDDEN + EPS);
   for (int i = threadIdx.x; i < HIDDEN / 8; i += blockDim.x) {
     half8 x = residual[row + i], w = weight[i];
-#pragma unroll
-    for (int j = 0; j < 8; j++) x.at[j] = narrow(rounded(widen(x.at[j]) * scale) * widen(w.at[j]));
+    UNROLL for (int j = 0; j < 8; j++) x.at[j] = narrow(rounded(widen(x.at[j]) * scale) * widen(w.at[j]));
     out[row + i] = x;
   }
 }
 
 // A warp for each head of each row's packed qkv. The norms may be null.
-extern "C" __global__ void rope_store(half* q, half* keys, half* values, const half* qkv, const int* positions,
-                                      const int* slots, const float* table, const half* q_norm, const half* k_norm) {
+KERNEL(rope_store)(half* q, half* keys, half* values, const half* qkv, const int* positions,
+                   const int* slots, const float* table, const half* q_norm, const half* k_norm) {
   size_t row = blockIdx.x;
   int head = blockIdx.y * (blockDim.x / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
   if (head >= HEADS + 2 * KV_HEADS) return;
@@ -94,12 +59,11 @@ extern "C" __global__ void rope_store(half* q, half* keys, half* values, const h
   }
 }
 
-extern "C" __global__ void silu_mul(half8* out, const half8* gate_up) {
+KERNEL(silu_mul)(half8* out, const half8* gate_up) {
   size_t row = blockIdx.x, i = blockIdx.y * blockDim.x + threadIdx.x;
   if (i >= FFN / 8) return;
   half8 gate = gate_up[2 * row * (FFN / 8) + i], up = gate_up[(2 * row + 1) * (FFN / 8) + i];
-#pragma unroll
-  for (int j = 0; j < 8; j++) {
+  UNROLL for (int j = 0; j < 8; j++) {
     float x = widen(gate.at[j]);
     gate.at[j] = narrow(rounded(x / (1 + __expf(-x))) * widen(up.at[j]));
   }

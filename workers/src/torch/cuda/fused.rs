@@ -1,55 +1,90 @@
 //! The forward pass's operations as fused kernels.
 
-use std::rc::Rc;
+use std::{collections::BTreeSet, rc::Rc};
 
 use lastword_protocol::model::ModelConfig;
 use tch::{Device, Kind, Tensor};
 
-use super::{Gpu, address};
+use super::{
+    Gpu, Prefill, address,
+    source::{ATTEND_THREADS, attend_blocks},
+    work::WorkList,
+};
 use crate::{
-    batch::{Batch, Column, Layout, Prefill, Span},
+    batch::{Batch, Column, Layout, Span},
     kernels::{Kernels, KvCache, Rope},
     plain::Plain,
 };
 
-/// `ATTEND_THREADS` in `attention.cu`.
-const ATTEND_THREADS: usize = 128;
-
 pub struct Fused<G> {
     pub gpu: Rc<G>,
-    plain: Plain,
+    pub plain: Plain,
     /// The most positions gathered for one call of flash attention, which bounds its memory.
     gather_limit: usize,
 }
 
+pub struct Plan {
+    /// How many rows decode. They come first.
+    decodes: usize,
+    /// For those, a `WorkList` for each window.
+    work: Vec<(Option<usize>, Tensor)>,
+    prefills: Vec<Prefill>,
+}
+
 impl<G: Gpu> Fused<G> {
     pub fn new(gpu: Rc<G>, config: &ModelConfig, kind: Kind, gather_limit: usize) -> Self {
-        Self { plain: Plain { config: config.clone(), options: (kind, gpu.device()) }, gpu, gather_limit }
+        Self { plain: Plain { config: config.clone(), options: (kind, G::DEVICE) }, gpu, gather_limit }
     }
 
     fn empty(&self, rows: usize, width: usize) -> Tensor {
         Tensor::empty([rows as i64, width as i64], self.options())
     }
 
+    /// The thread blocks that attend to each share: one for each KV head, or more if its group has over 8 heads.
+    fn blocks_per_share(&self) -> usize {
+        let ModelConfig { heads, kv_heads, .. } = self.plain.config;
+        kv_heads * (heads / kv_heads).div_ceil(8)
+    }
+
+    /// As many as the card can run at once, so that no thread block waits for another to end.
+    pub fn shares(&self) -> usize {
+        let blocks = self.gpu.card().multiprocessors * attend_blocks(self.plain.config.head_dim);
+        (blocks / self.blocks_per_share()).max(1)
+    }
+
+    /// The size of what `plan_with` uploads for this many decoding rows.
+    pub fn work_words(&self, rows: usize, windows: &[Option<usize>]) -> usize {
+        distinct(windows).len() * WorkList { shares: self.shares(), rows }.words()
+    }
+
+    /// `upload` takes the work lists to the device.
+    pub fn plan_with(&self, layout: &Layout, windows: &[Option<usize>], upload: impl Fn(&[i32]) -> Tensor) -> Plan {
+        let decodes = layout.spans.iter().take_while(|span| span.rows.len() == 1).count();
+        let (decoding, prefilling) = layout.spans.split_at(decodes);
+        let mut plan = Plan { decodes, work: Vec::new(), prefills: Vec::new() };
+        if decodes > 0 {
+            let (list, windows) = (WorkList { shares: self.shares(), rows: decodes }, distinct(windows));
+            let words: Vec<i32> = windows.iter().flat_map(|&window| list.write(decoding, window)).collect();
+            plan.work = windows.into_iter().zip(upload(&words).split(list.words() as i64, 0)).collect();
+        }
+        if self.gpu.card().is_ampere_or_later() {
+            plan.prefills = self.prefills(layout, prefilling);
+        }
+        plan
+    }
+
     /// Fills the first `rows` of `out`.
-    fn decode(&self, out: &Tensor, rows: usize, q: &Tensor, cache: &KvCache, window: Option<usize>, batch: &Batch) {
-        let ModelConfig { heads, kv_heads, head_dim, .. } = self.plain.config;
-        // It depends on the row count alone, so that a graph stays right as contexts grow.
-        let splits = (4 * self.gpu.multiprocessors()).div_ceil(rows * kv_heads).min(32);
-        let partials = Tensor::empty([(rows * heads * splits * (head_dim + 2)) as i64], (Kind::Float, q.device()));
-        let (positions, tables) = (batch.column(Column::Position), batch.column(Column::Table));
-        let mut arguments =
-            [&partials, q, &cache.keys, &cache.values, &positions, &tables, &batch.values].map(address).to_vec();
-        arguments.push(window.unwrap_or(0) as i64);
+    fn decode(&self, out: &Tensor, rows: usize, q: &Tensor, cache: &KvCache, batch: &Batch, work: &Tensor) {
+        let ModelConfig { heads, head_dim, .. } = self.plain.config;
+        let list = WorkList { shares: self.shares(), rows };
+        let partials = Tensor::empty([(list.max_segments() * heads * (head_dim + 2)) as i64], (Kind::Float, G::DEVICE));
+        let [shares, row_starts] = [list.shares_at(), list.rows_at()].map(|at| work.slice(0, at as i64, None, 1));
+        let attend = [&partials, q, &cache.keys, &cache.values, &batch.values, work, &shares].map(address);
+        let merge = [out, &partials, &row_starts].map(address);
         // SAFETY: the shapes are the config's, which the kernels were compiled for, and tables name allocated blocks.
         unsafe {
-            self.gpu.launch("attend", [rows, kv_heads, splits], ATTEND_THREADS, &arguments);
-            self.gpu.launch(
-                "merge_splits",
-                [rows * heads, 1, 1],
-                head_dim,
-                &[address(out), address(&partials), splits as i64],
-            );
+            self.gpu.launch("attend", [self.blocks_per_share(), list.shares, 1], ATTEND_THREADS, &attend);
+            self.gpu.launch("merge_segments", [rows, heads, 1], head_dim, &merge);
         }
     }
 
@@ -82,6 +117,7 @@ impl<G: Gpu> Fused<G> {
 
 impl<G: Gpu> Kernels for Fused<G> {
     type Matrix = Tensor;
+    type Plan = Plan;
 
     fn options(&self) -> (Kind, Device) {
         self.plain.options
@@ -120,14 +156,24 @@ impl<G: Gpu> Kernels for Fused<G> {
         q
     }
 
-    fn attend(&self, q: &Tensor, cache: &KvCache, window: Option<usize>, batch: &Batch) -> Tensor {
-        let (out, layout) = (q.empty_like(), &batch.layout);
-        let decodes = layout.spans.iter().take_while(|span| span.rows.len() == 1).count();
-        if decodes > 0 {
-            self.decode(&out, decodes, q, cache, window, batch);
+    fn plan(&self, layout: &Layout, windows: &[Option<usize>]) -> Plan {
+        self.plan_with(layout, windows, |words| self.gpu.upload(words))
+    }
+
+    fn attend(&self, q: &Tensor, cache: &KvCache, window: Option<usize>, batch: &Batch, plan: &Plan) -> Tensor {
+        let out = q.empty_like();
+        if plan.decodes > 0 {
+            let (_, work) = plan.work.iter().find(|(planned, _)| *planned == window).expect("every window is planned");
+            self.decode(&out, plan.decodes, q, cache, batch, work);
+        }
+        if !self.gpu.card().is_ampere_or_later() {
+            for span in &batch.layout.spans[plan.decodes..] {
+                let mut rows = out.narrow(0, span.rows.start as i64, span.rows.len() as i64);
+                rows.copy_(&self.plain.attend_span(q, cache, window, batch, span));
+            }
         }
         // Flash attention takes no block table, so the contexts of prefill rows are gathered for it.
-        for prefill in batch.prefills.get_or_init(|| self.prefills(layout, &layout.spans[decodes..])) {
+        for prefill in &plan.prefills {
             let (first, rows) = (prefill.rows.start as i64, prefill.rows.len() as i64);
             let part = |x: &Tensor| x.narrow(0, first, rows).view([rows, self.plain.config.heads as i64, -1]);
             let [keys, values] = [&cache.keys, &cache.values].map(|half| half.index_select(0, &prefill.slots));
@@ -144,4 +190,8 @@ impl<G: Gpu> Kernels for Fused<G> {
         unsafe { self.gpu.launch("silu_mul", [rows, (ffn / 8).div_ceil(128), 1], 128, &[&out, gate_up].map(address)) };
         out
     }
+}
+
+fn distinct(windows: &[Option<usize>]) -> BTreeSet<Option<usize>> {
+    windows.iter().copied().collect()
 }

@@ -83,8 +83,7 @@ __device__ void adjust(float* logits, const Draw& draw, Adjustment change) {
 }
 
 // `previous` holds the previous step's tokens, which the host had not seen when it planned this one.
-extern "C" __global__ void __launch_bounds__(1024)
-sample(int* drawn, float* all_logits, const int* words, const int* previous) {
+KERNEL(sample)(int* drawn, float* all_logits, const int* words, const int* previous) {
   float* logits = all_logits + (size_t)blockIdx.x * VOCAB;
   Draw draw = ((const Draw*)words)[blockIdx.x];
   int uncounted = draw.uncounted < 0 ? -1 : previous[draw.uncounted];

@@ -32,14 +32,14 @@ pub struct Drawing<G: Gpu> {
 
 impl<G: Gpu> Sampler<G> {
     pub fn new(gpu: Rc<G>, vocab: usize) -> Self {
-        Self { drawn: Tensor::zeros([0], (Kind::Int, gpu.device())), gpu, vocab }
+        Self { drawn: Tensor::zeros([0], (Kind::Int, G::DEVICE)), gpu, vocab }
     }
 
     /// Overwrites `logits`, which is float32 with a row for each draw.
     pub fn launch(&mut self, logits: &Tensor, draws: &[&Draw]) -> Drawing<G> {
         assert!(logits.kind() == Kind::Float && logits.numel() == draws.len() * self.vocab);
         // A new buffer, because one row's block may write its token before another's has read the previous step's.
-        let tokens = Tensor::empty([draws.len() as i64], (Kind::Int, logits.device()));
+        let tokens = Tensor::empty([draws.len() as i64], (Kind::Int, G::DEVICE));
         let asked: Vec<_> = draws.iter().map(|draw| draw.logprobs).collect();
         let raw = asked.iter().flatten().max().map(|&most| {
             let rows: Vec<i32> = (0..).zip(&asked).filter_map(|(row, asked)| asked.map(|_| row)).collect();
