@@ -1,7 +1,7 @@
 # The default target serves a model on GPUs or the CPU. `--target gateway` has no libtorch, and runs the gateway and sim.
 
 # Debian or Ubuntu, with a glibc no older than RUST_IMAGE's. CUDA's libraries come with libtorch, and the driver from
-# the NVIDIA container runtime.
+# the node.
 ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
 ARG RUST_IMAGE=docker.io/library/rust:1.95-bookworm
 
@@ -45,7 +45,8 @@ COPY --from=programs /lastword /lastword-sim /usr/local/bin/
 CMD ["gateway"]
 
 FROM base AS server
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE has no NVIDIA container runtime. It mounts the driver here, where the loader does not look by itself.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 COPY --from=torch /opt/libtorch /opt/libtorch
 COPY --from=build /src/target/release/lastword /src/target/release/lastword-worker /src/target/release/lastword-sim \
     /usr/local/bin/

@@ -67,7 +67,7 @@ maxNumSeqs: 256
 maxQueue: 1024
 # More words for `lastword serve`. They come last, so they win.
 extraArgs: []
-# More environment variables, as in a container's `env`.
+# More environment variables, as in a container's `env`. An LD_LIBRARY_PATH here replaces gpu mode's own.
 extraEnv: []
 
 # The pod's terminationGracePeriodSeconds and the server's --grace-period.

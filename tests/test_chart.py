@@ -60,6 +60,17 @@ def test_the_default_pod_is_not_root_and_rolls_with_no_spare_gpu() -> None:
     assert "--devices=cuda:0,cuda:1" in container["args"]
 
 
+def test_a_gpu_pod_looks_for_the_driver_where_gke_mounts_it_unless_told_otherwise() -> None:
+    def library_paths(**values: object) -> list[str]:
+        return [it["value"] for it in pod(**values)["containers"][0]["env"] if it["name"] == "LD_LIBRARY_PATH"]
+
+    (path,) = library_paths()
+    assert "/usr/local/nvidia/lib64" in path.split(":")
+    assert f"LD_LIBRARY_PATH={path}\n" in (ROOT / "Dockerfile").read_text()
+    assert library_paths(extraEnv=[{"name": "LD_LIBRARY_PATH", "value": "/driver"}]) == ["/driver"]
+    assert library_paths(mode="cpu") == []
+
+
 @pytest.mark.parametrize("longest", [0, 10, 45, 600])
 def test_the_smallest_grace_that_the_chart_names_fits_by_the_servers_own_clock(serve: Serve, longest: int) -> None:
     values = {"maxGenerationSeconds": longest, "gracePeriodSeconds": 3}

@@ -62,6 +62,12 @@ spec:
         - {name: {{ $name }}, valueFrom: {secretKeyRef: {{ toJson $secret }}}}
         {{- end }}
         {{- end }}
+        {{- $ownNames := list }}
+        {{- range $values.extraEnv }}{{ $ownNames = append $ownNames .name }}{{ end }}
+        {{- if and $isServer (eq $values.mode "gpu") (not (has "LD_LIBRARY_PATH" $ownNames)) }}
+        # Where GKE mounts the driver.
+        - {name: LD_LIBRARY_PATH, value: "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"}
+        {{- end }}
         {{- with $values.otlp.endpoint }}
         - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }}}
         - {name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ $values.otlp.protocol }}}
