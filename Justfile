@@ -60,14 +60,24 @@ bench-shutdown *flags: build
 drills *flags: build
     python perf/drills.py "$@"
 
-# Make a bundle that checks and benchmarks the CUDA path on a GPU machine with torch 2.11, transformers and no network
-gpu-check: build
-    rm -rf target/gpu-check && mkdir -p target/gpu-check/bin
-    for program in lastword lastword-worker lastword-perf; do strip -o target/gpu-check/bin/$program {{ bin }}/$program; done
-    cp -r perf/*.py perf/peers target/gpu-check
-    tar -C target -czf target/gpu-check.tar.gz --exclude __pycache__ gpu-check
-    @echo "Copy target/gpu-check.tar.gz to the GPU machine, unpack it, and in gpu-check/ run: python3 gpu_check.py --bin bin"
-    @echo "For the benchmark, run: python3 bench.py --bin bin --device cuda"
+# Check and benchmark the CUDA path, and write target/gpu-report.md. With no GPU here, only make the bundle
+gpu-check *flags: gpu-bundle
+    #!/usr/bin/env bash
+    set -euo pipefail
+    if [ $# = 0 ] && [ ! -e /dev/nvidiactl ] && [ ! -e /dev/dxg ]; then
+        echo "This machine has no NVIDIA GPU, so nothing was checked. \`./dev gpu-check --device cpu\` rehearses the check."
+        exit 0
+    fi
+    just install test
+    python perf/gpu_check.py --bin {{ bin }} --report target/gpu-report.md "$@"
+
+# Pack that check for a GPU machine that has torch 2.11, transformers and no network
+gpu-bundle: build
+    @rm -rf target/gpu-check && mkdir -p target/gpu-check/bin
+    @for program in lastword lastword-worker lastword-perf; do strip -o target/gpu-check/bin/$program {{ bin }}/$program; done
+    @cp -r perf/*.py perf/peers target/gpu-check
+    @tar -C target -czf target/gpu-check.tar.gz --exclude __pycache__ gpu-check
+    @echo "For another machine: unpack target/gpu-check.tar.gz there, and in gpu-check/ run: python3 gpu_check.py --bin bin"
 
 # Tests start it in place of lastword-worker. With no `--package`, it shares its dependencies with `cargo test`.
 [private]

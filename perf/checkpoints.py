@@ -10,6 +10,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from server import ENVIRONMENT
+
+# Has the programs use this Python's libtorch, wherever they were built.
+WITH_TORCH = ENVIRONMENT | {"LIBTORCH": str(Path(torch.__file__).parent)}
 BEGIN, END = "<|begin|>", "<|end|>"
 CHAT_TEMPLATE = (
     "{{ bos_token }}"

@@ -23,12 +23,12 @@ def bandwidth(device: str) -> float:
     return best
 
 
-def step_bytes(folder: Path, streams: int, context: int) -> int:
-    """Every weight that a step reads, and the live KV cache, at 16 bits."""
+def step_bytes(folder: Path, cached_tokens: int) -> int:
+    """Every weight that a step reads, and the KV cache of all of its streams, at 16 bits."""
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
         weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     # A table that is not also the output layer is only looked up in.
     weights -= 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
     cache = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    return int(2 * (weights + streams * context * cache))
+    return int(2 * (weights + cached_tokens * cache))

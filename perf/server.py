@@ -4,7 +4,6 @@ import http.client
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -103,8 +102,8 @@ def serving(
         try:
             wait_until(server.is_ready, "the workers to be ready")
             yield server
-        except Exception:
-            print(server.log.read_text(errors="replace")[-3000:], file=sys.stderr)
+        except Exception as error:
+            error.add_note(f"The end of the server's log:\n{server.log.read_text(errors='replace')[-3000:]}")
             raise
         finally:
             # The workers exit when their parent goes.

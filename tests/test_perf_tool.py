@@ -33,6 +33,17 @@ def test_a_load_reports_its_tokens_and_their_times(serve: Serve, tmp_path: Path)
     assert report["token_gap_ms"]["max"] >= 5
 
 
+def test_one_long_prompt_joins_the_batch_and_only_full_steps_count_as_such(serve: Serve, tmp_path: Path) -> None:
+    server = serve(devices="sim:10ms")
+    _, report = load(server, tmp_path / "report.json", streams=3, max_tokens=200, first_prompt_tokens=5000)
+    assert server.metric("vllm:prompt_tokens_total") == 5000 + 2 * 32
+    # Three streams at 10 ms a step make 300 a second. A busy machine makes fewer, and delays the window's start.
+    assert 0 < report["full_batch_events_per_second"] < 600
+
+    _, one_by_one = load(server, tmp_path / "report.json", streams=1, requests=2, max_tokens=10)
+    assert one_by_one["full_batch_events_per_second"] is None
+
+
 def test_refused_requests_are_counted_and_fail_the_run(serve: Serve, tmp_path: Path) -> None:
     server = serve(devices="sim:20ms", max_num_seqs=1, max_queue=1)
     done, report = load(server, tmp_path / "report.json", model="sim", streams=4, requests=4, max_tokens=25)

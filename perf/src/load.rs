@@ -41,7 +41,10 @@ pub struct Args {
     /// Prompts are random token ids, so that every server computes the same number and finds none cached
     #[arg(long, default_value_t = 128)]
     prompt_tokens: usize,
-    /// How many of them are the same in every request, and in every run with this --seed
+    /// Give the first request a prompt of this length instead, as one long conversation in a batch of short ones
+    #[arg(long, value_name = "N")]
+    first_prompt_tokens: Option<usize>,
+    /// How many tokens of a prompt are the same in every request, and in every run with this --seed
     #[arg(long, default_value_t = 0)]
     shared_prefix: usize,
     #[arg(long, default_value_t = 0)]
@@ -69,6 +72,9 @@ struct Report {
     tokens_per_second: f64,
     first_token_ms: Percentiles,
     token_gap_ms: Percentiles,
+    /// From when the last answer began until the first ended, so in steps that decode every request. A median gap
+    /// would not do: tokens that arrive in bursts make it nearly zero.
+    full_batch_events_per_second: Option<f64>,
 }
 
 pub async fn run(args: Args) -> Result<bool> {
@@ -80,8 +86,9 @@ pub async fn run(args: Args) -> Result<bool> {
     let run = RandomState::new();
     let body = |request: usize| {
         let source = |at| if at < args.shared_prefix { args.seed } else { run.hash_one(request) };
+        let length = args.first_prompt_tokens.filter(|_| request == 0).unwrap_or(args.prompt_tokens);
         // Ids that every vocabulary has, the stand-in's too.
-        let prompt: Vec<_> = (0..args.prompt_tokens).map(|at| 50 + mix(mix(source(at)) ^ at as u64) % 250).collect();
+        let prompt: Vec<_> = (0..length).map(|at| 50 + mix(mix(source(at)) ^ at as u64) % 250).collect();
         json!({
             "model": model, "prompt": prompt, "max_tokens": args.max_tokens,
             "temperature": args.temperature, "top_p": args.top_p, "ignore_eos": true,
@@ -103,6 +110,12 @@ pub async fn run(args: Args) -> Result<bool> {
 
     let whole = || exchanges.iter().filter(|exchange| exchange.end.fault().is_none());
     let output_tokens = whole().map(|exchange| exchange.tokens.unwrap_or(exchange.arrivals.len())).sum();
+    let all_begun = whole().filter_map(|exchange| exchange.arrivals.first()).max();
+    let first_ended = whole().filter_map(|exchange| exchange.arrivals.last()).min();
+    let full_batch = all_begun.zip(first_ended).filter(|(from, to)| from < to).map(|(from, to)| {
+        let events = whole().flat_map(|exchange| &exchange.arrivals).filter(|&at| from < at && at <= to);
+        events.count() as f64 / (*to - *from).as_secs_f64()
+    });
     let report = Report {
         requests,
         failed: requests - whole().count(),
@@ -112,6 +125,7 @@ pub async fn run(args: Args) -> Result<bool> {
         tokens_per_second: output_tokens as f64 / seconds,
         first_token_ms: whole().filter_map(Exchange::first_token).collect(),
         token_gap_ms: whole().flat_map(Exchange::gaps).collect(),
+        full_batch_events_per_second: full_batch,
     };
     let pace = args.rate.map_or(format!("{} streams", args.streams), |rate| format!("{rate} a second"));
     println!("requests     {requests} at {pace}, {} failed", report.failed);
