@@ -37,6 +37,9 @@ MODELS: dict[str, Json] = {
 PROMPTS = checkpoints.random_sequences([9, 16, 33, 130, 700], VOCAB)
 DECODED, CHUNK = 8, 96
 STREAMS = 16
+# `lastword` tells its workers where libtorch is. A worker that is started from here must be told too.
+LIBRARIES = [f"{WITH_TORCH['LIBTORCH']}/{folder}" for folder in ("lib", "../nvidia/cu13/lib")]
+FOR_WORKER = WITH_TORCH | {"LD_LIBRARY_PATH": ":".join(filter(None, [*LIBRARIES, WITH_TORCH.get("LD_LIBRARY_PATH")]))}
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ class Subject:
         line += ["--device", self.target.device.partition(":")[0], "--dtype", dtype, "--kernels", kernels]
         line += ["--chunk", str(CHUNK), "--last", str(DECODED), *flags]
         done = subprocess.run(
-            line, input=json.dumps(prompts), capture_output=True, text=True, env=WITH_TORCH, timeout=PATIENCE
+            line, input=json.dumps(prompts), capture_output=True, text=True, env=FOR_WORKER, timeout=PATIENCE
         )
         require(done.returncode == 0, f"the worker exited with {done.returncode}: {done.stderr[:3000]}")
         errors = (torch.tensor(json.loads(done.stdout)) - expected).abs().amax(dim=(1, 2))
@@ -172,9 +175,7 @@ class Subject:
 
 def check_driver(binaries: Path) -> str:
     line = [str(binaries / "lastword-worker"), "gpus", "--json"]
-    libraries = [Path(torch.__file__).parent / folder for folder in ("lib", "../nvidia/cu13/lib")]
-    path = ":".join(filter(None, [*map(str, libraries), WITH_TORCH.get("LD_LIBRARY_PATH")]))
-    gpus = json.loads(subprocess.check_output(line, env=WITH_TORCH | {"LD_LIBRARY_PATH": path}, timeout=PATIENCE))
+    gpus = json.loads(subprocess.check_output(line, env=FOR_WORKER, timeout=PATIENCE))
     require(0 in gpus["usable"], "; ".join(gpus["problems"]))
     require(torch.cuda.is_available(), "the driver lists a GPU, but torch sees none")
     return f"usable GPUs: {len(gpus['usable'])}"

@@ -21,6 +21,10 @@ def bundle(tmp_path: Path) -> Path:
     (tmp_path / "bin").mkdir()
     for program in ("lastword", "lastword-worker", "lastword-perf"):
         shutil.copy(BIN / program, tmp_path / "bin")
+    # On another machine, libtorch is not where the worker was built to look for it.
+    worker = tmp_path / "bin/lastword-worker"
+    worker.write_bytes(worker.read_bytes().replace(b"site-packages/torch/", b"site-packages/moved/"))
+    assert subprocess.run([worker, "--help"], env=clean_environment(), capture_output=True).returncode == 127
     return tmp_path
 
 
