@@ -23,30 +23,61 @@ pub struct Compiler {
     lexicon: Lexicon,
     /// Made at the first grammar, so that a server which gets none pays no time or memory for it.
     factory: Option<ParserFactory>,
-    /// The last grammar, at its start. Each choice of a request has the same one, and so have many requests.
+    /// The last grammar, at its start. Many requests have the same one.
     last: Option<(String, Matcher)>,
+    /// The last request's own copy, by its lease. A lexer grows as it is used, so the request's choices share one, and no
+    /// other request is touched if it passes its limit.
+    shared: Option<(u64, Matcher)>,
 }
 
 /// Where an answer stands in its grammar. It is a function of the answer's tokens.
 pub struct Guide {
     matcher: Matcher,
-    allowed: Vec<u32>,
+    /// A bit for each token that may come next, once it has been computed.
+    mask: Option<Vec<u32>>,
+}
+
+/// Why a grammar cannot be followed. The fault is always the request's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GrammarError(pub String);
+
+impl GrammarError {
+    fn new(cause: impl ToString) -> Self {
+        Self(format!("{:.400}", cause.to_string().lines().next().unwrap_or_default()))
+    }
 }
 
 impl Compiler {
     pub fn new(lexicon: Lexicon) -> Self {
-        Self { lexicon, factory: None, last: None }
+        Self { lexicon, factory: None, last: None, shared: None }
     }
 
-    /// `lark` is in llguidance's dialect. Its default limits bound the work here and at each token.
-    pub fn start(&mut self, lark: &str, generated: &[Token]) -> Result<Guide, String> {
-        let factory = self.factory.take().map_or_else(|| self.lexicon.factory(), Ok)?;
+    /// `lark` is in llguidance's dialect. Its default limits bound the work here and for each mask.
+    pub fn start(&mut self, lease: u64, lark: &str, generated: &[Token]) -> Result<Guide, GrammarError> {
+        let matcher = match &self.shared {
+            Some((owner, matcher)) if *owner == lease => matcher.clone(),
+            _ => {
+                let matcher = self.compile(lark)?.deep_clone();
+                self.shared = Some((lease, matcher.clone()));
+                matcher
+            }
+        };
+        let mut guide = Guide { matcher, mask: None };
+        guide.advance(generated)?;
+        Ok(guide)
+    }
+
+    fn compile(&mut self, lark: &str) -> Result<&Matcher, GrammarError> {
+        let factory = self.factory.take().map_or_else(|| self.lexicon.factory(), Ok).map_err(GrammarError::new)?;
         let factory = self.factory.insert(factory);
         self.last.take_if(|(last, _)| last != lark);
         let compile = || (lark.into(), Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark.into()))));
-        let mut guide = Guide { matcher: self.last.get_or_insert_with(compile).1.deep_clone(), allowed: Vec::new() };
-        guide.advance(generated)?;
-        Ok(guide)
+        Ok(&self.last.get_or_insert_with(compile).1)
+    }
+
+    /// Lets go of this request's lexer, so that its memory is freed with the last choice.
+    pub fn forget(&mut self, lease: u64) {
+        self.shared.take_if(|(owner, _)| *owner == lease);
     }
 }
 
@@ -64,21 +95,25 @@ impl Lexicon {
 }
 
 impl Guide {
-    pub fn advance(&mut self, tokens: &[Token]) -> Result<(), String> {
-        let mask = self.matcher.consume_tokens(tokens).and_then(|()| self.matcher.compute_mask_or_eos());
-        self.allowed = mask.map_err(|error| error.to_string())?.as_slice().to_vec();
+    pub fn advance(&mut self, tokens: &[Token]) -> Result<(), GrammarError> {
+        self.mask = None;
+        self.matcher.consume_tokens(tokens).map_err(GrammarError::new)
+    }
+
+    /// This is where a costly grammar spends its time.
+    pub fn compute_mask(&mut self) -> Result<(), GrammarError> {
+        self.mask = Some(self.matcher.compute_mask_or_eos().map_err(GrammarError::new)?.as_slice().to_vec());
         Ok(())
     }
 
-    /// A bit for each token that may come next.
-    pub fn allowed(&self) -> &[u32] {
-        &self.allowed
+    pub fn mask(&self) -> Option<&[u32]> {
+        self.mask.as_deref()
     }
 
     pub fn allows_other_than(&self, tokens: &[Token]) -> bool {
         let others = |(word, &bits): (u32, &u32)| {
             tokens.iter().filter(|&token| token / 32 == word).fold(bits, |bits, token| bits & !(1 << (token % 32))) != 0
         };
-        (0..).zip(&self.allowed).any(others)
+        (0..).zip(self.mask.iter().flatten()).any(others)
     }
 }

@@ -1,4 +1,4 @@
-//! What the runtime and its workers say to each other, and how it is framed.
+//! What the runtime and its workers say to each other, and what else several of the programs must agree on.
 //!
 //! Both ends always come from one release, so these types may change freely. Nothing here is stored.
 
@@ -9,6 +9,7 @@ mod message;
 pub mod model;
 mod sampling;
 pub mod sim;
+pub mod sse;
 
 pub use load::{DType, Device, Gpus, KernelLevel, LoadSpec, WorkerInfo};
 pub use message::{

@@ -1,6 +1,9 @@
 use serde::{Deserialize, Serialize};
 
-use crate::{KernelLevel, LoadSpec, Sampling, Token, WorkerInfo, grammar::Lexicon};
+use crate::{
+    KernelLevel, LoadSpec, Sampling, Token, WorkerInfo,
+    grammar::{GrammarError, Lexicon},
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToWorker {
@@ -13,6 +16,8 @@ pub enum ToWorker {
     Start(Sequence),
     /// Forget a sequence. Tokens already on their way are ignored by the runtime.
     Cancel(SeqId),
+    /// Asks the thread that reads these messages for a `Listening`.
+    Ping,
     /// Free everything, answer with `Released` and exit.
     Release,
 }
@@ -23,6 +28,8 @@ pub enum FromWorker {
     Refused(String),
     /// A sign of life while loading or idle.
     Alive,
+    /// A sign of life from the thread that reads messages. The step loop's own would go on without it.
+    Listening,
     /// Loaded and warmed up.
     Ready(WorkerInfo),
     Step(StepReport),
@@ -54,13 +61,15 @@ pub struct Sequence {
     pub tokens: Vec<Token>,
     pub prompt_len: usize,
     pub sampling: Sampling,
+    /// It runs only to fill the prefix cache ahead of a move, so nobody is waiting for its token.
+    pub warm_up: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepReport {
     pub emitted: Vec<Emitted>,
-    /// Sequences that cannot go on, each with the reason.
-    pub failed: Vec<(SeqId, String)>,
+    /// Sequences that cannot go on because of their own grammar. A fault of the worker's ends its process instead.
+    pub failed: Vec<(SeqId, GrammarError)>,
     pub gauges: Gauges,
     pub preemptions: u32,
     /// Tokens looked up in the prefix cache since the last report, and how many were found.

@@ -117,15 +117,19 @@ impl ModelConfig {
         })
     }
 
+    pub fn layers(&self) -> usize {
+        self.windows.len()
+    }
+
     pub fn parameters(&self) -> usize {
         let attention = 2 * (self.heads + self.kv_heads) * self.head_dim;
         let tables = if self.tied_embeddings { 1 } else { 2 };
-        self.hidden * (self.windows.len() * (attention + 3 * self.ffn) + tables * self.vocab)
+        self.hidden * (self.layers() * (attention + 3 * self.ffn) + tables * self.vocab)
     }
 
     /// The numbers that one token leaves in the KV cache.
     pub fn kv_width(&self) -> usize {
-        2 * self.windows.len() * self.kv_heads * self.head_dim
+        2 * self.layers() * self.kv_heads * self.head_dim
     }
 }
 

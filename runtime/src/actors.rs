@@ -5,9 +5,11 @@ pub mod board;
 mod child;
 pub mod devices;
 mod libtorch;
+pub mod recorder;
 pub mod request;
 pub mod supervisor;
 pub mod ticket;
+mod timings;
 pub mod worker;
 
 pub use child::Program;

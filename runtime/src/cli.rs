@@ -267,9 +267,15 @@ fn at_least(least: Duration) -> impl Fn(&str) -> Result<Duration, String> + Clon
     move |text| Some(duration(text)?).filter(|time| *time >= least).ok_or(format!("it must be at least {least:?}"))
 }
 
+/// Takes a server's address as people write it: with or without the scheme, a last slash or `/v1`.
+pub fn base_url(text: &str) -> String {
+    let text = text.trim().trim_end_matches('/').trim_end_matches("/v1");
+    if text.contains("://") { text.into() } else { format!("http://{text}") }
+}
+
 /// Empty after a last comma.
 fn backend(text: &str) -> Result<String, String> {
-    let url = crate::control::base_url(text);
+    let url = base_url(text);
     match reqwest::Url::parse(&url) {
         _ if text.trim().is_empty() => Ok(String::new()),
         Ok(parsed) if ["http", "https"].contains(&parsed.scheme()) => Ok(url),

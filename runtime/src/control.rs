@@ -6,7 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 use reqwest::Method;
 use serde_json::Value;
 
-use crate::{actors::board::Status, cli::Remote};
+use crate::{
+    actors::board::Status,
+    cli::{Remote, base_url},
+    client,
+};
 
 const POLL: Duration = Duration::from_millis(200);
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -19,21 +23,8 @@ pub struct Control {
 
 pub fn run(server: &Remote, command: impl AsyncFnOnce(&Control) -> Result<()>) -> Result<()> {
     let base = server.url.as_deref().map_or(format!("http://127.0.0.1:{}", server.admin_port), base_url);
-    let control =
-        Control { client: client(base.starts_with("https")).build()?, base, token: server.admin_token.clone() };
+    let control = Control { client: client::builder(&base).build()?, base, token: server.admin_token.clone() };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command(&control))
-}
-
-/// Takes a server's address as people write it: with or without the scheme, a last slash or `/v1`.
-pub fn base_url(text: &str) -> String {
-    let text = text.trim().trim_end_matches('/').trim_end_matches("/v1");
-    if text.contains("://") { text.into() } else { format!("http://{text}") }
-}
-
-/// A proxy set for downloads must not carry calls to a server. A small image may have no certificates to load.
-pub fn client(tls: bool) -> reqwest::ClientBuilder {
-    let builder = reqwest::Client::builder().no_proxy();
-    if tls { builder } else { builder.tls_certs_only([]) }
 }
 
 impl Control {
@@ -104,8 +95,12 @@ impl Control {
 
     async fn call(&self, method: Method, path: &str, timeout: Option<Duration>) -> Result<Status> {
         let mut request = self.client.request(method, format!("{}{path}", self.base));
-        request = self.token.iter().fold(request, |request, token| request.bearer_auth(token));
-        request = timeout.into_iter().fold(request, |request, timeout| request.timeout(timeout));
+        if let Some(token) = &self.token {
+            request = request.bearer_auth(token);
+        }
+        if let Some(timeout) = timeout {
+            request = request.timeout(timeout);
+        }
         let response = request.send().await.map_err(reqwest::Error::without_url);
         let response = response.with_context(|| format!("no lastword answers at {}", self.base))?;
         let code = response.status();

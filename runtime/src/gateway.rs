@@ -24,17 +24,17 @@ use self::{
 };
 use crate::{
     actors::supervisor::Loaded,
+    api::openai::Route,
     cli,
     http::{
         Core,
         body::Body,
         error::{ApiError, no_such_route, resource},
-        openai::Route,
         sse,
     },
     lifecycle::{self, Role},
     pod::Limits,
-    telemetry::{self, Metrics},
+    telemetry,
 };
 
 /// A stream's status waits this long for a pod's. Then it is 200, so that comments can keep the connection alive.
@@ -48,7 +48,7 @@ pub fn run(options: cli::Gateway) -> ! {
     let (grace, withdraw_delay) = (common.grace_period, common.withdraw_delay);
     // It has no workers, which is all that the other limits are about.
     let limits = Limits { grace, withdraw_delay, stall_timeout: Duration::ZERO, max_queue: 0, max_seqs: 0 };
-    let metrics = Metrics::new(None, &leg::Cause::ALL.map(leg::Cause::name));
+    let metrics = lifecycle::metrics(None, &leg::Cause::ALL.map(leg::Cause::name));
     lifecycle::run(&common, limits, metrics, || Gateway(Arc::new(Pool::new(options))))
 }
 

@@ -5,7 +5,6 @@ pub mod body;
 pub mod error;
 mod guard;
 mod listeners;
-pub mod openai;
 pub mod probes;
 pub mod sse;
 
@@ -48,7 +47,7 @@ impl Core {
     }
 
     pub fn refuse(&self, refusal: Refusal) -> ApiError {
-        self.metrics.refuse(refusal);
+        self.metrics.refused.with_label_values(&[refusal.reason()]).inc();
         refusal.into()
     }
 }

@@ -4,7 +4,7 @@ use std::{
     fs::OpenOptions,
     io::Write,
     process,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, mpsc},
     thread,
     time::Duration,
 };
@@ -18,13 +18,14 @@ use tracing::error;
 use crate::{
     actors::{
         board::{Board, Outcomes},
+        recorder::Recorder,
         supervisor::{Supervisor, Tell},
     },
-    cli::Common,
+    cli::{self, Common},
     http::{Core, Listeners},
-    pod::{Cause, Clock, Event, Limits, Phase, Pod},
+    pod::{Cause, Clock, Event, Limits, Outcome, Phase, Pod, Refusal},
     system::{self, Signals},
-    telemetry::{self, Chronicle, Metrics, Scrapes},
+    telemetry::{self, Labels, LogFormat, Metrics, Scrapes},
 };
 
 const LOST_REQUESTS: i32 = 3;
@@ -44,17 +45,25 @@ struct Ending {
     took: Duration,
 }
 
+/// A gateway has no model.
+pub fn metrics(model: Option<&str>, move_causes: &[&str]) -> Metrics {
+    Metrics::new(model, Labels { outcomes: &Outcome::ALL.map(Outcome::name), refusals: &Refusal::REASONS, move_causes })
+}
+
 pub fn run<R: Role>(common: &Common, limits: Limits, metrics: Metrics, role: impl FnOnce() -> R) -> ! {
     let system = System::new();
     // First of all: PID 1 has no default handlers, so an earlier signal would be lost.
     let signals = system.block_on(async { Signals::catch() });
-    let otlp = telemetry::start(common.log_format);
+    let (otlp, log) = telemetry::start(match common.log_format {
+        cli::LogFormat::Text => LogFormat::Text,
+        cli::LogFormat::Json => LogFormat::Json,
+    });
     system::raise_file_limit();
     let (pod, metrics) = (Pod::new(limits), Arc::new(metrics));
     let board = Arc::new(Board::new(&pod));
     let (done, over) = oneshot::channel();
-    let chronicle = Chronicle::new(metrics.clone(), otlp.shutdown_tracer());
-    let supervisor = Supervisor::new(pod, board.clone(), chronicle, done);
+    let recorder = Recorder::new(metrics.clone(), otlp.shutdown_tracer());
+    let supervisor = Supervisor::new(pod, board.clone(), recorder, done);
     watch_budget(board.clone(), common.clone());
 
     let ended = system.block_on(async {
@@ -75,15 +84,16 @@ pub fn run<R: Role>(common: &Common, limits: Limits, metrics: Metrics, role: imp
         error!("{error:#}");
         Ending { outcomes: Outcomes::default(), fatal: Some(format!("{error:#}")), took: Duration::ZERO }
     });
-    let status = leave_word(common, &ending);
+    let status = report_ending(common, &ending, Duration::from_secs(1));
     if let Some(clock) = board.read(|pod| pod.clock) {
-        otlp.finish(&metrics.gather(&board), ending.took, board.instant(clock.export_by()));
+        otlp.finish(&metrics.gather(&board.readings()), ending.took, board.instant(clock.export_by()));
     }
+    drop(log);
     // Not a return: a download or a tokenizer may still be running on a thread that would be waited for.
     process::exit(status)
 }
 
-async fn live(core: Data<Core>, role: impl Role, over: oneshot::Receiver<Chronicle>) -> Result<Ending> {
+async fn live(core: Data<Core>, role: impl Role, over: oneshot::Receiver<Recorder>) -> Result<Ending> {
     let routes = role.clone();
     let listeners = Listeners::open(&core, move |config| routes.routes(config))?;
     let failure = Arc::new(OnceLock::new());
@@ -98,8 +108,8 @@ async fn live(core: Data<Core>, role: impl Role, over: oneshot::Receiver<Chronic
         }
     });
 
-    let chronicle = over.await.context("the supervisor died")?;
-    let (board, outcomes) = (&core.board, chronicle.outcomes());
+    let recorder = over.await.context("the supervisor died")?;
+    let (board, outcomes) = (&core.board, recorder.outcomes());
     let clock = board.read(|pod| pod.clock).context("the cascade ended with no shutdown")?;
     let linger = board.instant(clock.linger()).into();
     let took = board.now() - clock.began;
@@ -107,13 +117,13 @@ async fn live(core: Data<Core>, role: impl Role, over: oneshot::Receiver<Chronic
     let _ = timeout_at(linger, core.scrapes.seen_by_all(outcomes.dropped)).await;
     let _ = timeout_at(linger, listeners.close()).await;
 
-    let no_worker = (chronicle.cause() == Some(Cause::Fatal)).then(|| board.load_failure());
-    chronicle.conclude(board.now() - clock.began);
+    let no_worker = (recorder.cause() == Some(Cause::Fatal)).then(|| board.load_failure());
+    recorder.conclude(board.now() - clock.began);
     Ok(Ending { outcomes, fatal: failure.get().cloned().or(no_worker), took })
 }
 
 /// Writes the termination message, and returns the exit status.
-fn leave_word(common: &Common, Ending { outcomes, fatal, .. }: &Ending) -> i32 {
+fn report_ending(common: &Common, Ending { outcomes, fatal, .. }: &Ending, patience: Duration) -> i32 {
     let Outcomes { completed, cancelled, handed_off, dropped, failed } = outcomes;
     let counts = format!(
         "completed={completed} cancelled={cancelled} handed_off={handed_off} dropped={dropped} failed={failed}"
@@ -123,10 +133,16 @@ fn leave_word(common: &Common, Ending { outcomes, fatal, .. }: &Ending) -> i32 {
         None if *dropped > 0 => (LOST_REQUESTS, format!("Shutdown dropped requests: {counts}")),
         None => (0, format!("Shutdown dropped nothing: {counts}")),
     };
-    // The kubelet makes the file. Outside a pod there is none, and none is made.
-    if let Ok(mut file) = OpenOptions::new().write(true).truncate(true).open(&common.termination_log) {
-        let _ = writeln!(file, "{}", &message[..message.floor_char_boundary(4000)]);
-    }
+    let (path, (written, wait)) = (common.termination_log.clone(), mpsc::channel());
+    // On a thread, because a disk that hangs must not hold up the exit.
+    let _ = thread::Builder::new().spawn(move || {
+        // The kubelet makes the file. Outside a pod there is none, and none is made.
+        if let Ok(mut file) = OpenOptions::new().write(true).truncate(true).open(path) {
+            let _ = writeln!(file, "{}", &message[..message.floor_char_boundary(4000)]);
+        }
+        let _ = written.send(());
+    });
+    let _ = wait.recv_timeout(patience);
     status
 }
 
@@ -140,6 +156,7 @@ fn watch_budget(board: Arc<Board>, common: Common) {
         }
         let mut outcomes = board.read(|pod| pod.outcomes);
         outcomes.dropped += board.read(|pod| if pod.phase == Phase::Done { 0 } else { pod.in_flight as u64 });
-        process::exit(leave_word(&common, &Ending { outcomes, fatal: None, took: Duration::ZERO }));
+        let ending = Ending { outcomes, fatal: None, took: Duration::ZERO };
+        process::exit(report_ending(&common, &ending, Duration::from_millis(20)));
     });
 }

@@ -1,7 +1,9 @@
 //! `lastword`: the server, and the commands that control one. This process never loads libtorch.
 
 mod actors;
+mod api;
 mod cli;
+mod client;
 mod control;
 mod gateway;
 mod http;

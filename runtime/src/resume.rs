@@ -32,7 +32,7 @@ pub struct Head {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct TokenRecord {
     pub choice: usize,
     pub token: Token,
     /// How many more bytes of this choice's text the client has been given.
@@ -79,7 +79,7 @@ impl Trail {
     }
 
     pub fn record(&mut self, choice: usize, token: Token, delivered: usize, logprobs: Option<&Logprobs>) {
-        self.push(&Entry { choice, token, delivered, logprobs: logprobs.map(|it| (it.chosen, it.top.clone())) });
+        self.push(&TokenRecord { choice, token, delivered, logprobs: logprobs.map(|it| (it.chosen, it.top.clone())) });
     }
 
     fn push(&mut self, record: &impl Serialize) {
@@ -112,7 +112,7 @@ impl<'a> Reader<'a> {
         Ok((reader.record()?.ok_or(Unreadable::Damaged)?, reader))
     }
 
-    pub fn entry(&mut self) -> Result<Option<Entry>, Unreadable> {
+    pub fn entry(&mut self) -> Result<Option<TokenRecord>, Unreadable> {
         self.record()
     }
 

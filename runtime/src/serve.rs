@@ -15,12 +15,12 @@ use crate::{
         supervisor::Loaded,
         worker::{Shared, Worker},
     },
+    api::openai,
     cli::{LoadFormat, Serve},
-    http::{Core, openai},
+    http::Core,
     lifecycle::{self, Role},
     model::{Model, hub},
-    pod::Limits,
-    telemetry::Metrics,
+    pod::{Limits, Move},
 };
 
 #[derive(Clone)]
@@ -43,7 +43,8 @@ pub fn run(mut options: Serve) -> ! {
         max_seqs: options.max_num_seqs.get(),
     };
     let name = options.served_model_name.clone().unwrap_or(options.model.clone());
-    let (common, metrics) = (options.common.clone(), Metrics::for_model(&name));
+    let (common, metrics) =
+        (options.common.clone(), lifecycle::metrics(Some(&name), &[Move::Crash.name(), Move::Drain.name()]));
     lifecycle::run(&common, limits, metrics, || {
         // Worker and request actors share a thread, so that a token crosses none between them.
         let api = openai::Api::new(name, Arbiter::new().handle());

@@ -47,9 +47,10 @@ pub async fn reap_orphans() {
     while std::process::id() == 1 {
         let peek = waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT);
         let zombie = peek.ok().and_then(|status| status.pid());
-        if zombie.is_some() && zombie == std::mem::replace(&mut seen, zombie) {
+        if zombie.is_some() && zombie == seen {
             let _ = waitpid(zombie, Some(WaitPidFlag::WNOHANG));
         }
+        seen = zombie;
         tokio::time::sleep(Duration::from_millis(250)).await;
     }
 }

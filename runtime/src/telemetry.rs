@@ -1,53 +1,42 @@
 //! Logs, metrics and traces. Prompts and answers are never handed to this module.
 
-mod chronicle;
+mod log;
 mod metrics;
 mod otlp;
 mod scrapes;
-mod timings;
 
-use std::{
-    collections::HashMap,
-    io::{self, IsTerminal},
-};
+use std::collections::HashMap;
 
 use actix_web::HttpRequest;
-pub use chronicle::Chronicle;
-pub use metrics::Metrics;
+pub use log::LogFormat;
+pub use metrics::{Labels, Metrics, Readings};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 pub use otlp::Otlp;
 pub use scrapes::Scrapes;
-pub use timings::Timings;
 use tracing::{Span, field::Empty, level_filters::LevelFilter};
+use tracing_appender::non_blocking::WorkerGuard;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
-use tracing_subscriber::{EnvFilter, Layer, filter::Targets, fmt, layer::SubscriberExt, util::SubscriberInitExt};
-
-use crate::cli::LogFormat;
+use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 /// The target of what goes to traces and not to the log. With no collector it is switched off, and costs nothing.
 pub const SPANS_ONLY: &str = "request";
 
-/// Call it outside any runtime: the HTTP exporter's client blocks.
-pub fn start(format: LogFormat) -> Otlp {
+/// Call it outside any runtime: the HTTP exporter's client blocks. Drop the guard just before the exit.
+pub fn start(format: LogFormat) -> (Otlp, WorkerGuard) {
     let otlp = Otlp::from_env();
-    let wanted = std::env::var("RUST_LOG").unwrap_or_default();
-    let filter = EnvFilter::builder().parse_lossy(format!("warn,lastword=info,{wanted},{SPANS_ONLY}=off"));
-    let log = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
-    let log = match format {
-        LogFormat::Text => log.with_ansi(io::stderr().is_terminal()).boxed(),
-        LogFormat::Json => log.json().flatten_event(true).with_current_span(false).with_span_list(false).boxed(),
-    };
+    let (log, log_guard) = log::layer(format);
     let spans = otlp.as_ref().ok().and_then(Otlp::request_tracer).map(|tracer| {
         let layer = tracing_opentelemetry::layer().with_tracer(tracer).with_location(false).with_threads(false);
         let only = Targets::new().with_target(SPANS_ONLY, LevelFilter::INFO);
         layer.with_tracked_inactivity(false).with_target(false).with_filter(only)
     });
-    tracing_subscriber::registry().with(log.with_filter(filter)).with(spans).init();
-    otlp.unwrap_or_else(|error| {
+    tracing_subscriber::registry().with(log).with(spans).init();
+    let otlp = otlp.unwrap_or_else(|error| {
         tracing::error!(error = format!("{error:#}"), "OTLP export is off, because its settings are not valid");
         Otlp::default()
-    })
+    });
+    (otlp, log_guard)
 }
 
 /// The headers that make a pod's span a child of this one. Empty when spans are off.

@@ -8,7 +8,8 @@ mod vocabulary;
 
 pub use answer::{Answer, Finish, Rules};
 pub use dialect::{THINK, ToolCall, ToolFormat};
-pub use splitter::{Parts, Splitter, Stage};
+pub use splitter::{Parts, Section, Splitter};
+pub use stop::StopString;
 pub use vocabulary::Vocabulary;
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use lastword_protocol::grammar::{Compiler, Lexicon};
+use lastword_protocol::grammar::{Compiler, GrammarError, Lexicon};
 use nix::sys::resource::{Resource, setrlimit};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
@@ -83,9 +83,10 @@ pub fn run(vocab_size: usize) -> anyhow::Result<()> {
     tokens.resize(vocab_size.max(tokens.len()), Vec::new());
     let mut compiler = Compiler::new(Lexicon { tokens, end_tokens: vec![u8::MAX.into()] });
     // A quarter of the stack that a worker gives it.
-    let compile = std::thread::Builder::new().stack_size(2 << 20).spawn(move || compiler.start(&lark, &[]).err())?;
-    if let Some(fault) = compile.join().unwrap_or(Some("llguidance failed on it".into())) {
-        println!("{fault:.400}");
+    let compile = move || compiler.start(0, &lark, &[])?.compute_mask();
+    let compiled = std::thread::Builder::new().stack_size(2 << 20).spawn(compile)?.join();
+    if let Err(GrammarError(fault)) = compiled.unwrap_or(Err(GrammarError("llguidance failed on it".into()))) {
+        println!("{fault}");
         process::exit(1);
     }
     Ok(())

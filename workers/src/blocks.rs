@@ -7,12 +7,12 @@ use lastword_protocol::Token;
 /// Tokens in a block. The CPU attention kernel reads a block's keys as one vector, so this is its width.
 pub const BLOCK: usize = 16;
 
-/// What a full block holds: its tokens, and the entry of the block before it.
+/// What a full block holds: its tokens, and the id of the prefix before it.
 ///
-/// Entries are numbered once and never reused, so equal keys mean equal prefixes. No hash is trusted.
-type Key = (Entry, [Token; BLOCK]);
-pub type Entry = u64;
-pub const ROOT: Entry = 0;
+/// Prefixes are numbered once and never reused, so equal keys mean equal prefixes. No hash is trusted.
+type Key = (PrefixId, [Token; BLOCK]);
+pub type PrefixId = u64;
+pub const ROOT: PrefixId = 0;
 
 pub struct Blocks {
     total: usize,
@@ -20,7 +20,7 @@ pub struct Blocks {
     /// Grows as blocks are first used, so that memory which is never needed is never touched.
     blocks: Vec<Block>,
     free: Vec<u32>,
-    cached: HashMap<Key, (Entry, u32)>,
+    cached: HashMap<Key, (PrefixId, u32)>,
     /// Cached blocks that nobody holds, oldest first.
     idle: BTreeMap<u64, u32>,
     clock: u64,
@@ -80,34 +80,34 @@ impl Blocks {
         }
     }
 
-    /// Takes hold of the cached blocks that `tokens` begins with, and returns the entry of the last.
-    pub fn share(&mut self, tokens: &[Token], table: &mut Vec<u32>) -> Entry {
+    /// Takes hold of the cached blocks that `tokens` begins with, and returns the id of that prefix.
+    pub fn share(&mut self, tokens: &[Token], table: &mut Vec<u32>) -> PrefixId {
         let mut parent = ROOT;
         for tokens in tokens.as_chunks::<BLOCK>().0 {
-            let Some(&(entry, id)) = self.cached.get(&(parent, *tokens)) else { break };
+            let Some(&(prefix, id)) = self.cached.get(&(parent, *tokens)) else { break };
             let block = &mut self.blocks[id as usize];
             if block.holders == 0 {
                 self.idle.remove(&block.idle_since);
             }
             block.holders += 1;
             table.push(id);
-            parent = entry;
+            parent = prefix;
         }
         parent
     }
 
     /// Offers a block that has just been filled to later sequences.
-    pub fn publish(&mut self, parent: Entry, tokens: [Token; BLOCK], id: u32) -> Entry {
+    pub fn publish(&mut self, parent: PrefixId, tokens: [Token; BLOCK], id: u32) -> PrefixId {
         if self.max_idle == 0 {
             return ROOT;
         }
         let key = (parent, tokens);
-        let entry = self.cached.entry(key).or_insert_with(|| {
+        let (prefix, _) = self.cached.entry(key).or_insert_with(|| {
             self.clock += 1;
             self.blocks[id as usize].key = Some(key);
             (self.clock, id)
         });
-        entry.0
+        *prefix
     }
 
     fn evict(&mut self) {

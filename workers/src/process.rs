@@ -11,7 +11,8 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use lastword_protocol::{
-    FromWorker, KernelLevel, LoadSpec, RELEASE, SeqId, ToWorker, WorkerInfo, frame, grammar::Compiler,
+    FromWorker, KernelLevel, LoadSpec, RELEASE, SeqId, ToWorker, WorkerInfo, frame,
+    grammar::{Compiler, Lexicon},
 };
 
 use crate::{backend::Backend, engine::Engine, sequence::Seq};
@@ -66,9 +67,12 @@ impl Process {
         let (reports, from_loop) = bounded(64);
         let incoming = BufReader::new(socket.try_clone()?);
         // Neither is joined: each ends the process when the socket closes.
-        thread::Builder::new()
-            .stack_size(8 << 20)
-            .spawn(move || read(incoming, &mut Compiler::new(lexicon), &to_loop))?;
+        let to_writer = reports.clone();
+        thread::Builder::new().stack_size(8 << 20).spawn(move || {
+            // A panic must end the process too: a worker that takes no messages would otherwise look well.
+            let _ = panic::catch_unwind(AssertUnwindSafe(|| read(incoming, lexicon, &to_loop, &to_writer)));
+            exit(1)
+        })?;
         let (heartbeat, load_by) = (spec.heartbeat, Instant::now() + LOAD_LIMIT);
         thread::spawn(move || write(socket, &from_loop, heartbeat, load_by));
         let process = Self { commands, reports, load_by };
@@ -151,19 +155,33 @@ impl Process {
 }
 
 /// Grammars are compiled here, so that a large one holds up no stream that has begun.
-fn read(mut socket: BufReader<UnixStream>, compiler: &mut Compiler, commands: &Sender<Command>) {
+fn read(mut socket: BufReader<UnixStream>, lexicon: Lexicon, commands: &Sender<Command>, reports: &Sender<Outgoing>) {
+    let mut compiler = Compiler::new(lexicon);
+    let say_listening = || drop(reports.send(Outgoing::Report(FromWorker::Listening)));
     loop {
         let command = match frame::read(&mut socket) {
-            Ok(ToWorker::Start(sequence)) => Command::Start(Box::new(Seq::from(sequence).guided(compiler))),
-            Ok(ToWorker::Cancel(id)) => Command::Cancel(id),
+            Ok(ToWorker::Start(sequence)) => {
+                // A ping may be behind a long line of grammars.
+                if sequence.sampling.grammar.is_some() {
+                    say_listening();
+                }
+                Command::Start(Box::new(Seq::from(sequence).guided(&mut compiler)))
+            }
+            Ok(ToWorker::Cancel(id)) => {
+                compiler.forget(id.lease);
+                Command::Cancel(id)
+            }
+            Ok(ToWorker::Ping) => {
+                say_listening();
+                continue;
+            }
             Ok(ToWorker::Release) => Command::Release,
-            Ok(ToWorker::Load { .. }) | Err(_) => break,
+            Ok(ToWorker::Load { .. }) | Err(_) => return,
         };
         if commands.send(command).is_err() {
-            break;
+            return;
         }
     }
-    exit(1);
 }
 
 fn write(mut socket: UnixStream, outgoing: &Receiver<Outgoing>, heartbeat: Duration, mut beat_until: Instant) {
@@ -180,7 +198,6 @@ fn write(mut socket: UnixStream, outgoing: &Receiver<Outgoing>, heartbeat: Durat
             }
             Err(RecvTimeoutError::Timeout) if Instant::now() < beat_until => FromWorker::Alive,
             Err(RecvTimeoutError::Timeout) => continue,
-            // The main thread is unwinding from a panic, and its own exit status says so.
             Err(RecvTimeoutError::Disconnected) => return,
         };
         if socket.write_all(&frame::encode(&report)).is_err() {

@@ -7,12 +7,14 @@ use lastword_protocol::{Emitted, Gauges, SeqId, StepReport};
 use crate::{
     backend::{Capacity, Chunk, Input, Sampled},
     blocks::{BLOCK, Blocks, ROOT},
+    masks::MaskTime,
     sequence::Seq,
 };
 
 pub struct Scheduler {
     /// Oldest first. The youngest is preempted first, so the oldest always finishes.
     running: Vec<Seq>,
+    /// Begun answers first.
     waiting: VecDeque<Seq>,
     blocks: Blocks,
     max_running: usize,
@@ -40,9 +42,14 @@ impl Scheduler {
 
     pub fn add(&mut self, mut seq: Seq) {
         match seq.fault.take() {
+            None if seq.is_begun() => self.waiting.insert(self.begun_waiting(), seq),
             None => self.waiting.push_back(seq),
             Some(fault) => self.news.failed.push((seq.id, fault)),
         }
+    }
+
+    fn begun_waiting(&self) -> usize {
+        self.waiting.iter().take_while(|seq| seq.is_begun()).count()
     }
 
     pub fn cancel(&mut self, id: SeqId) {
@@ -65,10 +72,19 @@ impl Scheduler {
 
     /// Plans a step and hands it to `launch`. Returns `None` when there is nothing to run.
     pub fn step<T>(&mut self, launch: impl FnOnce(&[Chunk<'_>]) -> T) -> Option<(Drawing, T)> {
-        let mut shares = self.plan();
-        if shares.is_empty() {
-            return None;
-        }
+        let shares = self.plan();
+        let launched = if shares.is_empty() { None } else { Some(self.launch(shares, launch)) };
+        // Only now, because the shares go by index.
+        self.running.retain_mut(|seq| {
+            let Some(fault) = seq.fault.take() else { return true };
+            self.news.failed.push((seq.id, fault));
+            self.blocks.release(&mut seq.blocks);
+            false
+        });
+        launched
+    }
+
+    fn launch<T>(&mut self, mut shares: Vec<(usize, usize)>, launch: impl FnOnce(&[Chunk<'_>]) -> T) -> (Drawing, T) {
         shares.sort_by_key(|&(_, count)| count > 1);
         let chunks: Vec<_> = shares.iter().map(|&(at, count)| chunk(&self.running[at], count)).collect();
         let launched = launch(&chunks);
@@ -84,7 +100,7 @@ impl Scheduler {
             seq.computed += count;
             publish(seq, &mut self.blocks);
         }
-        Some((Drawing(drawing), launched))
+        (Drawing(drawing), launched)
     }
 
     /// Takes in a step's tokens. Those of sequences that have ended since it was launched are dropped.
@@ -117,22 +133,48 @@ impl Scheduler {
     ///
     /// Decoding costs nothing against the prefill budget, so a long prompt never stalls a stream.
     fn plan(&mut self) -> Vec<(usize, usize)> {
-        let (mut shares, mut budget, mut at) = (Vec::new(), self.prefill_budget(), 0);
-        let mut full = false;
-        while at < self.running.len() || (!full && budget > 0 && self.admit()) {
-            let backlog = self.running[at].backlog();
-            let count = if backlog == 1 { 1 } else { backlog.min(budget) };
+        let budget = self.prefill_budget();
+        let mut for_begun = self.admit_begun(budget);
+        let mut for_others = budget - for_begun;
+        let mut masks = MaskTime::for_step(&self.running);
+        let (mut shares, mut preempted) = (Vec::new(), false);
+        for at in 0.. {
+            if at == self.running.len() && !preempted && for_others > 0 {
+                self.admit();
+            }
+            let Some(seq) = self.running.get_mut(at) else { break };
+            let (backlog, budget) = (seq.backlog(), if seq.is_begun() { &mut for_begun } else { &mut for_others });
+            let mut count = if backlog == 1 { 1 } else { backlog.min(*budget) };
+            let draws = count > 0 && count == backlog;
+            if draws && !masks.prepare(seq) {
+                count -= 1;
+            }
             while at < self.running.len() && !self.grow(at, count) {
                 self.preempt_youngest();
-                full = true;
+                preempted = true;
             }
             if count > 0 && at < self.running.len() {
-                budget -= if backlog == 1 { 0 } else { count };
+                *budget -= if backlog == 1 { 0 } else { count };
                 shares.push((at, count));
             }
-            at += 1;
         }
         shares
+    }
+
+    /// Starts begun answers ahead of older prompts, and returns how much of the prefill budget they take. Otherwise an
+    /// answer that has moved here with its context cached would pause for somebody else's whole prompt.
+    fn admit_begun(&mut self, budget: usize) -> usize {
+        loop {
+            let backlogs = self.running.iter().filter(|seq| seq.is_begun()).map(Seq::backlog);
+            let wanted: usize = backlogs.filter(|&backlog| backlog > 1).sum();
+            let running = self.running.len();
+            if wanted < budget && self.waiting.front().is_some_and(Seq::is_begun) {
+                self.admit();
+            }
+            if self.running.len() == running {
+                return wanted.min(budget);
+            }
+        }
     }
 
     /// The most prompt tokens that, with the decoding rows, fill whole tiles. A small budget would lose too much.
@@ -145,25 +187,24 @@ impl Scheduler {
     }
 
     /// Starts the first waiting sequence, if all that it has so far fits.
-    fn admit(&mut self) -> bool {
+    fn admit(&mut self) {
         let room = self.running.len() < self.max_running;
-        let Some(seq) = self.waiting.front_mut().filter(|seq| room && seq.unseen == 0) else { return false };
+        let Some(seq) = self.waiting.front_mut().filter(|seq| room && seq.unseen == 0) else { return };
         // The last token is always run, because its logits are needed.
-        let entry = self.blocks.share(&seq.tokens[..seq.tokens.len() - 1], &mut seq.blocks);
+        let prefix = self.blocks.share(&seq.tokens[..seq.tokens.len() - 1], &mut seq.blocks);
         let shared = seq.blocks.len();
         let needed = seq.tokens.len().div_ceil(BLOCK) - shared;
         // A spare block for each running sequence keeps the newcomer from being preempted at once.
         if needed + self.running.len() > self.blocks.available() {
             self.blocks.release(&mut seq.blocks);
-            return false;
+            return;
         }
         seq.blocks.extend((0..needed).filter_map(|_| self.blocks.allocate()));
         seq.computed = shared * BLOCK;
-        seq.published = (shared, entry);
+        seq.published = (shared, prefix);
         self.news.prefix_queries += seq.tokens.len() as u64;
         self.news.prefix_hits += seq.computed as u64;
         self.running.extend(self.waiting.pop_front());
-        true
     }
 
     fn grow(&mut self, at: usize, count: usize) -> bool {
@@ -179,7 +220,7 @@ impl Scheduler {
         let mut seq = self.running.pop().expect("a sequence asked for the block");
         self.blocks.release(&mut seq.blocks);
         (seq.computed, seq.published) = (0, (0, ROOT));
-        self.waiting.push_front(seq);
+        self.waiting.insert(if seq.is_begun() { 0 } else { self.begun_waiting() }, seq);
         self.news.preemptions += 1;
     }
 }
@@ -197,9 +238,9 @@ fn chunk(seq: &Seq, count: usize) -> Chunk<'_> {
 /// Steps run in the order launched, so a block may be shared as soon as the step that fills it is launched.
 fn publish(seq: &mut Seq, blocks: &mut Blocks) {
     let full = seq.tokens[..seq.computed.min(seq.tokens.len())].as_chunks::<BLOCK>().0;
-    let (published, entry) = &mut seq.published;
+    let (published, prefix) = &mut seq.published;
     while let Some(tokens) = full.get(*published) {
-        *entry = blocks.publish(*entry, *tokens, seq.blocks[*published]);
+        *prefix = blocks.publish(*prefix, *tokens, seq.blocks[*published]);
         *published += 1;
     }
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use lastword_protocol::{
     Sampling, SeqId, Sequence, Token,
-    grammar::{Compiler, Guide},
+    grammar::{Compiler, GrammarError, Guide},
 };
 
 use crate::{
-    blocks::{Entry, ROOT},
+    blocks::{PrefixId, ROOT},
     sampler::{Adjustment, Draw, Penalties},
 };
 
@@ -21,13 +21,14 @@ pub struct Seq {
     seen: Option<BTreeMap<Token, u32>>,
     guide: Option<Guide>,
     /// Why it cannot go on.
-    pub fault: Option<String>,
+    pub fault: Option<GrammarError>,
+    warm_up: bool,
 
     pub blocks: Vec<u32>,
     /// Positions whose keys and values are in the cache, or will be when the launched steps have run.
     pub computed: usize,
-    /// How many leading blocks the prefix cache knows, and the entry of the last.
-    pub published: (usize, Entry),
+    /// How many leading blocks the prefix cache knows, and the id of the prefix that they make.
+    pub published: (usize, PrefixId),
     /// Tokens drawn by steps that have not been collected, and the index of the latest in its step.
     pub unseen: usize,
     pub drawn_at: usize,
@@ -35,7 +36,7 @@ pub struct Seq {
 
 /// Its grammar, if it has one, is not followed until `guided` is called.
 impl From<Sequence> for Seq {
-    fn from(Sequence { id, mut tokens, prompt_len, sampling }: Sequence) -> Self {
+    fn from(Sequence { id, mut tokens, prompt_len, sampling, warm_up }: Sequence) -> Self {
         let generated = tokens.split_off(prompt_len);
         let repeats = sampling.repetition_penalty != 1.0;
         let penalised = repeats || sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0;
@@ -48,6 +49,7 @@ impl From<Sequence> for Seq {
             seen,
             guide: None,
             fault: None,
+            warm_up,
             blocks: Vec::new(),
             computed: 0,
             published: (0, ROOT),
@@ -61,15 +63,26 @@ impl From<Sequence> for Seq {
 
 impl Seq {
     pub fn guided(mut self, compiler: &mut Compiler) -> Self {
-        match self.sampling.grammar.take().map(|lark| compiler.start(&lark, &self.tokens[self.prompt_len..])) {
-            Some(Err(cause)) => self.fail(&cause),
-            guide => self.guide = guide.and_then(Result::ok),
+        if let Some(lark) = self.sampling.grammar.take() {
+            match compiler.start(self.id.lease, &lark, &self.tokens[self.prompt_len..]) {
+                Ok(guide) => self.guide = Some(guide),
+                Err(fault) => self.fault = Some(fault),
+            }
         }
         self
     }
 
-    fn fail(&mut self, cause: &str) {
-        self.fault = Some(format!("the grammar cannot be followed: {:.400}", cause.lines().next().unwrap_or_default()));
+    pub fn lacks_mask(&self) -> bool {
+        self.guide.as_ref().is_some_and(|guide| guide.mask().is_none())
+    }
+
+    pub fn compute_mask(&mut self) {
+        self.fault = self.guide.as_mut().and_then(|guide| guide.compute_mask().err());
+    }
+
+    /// Whether somebody has part of its answer, and is waiting for the rest.
+    pub fn is_begun(&self) -> bool {
+        self.tokens.len() > self.prompt_len && !self.warm_up
     }
 
     pub fn push(&mut self, token: Token) {
@@ -77,10 +90,8 @@ impl Seq {
         if let Some(seen) = &mut self.seen {
             *seen.entry(token).or_default() += 1;
         }
-        if !self.is_finished()
-            && let Some(Err(cause)) = self.guide.as_mut().map(|guide| guide.advance(&[token]))
-        {
-            self.fail(&cause);
+        if !self.is_finished() {
+            self.fault = self.guide.as_mut().and_then(|guide| guide.advance(&[token]).err());
         }
     }
 
@@ -118,7 +129,7 @@ impl Seq {
             },
             adjustments: self.seen.iter().flatten().map(seen).collect(),
             uncounted: (self.unseen > 0 && self.seen.is_some()).then_some(self.drawn_at),
-            allowed: self.guide.as_ref().map(|guide| guide.allowed().to_vec()),
+            allowed: self.guide.as_ref().and_then(Guide::mask).map(Vec::from),
             logprobs: sampling.logprobs,
         };
         let can_go_on = |guide: &Guide| guide.allows_other_than(&sampling.end_tokens);

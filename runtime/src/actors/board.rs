@@ -7,7 +7,10 @@ use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::pod::{Clock, Demand, Outcome, Phase, Pod, Refusal, Slot, State, Time, WorkerId};
+use crate::{
+    pod::{Clock, Demand, Outcome, Phase, Pod, Refusal, Slot, State, Time, WorkerId},
+    telemetry::Readings,
+};
 
 pub struct Board {
     epoch: Instant,
@@ -123,7 +126,10 @@ impl Board {
 
     pub fn publish(&self, pod: &Pod, outcomes: Outcomes) {
         *self.snapshot.write() = Snapshot::of(pod, outcomes);
-        self.phase.send_if_modified(|phase| std::mem::replace(phase, pod.phase()) != pod.phase());
+        let has_changed = *self.phase.borrow() != pod.phase();
+        if has_changed {
+            self.phase.send_replace(pod.phase());
+        }
     }
 
     pub fn read<T>(&self, look: impl FnOnce(&Snapshot) -> T) -> T {
@@ -152,6 +158,25 @@ impl Board {
     pub fn load_failure(&self) -> String {
         let refusal = self.processes().into_iter().find_map(|process| process.refusal);
         refusal.unwrap_or("every worker died as it started".into())
+    }
+
+    pub fn readings(&self) -> Readings {
+        let (pod, processes) = (self.read(Snapshot::clone), self.processes());
+        let gauges = || processes.iter().map(|process| process.gauges);
+        let workers_ready = pod.slots.iter().filter(|slot| slot.is_ready()).count();
+        Readings {
+            shutting_down: pod.clock.is_some(),
+            elapsed: pod.clock.map_or(Time::ZERO, |clock| self.now() - clock.began),
+            deadline: pod.clock.map_or(Time::ZERO, |clock| clock.deadline() - clock.began),
+            draining: pod.phase != Phase::Serving,
+            in_flight: pod.in_flight,
+            workers_ready,
+            stepped_down: processes.iter().filter(|it| it.step_down.is_some()).filter_map(|it| it.kernels).collect(),
+            running: gauges().map(|it| it.running as usize).sum(),
+            waiting: pod.queued + gauges().map(|it| it.waiting as usize).sum::<usize>(),
+            // From 0.0, because the sum of no floats is -0.0.
+            kv_usage: (gauges().fold(0.0, |sum, it| sum + it.kv_usage) / workers_ready.max(1) as f64).min(1.0),
+        }
     }
 
     pub fn status(&self) -> Status {

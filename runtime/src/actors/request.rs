@@ -10,18 +10,19 @@ use std::{
 
 use actix::{Actor, ActorContext, Addr, ArbiterHandle, AsyncContext, Context, Handler, Message, StreamHandler};
 use futures_util::stream;
-use lastword_protocol::{Emitted, Logprobs, SeqId, Sequence, Token};
+use lastword_protocol::{Emitted, Logprobs, SeqId, Sequence, Token, grammar::GrammarError};
 use tokio::sync::mpsc;
 use tracing::info;
 
 use super::{
     board::Board,
     ticket::{Directive, Directives, Ticket},
+    timings::Timings,
     worker::{Start, Stop, Worker},
 };
 use crate::{
     pod::{Cut, Outcome, Phase},
-    telemetry::{Metrics, Timings},
+    telemetry::Metrics,
     text::{Answer, Finish},
 };
 
@@ -62,7 +63,7 @@ pub struct Piece {
 
 pub enum Interruption {
     Cut(Cut),
-    Unable(String),
+    Grammar(GrammarError),
     SlowReader,
     /// The actor vanished.
     Fault,
@@ -81,7 +82,7 @@ pub(super) struct Drawn(pub Emitted);
 
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Unable(pub SeqId, pub String);
+pub(super) struct GrammarFailed(pub SeqId, pub GrammarError);
 
 #[derive(Message)]
 #[rtype("()")]
@@ -122,6 +123,7 @@ impl Request {
             tokens: [answer.prompt(), answer.tokens()].concat(),
             prompt_len: answer.prompt().len(),
             sampling: answer.sampling().clone(),
+            warm_up: false,
         };
         let unfinished = (0..).zip(&self.answers).filter(|(_, answer)| answer.finish().is_none());
         worker.do_send(Start { lease, sequences: unfinished.map(sequence).collect(), request: ctx.address() });
@@ -228,12 +230,12 @@ impl Handler<Drawn> for Request {
     }
 }
 
-impl Handler<Unable> for Request {
+impl Handler<GrammarFailed> for Request {
     type Result = ();
 
-    fn handle(&mut self, Unable(id, reason): Unable, ctx: &mut Context<Self>) {
+    fn handle(&mut self, GrammarFailed(id, error): GrammarFailed, ctx: &mut Context<Self>) {
         if self.lease.as_ref().is_some_and(|(lease, _)| *lease == id.lease) {
-            self.send(Output::End(Err(Interruption::Unable(reason))));
+            self.send(Output::End(Err(Interruption::Grammar(error))));
             self.settle(Outcome::Failed, ctx);
         }
     }

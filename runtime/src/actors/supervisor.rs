@@ -11,13 +11,11 @@ use tracing::Span;
 use super::{
     affinity::{Affinity, Prefixes},
     board::{Board, Outcomes},
+    recorder::Recorder,
     ticket::{Admission, Directive, Ticket},
     worker::{Obey, Worker},
 };
-use crate::{
-    pod::{Demand, Effect, Event, Order, Outcome, Phase, Pod, Refusal, RequestId, Time},
-    telemetry::Chronicle,
-};
+use crate::pod::{Demand, Effect, Event, Order, Outcome, Phase, Pod, Refusal, RequestId, Time};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
@@ -32,7 +30,7 @@ pub struct Supervisor {
     alarm: Option<(Time, SpawnHandle)>,
     progress: Option<SpawnHandle>,
     /// Handed on when the cascade is over. If the actor dies instead, the receiver finds that out too.
-    chronicle: Option<(Chronicle, oneshot::Sender<Chronicle>)>,
+    recorder: Option<(Recorder, oneshot::Sender<Recorder>)>,
 }
 
 struct Member {
@@ -64,7 +62,7 @@ pub(super) struct Arrive {
 }
 
 impl Supervisor {
-    pub fn new(pod: Pod, board: Arc<Board>, chronicle: Chronicle, done: oneshot::Sender<Chronicle>) -> Self {
+    pub fn new(pod: Pod, board: Arc<Board>, recorder: Recorder, done: oneshot::Sender<Recorder>) -> Self {
         Self {
             pod,
             board,
@@ -75,21 +73,21 @@ impl Supervisor {
             outcomes: Outcomes::default(),
             alarm: None,
             progress: None,
-            chronicle: Some((chronicle, done)),
+            recorder: Some((recorder, done)),
         }
     }
 
     fn feed(&mut self, event: Event, ctx: &mut Context<Self>) -> Result<(), Refusal> {
         let effects = self.pod.handle(event, self.board.now())?;
         for effect in effects {
-            if let Some((chronicle, _)) = &mut self.chronicle {
-                chronicle.record(effect, &self.pod, self.requests.values().map(|member| &member.span));
+            if let Some((recorder, _)) = &mut self.recorder {
+                recorder.record(effect, &self.pod, self.requests.values().map(|member| &member.span));
             }
             self.carry_out(effect, ctx);
         }
         self.board.publish(&self.pod, self.outcomes);
-        if let Some((chronicle, done)) = self.chronicle.take_if(|_| self.pod.phase() == Phase::Done) {
-            let _ = done.send(chronicle);
+        if let Some((recorder, done)) = self.recorder.take_if(|_| self.pod.phase() == Phase::Done) {
+            let _ = done.send(recorder);
         }
         self.set_alarm(ctx);
         Ok(())
@@ -121,7 +119,7 @@ impl Supervisor {
             Effect::Enter(phase) => {
                 self.progress.take().map(|progress| ctx.cancel_future(progress));
                 if phase == Phase::Finish {
-                    let report = |this: &mut Self, _: &mut _| Chronicle::progress(&this.pod);
+                    let report = |this: &mut Self, _: &mut _| Recorder::progress(&this.pod);
                     self.progress = Some(ctx.run_interval(PROGRESS_EVERY, report));
                 }
             }

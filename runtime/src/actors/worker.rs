@@ -14,7 +14,7 @@ use tracing::{error, info, warn};
 use super::{
     board::{Board, Process},
     child::{Program, Started},
-    request::{Drawn, Request, Unable},
+    request::{Drawn, GrammarFailed, Request},
     supervisor::{Supervisor, Tell},
 };
 use crate::{
@@ -27,6 +27,9 @@ use crate::{
 const TICKS: u32 = 10;
 /// Before its first frame a child is mapping libtorch, which can be slow on a cold disk.
 const FIRST_FRAME: Duration = Duration::from_secs(300);
+
+/// The thread that reads our messages gets this much longer than the step loop, because it also compiles grammars.
+const COMPILE_TIME: Duration = Duration::from_secs(5);
 
 pub struct Worker {
     id: WorkerId,
@@ -54,13 +57,17 @@ struct Link {
     commands: mpsc::UnboundedSender<ToWorker>,
     /// Dropping this sends SIGKILL.
     _alive: oneshot::Sender<()>,
-    stage: Stage,
-    ticks_left: u32,
+    state: LinkState,
+    /// Since the child's step loop, and since its reader, last gave a sign of life.
+    quiet_ticks: u32,
+    deaf_ticks: u32,
     leases: HashMap<u64, Lease>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum LinkState {
+    /// No frame has come yet.
+    Spawned,
     Loading,
     Serving,
     Releasing,
@@ -116,8 +123,8 @@ impl Worker {
         let lexicon = self.shared.model.lexicon();
         let _ = commands.send(ToWorker::Load { release: RELEASE.into(), spec: self.spec.clone(), lexicon });
         let (alive, doomed) = oneshot::channel();
-        let ticks_left = TICKS.max(FIRST_FRAME.div_duration_f64(self.tick()) as u32);
-        self.link = Some(Link { commands, _alive: alive, stage: Stage::Loading, ticks_left, leases: HashMap::new() });
+        let (state, leases) = (LinkState::Spawned, HashMap::new());
+        self.link = Some(Link { commands, _alive: alive, state, quiet_ticks: 0, deaf_ticks: 0, leases });
         ctx.add_stream(reports.map(Some).chain(stream::iter([None])).map(move |frame| Heard(life, frame)));
 
         // The link ends only after the socket has been read out, so no last word is overtaken by the exit.
@@ -163,22 +170,28 @@ impl Worker {
 
     fn hear(&mut self, frame: Option<io::Result<FromWorker>>) {
         let Some(link) = &mut self.link else { return };
-        link.ticks_left = TICKS;
-        match (frame, link.stage) {
-            (Some(Ok(FromWorker::Alive)), _) => {}
+        match frame {
+            Some(Ok(FromWorker::Listening)) => link.deaf_ticks = 0,
+            _ => link.quiet_ticks = 0,
+        }
+        if link.state == LinkState::Spawned {
+            link.state = LinkState::Loading;
+        }
+        match (frame, link.state) {
+            (Some(Ok(FromWorker::Alive | FromWorker::Listening)), _) => {}
             (Some(Ok(FromWorker::Step(step))), _) => self.route(step),
             (Some(Ok(FromWorker::Ready(info))), _) => {
-                link.stage = Stage::Serving;
+                link.state = LinkState::Serving;
                 self.ready(info);
             }
-            (Some(Ok(FromWorker::Released(release))), Stage::Releasing) => {
-                link.stage = Stage::Released;
+            (Some(Ok(FromWorker::Released(release))), LinkState::Releasing) => {
+                link.state = LinkState::Released;
                 self.report(Report::Released(release));
             }
-            (Some(Ok(FromWorker::Checking(level))), Stage::Loading) => self.checking = Some(level),
-            (Some(Ok(FromWorker::Checked)), Stage::Loading) => self.checking = None,
-            (Some(Ok(FromWorker::Refused(reason))), Stage::Loading) => self.refused(reason),
-            (None | Some(Err(_)), Stage::Released) => self.unlink(),
+            (Some(Ok(FromWorker::Checking(level))), LinkState::Loading) => self.checking = Some(level),
+            (Some(Ok(FromWorker::Checked)), LinkState::Loading) => self.checking = None,
+            (Some(Ok(FromWorker::Refused(reason))), LinkState::Loading) => self.refused(reason),
+            (None | Some(Err(_)), LinkState::Released) => self.unlink(),
             (Some(Err(error)), _) if error.kind() == io::ErrorKind::InvalidData => self.lose("its frames are corrupt"),
             (None | Some(Err(_)), _) => self.lose("its process ended"),
             (Some(Ok(_)), _) => self.lose("it spoke out of turn"),
@@ -219,24 +232,32 @@ impl Worker {
                 lease.request.do_send(Drawn(emitted));
             }
         }
-        for (id, reason) in step.failed {
+        for (id, error) in step.failed {
             if let Some(lease) = link.leases.get(&id.lease) {
-                lease.request.do_send(Unable(id, reason));
+                lease.request.do_send(GrammarFailed(id, error));
             }
         }
     }
 
     fn watch(&mut self) {
-        // A release has a deadline of the supervisor's.
-        let watched = |link: &&mut Link| matches!(link.stage, Stage::Loading | Stage::Serving);
-        if let Some(link) = self.link.as_mut().filter(watched) {
-            match link.ticks_left.checked_sub(1) {
-                Some(left) => link.ticks_left = left,
-                None => {
-                    self.lose("it made no progress for the stall timeout");
-                    self.fail_check("the worker hung");
-                }
-            }
+        let (tick, stall_timeout) = (self.tick(), self.shared.stall_timeout);
+        let Some(link) = &mut self.link else { return };
+        let patience = match link.state {
+            LinkState::Spawned => stall_timeout.max(FIRST_FRAME),
+            LinkState::Loading | LinkState::Serving => stall_timeout,
+            // A release has a deadline of the supervisor's.
+            LinkState::Releasing | LinkState::Released => return,
+        };
+        link.quiet_ticks += 1;
+        if link.state == LinkState::Serving {
+            link.deaf_ticks += 1;
+            link.send(ToWorker::Ping);
+        }
+        if tick * link.quiet_ticks > patience {
+            self.lose("it made no progress for the stall timeout");
+            self.fail_check("the worker hung");
+        } else if tick * link.deaf_ticks > stall_timeout + COMPILE_TIME {
+            self.lose("it stopped reading its messages");
         }
     }
 
@@ -298,7 +319,7 @@ impl Handler<Obey> for Worker {
             (Command::Release, Some(link)) => {
                 // Requests that were told to leave may not have said so yet.
                 link.leases.keys().copied().collect::<Vec<_>>().into_iter().for_each(|lease| link.end_lease(lease));
-                link.stage = Stage::Releasing;
+                link.state = LinkState::Releasing;
                 link.send(ToWorker::Release);
             }
             (Command::Release, None) => {}
@@ -311,7 +332,7 @@ impl Handler<Start> for Worker {
 
     fn handle(&mut self, Start { lease, sequences, request }: Start, _: &mut Context<Self>) {
         // Otherwise the supervisor is about to tell the request to move.
-        if let Some(link) = self.link.as_mut().filter(|link| link.stage == Stage::Serving) {
+        if let Some(link) = self.link.as_mut().filter(|link| link.state == LinkState::Serving) {
             let choices = sequences.iter().map(|sequence| sequence.id.choice).collect();
             link.leases.insert(lease, Lease { request, choices });
             sequences.into_iter().for_each(|sequence| link.send(ToWorker::Start(sequence)));

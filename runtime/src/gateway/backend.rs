@@ -14,7 +14,7 @@ use tokio::sync::{Semaphore, watch};
 use tracing::info;
 
 use super::pool::Pool;
-use crate::{control, http::probes::Readiness};
+use crate::http::probes::Readiness;
 
 pub const PROBE_EVERY: Duration = Duration::from_millis(250);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -48,7 +48,7 @@ pub struct Stay(pub Arc<Backend>);
 impl Backend {
     /// It is probed until the list and the last stream have let go of it.
     pub fn watch(url: String, pool: &Arc<Pool>) -> reqwest::Result<Arc<Self>> {
-        let builder = || control::client(url.starts_with("https")).redirect(reqwest::redirect::Policy::none());
+        let builder = || crate::client::builder(&url).redirect(reqwest::redirect::Policy::none());
         // With no pool, a connection that breaks is one that the request did reach.
         let client = builder().pool_max_idle_per_host(0).connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT);
         let prober = builder().timeout(pool.options.silence_timeout).build()?;

@@ -220,7 +220,7 @@ impl Relay {
     fn hold(&self) -> Result<Held, Reply> {
         let permit = (!self.accepted).then(|| self.pool.holds.clone().try_acquire_owned()).transpose();
         let permit = permit.map_err(|_| {
-            self.metrics.refuse(Refusal::Full);
+            self.metrics.refused.with_label_values(&[Refusal::Full.reason()]).inc();
             ApiError::from(Refusal::Full)
         })?;
         self.metrics.gateway.held.inc();

@@ -24,18 +24,18 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style
 /// A misspelt `worker` must not drain the whole pod, so unknown names are refused.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Scope {
+struct DrainQuery {
     worker: Option<WorkerId>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Manner {
+struct ShutdownQuery {
     #[serde(default)]
     terminating: bool,
 }
 
-type Reply = Result<Json<Status>, ApiError>;
+type StatusResult = Result<Json<Status>, ApiError>;
 
 pub fn routes(config: &mut ServiceConfig, door: Door) {
     let resources = [
@@ -60,8 +60,8 @@ pub fn page(config: &mut ServiceConfig) {
     config.service(resource("/", "GET").get(page).wrap(guard));
 }
 
-async fn drain(core: Data<Core>, request: HttpRequest) -> Reply {
-    let Scope { worker } = query(&request)?;
+async fn drain(core: Data<Core>, request: HttpRequest) -> StatusResult {
+    let DrainQuery { worker } = query(&request)?;
     match ask(&core, Event::Drain(worker)).await {
         // A hook may come twice, or after the signal, and what it asks for is then already so.
         Err(Refusal::ShuttingDown) if worker.is_none() => {}
@@ -70,14 +70,14 @@ async fn drain(core: Data<Core>, request: HttpRequest) -> Reply {
     Ok(Json(core.board.status()))
 }
 
-async fn undrain(core: Data<Core>, request: HttpRequest) -> Reply {
-    let Scope { worker } = query(&request)?;
+async fn undrain(core: Data<Core>, request: HttpRequest) -> StatusResult {
+    let DrainQuery { worker } = query(&request)?;
     ask(&core, Event::Undrain(worker)).await.map_err(conflict)?;
     Ok(Json(core.board.status()))
 }
 
-async fn shut_down(core: Data<Core>, request: HttpRequest) -> Reply {
-    let Manner { terminating } = query(&request)?;
+async fn shut_down(core: Data<Core>, request: HttpRequest) -> StatusResult {
+    let ShutdownQuery { terminating } = query(&request)?;
     ask(&core, Event::Shutdown(if terminating { Cause::Hook } else { Cause::Admin })).await?;
     if terminating {
         core.board.reached(Phase::CloseAdmission).await;

@@ -6,6 +6,7 @@ use actix_web::{
     HttpRequest, HttpResponse, HttpResponseBuilder, ResponseError,
     http::{StatusCode, header},
 };
+use lastword_protocol::grammar::GrammarError;
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -98,7 +99,11 @@ impl From<Interruption> for ApiError {
             Interruption::Cut(Cut::Poison) => {
                 Self::new(failed, "worker_crashed", "the request was present at three worker crashes, the last alone")
             }
-            Interruption::Unable(reason) => Self::new(StatusCode::BAD_REQUEST, "generation_failed", reason),
+            Interruption::Grammar(GrammarError(cause)) => Self::new(
+                StatusCode::BAD_REQUEST,
+                "generation_failed",
+                format!("the grammar cannot be followed: {cause}"),
+            ),
             Interruption::SlowReader => {
                 Self::new(StatusCode::REQUEST_TIMEOUT, "slow_reader", "the client fell a minute behind its answer")
             }

@@ -59,7 +59,8 @@ async fn live(core: Data<Core>) -> Result<HttpResponse, ApiError> {
 async fn metrics(core: Data<Core>, request: HttpRequest) -> Result<HttpResponse, ApiError> {
     // Read first, so that the page shows at least this many.
     let dropped = core.metrics.dropped.get();
-    let page = TextEncoder.encode_to_string(&core.metrics.gather(&core.board)).map_err(ApiError::internal)?;
+    let page =
+        TextEncoder.encode_to_string(&core.metrics.gather(&core.board.readings())).map_err(ApiError::internal)?;
     let scraper = (request.peer_addr().map(|peer| peer.ip()), request.headers().get(header::USER_AGENT));
     core.scrapes.record(scraper, dropped);
     Ok(HttpResponse::Ok().content_type(TEXT_FORMAT).body(page))

@@ -117,7 +117,10 @@ impl Repo {
     }
 
     fn authorised(&self, request: RequestBuilder) -> RequestBuilder {
-        self.token.iter().fold(request, |request, token| request.bearer_auth(token.trim()))
+        match &self.token {
+            Some(token) => request.bearer_auth(token.trim()),
+            None => request,
+        }
     }
 
     async fn list(&self, revision: &str) -> Result<Listing> {

@@ -155,6 +155,20 @@ pub enum Refusal {
     LastWorker,
 }
 
+impl Refusal {
+    pub const REASONS: [&str; 4] = ["loading", "no_worker", "queue_full", "admission_closed"];
+
+    /// How a refused request is counted.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Loading => "loading",
+            Self::NoWorker => "no_worker",
+            Self::Full => "queue_full",
+            _ => "admission_closed",
+        }
+    }
+}
+
 impl Phase {
     pub fn name(self) -> &'static str {
         match self {

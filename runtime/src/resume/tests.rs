@@ -4,26 +4,26 @@ use super::*;
 
 const HEAD: Head = Head { model: [1; 12], request: [2; 12], seed: u64::MAX, id: 3, created: 4, utc_offset: -3600 };
 
-fn write(entries: &[Entry]) -> Trail {
+fn write(entries: &[TokenRecord]) -> Trail {
     let mut trail = Trail::new(&HEAD);
     entries.iter().for_each(|entry| trail.push(entry));
     trail
 }
 
-fn read(text: &str) -> Result<(Head, Vec<Entry>), Unreadable> {
+fn read(text: &str) -> Result<(Head, Vec<TokenRecord>), Unreadable> {
     let (head, mut reader) = Reader::open(text)?;
     Ok((head, std::iter::from_fn(|| reader.entry().transpose()).collect::<Result<_, _>>()?))
 }
 
-fn entries() -> impl Strategy<Value = Vec<Entry>> {
+fn entries() -> impl Strategy<Value = Vec<TokenRecord>> {
     let logprobs = option::of((-30f32..0.0, vec((any::<Token>(), -30f32..0.0), 0..3)));
     let entry = (0..128usize, any::<Token>(), 0..2000usize, logprobs);
-    vec(entry.prop_map(|(choice, token, delivered, logprobs)| Entry { choice, token, delivered, logprobs }), 0..8)
+    vec(entry.prop_map(|(choice, token, delivered, logprobs)| TokenRecord { choice, token, delivered, logprobs }), 0..8)
 }
 
 #[test]
 fn a_field_that_a_later_release_appends_is_passed_over() {
-    let entry = Entry { choice: 0, token: 5, delivered: 2, logprobs: None };
+    let entry = TokenRecord { choice: 0, token: 5, delivered: 2, logprobs: None };
     let mut trail = Trail::new(&HEAD);
     trail.push(&(&entry, "more"));
     assert_eq!(read(trail.as_str()), Ok((HEAD, vec![entry])));

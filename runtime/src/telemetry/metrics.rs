@@ -1,15 +1,12 @@
 //! Every metric's name, in one place. Serving metrics take vLLM's, so that its dashboards and autoscalers work.
 
+use std::time::Duration;
+
 use lastword_protocol::{KernelLevel, StepReport};
 use parking_lot::Mutex;
 use prometheus::{
     Gauge, GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, core::Collector,
     proto::MetricFamily,
-};
-
-use crate::{
-    actors::board::Board,
-    pod::{Move, Outcome, Phase, Refusal},
 };
 
 pub const SHUTDOWN_DURATION: &str = "shutdown_duration_seconds";
@@ -23,13 +20,13 @@ const LENGTH_BUCKETS: &[f64] = &[1e0, 2e0, 5e0, 1e1, 2e1, 5e1, 1e2, 2e2, 5e2, 1e
 
 pub struct Metrics {
     registry: Registry,
-    /// Read off the board at each scrape. The lock keeps two scrapes from mixing their readings.
-    readings: Mutex<Readings>,
+    /// The lock keeps two scrapes from mixing their readings.
+    scraped: Mutex<Scraped>,
     pub shutdown_duration: Histogram,
     pub dropped: IntCounter,
     pub drain_timeouts: IntCounter,
     pub outcomes: IntCounterVec,
-    refused: IntCounterVec,
+    pub refused: IntCounterVec,
     pub moves: IntCounterVec,
     pub move_pause: Histogram,
     pub serving: Serving,
@@ -58,7 +55,31 @@ pub struct Serving {
     pub answer_length: Histogram,
 }
 
-struct Readings {
+/// The values that labels take, so that each series can start at 0.
+pub struct Labels<'a> {
+    pub outcomes: &'a [&'a str],
+    pub refusals: &'a [&'a str],
+    pub move_causes: &'a [&'a str],
+}
+
+/// The state of the process at one scrape.
+pub struct Readings {
+    pub shutting_down: bool,
+    pub elapsed: Duration,
+    pub deadline: Duration,
+    pub draining: bool,
+    pub in_flight: usize,
+    pub workers_ready: usize,
+    /// The kernels of each worker that has stepped down.
+    pub stepped_down: Vec<KernelLevel>,
+    pub running: usize,
+    pub waiting: usize,
+    pub kv_usage: f64,
+}
+
+/// What is set at each scrape.
+struct Scraped {
+    log_lines_dropped: IntCounter,
     in_progress: Gauge,
     elapsed: Gauge,
     deadline: Gauge,
@@ -78,12 +99,14 @@ struct Maker<'a> {
 
 impl Metrics {
     /// A gateway has no model, and shows none of the serving metrics.
-    pub fn new(model: Option<&str>, move_causes: &[&str]) -> Self {
+    pub fn new(model: Option<&str>, labels: Labels) -> Self {
         let registry = Registry::new();
         let own = Maker { registry: Some(&registry), model: None };
         let workers = Maker { registry: model.and(own.registry), model: None };
         let vllm = Maker { model, ..workers };
-        let readings = Readings {
+        let scraped = Scraped {
+            log_lines_dropped: own
+                .counter("lastword_log_lines_dropped_total", "Lines lost to a blocked standard error."),
             in_progress: own.gauge("shutdown_in_progress", "1 once a shutdown has begun."),
             elapsed: own.gauge("shutdown_elapsed_seconds", "Time since the shutdown began, or 0."),
             deadline: own.gauge("shutdown_deadline_seconds", "Time from the shutdown's start to its deadline, or 0."),
@@ -132,24 +155,23 @@ impl Metrics {
             pods_ready: gateways.gauge("lastword_gateway_pods_ready", "Pods that the gateway can send requests to."),
             held: gateways.gauge("lastword_gateway_requests_held", "Requests that wait for a pod."),
         };
-        let reasons = [Refusal::Loading, Refusal::NoWorker, Refusal::Full, Refusal::Closed].map(reason);
         Self {
-            readings: Mutex::new(readings),
+            scraped: Mutex::new(scraped),
             shutdown_duration: own.histogram(SHUTDOWN_DURATION, "How long the shutdown took.", SHUTDOWN_BUCKETS),
             dropped: own.counter("requests_dropped_total", "Requests that a shutdown cut and did not hand off."),
             drain_timeouts: own.counter("drain_timeout_total", "Shutdowns that met their deadline with work left."),
-            outcomes: own.counters(
-                "lastword_requests_total",
-                "Ended requests.",
-                "outcome",
-                &Outcome::ALL.map(Outcome::name),
+            outcomes: own.counters("lastword_requests_total", "Ended requests.", "outcome", labels.outcomes),
+            refused: own.counters(
+                "requests_refused_total",
+                "Requests that were not admitted.",
+                "reason",
+                labels.refusals,
             ),
-            refused: own.counters("requests_refused_total", "Requests that were not admitted.", "reason", &reasons),
             moves: own.counters(
                 "lastword_moves_total",
                 "Requests moved to another worker or pod.",
                 "cause",
-                move_causes,
+                labels.move_causes,
             ),
             move_pause: own.histogram("lastword_move_pause_seconds", "From a move to the next token.", TOKEN_BUCKETS),
             serving,
@@ -158,50 +180,29 @@ impl Metrics {
         }
     }
 
-    pub fn for_model(name: &str) -> Self {
-        Self::new(Some(name), &[Move::Crash.name(), Move::Drain.name()])
-    }
-
     pub fn step(&self, step: &StepReport) {
         self.serving.preemptions.inc_by(step.preemptions.into());
         self.serving.prefix_queries.inc_by(step.prefix_queries);
         self.serving.prefix_hits.inc_by(step.prefix_hits);
     }
 
-    pub fn refuse(&self, refusal: Refusal) {
-        self.refused.with_label_values(&[reason(refusal)]).inc();
-    }
-
-    pub fn gather(&self, board: &Board) -> Vec<MetricFamily> {
-        let (readings, processes) = (self.readings.lock(), board.processes());
-        let sum =
-            |part: fn(&lastword_protocol::Gauges) -> f64| processes.iter().fold(0.0, |sum, it| sum + part(&it.gauges));
+    pub fn gather(&self, now: &Readings) -> Vec<MetricFamily> {
+        let scraped = self.scraped.lock();
+        scraped.log_lines_dropped.inc_by(super::log::dropped_lines() - scraped.log_lines_dropped.get());
         for level in [KernelLevel::Fused, KernelLevel::Plain] {
-            let workers = processes.iter().filter(|it| it.step_down.is_some() && it.kernels == Some(level));
-            readings.stepped_down.with_label_values(&[level.name()]).set(workers.count() as f64);
+            let workers = now.stepped_down.iter().filter(|kernels| **kernels == level);
+            scraped.stepped_down.with_label_values(&[level.name()]).set(workers.count() as f64);
         }
-        board.read(|pod| {
-            let ready = pod.slots.iter().filter(|slot| slot.is_ready()).count() as f64;
-            readings.in_progress.set(pod.clock.is_some().into());
-            readings.elapsed.set(pod.clock.map_or(0.0, |clock| (board.now() - clock.began).as_secs_f64()));
-            readings.deadline.set(pod.clock.map_or(0.0, |clock| (clock.deadline() - clock.began).as_secs_f64()));
-            readings.draining.set((pod.phase != Phase::Serving).into());
-            readings.in_flight.set(pod.in_flight as f64);
-            readings.workers_ready.set(ready);
-            readings.running.set(sum(|gauges| gauges.running.into()));
-            readings.waiting.set(pod.queued as f64 + sum(|gauges| gauges.waiting.into()));
-            readings.kv_usage.set((sum(|gauges| gauges.kv_usage) / ready.max(1.0)).min(1.0));
-        });
+        scraped.in_progress.set(now.shutting_down.into());
+        scraped.elapsed.set(now.elapsed.as_secs_f64());
+        scraped.deadline.set(now.deadline.as_secs_f64());
+        scraped.draining.set(now.draining.into());
+        scraped.in_flight.set(now.in_flight as f64);
+        scraped.workers_ready.set(now.workers_ready as f64);
+        scraped.running.set(now.running as f64);
+        scraped.waiting.set(now.waiting as f64);
+        scraped.kv_usage.set(now.kv_usage);
         self.registry.gather()
-    }
-}
-
-fn reason(refusal: Refusal) -> &'static str {
-    match refusal {
-        Refusal::Loading => "loading",
-        Refusal::NoWorker => "no_worker",
-        Refusal::Full => "queue_full",
-        _ => "admission_closed",
     }
 }
 
@@ -230,7 +231,10 @@ impl Maker<'_> {
     }
 
     fn opts(&self, name: &str, help: &str) -> Opts {
-        self.model.into_iter().fold(Opts::new(name, help), |opts, model| opts.const_label("model_name", model))
+        match self.model {
+            Some(model) => Opts::new(name, help).const_label("model_name", model),
+            None => Opts::new(name, help),
+        }
     }
 
     fn add<C: Collector + Clone + 'static>(&self, made: prometheus::Result<C>) -> C {

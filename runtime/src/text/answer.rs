@@ -5,7 +5,7 @@ use std::sync::Arc;
 use lastword_protocol::{FinishReason, Sampling, Token};
 
 use super::{
-    stop::StopScanner,
+    stop::{StopScanner, StopString},
     vocabulary::{Utf8, Vocabulary},
 };
 
@@ -14,7 +14,7 @@ pub struct Rules {
     pub prompt: Vec<Token>,
     pub sampling: Sampling,
     pub vocabulary: Arc<Vocabulary>,
-    pub stops: Arc<[String]>,
+    pub stops: Arc<[StopString]>,
     pub keep_stop: bool,
     pub keep_special: bool,
     /// Special tokens that are kept all the same, because they mark tool calls or reasoning.
@@ -60,7 +60,8 @@ impl Answer {
         let hidden = (ended == Some(FinishReason::Stop) && !rules.keep_stop)
             || (rules.vocabulary.is_special(token) && !rules.keep_special && !rules.markers.contains(&token));
         let mut bytes = if hidden { &[] } else { rules.vocabulary.bytes(token) };
-        if !bytes.is_empty() && !std::mem::replace(&mut self.begun, true) {
+        if !bytes.is_empty() && !self.begun {
+            self.begun = true;
             let strips = rules.standalone && rules.vocabulary.strips_first_space;
             bytes = bytes.strip_prefix(b" ").filter(|_| strips).unwrap_or(bytes);
         }

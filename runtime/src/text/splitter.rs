@@ -5,7 +5,7 @@ use super::dialect::{THINK, ToolCall, ToolFormat};
 #[derive(Clone, Default)]
 pub struct Splitter {
     tools: Option<ToolFormat>,
-    stage: Stage,
+    section: Section,
     /// What may be the start of a marker or, once calls have begun, all of them.
     held: String,
     /// White space, which is dropped if it turns out to stand beside a marker.
@@ -16,7 +16,7 @@ pub struct Splitter {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Stage {
+pub enum Section {
     /// It may open with reasoning.
     Opening,
     Reasoning,
@@ -34,12 +34,12 @@ pub struct Parts {
 }
 
 impl Splitter {
-    pub fn new(stage: Stage, tools: Option<ToolFormat>) -> Self {
-        Self { stage, tools, after_marker: stage == Stage::Reasoning, ..Self::default() }
+    pub fn new(section: Section, tools: Option<ToolFormat>) -> Self {
+        Self { section, tools, after_marker: section == Section::Reasoning, ..Self::default() }
     }
 
     pub fn push(&mut self, text: &str, out: &mut Parts) {
-        if self.stage == Stage::Content && self.tools.is_none() && (self.begun || !self.after_marker) {
+        if self.section == Section::Content && self.tools.is_none() && (self.begun || !self.after_marker) {
             return out.content.push_str(text);
         }
         text.chars().for_each(|character| self.take(character, out));
@@ -48,21 +48,21 @@ impl Splitter {
     pub fn finish(&mut self, out: &mut Parts) {
         let held = std::mem::take(&mut self.held);
         let (calls, rest) =
-            self.tools.filter(|_| self.stage == Stage::Calls).map_or((Vec::new(), &*held), |it| it.parse(&held));
+            self.tools.filter(|_| self.section == Section::Calls).map_or((Vec::new(), &*held), |it| it.parse(&held));
         out.calls = calls;
-        if !rest.is_empty() || (out.calls.is_empty() && self.stage != Stage::Reasoning) {
+        if !rest.is_empty() || (out.calls.is_empty() && self.section != Section::Reasoning) {
             self.emit(rest, out);
         }
     }
 
     fn take(&mut self, character: char, out: &mut Parts) {
         self.held.push(character);
-        let marker = match (self.stage, self.tools) {
-            (Stage::Calls, _) => return,
-            (Stage::Opening, _) => Some(THINK[0]),
-            (Stage::Reasoning, _) => Some(THINK[1]),
-            (Stage::Content, Some(ToolFormat::Llama)) => (!self.begun).then_some("{"),
-            (Stage::Content, tools) => tools.map(|format| format.markers()[0]),
+        let marker = match (self.section, self.tools) {
+            (Section::Calls, _) => return,
+            (Section::Opening, _) => Some(THINK[0]),
+            (Section::Reasoning, _) => Some(THINK[1]),
+            (Section::Content, Some(ToolFormat::Llama)) => (!self.begun).then_some("{"),
+            (Section::Content, tools) => tools.map(|format| format.markers()[0]),
         };
         if marker == Some(&self.held) {
             return self.enter_next();
@@ -75,8 +75,8 @@ impl Splitter {
         let first = characters.next().expect("one was just added");
         if first.is_whitespace() && (marker.is_some() || !self.begun) {
             self.gap.push(first);
-        } else if self.stage == Stage::Opening {
-            self.stage = Stage::Content;
+        } else if self.section == Section::Opening {
+            self.section = Section::Content;
             self.take(first, out);
         } else {
             self.emit(first.encode_utf8(&mut [0; 4]), out);
@@ -85,17 +85,19 @@ impl Splitter {
     }
 
     fn enter_next(&mut self) {
-        *self = match self.stage {
-            Stage::Opening => Self::new(Stage::Reasoning, self.tools),
-            Stage::Reasoning => Self { after_marker: true, ..Self::new(Stage::Content, self.tools) },
-            _ => Self { stage: Stage::Calls, ..std::mem::take(self) },
+        *self = match self.section {
+            Section::Opening => Self::new(Section::Reasoning, self.tools),
+            Section::Reasoning => Self { after_marker: true, ..Self::new(Section::Content, self.tools) },
+            _ => Self { section: Section::Calls, ..std::mem::take(self) },
         }
     }
 
     fn emit(&mut self, text: &str, out: &mut Parts) {
-        let part = if self.stage == Stage::Reasoning { &mut out.reasoning } else { &mut out.content };
+        let part = if self.section == Section::Reasoning { &mut out.reasoning } else { &mut out.content };
         let gap = std::mem::take(&mut self.gap);
-        if std::mem::replace(&mut self.begun, true) || !self.after_marker {
+        let was_begun = self.begun;
+        self.begun = true;
+        if was_begun || !self.after_marker {
             *part += &gap;
         }
         *part += text;

@@ -11,7 +11,7 @@ fn run(pieces: &[&[u8]], stops: &[&str]) -> (Vec<String>, Option<Finish>) {
         prompt: Vec::new(),
         sampling: Sampling::greedy(pieces.len()),
         vocabulary: Arc::new(Vocabulary::of(pieces)),
-        stops: stops.iter().map(|stop| stop.to_string()).collect(),
+        stops: stops.iter().map(|stop| StopString::new(stop.to_string())).collect(),
         keep_stop: false,
         keep_special: false,
         markers: Vec::new(),

@@ -19,7 +19,7 @@ fn engine(capacity: Capacity, max_running: usize) -> Engine<Sim> {
 }
 
 fn sequence(lease: u64, prompt: Vec<Token>, sampling: Sampling) -> Sequence {
-    Sequence { id: SeqId { lease, choice: 0 }, prompt_len: prompt.len(), tokens: prompt, sampling }
+    Sequence { id: SeqId { lease, choice: 0 }, prompt_len: prompt.len(), tokens: prompt, sampling, warm_up: false }
 }
 
 /// Steps until idle, which also checks that no block has leaked.
@@ -98,6 +98,18 @@ fn a_long_prompt_does_not_stall_decoding() {
         let emitted: Vec<_> = engine.step().emitted.iter().map(|emitted| emitted.id.lease).collect();
         assert_eq!(emitted, if step < 20 { vec![0] } else { vec![0, 1] });
     }
+}
+
+#[test]
+fn a_begun_answer_goes_before_prompts_and_warm_ups_that_came_earlier() {
+    let mut engine = engine(Capacity { prefill_tokens: 10, ..ROOMY }, 8);
+    let begun = |lease, length| Sequence { prompt_len: 1, ..sequence(lease, vec![3; length], Sampling::greedy(999)) };
+    engine.add(sequence(0, vec![1; 200], Sampling::greedy(1)));
+    engine.add(Sequence { warm_up: true, ..begun(1, 200) });
+    engine.step();
+    engine.add(begun(2, 20));
+    let emitted: Vec<_> = (0..2).flat_map(|_| engine.step().emitted).map(|emitted| emitted.id.lease).collect();
+    assert_eq!(emitted, [2]);
 }
 
 #[test]

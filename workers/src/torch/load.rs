@@ -103,7 +103,13 @@ impl<U: User> Loader<'_, U> {
         let dtype = self.info.dtype.as_deref().unwrap_or_default();
         let backend = self.user.check(level, || {
             let mut engine = Engine::new(backend, 1);
-            engine.add(Sequence { id: SeqId { lease: 0, choice: 0 }, prompt_len: tokens.len(), tokens, sampling });
+            engine.add(Sequence {
+                id: SeqId { lease: 0, choice: 0 },
+                prompt_len: tokens.len(),
+                tokens,
+                sampling,
+                warm_up: false,
+            });
             while !engine.is_idle() {
                 // The plain kernels have no twin, so this is all that stops them from serving noise.
                 for logprobs in engine.step().emitted.into_iter().filter_map(|emitted| emitted.logprobs) {

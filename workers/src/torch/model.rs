@@ -99,7 +99,7 @@ impl<K: Kernels> Model<K> {
         Ok(Self {
             embedding: table("model.embed_tokens.weight")?,
             head: (!config.tied_embeddings).then(|| table("lm_head.weight")).transpose()?,
-            layers: (0..config.windows.len()).map(layer).collect::<Result<_>>()?,
+            layers: (0..config.layers()).map(layer).collect::<Result<_>>()?,
             norm: vector("model.norm.weight", hidden)?,
             rope: rope_table(config, context).to_device(device),
             caches: config

@@ -3,8 +3,8 @@ use serde_json::json;
 
 use super::{ToolFormat::*, *};
 
-fn split(stage: Stage, tools: Option<ToolFormat>, pieces: &[&str]) -> Parts {
-    let (mut splitter, mut parts) = (Splitter::new(stage, tools), Parts::default());
+fn split(section: Section, tools: Option<ToolFormat>, pieces: &[&str]) -> Parts {
+    let (mut splitter, mut parts) = (Splitter::new(section, tools), Parts::default());
     pieces.iter().for_each(|piece| splitter.push(piece, &mut parts));
     splitter.finish(&mut parts);
     parts
@@ -20,11 +20,11 @@ fn each_family_is_read_in_its_own_format() {
     let two = [("a", r#"{"x": 1}"#), ("b", "{}")];
     let qwen = "<think>\nSo.\n</think>\n\nI will look.\n<tool_call>\n{\"name\": \"a\", \"arguments\": {\"x\": 1}}\n\
         </tool_call>\n<tool_call>\n{\"name\": \"b\"}\n</tool_call>";
-    assert_eq!(split(Stage::Opening, Some(Hermes), &[qwen]), parts("So.", "I will look.", &two));
+    assert_eq!(split(Section::Opening, Some(Hermes), &[qwen]), parts("So.", "I will look.", &two));
     let llama = r#" {"name": "a", "parameters": {"x": 1}}; {"type": "function", "name": "b", "parameters": "{}"}"#;
-    assert_eq!(split(Stage::Content, Some(Llama), &[llama]), parts("", "", &two));
+    assert_eq!(split(Section::Content, Some(Llama), &[llama]), parts("", "", &two));
     let mistral = r#"[TOOL_CALLS] [{"name": "a", "arguments": {"x": 1}}, {"name": "b", "arguments": {}}]"#;
-    assert_eq!(split(Stage::Content, Some(Mistral), &[mistral]), parts("", "", &two));
+    assert_eq!(split(Section::Content, Some(Mistral), &[mistral]), parts("", "", &two));
 }
 
 #[test]
@@ -37,15 +37,15 @@ fn what_is_not_a_whole_call_stays_text() {
         (Llama, r#"Like {"name": "a", "parameters": {}}"#),
         (Mistral, "[TOOL_CALLS] []"),
     ] {
-        assert_eq!(split(Stage::Opening, Some(format), &[text]), parts("", text, &[]));
+        assert_eq!(split(Section::Opening, Some(format), &[text]), parts("", text, &[]));
     }
 }
 
 #[test]
 fn reasoning_opens_an_answer_or_is_opened_by_the_prompt() {
-    assert_eq!(split(Stage::Reasoning, None, &["a < b\n</think>\n\nYes \n"]), parts("a < b", "Yes \n", &[]));
-    assert_eq!(split(Stage::Opening, None, &["<think>\ncut </th"]), parts("cut </th", "", &[]));
-    assert_eq!(split(Stage::Opening, None, &["A <think>b</think>"]), parts("", "A <think>b</think>", &[]));
+    assert_eq!(split(Section::Reasoning, None, &["a < b\n</think>\n\nYes \n"]), parts("a < b", "Yes \n", &[]));
+    assert_eq!(split(Section::Opening, None, &["<think>\ncut </th"]), parts("cut </th", "", &[]));
+    assert_eq!(split(Section::Opening, None, &["A <think>b</think>"]), parts("", "A <think>b</think>", &[]));
 }
 
 const PIECES: &[&str] = &[
@@ -73,13 +73,13 @@ proptest! {
     #[test]
     fn pieces_give_what_the_whole_gives_and_text_with_no_marker_is_unchanged(
         pieces in vec(select(PIECES), 0..10),
-        stage in select(&[Stage::Opening, Stage::Reasoning, Stage::Content][..]),
+        section in select(&[Section::Opening, Section::Reasoning, Section::Content][..]),
         tools in select(&[None, Some(Hermes), Some(Llama), Some(Mistral)][..]),
     ) {
         let text = pieces.concat();
-        let whole = split(stage, tools, &[&text]);
-        prop_assert_eq!(&split(stage, tools, &pieces), &whole);
-        if whole.calls.is_empty() && stage != Stage::Reasoning && !text.contains("<think>") {
+        let whole = split(section, tools, &[&text]);
+        prop_assert_eq!(&split(section, tools, &pieces), &whole);
+        if whole.calls.is_empty() && section != Section::Reasoning && !text.contains("<think>") {
             prop_assert_eq!(whole.content, text);
         }
     }
@@ -93,7 +93,7 @@ proptest! {
             (Llama, call.clone()),
             (Mistral, format!("[TOOL_CALLS][{call}]")),
         ] {
-            prop_assert_eq!(split(Stage::Opening, Some(format), &[&text]), parts("", "", &[("a", &arguments)]));
+            prop_assert_eq!(split(Section::Opening, Some(format), &[&text]), parts("", "", &[("a", &arguments)]));
         }
     }
 }

@@ -158,7 +158,13 @@ fn answers(backend: impl Backend) -> BTreeMap<u64, Vec<Token>> {
             ..Sampling::greedy(3 + 2 * lease as usize)
         };
         let tokens: Vec<Token> = (0..20 * lease as Token + 1).collect();
-        engine.add(Sequence { id: SeqId { lease, choice: 0 }, prompt_len: tokens.len(), tokens, sampling });
+        engine.add(Sequence {
+            id: SeqId { lease, choice: 0 },
+            prompt_len: tokens.len(),
+            tokens,
+            sampling,
+            warm_up: false,
+        });
     }
     let mut answers = BTreeMap::<_, Vec<_>>::new();
     while !engine.is_idle() {

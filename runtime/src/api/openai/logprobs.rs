@@ -4,11 +4,9 @@ use std::collections::BTreeMap;
 
 use lastword_protocol::{Logprobs, Token};
 use serde::Serialize;
-use serde_json::{
-    Map, Value, json,
-    value::{RawValue, to_raw_value},
-};
+use serde_json::{Map, Value, json, value::RawValue};
 
+use super::shapes::raw;
 use crate::text::Vocabulary;
 
 /// JSON has no infinity, and this is what OpenAI sends for one.
@@ -55,8 +53,4 @@ pub fn for_completion(scored: &[Scored], vocabulary: &Vocabulary) -> Box<RawValu
 
 fn list<T: Serialize>(scored: &[Scored], each: impl Fn(&Scored) -> T) -> Vec<Box<RawValue>> {
     scored.iter().map(|it| raw(&each(it))).collect()
-}
-
-pub fn raw(data: &impl Serialize) -> Box<RawValue> {
-    to_raw_value(data).expect("it is plain data")
 }

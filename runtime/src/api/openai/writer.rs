@@ -7,8 +7,8 @@ use serde_json::value::RawValue;
 
 use super::{
     Route,
-    logprobs::{self, Scored, raw},
-    shapes::{Called, Choice, Envelope, Generated, Invocation, Message, Said, Usage},
+    logprobs::{self, Scored},
+    shapes::{Called, Choice, ChoiceBody, Envelope, Generated, Invocation, Message, Usage, raw},
 };
 use crate::{
     actors::request::Piece,
@@ -36,7 +36,7 @@ pub struct Form {
     pub running_usage: bool,
 }
 
-pub struct Reply {
+pub struct Writer {
     form: Form,
     drafts: Vec<Draft>,
     usage: Usage,
@@ -61,7 +61,7 @@ struct Draft {
     recalled: bool,
 }
 
-impl Reply {
+impl Writer {
     pub fn new(form: Form, prompts: &[Arc<Rules>], n: usize, trail: Trail) -> Self {
         let draft = |rules: &Arc<Rules>| Draft {
             rules: rules.clone(),
@@ -101,7 +101,7 @@ impl Reply {
             sse::field(out, resume::FIELD, self.trail.news());
         }
         if self.form.streamed && self.drafts[index].is_due() {
-            let choices = vec![self.take(index, Said::Delta)];
+            let choices = vec![self.take(index, ChoiceBody::Delta)];
             sse::event(out, &self.envelope(true, choices, self.form.running_usage));
         } else if resumable {
             out.push(b'\n');
@@ -127,7 +127,7 @@ impl Reply {
             draft.ahead = draft.ahead.saturating_sub(had.len());
             draft.add_text(&had);
             if draft.recalled && (draft.is_due() || draft.rules.sampling.logprobs.is_some()) {
-                self.take(index, Said::Delta);
+                self.take(index, ChoiceBody::Delta);
             }
         }
     }
@@ -155,14 +155,15 @@ impl Reply {
         if self.form.route == Route::Generate {
             return raw(&Generated { result: std::mem::take(&mut self.drafts[0].parts.content) });
         }
-        let choices = (0..self.drafts.len()).map(|index| self.take(index, Said::Message)).collect();
+        let choices = (0..self.drafts.len()).map(|index| self.take(index, ChoiceBody::Message)).collect();
         raw(&self.envelope(false, choices, true))
     }
 
     /// Empties a draft into a choice.
-    fn take(&mut self, index: usize, message: fn(Message) -> Said) -> Choice {
+    fn take(&mut self, index: usize, message: fn(Message) -> ChoiceBody) -> Choice {
         let (form, draft) = (&self.form, &mut self.drafts[index]);
-        let is_first = !std::mem::replace(&mut draft.begun, true);
+        let is_first = !draft.begun;
+        draft.begun = true;
         let finish = draft.finish.take();
         if finish.is_some() {
             draft.splitter.finish(&mut draft.parts);
@@ -173,15 +174,15 @@ impl Reply {
         let shape = if is_chat { logprobs::for_chat } else { logprobs::for_completion };
         Choice {
             index,
-            said: match is_chat {
+            body: match is_chat {
                 true => message(form.message(index, parts, is_first)),
-                false => Said::Text(parts.content),
+                false => ChoiceBody::Text(parts.content),
             },
             logprobs: draft.rules.sampling.logprobs.map(|_| shape(&scored, &form.model.vocabulary)),
             finish_reason: finish
                 .map(|finish| if called && finish != Finish::Length { "tool_calls" } else { finish.name() }),
             stop_reason: match finish {
-                Some(Finish::StopString(at)) => Some(draft.rules.stops[at].as_str().into()),
+                Some(Finish::StopString(at)) => Some(draft.rules.stops[at].text.as_str().into()),
                 Some(Finish::EndToken(token)) if !form.model.end_tokens.contains(&token) => Some(token.into()),
                 _ => None,
             },

@@ -13,13 +13,13 @@ use opentelemetry_sdk::trace::SdkTracer;
 use tracing::{Span, error, info, warn};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use super::Metrics;
+use super::board::Outcomes;
 use crate::{
-    actors::board::Outcomes,
     pod::{Cause, Command, Cut, Effect, Order, Outcome, Phase, Pod, WorkerId},
+    telemetry::Metrics,
 };
 
-pub struct Chronicle {
+pub struct Recorder {
     metrics: Arc<Metrics>,
     tracer: SdkTracer,
     /// Spans are written at the end, from these, so that a shutdown can take in the phases of a drain before it.
@@ -37,7 +37,7 @@ struct Release {
     bytes_held: Option<u64>,
 }
 
-impl Chronicle {
+impl Recorder {
     pub fn new(metrics: Arc<Metrics>, tracer: SdkTracer) -> Self {
         Self {
             metrics,

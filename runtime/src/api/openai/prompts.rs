@@ -11,19 +11,19 @@ use super::{
 use crate::{
     http::error::ApiError,
     model::{Conversation, Model},
-    text::{Stage, THINK},
+    text::{Section, THINK},
 };
 
 /// Real text has about four bytes to a token. Far past this, a prompt is refused without the work of tokenising it.
 pub const MAX_BYTES_PER_TOKEN: usize = 32;
 
-/// The prompt, and the stage that it leaves the answer to begin in.
+/// The prompt, and the section that it leaves the answer to begin in.
 pub fn chat(
     chat: Chat,
     model: &Model,
     special: bool,
     now: jiff::civil::DateTime,
-) -> Result<(Vec<Token>, Stage), ApiError> {
+) -> Result<(Vec<Token>, Section), ApiError> {
     let refuse = |message: String| ApiError::invalid("messages", message);
     let template = model.template.as_ref();
     let template = template.ok_or_else(|| refuse("this model has no chat template: use /v1/completions".into()))?;
@@ -53,12 +53,12 @@ pub fn chat(
         ErrorKind::OutOfFuel => refuse("the chat template's work on these messages is over the limit".into()),
         _ => refuse(format!("the chat template refused the messages: {:.500}", error.to_string())),
     })?;
-    let stage = match text.trim_end() {
-        prompt if !template.thinks || prompt.ends_with(THINK[1]) => Stage::Content,
-        prompt if prompt.ends_with(THINK[0]) => Stage::Reasoning,
-        _ => Stage::Opening,
+    let section = match text.trim_end() {
+        prompt if !template.thinks || prompt.ends_with(THINK[1]) => Section::Content,
+        prompt if prompt.ends_with(THINK[0]) => Section::Reasoning,
+        _ => Section::Opening,
     };
-    Ok((encode("messages", &text, model, special)?, stage))
+    Ok((encode("messages", &text, model, special)?, section))
 }
 
 /// Gives a message the one form that templates expect: a known role, text content, and arguments as an object.

@@ -8,16 +8,15 @@ use serde_json::Value;
 use super::{
     Api, Route,
     grammar::{self, Grammar},
-    prompts,
-    reply::{Form, Reply},
-    resuming, sampling,
+    prompts, resuming, sampling,
     tools::Toolbox,
     wire::{Chat, Completion, Options, whole},
+    writer::{Form, Writer},
 };
 use crate::{
     http::{body::fields, error::ApiError},
     resume::Trail,
-    text::{Answer, Rules, Splitter, Stage, THINK, ToolFormat},
+    text::{Answer, Rules, Section, Splitter, StopString, THINK, ToolFormat},
 };
 
 /// `n` times the number of prompts.
@@ -28,7 +27,7 @@ pub const MAX_KEPT_LOGPROBS: usize = 1 << 20;
 
 pub struct Plan {
     pub answers: Vec<Answer>,
-    pub reply: Reply,
+    pub writer: Writer,
     pub streamed: bool,
     /// It has yet to be checked.
     pub grammar: Option<Grammar>,
@@ -43,11 +42,11 @@ impl Plan {
         api.check_name(options.model.as_deref())?;
         sampling::refuse_unsupported(json)?;
         let mut sampling = sampling::sampling(&options, model, head.seed)?;
-        let stops: Arc<[String]> = sampling::stops(&options)?.into();
+        let stops: Arc<[_]> = sampling::stops(&options)?.into_iter().map(StopString::new).collect();
         let n = whole("n", options.n, 1, MAX_CHOICES)?.unwrap_or(1);
         let streamed = options.stream == Some(true);
 
-        let (mut tools, mut stage, mut reasoning) = (None, Stage::Content, true);
+        let (mut tools, mut section, mut reasoning) = (None, Section::Content, true);
         let (name, prompts, echo) = if route == Route::Chat {
             let chat: Chat = fields(json)?;
             if json["echo"] == true {
@@ -57,7 +56,7 @@ impl Plan {
             // The template writes its own BOS.
             let special = options.add_special_tokens.unwrap_or(false);
             let prompt;
-            (prompt, stage) = prompts::chat(chat, model, special, resuming::local_time(&head)?)?;
+            (prompt, section) = prompts::chat(chat, model, special, resuming::local_time(&head)?)?;
             ("messages", vec![prompt], false)
         } else {
             let Completion { prompt, echo } = fields(json)?;
@@ -77,11 +76,13 @@ impl Plan {
             ));
         }
 
-        let grammar = grammar::of(&options, tools.as_ref(), stage, model)?;
+        let grammar = grammar::of(&options, tools.as_ref(), section, model)?;
         sampling.grammar = grammar.as_ref().map(|grammar| grammar.lark.clone());
         let format = tools.as_ref().map(|tools| tools.format);
-        let markers =
-            format.into_iter().flat_map(ToolFormat::markers).chain(THINK.iter().filter(|_| stage != Stage::Content));
+        let markers = format
+            .into_iter()
+            .flat_map(ToolFormat::markers)
+            .chain(THINK.iter().filter(|_| section != Section::Content));
         let markers: Vec<_> = markers.filter_map(|marker| model.special_token(marker)).collect();
 
         let default_length = match route {
@@ -124,7 +125,7 @@ impl Plan {
             model: model.clone(),
             streamed,
             echo,
-            splitter: Splitter::new(stage, format),
+            splitter: Splitter::new(section, format),
             reasoning,
             most_calls: if tools.is_some_and(|tools| tools.parallel) { usize::MAX } else { 1 },
             token_ids: options.return_token_ids == Some(true),
@@ -132,10 +133,10 @@ impl Plan {
             running_usage: usage.include_usage == Some(true) && usage.continuous_usage_stats == Some(true),
         };
         let mut answers: Vec<_> = rules.iter().flat_map(|rules| (0..n).map(|_| Answer::new(rules.clone()))).collect();
-        let mut reply = Reply::new(form, &rules, n, Trail::new(&head));
+        let mut writer = Writer::new(form, &rules, n, Trail::new(&head));
         if let Some(reader) = resumed {
-            resuming::replay(reader, &mut answers, &mut reply, model)?;
+            resuming::replay(reader, &mut answers, &mut writer, model)?;
         }
-        Ok(Self { answers, reply, streamed, grammar })
+        Ok(Self { answers, writer, streamed, grammar })
     }
 }

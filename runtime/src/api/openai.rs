@@ -1,4 +1,4 @@
-//! OpenAI's routes. A request is parsed (`wire`), checked and tokenised (`plan`), run, and written out (`reply`).
+//! OpenAI's routes. A request is parsed (`wire`), checked and tokenised (`plan`), run, and written out (`writer`).
 
 mod deliver;
 mod document;
@@ -6,13 +6,13 @@ mod grammar;
 mod logprobs;
 mod plan;
 mod prompts;
-mod reply;
 mod resuming;
 mod sampling;
 mod shapes;
 mod tokens;
 mod tools;
 mod wire;
+mod writer;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -31,17 +31,17 @@ use self::{
     plan::Plan,
     shapes::{Card, Cards},
 };
-use super::{
-    Core,
-    body::Body,
-    error::{ApiError, resource},
-    probes::MODEL_HEADER,
-    sse,
-};
 use crate::{
     actors::{
         request::{Job, Request},
         ticket::Prefixes,
+    },
+    http::{
+        Core,
+        body::Body,
+        error::{ApiError, resource},
+        probes::MODEL_HEADER,
+        sse,
     },
     model::Model,
     pod::Refusal,
@@ -149,13 +149,13 @@ async fn generate(
     let planner = api.clone();
     // Off this thread, which is also writing other requests' tokens.
     let planned = web::block(move || Plan::new(route, &body.parse()?, &planner)).await;
-    let Plan { answers, reply, streamed, grammar } = planned.map_err(ApiError::internal)??;
+    let Plan { answers, writer, streamed, grammar } = planned.map_err(ApiError::internal)??;
     if let Some(grammar) = grammar {
         grammar.check(&core, api.model()?).await?;
     }
 
-    span.record("gen_ai.response.id", reply.id());
-    span.record("gen_ai.usage.input_tokens", reply.prompt_tokens() as i64);
+    span.record("gen_ai.response.id", writer.id());
+    span.record("gen_ai.usage.input_tokens", writer.prompt_tokens() as i64);
     let admitted = core.admit(answers.len(), Prefixes::of(answers[0].prompt()), span).await?;
     let (resumable, takes_events) = sse::wishes(&request);
     let job = Job { answers, resumable, board: core.board.clone(), arrived };
@@ -163,8 +163,8 @@ async fn generate(
     let mut response = HttpResponse::Ok();
     response.insert_header((MODEL_HEADER, core.fingerprint.get().map_or("", String::as_str)));
     if streamed || takes_events {
-        Ok(deliver::events(response, generation, reply, resumable))
+        Ok(deliver::events(response, generation, writer, resumable))
     } else {
-        deliver::whole(response, generation, reply).await
+        deliver::whole(response, generation, writer).await
     }
 }

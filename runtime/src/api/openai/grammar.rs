@@ -13,7 +13,7 @@ use crate::{
     http::{Core, error::ApiError},
     model::Model,
     pod::Refusal,
-    text::{Stage, THINK, ToolFormat},
+    text::{Section, THINK, ToolFormat},
     trial::{self, Verdict},
 };
 
@@ -43,7 +43,7 @@ impl Grammar {
 pub fn of(
     options: &Options,
     tools: Option<&Toolbox>,
-    stage: Stage,
+    section: Section,
     model: &Model,
 ) -> Result<Option<Grammar>, ApiError> {
     let content = content(options)?;
@@ -63,9 +63,9 @@ pub fn of(
     } else {
         format!("thought: {ANY} {close}")
     };
-    let lark = match stage {
-        Stage::Opening => format!("start: ({open} thought /\\n{{1,2}}/?)? answer\n{thought}\nanswer: {answer}"),
-        Stage::Reasoning => format!("start: thought /\\n{{1,2}}/? answer\n{thought}\nanswer: {answer}"),
+    let lark = match section {
+        Section::Opening => format!("start: ({open} thought /\\n{{1,2}}/?)? answer\n{thought}\nanswer: {answer}"),
+        Section::Reasoning => format!("start: thought /\\n{{1,2}}/? answer\n{thought}\nanswer: {answer}"),
         _ => format!("start: {answer}"),
     };
     if options.ignore_eos == Some(true) {

@@ -35,7 +35,7 @@ pub struct Options {
     pub skip_special_tokens: Option<bool>,
     pub add_special_tokens: Option<bool>,
     pub return_token_ids: Option<bool>,
-    pub logprobs: Option<LogprobsWish>,
+    pub logprobs: Option<LogprobsField>,
     pub top_logprobs: Option<Whole>,
     pub response_format: Option<ResponseFormat>,
     pub structured_outputs: Option<Structure>,
@@ -161,7 +161,7 @@ pub enum Stop {
 /// A switch in a chat, and a number of alternatives in a completion.
 #[derive(Clone, Copy, Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected true, false or a whole number")]
-pub enum LogprobsWish {
+pub enum LogprobsField {
     Switch(bool),
     Count(Whole),
 }

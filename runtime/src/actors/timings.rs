@@ -4,9 +4,9 @@ use std::{sync::Arc, time::Instant};
 
 use tracing::Span;
 
-use super::Metrics;
 use crate::{
     pod::{Move, Outcome},
+    telemetry::Metrics,
     text::Answer,
 };
 
@@ -26,7 +26,8 @@ impl Timings {
     }
 
     pub fn placed(&mut self) {
-        if !std::mem::replace(&mut self.was_placed, true) {
+        if !self.was_placed {
+            self.was_placed = true;
             self.metrics.serving.queue_time.observe(self.arrived.elapsed().as_secs_f64());
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Bound::{Excluded, Included};
 use lastword_protocol::{Sampling, Token};
 use serde_json::Value;
 
-use super::wire::{LogprobsWish, Options, Stop, Whole, real, whole, within};
+use super::wire::{LogprobsField, Options, Stop, Whole, real, whole, within};
 use crate::{http::error::ApiError, model::Model};
 
 pub const MAX_STOPS: usize = 64;
@@ -108,8 +108,8 @@ pub fn sampling(options: &Options, model: &Model, drawn_seed: u64) -> Result<Sam
 fn alternatives(options: &Options) -> Result<Option<usize>, ApiError> {
     let top = whole("top_logprobs", options.top_logprobs, 0, MAX_LOGPROBS)?;
     match options.logprobs {
-        Some(LogprobsWish::Switch(true)) => Ok(top.or(Some(0))),
-        Some(LogprobsWish::Count(count)) => Ok(top.or(whole("logprobs", Some(count), 0, MAX_LOGPROBS)?)),
+        Some(LogprobsField::Switch(true)) => Ok(top.or(Some(0))),
+        Some(LogprobsField::Count(count)) => Ok(top.or(whole("logprobs", Some(count), 0, MAX_LOGPROBS)?)),
         _ if top.is_some_and(|top| top > 0) => {
             Err(ApiError::invalid("top_logprobs", "top_logprobs needs logprobs: true"))
         }

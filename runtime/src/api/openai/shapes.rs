@@ -1,7 +1,10 @@
 //! Response bodies.
 
 use serde::Serialize;
-use serde_json::{Value, value::RawValue};
+use serde_json::{
+    Value,
+    value::{RawValue, to_raw_value},
+};
 use utoipa::ToSchema;
 
 /// A whole response, or one chunk of a stream.
@@ -29,7 +32,7 @@ pub struct Usage {
 pub struct Choice {
     pub index: usize,
     #[serde(flatten)]
-    pub said: Said,
+    pub body: ChoiceBody,
     #[schema(value_type = Option<Object>)]
     pub logprobs: Option<Box<RawValue>>,
     pub finish_reason: Option<&'static str>,
@@ -44,7 +47,7 @@ pub struct Choice {
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Said {
+pub enum ChoiceBody {
     Text(String),
     Message(Message),
     Delta(Message),
@@ -98,4 +101,8 @@ pub struct Card {
 pub struct Cards {
     pub object: &'static str,
     pub data: Vec<Card>,
+}
+
+pub fn raw(data: &impl Serialize) -> Box<RawValue> {
+    to_raw_value(data).expect("it is plain data")
 }

@@ -8,12 +8,12 @@ use lastword_protocol::Logprobs;
 use serde_json::Value;
 use sha2::{Digest as _, Sha256};
 
-use super::{Route, logprobs::raw, prompts, reply::Reply};
+use super::{Route, prompts, shapes::raw, writer::Writer};
 use crate::{
     actors::request::Piece,
     http::error::ApiError,
     model::Model,
-    resume::{Digest, Entry, Head, Reader, Unreadable, digest},
+    resume::{Digest, Head, Reader, TokenRecord, Unreadable, digest},
     text::Answer,
 };
 
@@ -53,14 +53,14 @@ pub fn local_time(head: &Head) -> Result<DateTime, ApiError> {
     time().map_err(|_| Unreadable::Damaged.into())
 }
 
-/// Brings the answers and the reply to where the string left them.
+/// Brings the answers and the writer to where the string left them.
 pub fn replay(
     mut reader: Reader<'_>,
     answers: &mut [Answer],
-    reply: &mut Reply,
+    writer: &mut Writer,
     model: &Model,
 ) -> Result<(), ApiError> {
-    while let Some(Entry { choice, token, delivered, logprobs }) = reader.entry()? {
+    while let Some(TokenRecord { choice, token, delivered, logprobs }) = reader.entry()? {
         let answer = answers.get_mut(choice).filter(|answer| answer.finish().is_none());
         let answer = answer.ok_or_else(|| refuse("resume holds more tokens than this request allows"))?;
         prompts::check_ids("resume", &[token], model)?;
@@ -69,9 +69,9 @@ pub fn replay(
             top.truncate(wanted);
             Box::new(Logprobs { chosen, top })
         });
-        reply.recall(Piece { choice, token, logprobs, text, finish: answer.finish() }, delivered);
+        writer.recall(Piece { choice, token, logprobs, text, finish: answer.finish() }, delivered);
     }
-    reply.resume(reader.into_trail());
+    writer.resume(reader.into_trail());
     Ok(())
 }
 

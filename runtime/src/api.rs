@@ -1,0 +1,3 @@
+//! The APIs that clients call. `http` carries them, and knows none of them.
+
+pub mod openai;

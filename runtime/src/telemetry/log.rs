@@ -1,0 +1,43 @@
+//! The log, which a thread of its own writes, so that nothing waits for whoever reads standard error.
+
+use std::{
+    io::{self, IsTerminal},
+    sync::OnceLock,
+};
+
+use tracing::error;
+use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::{EnvFilter, Layer, Registry, fmt};
+
+use super::SPANS_ONLY;
+
+/// While this many lines wait, new ones are dropped.
+const MAX_WAITING_LINES: usize = 4096;
+
+static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
+
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// Dropping the guard writes out the lines that wait, and gives up after a second.
+pub fn layer(format: LogFormat) -> (impl Layer<Registry>, WorkerGuard) {
+    let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(MAX_WAITING_LINES).finish(io::stderr());
+    let _ = DROPPED.set(writer.error_counter());
+    // The default hook writes to standard error itself.
+    std::panic::set_hook(Box::new(|panic| error!("A thread {panic}")));
+
+    let wanted = std::env::var("RUST_LOG").unwrap_or_default();
+    let filter = EnvFilter::builder().parse_lossy(format!("warn,lastword=info,{wanted},{SPANS_ONLY}=off"));
+    let log = fmt::layer().with_writer(writer).with_target(false).log_internal_errors(false);
+    let log = match format {
+        LogFormat::Text => log.with_ansi(io::stderr().is_terminal()).boxed(),
+        LogFormat::Json => log.json().flatten_event(true).with_current_span(false).with_span_list(false).boxed(),
+    };
+    (log.with_filter(filter), guard)
+}
+
+pub fn dropped_lines() -> u64 {
+    DROPPED.get().map_or(0, |counter| counter.dropped_lines() as u64)
+}
