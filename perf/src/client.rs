@@ -3,9 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use lastword_protocol::sse;
 use reqwest::RequestBuilder;
 use serde::Deserialize;
 use serde_json::Value;
+
+const ENDED_EARLY: &str = "the stream ended before its answer did";
 
 #[derive(Clone)]
 pub struct Client {
@@ -89,42 +92,61 @@ impl Client {
             token_ids: None,
             end: End::Whole,
         };
-        let request = self.authorised(self.http.post(format!("{}/v1/completions", self.base))).json(body);
-        exchange.end = match request.send().await {
-            Err(error) => End::Unanswered(root_cause(error)),
-            Ok(response) if !response.status().is_success() => {
-                End::Status(response.status().as_u16(), response.text().await.unwrap_or_default())
-            }
+        exchange.end = match self.post("/v1/completions", body).await {
             Ok(response) => exchange.read(response).await.map_or_else(End::Cut, |()| End::Whole),
+            Err(end) => end,
         };
         exchange
     }
 
+    /// The response, if its status is a success.
+    pub async fn post(&self, path: &str, body: &Value) -> Result<reqwest::Response, End> {
+        match self.authorised(self.http.post(format!("{}{path}", self.base))).json(body).send().await {
+            Err(error) => Err(End::Unanswered(root_cause(error))),
+            Ok(response) if response.status().is_success() => Ok(response),
+            Ok(response) => Err(End::Status(response.status().as_u16(), response.text().await.unwrap_or_default())),
+        }
+    }
+
     fn authorised(&self, request: RequestBuilder) -> RequestBuilder {
-        self.api_key.iter().fold(request, |request, key| request.bearer_auth(key))
+        match &self.api_key {
+            Some(key) => request.bearer_auth(key),
+            None => request,
+        }
     }
 }
 
-impl Exchange {
-    async fn read(&mut self, mut response: reqwest::Response) -> Result<(), String> {
-        let (mut buffer, mut finished, mut done) = (Vec::new(), false, false);
-        // To the very end, so that a connection which may be pooled is.
-        while let Some(bytes) =
-            response.chunk().await.or_else(|error| if done { Ok(None) } else { Err(root_cause(error)) })?
-        {
-            buffer.extend(bytes);
-            let whole_lines = buffer.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
-            for data in
-                buffer[..whole_lines].split(|&byte| byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"))
-            {
-                match data.trim_ascii() {
-                    b"[DONE]" => done = true,
-                    data => finished |= self.take(serde_json::from_slice(data).map_err(|error| error.to_string())?)?,
-                }
+/// Hands over the data of each event before `[DONE]`. Fails if that does not come.
+pub async fn read_events(
+    mut response: reqwest::Response,
+    mut take: impl FnMut(&[u8]) -> Result<(), String>,
+) -> Result<(), String> {
+    let (mut reader, mut done) = (sse::Reader::default(), false);
+    // To the very end, so that a connection which may be pooled is.
+    while let Some(bytes) =
+        response.chunk().await.or_else(|error| if done { Ok(None) } else { Err(root_cause(error)) })?
+    {
+        reader.push(&bytes);
+        while let Some(event) = reader.next_event() {
+            match event.get("data") {
+                Some(data) if data.trim_ascii() == b"[DONE]" => done = true,
+                Some(data) => take(&data)?,
+                None => {}
             }
-            buffer.drain(..whole_lines);
         }
-        if finished && done { Ok(()) } else { Err("the stream ended before its answer did".into()) }
+    }
+    if done { Ok(()) } else { Err(ENDED_EARLY.into()) }
+}
+
+impl Exchange {
+    async fn read(&mut self, response: reqwest::Response) -> Result<(), String> {
+        let mut finished = false;
+        let take = |data: &[u8]| {
+            finished |= self.take(serde_json::from_slice(data).map_err(|error| error.to_string())?)?;
+            Ok(())
+        };
+        read_events(response, take).await?;
+        if finished { Ok(()) } else { Err(ENDED_EARLY.into()) }
     }
 
     /// Returns whether the chunk had a finish reason.
@@ -166,6 +188,6 @@ impl End {
     }
 }
 
-fn root_cause(error: reqwest::Error) -> String {
+pub fn root_cause(error: reqwest::Error) -> String {
     anyhow::Error::from(error).root_cause().to_string()
 }

@@ -1,6 +1,7 @@
 //! `lastword-perf`: measures any OpenAI-compatible server from the client's side.
 
 mod client;
+mod compare;
 mod drill;
 mod load;
 mod stats;
@@ -16,6 +17,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 #[command(version, max_term_width = 120)]
 enum Command {
     Load(load::Args),
+    Compare(compare::Args),
     Drill(Box<drill::Args>),
 }
 
@@ -28,6 +30,7 @@ async fn main() -> Result<ExitCode> {
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     let passed = match command {
         Command::Load(args) => load::run(args).await?,
+        Command::Compare(args) => compare::run(args).await?,
         Command::Drill(args) => drill::run(*args).await?,
     };
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })

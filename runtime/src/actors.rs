@@ -4,6 +4,8 @@ mod affinity;
 pub mod board;
 mod child;
 pub mod devices;
+pub mod generation;
+mod lease;
 mod libtorch;
 pub mod recorder;
 pub mod request;

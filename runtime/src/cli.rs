@@ -139,7 +139,7 @@ pub struct Gateway {
     /// The most new requests that wait for a ready pod; more get 429
     #[arg(long, value_name = "N", default_value_t = 1024)]
     pub max_held: u32,
-    /// How often a request is moved off a pod that died or went silent, before it is given up
+    /// How often in a row a request that gets no token is moved off a pod that died, before it can be given up
     #[arg(long, value_name = "N", default_value_t = 3)]
     pub max_moves: u32,
     /// How many streams from draining pods one pod prefills at a time. With 0 they move only when handed back
@@ -148,6 +148,9 @@ pub struct Gateway {
     /// A pod that answers no probe and sends no token for this long loses its requests
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = at_least(Duration::from_millis(100)))]
     pub silence_timeout: Duration,
+    /// An answer that gets no token for this long is offered to another pod. Its first token may take four times as long
+    #[arg(long, value_name = "TIME", default_value = "15s", value_parser = at_least(Duration::from_millis(100)))]
+    pub token_timeout: Duration,
     #[command(flatten)]
     pub common: Common,
 }

@@ -2,8 +2,10 @@
 
 mod admin;
 pub mod body;
+mod connections;
 pub mod error;
 mod guard;
+pub mod large;
 mod listeners;
 pub mod probes;
 pub mod sse;
@@ -11,6 +13,7 @@ pub mod sse;
 use std::sync::{Arc, OnceLock};
 
 use actix::Addr;
+pub use connections::Connections;
 pub use listeners::Listeners;
 use tracing::Span;
 
@@ -19,10 +22,10 @@ use crate::{
     actors::{
         board::Board,
         supervisor::Supervisor,
-        ticket::{Directives, Prefixes, Ticket},
+        ticket::{Commands, Ticket, Work},
     },
     cli::Common,
-    pod::Refusal,
+    pod::{Rank, Refusal},
     telemetry::{Metrics, Scrapes},
 };
 
@@ -31,6 +34,7 @@ pub struct Core {
     pub supervisor: Addr<Supervisor>,
     pub board: Arc<Board>,
     pub metrics: Arc<Metrics>,
+    pub connections: Connections,
     pub scrapes: Scrapes,
     /// In hex, once the model is found. A gateway has none.
     pub fingerprint: OnceLock<String>,
@@ -38,12 +42,18 @@ pub struct Core {
 
 impl Core {
     /// Asked before a request is tokenised, so that a refusal under overload costs next to nothing.
-    pub fn may_admit(&self) -> Result<(), ApiError> {
-        self.board.read(|pod| pod.admission).map_err(|refusal| self.refuse(refusal))
+    pub fn may_admit(&self, rank: Rank) -> Result<(), ApiError> {
+        let admits = self.board.read(|pod| if rank == Rank::Begun { pod.admits_begun } else { pod.admits_new });
+        admits.map_err(|refusal| self.refuse(refusal))
     }
 
-    pub async fn admit(&self, width: usize, prefixes: Prefixes, span: Span) -> Result<(Ticket, Directives), ApiError> {
-        Ticket::request(&self.supervisor, width, prefixes, span).await.map_err(|refusal| self.refuse(refusal))
+    pub async fn admit(&self, work: Option<Work>, span: Span) -> Result<(Ticket, Commands), ApiError> {
+        Ticket::request(&self.supervisor, work, span).await.map_err(|refusal| self.refuse(refusal))
+    }
+
+    /// The same 429 as for a full queue, since a client should do the same about it.
+    pub fn refuse_for_lack_of(&self, what: &str) -> ApiError {
+        ApiError { message: format!("the server has reached its limit of {what}"), ..self.refuse(Refusal::Full) }
     }
 
     pub fn refuse(&self, refusal: Refusal) -> ApiError {

@@ -1,4 +1,4 @@
-//! A server process from start to exit status. What it serves is the `Role`'s business.
+//! A server process from start to exit status. What it serves is the `Service`'s business.
 
 use std::{
     fs::OpenOptions,
@@ -19,11 +19,11 @@ use crate::{
     actors::{
         board::{Board, Outcomes},
         recorder::Recorder,
-        supervisor::{Supervisor, Tell},
+        supervisor::Supervisor,
     },
     cli::{self, Common},
-    http::{Core, Listeners},
-    pod::{Cause, Clock, Event, Limits, Outcome, Phase, Pod, Refusal},
+    http::{Connections, Core, Listeners},
+    pod::{Cause, Clock, Event, Limits, Outcome, Phase, Pod, Refusal, Role},
     system::{self, Signals},
     telemetry::{self, Labels, LogFormat, Metrics, Scrapes},
 };
@@ -31,11 +31,13 @@ use crate::{
 const LOST_REQUESTS: i32 = 3;
 const FATAL: i32 = 1;
 
-pub trait Role: Clone + Send + 'static {
+pub trait Service: Clone + Send + 'static {
+    const DESCRIPTORS_PER_REQUEST: usize;
+
     /// The routes of the API port, apart from health, metrics and admin.
     fn routes(&self, config: &mut ServiceConfig);
 
-    /// Runs once the ports are open, and sends `Loaded` to the supervisor. An error is fatal.
+    /// Runs once the ports are open, and tells the supervisor when requests can be taken. An error is fatal.
     async fn start(self, core: Data<Core>) -> Result<()>;
 }
 
@@ -50,7 +52,7 @@ pub fn metrics(model: Option<&str>, move_causes: &[&str]) -> Metrics {
     Metrics::new(model, Labels { outcomes: &Outcome::ALL.map(Outcome::name), refusals: &Refusal::REASONS, move_causes })
 }
 
-pub fn run<R: Role>(common: &Common, limits: Limits, metrics: Metrics, role: impl FnOnce() -> R) -> ! {
+pub fn run<S: Service>(common: &Common, role: Role, metrics: Metrics, service: impl FnOnce(&Core) -> S) -> ! {
     let system = System::new();
     // First of all: PID 1 has no default handlers, so an earlier signal would be lost.
     let signals = system.block_on(async { Signals::catch() });
@@ -59,6 +61,7 @@ pub fn run<R: Role>(common: &Common, limits: Limits, metrics: Metrics, role: imp
         cli::LogFormat::Json => LogFormat::Json,
     });
     system::raise_file_limit();
+    let limits = Limits { grace: common.grace_period, withdraw_delay: common.withdraw_delay, role };
     let (pod, metrics) = (Pod::new(limits), Arc::new(metrics));
     let board = Arc::new(Board::new(&pod));
     let (done, over) = oneshot::channel();
@@ -75,10 +78,12 @@ pub fn run<R: Role>(common: &Common, limits: Limits, metrics: Metrics, role: imp
             supervisor,
             board,
             metrics,
+            connections: Connections::new(system::free_descriptors(), S::DESCRIPTORS_PER_REQUEST),
             scrapes: Scrapes::default(),
             fingerprint: OnceLock::new(),
         };
-        live(Data::new(core), role(), over).await
+        let service = service(&core);
+        live(Data::new(core), service, over).await
     });
     let ending = ended.unwrap_or_else(|error| {
         error!("{error:#}");
@@ -93,17 +98,17 @@ pub fn run<R: Role>(common: &Common, limits: Limits, metrics: Metrics, role: imp
     process::exit(status)
 }
 
-async fn live(core: Data<Core>, role: impl Role, over: oneshot::Receiver<Recorder>) -> Result<Ending> {
-    let routes = role.clone();
+async fn live(core: Data<Core>, service: impl Service, over: oneshot::Receiver<Recorder>) -> Result<Ending> {
+    let routes = service.clone();
     let listeners = Listeners::open(&core, move |config| routes.routes(config))?;
     let failure = Arc::new(OnceLock::new());
     actix::spawn({
         let (core, failure) = (core.clone(), failure.clone());
         async move {
-            let started = actix::spawn(role.start(core.clone())).await;
+            let started = actix::spawn(service.start(core.clone())).await;
             if let Err(error) = started.unwrap_or_else(|panic| Err(panic.into())) {
                 error!("{}", failure.get_or_init(|| format!("{error:#}")));
-                core.supervisor.do_send(Tell(Event::Shutdown(Cause::Fatal)));
+                core.supervisor.do_send(Event::Shutdown(Cause::Fatal));
             }
         }
     });

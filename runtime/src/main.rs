@@ -2,6 +2,8 @@
 
 mod actors;
 mod api;
+mod blame;
+mod budget;
 mod cli;
 mod client;
 mod control;
@@ -9,13 +11,18 @@ mod gateway;
 mod http;
 mod lifecycle;
 mod model;
+mod offload;
 mod pod;
+mod relay;
 mod resume;
+mod route;
 mod serve;
 mod system;
 mod telemetry;
 mod text;
 mod trial;
+mod upstream;
+mod warm_up;
 
 use std::{io::Write, process::ExitCode};
 

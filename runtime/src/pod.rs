@@ -4,6 +4,7 @@
 //! code that serves.
 
 mod clock;
+mod placement;
 mod roster;
 mod slot;
 mod vocabulary;
@@ -21,6 +22,8 @@ const STRAGGLERS: Time = Time::from_secs(5);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Pod {
     limits: Limits,
+    /// The time of the last event.
+    now: Time,
     phase: Phase,
     /// Empty until the model's files are at hand. A gateway never has any.
     slots: Vec<Slot>,
@@ -42,6 +45,7 @@ impl Pod {
     pub fn new(limits: Limits) -> Self {
         Self {
             limits,
+            now: Time::ZERO,
             phase: Phase::Serving,
             slots: Vec::new(),
             roster: Roster::default(),
@@ -71,6 +75,7 @@ impl Pod {
     pub fn handle(&mut self, event: Event, now: Time) -> Result<Vec<Effect>, Refusal> {
         let mut effects = Vec::new();
         self.apply(event, now, &mut effects)?;
+        self.now = now;
         loop {
             self.reconcile(now, &mut effects);
             let Some(next) = self.next_phase(now) else { return Ok(effects) };
@@ -87,18 +92,19 @@ impl Pod {
             _ => None,
         };
         let slots = self.slots.iter().filter_map(|slot| slot.next_deadline(self.wants_workers(), self.clock()));
-        slots.chain(phase).min()
+        slots.chain(phase).chain(self.roster.next_trial(self.now)).min()
     }
 
     fn apply(&mut self, event: Event, now: Time, effects: &mut Vec<Effect>) -> Result<(), Refusal> {
         match event {
             Event::Tick => {}
-            Event::Loaded { workers } => {
-                self.slots = (0..workers).map(Slot::new).collect();
-                self.has_served = workers == 0;
-            }
+            Event::Loaded { workers } => self.slots = (0..workers).map(Slot::new).collect(),
+            Event::Discovered => self.has_served = true,
             Event::Traffic => self.last_traffic = Some(now),
             Event::Arrive(id, demand) => self.admit(id, demand)?,
+            Event::Progressed(id) => self.roster.progress(id, &mut self.slots),
+            Event::Narrowed(id, width) => self.roster.narrow(id, width, &mut self.slots),
+            Event::Warmed(id, worker) => self.roster.switch(id, worker, &mut self.slots, effects),
             Event::Generated(id) => self.roster.retire(id, &mut self.slots),
             Event::Ended(id, outcome) => self.roster.end(id, outcome, &mut self.slots, effects),
             Event::Worker(worker, report) => self.hear(worker, report, now, effects),
@@ -113,31 +119,41 @@ impl Pod {
         Ok(())
     }
 
-    fn admit(&mut self, id: RequestId, demand: Demand) -> Result<(), Refusal> {
+    fn admit(&mut self, id: RequestId, demand: Option<Demand>) -> Result<(), Refusal> {
         self.would_admit(demand)?;
         self.roster.admit(id, demand);
         Ok(())
     }
 
-    pub fn would_admit(&self, demand: Demand) -> Result<(), Refusal> {
+    pub fn would_admit(&self, demand: Option<Demand>) -> Result<(), Refusal> {
         if self.phase > Phase::Withdraw {
             Err(Refusal::Closed)
         } else if !self.has_served {
             Err(Refusal::Loading)
         } else if self.is_hopeless() {
             Err(Refusal::NoWorker)
-        } else if self.roster.must_wait(demand, &self.slots, self.limits) && self.queued() >= self.limits.max_queue {
+        } else if demand.is_some_and(|demand| self.is_full_for(demand)) {
             Err(Refusal::Full)
         } else {
             Ok(())
         }
     }
 
+    /// New requests cannot fill the queue for begun answers. It has room for all that a pod like this one can hold.
+    fn is_full_for(&self, demand: Demand) -> bool {
+        let Role::Engine(WorkerLimits { max_queue, max_seqs, .. }) = self.limits.role else { return false };
+        let is_full = match demand.rank {
+            Rank::New => self.queued() >= max_queue,
+            Rank::Begun => self.roster.queued_begun() >= max_queue.saturating_add(self.slots.len() * max_seqs),
+        };
+        is_full && self.roster.must_wait(demand, &self.slots, max_seqs)
+    }
+
     fn hear(&mut self, worker: WorkerId, report: Report, now: Time, effects: &mut Vec<Effect>) {
         let was_ready = self.slots[worker].is_ready();
         self.slots[worker].hear(report, now, effects);
         if was_ready && !self.slots[worker].is_ready() {
-            self.roster.evict(worker, Move::Crash, &mut self.slots, effects);
+            self.roster.crash(worker, now, &mut self.slots, effects);
         }
         self.has_served |= self.slots[worker].is_ready();
         if !self.has_served && self.is_hopeless() {
@@ -178,14 +194,15 @@ impl Pod {
             let why = if self.shutdown.is_some() { Cut::Stranded } else { Cut::NoWorker };
             self.roster.cut_queued(why, &mut self.slots, effects);
         }
+        let Role::Engine(limits) = self.limits.role else { return };
         let (wanted, clock) = (self.wants_workers(), self.clock());
         for worker in 0..self.slots.len() {
             if self.slots[worker].drained && self.slots[worker].load > 0 {
-                self.roster.evict(worker, Move::Drain, &mut self.slots, effects);
+                self.roster.drain(worker, &mut self.slots, effects);
             }
-            self.slots[worker].reconcile(wanted, clock, self.limits, now, effects);
+            self.slots[worker].reconcile(wanted, clock, limits.stall_timeout, now, effects);
         }
-        self.roster.place(&mut self.slots, self.limits, effects);
+        self.roster.place(&mut self.slots, limits.max_seqs, now, effects);
     }
 
     fn enter(&mut self, phase: Phase, now: Time, effects: &mut Vec<Effect>) {
@@ -232,7 +249,8 @@ impl Pod {
         } else if !self.has_served {
             Some(Refusal::Loading)
         } else {
-            (!self.slots.is_empty() && !self.slots.iter().any(Slot::is_ready)).then_some(Refusal::NoWorker)
+            let has_worker = self.slots.iter().any(|slot| slot.is_ready() && !slot.drained);
+            (self.limits.role != Role::Gateway && !has_worker).then_some(Refusal::NoWorker)
         }
     }
 
@@ -253,9 +271,15 @@ impl Pod {
         &self.slots
     }
 
-    /// How many sequences the ready workers take.
+    /// The places of the workers that take requests now.
     pub fn capacity(&self) -> usize {
-        self.slots.iter().filter(|slot| slot.is_ready()).count() * self.limits.max_seqs
+        let Role::Engine(limits) = self.limits.role else { return 0 };
+        self.slots.iter().filter_map(Slot::open_since).count() * limits.max_seqs
+    }
+
+    /// The sequences that have places or wait for them.
+    pub fn load(&self) -> usize {
+        self.roster.queued_width() + self.slots.iter().map(|slot| slot.load).sum::<usize>()
     }
 
     pub fn in_flight(&self) -> usize {

@@ -13,6 +13,14 @@ pub const HEADER: &str = "lastword-resume";
 pub const FIELD: &str = "resume";
 /// Beside an error event, the status that it would have had as a response.
 pub const STATUS_FIELD: &str = "status";
+/// On each answer, the fingerprint of the model that gives it.
+pub const MODEL_HEADER: &str = "lastword-model";
+/// From a gateway: `BEGUN` or `WARM_UP`.
+pub const MOVE_HEADER: &str = "lastword-move";
+/// Another pod had taken the request, so it goes before new ones even if it has no token yet.
+pub const BEGUN: &str = "begun";
+/// The answer is about to move here. Compute its context, and send nothing but `[DONE]`.
+pub const WARM_UP: &str = "warm-up";
 pub const MAX_BYTES: usize = 12 << 20;
 const VERSION: &str = "lw1";
 
@@ -71,6 +79,38 @@ pub struct Reader<'a> {
 #[derive(Default)]
 struct Check(u64);
 
+/// Follows a string piece by piece, and notices a piece that is lost, repeated or changed. It reads no record's content.
+#[derive(Default)]
+pub enum Follower {
+    #[default]
+    Empty,
+    Checking(u64),
+    /// The string is of a later version.
+    Unable,
+}
+
+impl Follower {
+    pub fn follow(&mut self, piece: &str) -> Result<(), Unreadable> {
+        let mut records = piece.split('.');
+        let mut check = match (&*self, records.next()) {
+            (Self::Empty, _) if piece.is_empty() => return Ok(()),
+            (Self::Empty, Some(VERSION)) => Check::default(),
+            (Self::Checking(state), Some("")) => Check(*state),
+            (Self::Empty, Some(version)) if version.strip_prefix("lw").is_some_and(|it| it.parse::<u8>().is_ok()) => {
+                *self = Self::Unable;
+                return Ok(());
+            }
+            (Self::Unable, _) => return Ok(()),
+            _ => return Err(Unreadable::Damaged),
+        };
+        for record in records {
+            check.verify(record).ok_or(Unreadable::Damaged)?;
+        }
+        *self = Self::Checking(check.0);
+        Ok(())
+    }
+}
+
 impl Trail {
     pub fn new(head: &Head) -> Self {
         let mut trail = Self { text: VERSION.into(), told: 0, check: Check::default() };
@@ -91,7 +131,9 @@ impl Trail {
 
     /// What has been added since the last call.
     pub fn news(&mut self) -> &str {
-        &self.text[std::mem::replace(&mut self.told, self.text.len())..]
+        let from = self.told;
+        self.told = self.text.len();
+        &self.text[from..]
     }
 
     pub fn as_str(&self) -> &str {
@@ -117,11 +159,7 @@ impl<'a> Reader<'a> {
     }
 
     fn record<T: DeserializeOwned>(&mut self) -> Result<Option<T>, Unreadable> {
-        let read = |record| {
-            let bytes = BASE64.decode(record).ok()?;
-            let (body, check) = bytes.split_last_chunk()?;
-            (self.check.after(body) == *check).then(|| postcard::from_bytes(body).ok())?
-        };
+        let read = |record| postcard::from_bytes(&self.check.verify(record)?).ok();
         self.records.next().map(read).map(|record| record.ok_or(Unreadable::Damaged)).transpose()
     }
 
@@ -132,6 +170,13 @@ impl<'a> Reader<'a> {
 }
 
 impl Check {
+    /// The record's content, if it is the next of this string.
+    fn verify(&mut self, record: &str) -> Option<Vec<u8>> {
+        let mut bytes = BASE64.decode(record).ok()?;
+        let check = bytes.split_off(bytes.len().checked_sub(2)?);
+        (self.after(&bytes) == check[..]).then_some(bytes)
+    }
+
     fn after(&mut self, bytes: &[u8]) -> [u8; 2] {
         self.0 = bytes.iter().fold(self.0, |state, &byte| mix(state ^ u64::from(byte)));
         (self.0 as u16).to_le_bytes()

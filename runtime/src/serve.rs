@@ -18,9 +18,9 @@ use crate::{
     api::openai,
     cli::{LoadFormat, Serve},
     http::Core,
-    lifecycle::{self, Role},
+    lifecycle::{self, Service},
     model::{Model, hub},
-    pod::{Limits, Move},
+    pod::{Move, Role, WorkerLimits},
 };
 
 #[derive(Clone)]
@@ -35,9 +35,7 @@ pub fn run(mut options: Serve) -> ! {
         let message = "a sim step must be shorter than --stall-timeout, or its worker is taken to be hung\n";
         clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
     }
-    let limits = Limits {
-        grace: options.common.grace_period,
-        withdraw_delay: options.common.withdraw_delay,
+    let limits = WorkerLimits {
         stall_timeout: options.stall_timeout,
         max_queue: options.max_queue,
         max_seqs: options.max_num_seqs.get(),
@@ -45,14 +43,16 @@ pub fn run(mut options: Serve) -> ! {
     let name = options.served_model_name.clone().unwrap_or(options.model.clone());
     let (common, metrics) =
         (options.common.clone(), lifecycle::metrics(Some(&name), &[Move::Crash.name(), Move::Drain.name()]));
-    lifecycle::run(&common, limits, metrics, || {
+    lifecycle::run(&common, Role::Engine(limits), metrics, |_| {
         // Worker and request actors share a thread, so that a token crosses none between them.
-        let api = openai::Api::new(name, Arbiter::new().handle());
+        let api = openai::Api::new(name, !options.no_prefix_cache, Arbiter::new().handle());
         Server { options: Arc::new(options), api: Data::new(api) }
     })
 }
 
-impl Role for Server {
+impl Service for Server {
+    const DESCRIPTORS_PER_REQUEST: usize = 1;
+
     fn routes(&self, config: &mut ServiceConfig) {
         openai::routes(config.app_data(self.api.clone()));
     }

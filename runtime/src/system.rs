@@ -10,7 +10,7 @@ use nix::sys::{
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{
-    actors::supervisor::{Supervisor, Tell},
+    actors::supervisor::Supervisor,
     pod::{Cause, Event},
 };
 
@@ -31,7 +31,7 @@ impl Signals {
                 _ = self.terminate.recv() => Cause::Sigterm,
                 _ = self.interrupt.recv() => Cause::Sigint,
             };
-            supervisor.do_send(Tell(Event::Shutdown(cause)));
+            supervisor.do_send(Event::Shutdown(cause));
         }
     }
 }
@@ -39,6 +39,12 @@ impl Signals {
 /// Each stream is a socket, and the usual soft limit is 1,024.
 pub fn raise_file_limit() {
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+}
+
+/// How many more files the process may open.
+pub fn free_descriptors() -> usize {
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft as usize);
+    limit.saturating_sub(std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count))
 }
 
 /// PID 1 inherits orphans. A zombie that is still there a moment later is one: tokio reaps our own children at once.

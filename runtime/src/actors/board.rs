@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::{
-    pod::{Clock, Demand, Outcome, Phase, Pod, Refusal, Slot, State, Time, WorkerId},
+    pod::{Clock, Demand, Outcome, Phase, Pod, Rank, Refusal, Slot, State, Time, WorkerId},
     telemetry::Readings,
 };
 
@@ -23,12 +23,14 @@ pub struct Board {
 pub struct Snapshot {
     pub phase: Phase,
     pub unready: Option<Refusal>,
-    /// What a request of one sequence would be told now.
-    pub admission: Result<(), Refusal>,
+    /// What a new request of one sequence would be told now, and what a begun one would.
+    pub admits_new: Result<(), Refusal>,
+    pub admits_begun: Result<(), Refusal>,
     pub needs_restart: bool,
     pub clock: Option<Clock>,
     pub in_flight: usize,
     pub queued: usize,
+    pub load: usize,
     pub capacity: usize,
     pub outcomes: Outcomes,
     pub slots: Vec<Slot>,
@@ -91,14 +93,17 @@ pub struct WorkerStatus {
 
 impl Snapshot {
     fn of(pod: &Pod, outcomes: Outcomes) -> Self {
+        let admits = |rank| pod.would_admit(Some(Demand { width: 1, rank, prefers: None }));
         Self {
             phase: pod.phase(),
             unready: pod.unready(),
-            admission: pod.would_admit(Demand { width: pod.slots().len().min(1), prefers: None }),
+            admits_new: admits(Rank::New),
+            admits_begun: admits(Rank::Begun),
             needs_restart: pod.needs_restart(),
             clock: pod.clock(),
             in_flight: pod.in_flight(),
             queued: pod.queued(),
+            load: pod.load(),
             capacity: pod.capacity(),
             outcomes,
             slots: pod.slots().to_vec(),
@@ -210,7 +215,7 @@ impl Board {
 
 fn state_name(slot: &Slot, phase: Phase) -> &'static str {
     match slot.state {
-        State::Ready { .. } => "ready",
+        State::Ready { .. } if !slot.drained => "ready",
         State::Down { .. } if slot.drained => "drained",
         State::Down { .. } if phase >= Phase::Release => "stopped",
         _ if slot.drained || phase >= Phase::Release => "releasing",

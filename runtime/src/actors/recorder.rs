@@ -15,7 +15,7 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::board::Outcomes;
 use crate::{
-    pod::{Cause, Command, Cut, Effect, Order, Outcome, Phase, Pod, WorkerId},
+    pod::{Cause, Cut, Effect, Outcome, Phase, Pod, RequestCommand, WorkerCommand, WorkerId},
     telemetry::Metrics,
 };
 
@@ -72,20 +72,20 @@ impl Recorder {
                     _ => {}
                 }
             }
-            Effect::Tell(_, Order::Cut(Cut::Deadline)) if !self.timed_out => {
+            Effect::Request(_, RequestCommand::Cut(Cut::Deadline)) if !self.timed_out => {
                 self.timed_out = true;
                 self.metrics.drain_timeouts.inc();
                 warn!(in_flight = pod.in_flight(), "The deadline has passed, so what is left is cut");
             }
-            Effect::Tell(_, Order::Cut(Cut::Poison)) => {
-                error!("A request that ran alone crashed its worker, and fails")
+            Effect::Request(_, RequestCommand::Cut(Cut::Poison)) => {
+                error!(code = "worker_crashed", outcome = "failed", "Request given up")
             }
             Effect::Count(_, outcome) => {
                 self.outcomes.add(outcome);
                 self.metrics.outcomes.with_label_values(&[outcome.name()]).inc();
                 self.metrics.dropped.inc_by((outcome == Outcome::Dropped).into());
             }
-            Effect::Command(worker, Command::Spawn) if pod.slots()[worker].is_recovering() => {
+            Effect::Worker(worker, WorkerCommand::Spawn) if pod.slots()[worker].is_recovering() => {
                 self.metrics.serving.worker_restarts.inc();
             }
             Effect::Released(worker, release) => {
@@ -99,7 +99,7 @@ impl Recorder {
                     self.releases.push(Release { worker, ended: SystemTime::now(), bytes_held });
                 }
             }
-            Effect::Tell(..) | Effect::Command(..) => {}
+            Effect::Request(..) | Effect::Worker(..) => {}
         }
     }
 

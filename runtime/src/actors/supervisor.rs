@@ -12,10 +12,10 @@ use super::{
     affinity::{Affinity, Prefixes},
     board::{Board, Outcomes},
     recorder::Recorder,
-    ticket::{Admission, Directive, Ticket},
-    worker::{Obey, Worker},
+    ticket::{Admission, Ticket, Work, WorkerHandle},
+    worker::Worker,
 };
-use crate::pod::{Demand, Effect, Event, Order, Outcome, Phase, Pod, Refusal, RequestId, Time};
+use crate::pod::{Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
@@ -34,14 +34,14 @@ pub struct Supervisor {
 }
 
 struct Member {
-    directives: mpsc::UnboundedSender<Directive>,
+    commands: mpsc::UnboundedSender<RequestCommand<WorkerHandle>>,
     prefixes: Prefixes,
     span: Span,
 }
 
-#[derive(Message)]
-#[rtype("()")]
-pub struct Tell(pub Event);
+impl Message for Event {
+    type Result = ();
+}
 
 /// An event whose effect is published before the reply is sent.
 #[derive(Message)]
@@ -55,8 +55,7 @@ pub struct Loaded(pub Vec<Addr<Worker>>);
 #[derive(Message)]
 #[rtype("()")]
 pub(super) struct Arrive {
-    pub width: usize,
-    pub prefixes: Prefixes,
+    pub work: Option<Work>,
     pub span: Span,
     pub reply: oneshot::Sender<Admission>,
 }
@@ -95,16 +94,18 @@ impl Supervisor {
 
     fn carry_out(&mut self, effect: Effect, ctx: &mut Context<Self>) {
         match effect {
-            Effect::Command(worker, command) => self.workers[worker].do_send(Obey(command)),
-            Effect::Tell(id, order) => {
+            Effect::Worker(worker, command) => self.workers[worker].do_send(command),
+            Effect::Request(id, command) => {
                 let member = &self.requests[&id];
-                let _ = member.directives.send(match order {
-                    Order::Place(worker) => {
+                let handle = |id| WorkerHandle { id, address: self.workers[id].clone() };
+                let _ = member.commands.send(match command {
+                    RequestCommand::Place(worker) => {
                         self.affinity.record(&member.prefixes, worker);
-                        Directive::Place(self.workers[worker].clone())
+                        RequestCommand::Place(handle(worker))
                     }
-                    Order::Unplace(why) => Directive::Unplace(why),
-                    Order::Cut(why) => Directive::Cut(why),
+                    RequestCommand::WarmUp(worker) => RequestCommand::WarmUp(handle(worker)),
+                    RequestCommand::Unplace(why) => RequestCommand::Unplace(why),
+                    RequestCommand::Cut(why) => RequestCommand::Cut(why),
                 });
             }
             Effect::Count(id, outcome) => {
@@ -117,7 +118,9 @@ impl Supervisor {
                 }
             }
             Effect::Enter(phase) => {
-                self.progress.take().map(|progress| ctx.cancel_future(progress));
+                if let Some(progress) = self.progress.take() {
+                    ctx.cancel_future(progress);
+                }
                 if phase == Phase::Finish {
                     let report = |this: &mut Self, _: &mut _| Recorder::progress(&this.pod);
                     self.progress = Some(ctx.run_interval(PROGRESS_EVERY, report));
@@ -132,7 +135,9 @@ impl Supervisor {
         if due == self.alarm.map(|(time, _)| time) {
             return;
         }
-        self.alarm.take().map(|(_, alarm)| ctx.cancel_future(alarm));
+        if let Some((_, alarm)) = self.alarm.take() {
+            ctx.cancel_future(alarm);
+        }
         self.alarm = due.map(|due| {
             let ring = |this: &mut Self, ctx: &mut _| {
                 this.alarm = None;
@@ -147,10 +152,10 @@ impl Actor for Supervisor {
     type Context = Context<Self>;
 }
 
-impl Handler<Tell> for Supervisor {
+impl Handler<Event> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Tell(event): Tell, ctx: &mut Context<Self>) {
+    fn handle(&mut self, event: Event, ctx: &mut Context<Self>) {
         let _ = self.feed(event, ctx);
     }
 }
@@ -175,12 +180,17 @@ impl Handler<Loaded> for Supervisor {
 impl Handler<Arrive> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Arrive { width, prefixes, span, reply }: Arrive, ctx: &mut Context<Self>) {
+    fn handle(&mut self, Arrive { work, span, reply }: Arrive, ctx: &mut Context<Self>) {
         let id = self.next_id;
         self.next_id += 1;
-        let demand = Demand { width, prefers: self.affinity.longest_match(&prefixes) };
-        let (directives, inbox) = mpsc::unbounded_channel();
-        self.requests.insert(id, Member { directives, prefixes, span: span.clone() });
+        let demand = work.as_ref().map(|work| Demand {
+            width: work.sequences,
+            rank: work.rank,
+            prefers: self.affinity.longest_match(&work.prefixes),
+        });
+        let ((commands, inbox), prefixes) =
+            (mpsc::unbounded_channel(), work.map(|work| work.prefixes).unwrap_or_default());
+        self.requests.insert(id, Member { commands, prefixes, span: span.clone() });
         let admitted = self.feed(Event::Arrive(id, demand), ctx);
         if admitted.is_err() {
             self.requests.remove(&id);

@@ -6,50 +6,52 @@ use tracing::Span;
 
 pub use super::affinity::Prefixes;
 use super::{
-    supervisor::{Arrive, Supervisor, Tell},
+    supervisor::{Arrive, Supervisor},
     worker::Worker,
 };
-use crate::pod::{Cut, Event, Move, Outcome, Refusal, RequestId};
+use crate::pod::{Event, Outcome, Rank, Refusal, RequestCommand, RequestId, WorkerId};
 
 pub struct Ticket {
-    pub(super) id: RequestId,
+    pub id: RequestId,
     pub(super) supervisor: Addr<Supervisor>,
-    pub(super) span: Span,
+    pub span: Span,
     /// What is counted when the ticket is dropped.
     pub outcome: Outcome,
 }
 
-/// An order of the pod's, with the worker looked up.
-pub enum Directive {
-    Place(Addr<Worker>),
-    Unplace(Move),
-    Cut(Cut),
+/// What a request needs of the workers.
+pub struct Work {
+    pub sequences: usize,
+    pub rank: Rank,
+    pub prefixes: Prefixes,
 }
 
-pub type Directives = mpsc::UnboundedReceiver<Directive>;
-pub type Admission = Result<(Ticket, Directives), Refusal>;
+#[derive(Clone)]
+pub struct WorkerHandle {
+    pub id: WorkerId,
+    pub address: Addr<Worker>,
+}
+
+pub type Commands = mpsc::UnboundedReceiver<RequestCommand<WorkerHandle>>;
+pub type Admission = Result<(Ticket, Commands), Refusal>;
 
 impl Ticket {
-    pub async fn request(supervisor: &Addr<Supervisor>, width: usize, prefixes: Prefixes, span: Span) -> Admission {
-        // Not `send`: if this future is dropped, the ticket must still be made or not made whole.
+    pub async fn request(supervisor: &Addr<Supervisor>, work: Option<Work>, span: Span) -> Admission {
+        // The supervisor makes the ticket. If the caller has left by then, the ticket is dropped with the reply, and so
+        // the request is still counted out.
         let (reply, admission) = oneshot::channel();
-        supervisor.do_send(Arrive { width, prefixes, span, reply });
+        supervisor.do_send(Arrive { work, span, reply });
         admission.await.unwrap_or(Err(Refusal::ShuttingDown))
     }
 
-    pub fn span(&self) -> &Span {
-        &self.span
-    }
-
-    /// Gives up the place on a worker, while the end of the answer is still on its way to the client.
-    pub fn generated(&self) {
-        self.supervisor.do_send(Tell(Event::Generated(self.id)));
+    pub fn report(&self, event: impl FnOnce(RequestId) -> Event) {
+        self.supervisor.do_send(event(self.id));
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
         let outcome = if std::thread::panicking() { Outcome::Failed } else { self.outcome };
-        self.supervisor.do_send(Tell(Event::Ended(self.id, outcome)));
+        self.report(|id| Event::Ended(id, outcome));
     }
 }

@@ -15,11 +15,11 @@ use super::{
     board::{Board, Process},
     child::{Program, Started},
     request::{Drawn, GrammarFailed, Request},
-    supervisor::{Supervisor, Tell},
+    supervisor::Supervisor,
 };
 use crate::{
     model::Model,
-    pod::{Command, Event, Report, WorkerId},
+    pod::{Event, Report, WorkerCommand, WorkerId},
     telemetry::Metrics,
 };
 
@@ -61,7 +61,7 @@ struct Link {
     /// Since the child's step loop, and since its reader, last gave a sign of life.
     quiet_ticks: u32,
     deaf_ticks: u32,
-    leases: HashMap<u64, Lease>,
+    leases: HashMap<u64, Tenant>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,14 +74,15 @@ enum LinkState {
     Released,
 }
 
-struct Lease {
+/// The request that holds a lease.
+struct Tenant {
     request: Addr<Request>,
     choices: Vec<u32>,
 }
 
-#[derive(Message)]
-#[rtype("()")]
-pub struct Obey(pub Command);
+impl Message for WorkerCommand {
+    type Result = ();
+}
 
 #[derive(Message)]
 #[rtype("()")]
@@ -281,7 +282,7 @@ impl Worker {
     }
 
     fn report(&self, report: Report) {
-        self.shared.supervisor.do_send(Tell(Event::Worker(self.id, report)));
+        self.shared.supervisor.do_send(Event::Worker(self.id, report));
     }
 }
 
@@ -305,24 +306,24 @@ impl Actor for Worker {
     }
 }
 
-impl Handler<Obey> for Worker {
+impl Handler<WorkerCommand> for Worker {
     type Result = ();
 
-    fn handle(&mut self, Obey(command): Obey, ctx: &mut Context<Self>) {
+    fn handle(&mut self, command: WorkerCommand, ctx: &mut Context<Self>) {
         match (command, &mut self.link) {
-            (Command::Spawn, _) => self.spawn(ctx),
-            (Command::Kill, _) => {
+            (WorkerCommand::Spawn, _) => self.spawn(ctx),
+            (WorkerCommand::Kill, _) => {
                 // The child may exit at the end of its socket before the signal lands, which would look like a crash.
                 self.checking = None;
                 self.unlink();
             }
-            (Command::Release, Some(link)) => {
+            (WorkerCommand::Release, Some(link)) => {
                 // Requests that were told to leave may not have said so yet.
                 link.leases.keys().copied().collect::<Vec<_>>().into_iter().for_each(|lease| link.end_lease(lease));
                 link.state = LinkState::Releasing;
                 link.send(ToWorker::Release);
             }
-            (Command::Release, None) => {}
+            (WorkerCommand::Release, None) => {}
         }
     }
 }
@@ -334,7 +335,7 @@ impl Handler<Start> for Worker {
         // Otherwise the supervisor is about to tell the request to move.
         if let Some(link) = self.link.as_mut().filter(|link| link.state == LinkState::Serving) {
             let choices = sequences.iter().map(|sequence| sequence.id.choice).collect();
-            link.leases.insert(lease, Lease { request, choices });
+            link.leases.insert(lease, Tenant { request, choices });
             sequences.into_iter().for_each(|sequence| link.send(ToWorker::Start(sequence)));
         }
     }

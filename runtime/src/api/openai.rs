@@ -25,33 +25,37 @@ use actix_web::{
     http::StatusCode,
     web::{self, Data, Json, Payload, ServiceConfig},
 };
+use serde::Serialize;
 use serde_json::Value;
 
 use self::{
     plan::Plan,
     shapes::{Card, Cards},
 };
+use super::caller::Caller;
 use crate::{
     actors::{
         request::{Job, Request},
-        ticket::Prefixes,
+        ticket::{Prefixes, Work},
     },
+    budget::{self, Claim},
     http::{
         Core,
-        body::Body,
+        body::{self, Body},
         error::{ApiError, resource},
-        probes::MODEL_HEADER,
-        sse,
+        large,
     },
     model::Model,
-    pod::Refusal,
-    telemetry,
+    offload,
+    pod::{Rank, Refusal},
+    resume, telemetry,
 };
 
 pub struct Api {
     name: String,
     model: OnceLock<Arc<Model>>,
     started: i64,
+    has_prefix_cache: bool,
     pub arbiter: ArbiterHandle,
 }
 
@@ -75,8 +79,8 @@ impl Route {
 }
 
 impl Api {
-    pub fn new(name: String, arbiter: ArbiterHandle) -> Self {
-        Self { name, model: OnceLock::new(), started: jiff::Timestamp::now().as_second(), arbiter }
+    pub fn new(name: String, has_prefix_cache: bool, arbiter: ArbiterHandle) -> Self {
+        Self { name, model: OnceLock::new(), started: jiff::Timestamp::now().as_second(), has_prefix_cache, arbiter }
     }
 
     pub fn provide(&self, model: Arc<Model>) {
@@ -124,15 +128,17 @@ pub fn routes(config: &mut ServiceConfig) {
     config.service(resource("/v1/models", "GET").get(list)).service(resource("/v1/models/{name:.+}", "GET").get(one));
 }
 
-async fn convert<T: Send + 'static>(
+async fn convert<T: Serialize + 'static>(
     work: fn(&Value, &Api) -> Result<T, ApiError>,
     core: Data<Core>,
     api: Data<Api>,
     request: HttpRequest,
     payload: Payload,
-) -> Result<Json<T>, ApiError> {
-    let body = Body::read(&core, &request, payload).await?;
-    web::block(move || work(&body.parse()?, &api)).await.map_err(ApiError::internal)?.map(Json)
+) -> Result<HttpResponse, ApiError> {
+    let body = Body::read(&core, &request, payload, budget::REQUESTS.claim()).await?;
+    let size = body.bytes.len();
+    let render = move || serde_json::to_vec(&work(&body.parse()?, &api)?).map_err(ApiError::internal);
+    Ok(large::json(HttpResponse::Ok(), offload::run(size, render).await??.into()))
 }
 
 async fn generate(
@@ -142,29 +148,47 @@ async fn generate(
     request: HttpRequest,
     payload: Payload,
 ) -> Result<HttpResponse, ApiError> {
-    let (arrived, span) = (Instant::now(), telemetry::request_span(&request));
+    let (arrived, span, caller) = (Instant::now(), telemetry::request_span(&request), Caller::of(&request));
     // Read first: a refusal that leaves the body unread closes the connection under the sender.
-    let body = Body::read(&core, &request, payload).await?;
-    core.may_admit()?;
-    let planner = api.clone();
-    // Off this thread, which is also writing other requests' tokens.
-    let planned = web::block(move || Plan::new(route, &body.parse()?, &planner)).await;
-    let Plan { answers, writer, streamed, grammar } = planned.map_err(ApiError::internal)??;
+    let body = Body::read(&core, &request, payload, caller.claim()).await?;
+    let (size, shared) = (body.bytes.len(), (core.clone(), api.clone()));
+    let (plan, rank, claim) = offload::run(size, move || prepare(route, body, caller, &shared.0, &shared.1)).await??;
+    let Plan { answers, writer, streamed, grammar, .. } = plan;
     if let Some(grammar) = grammar {
         grammar.check(&core, api.model()?).await?;
     }
 
     span.record("gen_ai.response.id", writer.id());
     span.record("gen_ai.usage.input_tokens", writer.prompt_tokens() as i64);
-    let admitted = core.admit(answers.len(), Prefixes::of(answers[0].prompt()), span).await?;
-    let (resumable, takes_events) = sse::wishes(&request);
-    let job = Job { answers, resumable, board: core.board.clone(), arrived };
+    let sequences = answers.iter().filter(|answer| answer.finish().is_none()).count();
+    let work = (sequences > 0).then(|| Work { sequences, rank, prefixes: Prefixes::of(answers[0].prompt()) });
+    let admitted = core.admit(work, span).await?;
+    let job = Job {
+        answers,
+        resumable: caller.resumable,
+        only_warm_up: caller.only_warm_up,
+        has_prefix_cache: api.has_prefix_cache,
+        board: core.board.clone(),
+        arrived,
+        _claim: claim,
+    };
     let generation = Request::launch(job, admitted, &api.arbiter, core.metrics.clone());
     let mut response = HttpResponse::Ok();
-    response.insert_header((MODEL_HEADER, core.fingerprint.get().map_or("", String::as_str)));
-    if streamed || takes_events {
-        Ok(deliver::events(response, generation, writer, resumable))
+    response.insert_header((resume::MODEL_HEADER, core.fingerprint.get().map_or("", String::as_str)));
+    if streamed || caller.takes_events || caller.only_warm_up {
+        Ok(deliver::events(response, generation, writer, caller))
     } else {
         deliver::whole(response, generation, writer).await
     }
+}
+
+/// The body is freed here, and its claim goes on for what has been made of it.
+fn prepare(route: Route, body: Body, caller: Caller, core: &Core, api: &Api) -> Result<(Plan, Rank, Claim), ApiError> {
+    let json = body.parse()?;
+    let resumes = json["resume"].as_str().is_some_and(|resume| !resume.trim().is_empty());
+    let rank = if caller.moves || resumes { Rank::Begun } else { Rank::New };
+    core.may_admit(rank)?;
+    let (plan, mut claim) = (Plan::new(route, &json, api)?, body.claim);
+    claim.resize(plan.bytes).map_err(|_| core.refuse_for_lack_of(body::MEMORY))?;
+    Ok((plan, rank, claim))
 }

@@ -1,4 +1,4 @@
-//! Keeps the pool's list: fixed, or from a Service's EndpointSlices.
+//! Keeps the list of upstreams: fixed, or from a Service's EndpointSlices.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -11,14 +11,12 @@ use kube::{
 };
 use tracing::warn;
 
-use super::pool::Pool;
-use crate::telemetry::Metrics;
+use crate::{cli, relay::Dispatcher};
 
 /// Returns once the first list is in.
-pub async fn start(pool: Arc<Pool>, metrics: Arc<Metrics>) -> Result<()> {
-    let _ = pool.metrics.set(metrics);
-    let Some(service) = pool.options.service.as_deref().map(str::trim) else {
-        pool.list(pool.options.backends.iter().filter(|url| !url.is_empty()).cloned().collect());
+pub async fn start(options: &cli::Gateway, dispatcher: Arc<Dispatcher>) -> Result<()> {
+    let Some(service) = options.service.as_deref().map(str::trim) else {
+        dispatcher.list(options.backends.iter().filter(|url| !url.is_empty()).cloned().collect());
         return Ok(());
     };
     let client = super::kubernetes::client().await.context("--service needs a service account or a kubeconfig")?;
@@ -29,7 +27,7 @@ pub async fn start(pool: Arc<Pool>, metrics: Arc<Metrics>) -> Result<()> {
     let (events, listed) = (watcher(slices, config).default_backoff().reflect(writer), store.clone());
     actix::spawn(events.for_each(move |event| {
         match event {
-            Ok(_) => pool.list(store.state().iter().flat_map(|slice| addresses(slice)).collect()),
+            Ok(_) => dispatcher.list(store.state().iter().flat_map(|slice| addresses(slice)).collect()),
             // The last list stands meanwhile.
             Err(error) => warn!(
                 error = format!("{:#}", anyhow::Error::from(error)),

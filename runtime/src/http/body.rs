@@ -1,62 +1,72 @@
 //! Reads a request's body within stated limits, and turns it into typed fields.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use actix_web::{
     HttpRequest,
     http::{StatusCode, header},
     web::Payload,
 };
+use bytes::Bytes;
 use futures_util::StreamExt;
 use serde::Deserialize;
-use serde_json::Value;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use serde_json::{Value, value::RawValue};
 
 use super::{Core, error::ApiError};
-use crate::pod::{Phase, Refusal};
+use crate::{
+    budget::Claim,
+    pod::{Phase, Refusal},
+    resume,
+};
 
+/// This and `MAX_VALUES` leave out a resume string, or a request at a limit could not be continued.
 pub const MAX_BYTES: usize = 16 << 20;
 /// A parsed value takes some 70 bytes, however short it is written.
 pub const MAX_VALUES: usize = 1 << 20;
 pub const MAX_DEPTH: usize = 64;
 pub const TIMEOUT: Duration = Duration::from_secs(30);
-/// What all bodies that are being read or tokenised may hold together.
-pub const MAX_TOTAL_BYTES: usize = 256 << 20;
-/// This much of each body is free, so that large ones cannot lock ordinary ones out.
-const FREE_BYTES: usize = 64 << 10;
-
-static ROOM: Semaphore = Semaphore::const_new(MAX_TOTAL_BYTES);
+/// What a refusal says is lacking when `budget::REQUESTS` is used up.
+pub const MEMORY: &str = "memory for bodies and prompts";
+const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
+/// The name of the resume field, its punctuation, and some white space.
+const AROUND_RESUME: usize = 32;
+const MAX_READ: usize = MAX_BYTES + AROUND_RESUME + resume::MAX_BYTES;
 
 pub struct Body {
-    pub bytes: Vec<u8>,
-    _room: Vec<SemaphorePermit<'static>>,
+    pub bytes: Bytes,
+    pub claim: Claim,
 }
 
 impl Body {
-    pub async fn read(core: &Core, request: &HttpRequest, mut payload: Payload) -> Result<Self, ApiError> {
-        let too_large = || {
-            let message = format!("the body is over the limit of {} MiB", MAX_BYTES >> 20);
-            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
-        };
+    pub async fn read(
+        core: &Core,
+        request: &HttpRequest,
+        mut payload: Payload,
+        mut claim: Claim,
+    ) -> Result<Self, ApiError> {
         let declared =
             request.headers().get(header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse::<usize>().ok());
-        if declared.is_some_and(|length| length > MAX_BYTES) {
+        if declared.is_some_and(|length| length > MAX_READ) {
             return Err(too_large());
         }
         let whole = async {
-            let (mut bytes, mut room) = (Vec::new(), Vec::new());
+            let mut bytes = Vec::new();
             while let Some(chunk) = payload.next().await {
                 let chunk =
                     chunk.map_err(|error| ApiError::invalid("", format!("the body could not be read: {error}")))?;
-                if bytes.len() + chunk.len() > MAX_BYTES {
+                if bytes.len() + chunk.len() > MAX_READ {
                     return Err(too_large());
                 }
-                while bytes.len() + chunk.len() > FREE_BYTES * (room.len() + 1) {
-                    room.push(ROOM.try_acquire_many(FREE_BYTES as u32).map_err(|_| core.refuse(Refusal::Full))?);
-                }
-                bytes.extend(chunk);
+                claim.resize(bytes.len() + chunk.len()).map_err(|_| core.refuse_for_lack_of(MEMORY))?;
+                bytes.extend_from_slice(&chunk);
             }
-            Ok(Self { bytes, _room: room })
+            // Only now: a refusal that leaves the body unread closes the connection under the sender.
+            if !core.connections.try_admit(request) {
+                return Err(core.refuse_for_lack_of("open connections"));
+            }
+            let bytes = Bytes::from(bytes.into_boxed_slice());
+            let mark = if bytes.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };
+            Ok(Self { bytes: bytes.slice(mark..), claim })
         };
         tokio::select! {
             biased;
@@ -69,8 +79,38 @@ impl Body {
         }
     }
 
-    /// Without its byte-order mark, once its size and depth are known to be safe to parse.
-    pub fn checked(&self) -> Result<&[u8], ApiError> {
+    /// The content type is not looked at, because `curl -d` sends the wrong one.
+    pub fn parse(&self) -> Result<Value, ApiError> {
+        let values = self.count_values()?;
+        let json: Value = serde_json::from_slice(&self.bytes).map_err(not_json)?;
+        if !json.is_object() {
+            return Err(not_an_object());
+        }
+        self.check_limits(values, json["resume"].as_str().map(str::len))?;
+        Ok(json)
+    }
+
+    /// The top-level fields as they were written, which takes far less memory than their values.
+    pub fn raw_fields(&self) -> Result<HashMap<String, &RawValue>, ApiError> {
+        let values = self.count_values()?;
+        let refuse = |error: serde_json::Error| if error.is_data() { not_an_object() } else { not_json(error) };
+        let fields: HashMap<String, &RawValue> = serde_json::from_slice(&self.bytes).map_err(refuse)?;
+        self.check_limits(values, fields.get("resume").map(|resume| resume.get().len()))?;
+        Ok(fields)
+    }
+
+    fn check_limits(&self, values: usize, resume_bytes: Option<usize>) -> Result<(), ApiError> {
+        if self.bytes.len() > MAX_BYTES + resume_bytes.map_or(0, |bytes| bytes + AROUND_RESUME) {
+            Err(too_large())
+        } else if values > MAX_VALUES + usize::from(resume_bytes.is_some()) {
+            Err(too_many_values())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Fails as soon as the body is not safe to parse.
+    fn count_values(&self) -> Result<usize, ApiError> {
         let (mut values, mut depth, mut quoted, mut escaped) = (0, 0, false, false);
         for &byte in &self.bytes {
             match byte {
@@ -88,21 +128,29 @@ impl Body {
                     format!("the body's nesting is over the limit of {MAX_DEPTH} levels"),
                 ));
             }
-            if values > MAX_VALUES {
-                return Err(ApiError::invalid("", format!("the body is over the limit of {MAX_VALUES} JSON values")));
+            if values > MAX_VALUES + 1 {
+                return Err(too_many_values());
             }
         }
-        Ok(self.bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&self.bytes))
+        Ok(values)
     }
+}
 
-    /// The content type is not looked at, because `curl -d` sends the wrong one.
-    pub fn parse(&self) -> Result<Value, ApiError> {
-        match serde_json::from_slice(self.checked()?) {
-            Ok(object @ Value::Object(_)) => Ok(object),
-            Ok(_) => Err(ApiError::invalid("", "the body must be a JSON object")),
-            Err(error) => Err(ApiError::invalid("", format!("the body is not valid JSON in UTF-8: {error}"))),
-        }
-    }
+fn too_large() -> ApiError {
+    let message = format!("the body is over the limit of {} MiB", MAX_BYTES >> 20);
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
+}
+
+fn too_many_values() -> ApiError {
+    ApiError::invalid("", format!("the body is over the limit of {MAX_VALUES} JSON values"))
+}
+
+fn not_an_object() -> ApiError {
+    ApiError::invalid("", "the body must be a JSON object")
+}
+
+fn not_json(error: serde_json::Error) -> ApiError {
+    ApiError::invalid("", format!("the body is not valid JSON in UTF-8: {error}"))
 }
 
 /// An error names the field, and gives the top-level one as its `param`.

@@ -9,10 +9,11 @@ use actix_web::{
 use lastword_protocol::grammar::GrammarError;
 use serde::Serialize;
 use serde_json::{Value, json};
+use tokio::task::JoinError;
 use utoipa::ToSchema;
 
 use crate::{
-    actors::request::Interruption,
+    actors::generation::Interruption,
     pod::{Cut, Refusal},
 };
 
@@ -96,9 +97,11 @@ impl From<Interruption> for ApiError {
             Interruption::Cut(Cut::NoWorker) => {
                 Self::new(unavailable, "no_worker", "no worker could finish the answer")
             }
-            Interruption::Cut(Cut::Poison) => {
-                Self::new(failed, "worker_crashed", "the request was present at three worker crashes, the last alone")
-            }
+            Interruption::Cut(Cut::Poison) => Self::new(
+                failed,
+                "worker_crashed",
+                "workers kept crashing when they ran this request, also when it was tried alone",
+            ),
             Interruption::Grammar(GrammarError(cause)) => Self::new(
                 StatusCode::BAD_REQUEST,
                 "generation_failed",
@@ -109,6 +112,12 @@ impl From<Interruption> for ApiError {
             }
             Interruption::Fault => Self::internal("the request's actor died"),
         }
+    }
+}
+
+impl From<JoinError> for ApiError {
+    fn from(error: JoinError) -> Self {
+        Self::internal(error)
     }
 }
 

@@ -15,10 +15,7 @@ use subtle::ConstantTimeEq;
 use tracing::warn;
 
 use super::{Core, error::ApiError};
-use crate::{
-    actors::supervisor::Tell,
-    pod::{Event, Phase},
-};
+use crate::pod::{Event, Phase};
 
 /// The port that an admin route was reached through.
 #[derive(Clone, Copy)]
@@ -36,7 +33,7 @@ pub async fn api<B: MessageBody>(core: Data<Core>, request: ServiceRequest, next
         return refuse(request, ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
     }
     if core.board.read(|pod| pod.phase == Phase::Withdraw) {
-        core.supervisor.do_send(Tell(Event::Traffic));
+        core.supervisor.do_send(Event::Traffic);
     }
     Ok(next.call(request).await?.map_into_left_body())
 }

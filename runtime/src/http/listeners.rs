@@ -19,14 +19,13 @@ use tokio::sync::watch;
 use tracing::info;
 
 use super::{Core, admin, error, guard, probes};
-use crate::pod::Phase;
+use crate::{offload, pod::Phase};
 
 /// Longer than any common proxy keeps a connection (Envoy: an hour), since a server that closes first causes 502s.
 const KEEP_ALIVE: Duration = Duration::from_secs(3700);
 /// actix has no write timeout, so the kernel ends a connection whose peer takes nothing for this long.
 const STALLED_PEER: Duration = Duration::from_secs(30);
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_THREADS: usize = 8;
 
 pub struct Listeners {
     servers: [ServerHandle; 2],
@@ -43,13 +42,13 @@ impl Listeners {
             .with_context(|| format!("cannot listen on --admin-port {}", options.admin_port))?;
         let addresses = (api.local_addr()?, admin.local_addr()?);
         let connections = watch::Sender::new(());
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).div_ceil(2).min(MAX_THREADS);
+        let (for_requests, spare) = (core.connections.for_requests, core.connections.spare);
 
-        let api = start(api, threads, core, &connections, move |config| {
+        let api = start(api, offload::half_the_cores(), for_requests + spare, core, &connections, move |config| {
             admin::routes(config, guard::Door::Api);
             config.service(web::scope("").wrap(from_fn(guard::api)).configure(routes.clone()));
         })?;
-        let admin = start(admin, 1, core, &connections, |config| {
+        let admin = start(admin, 1, spare, core, &connections, |config| {
             admin::routes(config, guard::Door::Admin);
             admin::page(config);
         })?;
@@ -81,15 +80,16 @@ fn bind(address: impl ToSocketAddrs) -> Result<TcpListener> {
 fn start(
     listener: TcpListener,
     threads: usize,
+    max_connections: usize,
     core: &Data<Core>,
     connections: &watch::Sender<()>,
     routes: impl Fn(&mut ServiceConfig) + Clone + Send + 'static,
 ) -> Result<ServerHandle> {
-    let (core, connections) = (core.clone(), connections.clone());
+    let (core, counted, connections) = (core.clone(), core.clone(), connections.clone());
     let app = move || {
         App::new()
             .app_data(core.clone())
-            .wrap(from_fn(close_when_draining))
+            .wrap(from_fn(close_when_needed))
             .configure(probes::routes)
             .configure(routes.clone())
             .default_service(web::to(error::no_such_route))
@@ -97,14 +97,18 @@ fn start(
     let server = HttpServer::new(app)
         .disable_signals()
         .workers(threads)
-        .worker_max_blocking_threads(2)
+        .max_connections(max_connections.div_ceil(threads))
+        .worker_max_blocking_threads(offload::threads())
         .keep_alive(KEEP_ALIVE)
         .client_request_timeout(HEADER_TIMEOUT)
         // Otherwise a client that leaves before its response begins goes unnoticed.
         .h1_allow_half_closed(false)
         // The budget bounds the wait instead.
         .shutdown_timeout(u32::MAX.into())
-        .on_connect(move |_, data| drop(data.insert(connections.subscribe())))
+        .on_connect(move |_, data| {
+            data.insert(connections.subscribe());
+            data.insert(counted.connections.open());
+        })
         .listen(listener)?
         .run();
     let handle = server.handle();
@@ -112,14 +116,14 @@ fn start(
     Ok(handle)
 }
 
-/// So that a client's pool lets go of a pod that is leaving.
-async fn close_when_draining(
+/// So that a client's pool lets go of a pod that is leaving, or that is short of descriptors.
+async fn close_when_needed(
     core: Data<Core>,
     request: ServiceRequest,
     next: Next<impl MessageBody>,
 ) -> Result<ServiceResponse<impl MessageBody>, Error> {
     let mut response = next.call(request).await?;
-    if core.board.read(|pod| pod.phase != Phase::Serving) {
+    if core.board.read(|pod| pod.phase != Phase::Serving) || core.connections.is_crowded() {
         response.response_mut().head_mut().set_connection_type(ConnectionType::Close);
     }
     Ok(response)

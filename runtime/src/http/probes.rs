@@ -14,9 +14,6 @@ use super::{
     error::{ApiError, resource},
 };
 
-/// On each answer, the fingerprint of the model that gives it.
-pub const MODEL_HEADER: &str = "lastword-model";
-
 /// What a ready server tells a gateway.
 #[derive(Default, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
@@ -24,9 +21,9 @@ pub struct Readiness {
     pub status: String,
     /// The model's fingerprint.
     pub model: String,
-    /// Sequences placed and requests queued.
+    /// Sequences that have places or wait for them.
     pub load: usize,
-    /// How many sequences the ready workers take.
+    /// The places of the workers that take requests now.
     pub capacity: usize,
 }
 
@@ -43,8 +40,7 @@ pub fn routes(config: &mut ServiceConfig) {
 async fn ready(core: Data<Core>) -> Result<HttpResponse, ApiError> {
     let model = core.fingerprint.get().cloned().unwrap_or_default();
     let report = core.board.read(|pod| {
-        let load = pod.queued + pod.slots.iter().map(|slot| slot.load).sum::<usize>();
-        pod.unready.map_or(Ok(Readiness { status: "ready".into(), model, load, capacity: pod.capacity }), Err)
+        pod.unready.map_or(Ok(Readiness { status: "ready".into(), model, load: pod.load, capacity: pod.capacity }), Err)
     });
     Ok(HttpResponse::Ok().json(report?))
 }

@@ -2,18 +2,15 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use actix_web::{
-    HttpRequest, HttpResponse, HttpResponseBuilder,
-    http::{StatusCode, header},
-};
+use actix_web::{HttpResponse, HttpResponseBuilder, http::header};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
-use tokio::time::{Instant, MissedTickBehavior, interval_at};
+use tokio::time::{Instant, sleep};
 
-use crate::resume;
+use super::large;
 
-/// A stream is never silent for more than twice this. Envoy's default timeout is 15 s.
+/// A stream is never silent for longer than this. Envoy's default timeout is 15 s.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 const COMMENT: &[u8] = b": keep-alive\n\n";
 pub const TYPE: &str = "text/event-stream";
@@ -25,41 +22,38 @@ pub fn event(out: &mut Vec<u8>, data: &impl Serialize) {
     out.extend(b"\n\n");
 }
 
-/// One line of an event.
-pub fn field<'a>(out: &'a mut Vec<u8>, name: &str, value: &str) -> &'a mut Vec<u8> {
-    [name, ": ", value, "\n"].iter().for_each(|part| out.extend(part.as_bytes()));
-    out
-}
-
-pub fn error(out: &mut Vec<u8>, status: StatusCode, json: &str, resumable: bool) {
-    if resumable {
-        field(out, resume::STATUS_FIELD, status.as_str());
+/// One field of an event. A value of several lines takes a line of the event for each.
+pub fn field(out: &mut Vec<u8>, name: &str, value: &[u8]) {
+    for line in value.split(|&byte| byte == b'\n') {
+        for part in [name.as_bytes(), b": ", line.strip_suffix(b"\r").unwrap_or(line), b"\n"] {
+            out.extend(part);
+        }
     }
-    field(out, "data", json).push(b'\n');
 }
 
-/// Whether the caller wants its resume string piece by piece, and whether it takes events for that even when the
-/// answer itself is to come whole.
-pub fn wishes(request: &HttpRequest) -> (bool, bool) {
-    let text = |name: &str| request.headers().get(name).and_then(|value| value.to_str().ok());
-    let resumable = text(resume::HEADER).is_some_and(|value| !["", "0", "false"].contains(&value));
-    (resumable, resumable && text("accept") == Some(TYPE))
+/// An event in parts, so that large data is not copied.
+pub fn data_event(data: Bytes) -> Vec<Bytes> {
+    if data.contains(&b'\n') {
+        let mut out = Vec::new();
+        field(&mut out, "data", &data);
+        return vec![out.into(), "\n".into()];
+    }
+    vec!["data: ".into(), data, "\n\n".into()]
 }
 
 /// The stream has no error item, because one would discard what is buffered: an error goes out as an event.
 pub fn respond(mut response: HttpResponseBuilder, events: impl Stream<Item = Bytes> + 'static) -> HttpResponse {
-    let mut ticks = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let body = stream::unfold((Box::pin(events), ticks, false), |(mut events, mut ticks, mut spoke)| async move {
-        loop {
-            tokio::select! {
+    let start = (Box::pin(events), Bytes::new(), Box::pin(sleep(HEARTBEAT)));
+    let body = stream::unfold(start, async |(mut events, mut rest, mut heartbeat)| {
+        while rest.is_empty() {
+            rest = tokio::select! {
                 biased;
-                bytes = events.next() => return Some((Ok::<_, Infallible>(bytes?), (events, ticks, true))),
-                _ = ticks.tick() => if !std::mem::take(&mut spoke) {
-                    return Some((Ok(Bytes::from_static(COMMENT)), (events, ticks, false)));
-                },
-            }
+                bytes = events.next() => bytes?,
+                () = &mut heartbeat => Bytes::from_static(COMMENT),
+            };
         }
+        heartbeat.as_mut().reset(Instant::now() + HEARTBEAT);
+        Some((Ok::<_, Infallible>(large::next_slice(&mut rest).await?), (events, rest, heartbeat)))
     });
     response
         .content_type(TYPE)

@@ -16,6 +16,7 @@ struct Allowance {
     faults: u8,
     by_hand: u8,
     signals: u8,
+    first_tokens: u8,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -29,11 +30,14 @@ struct World {
     admitted_late: bool,
     released_while_holding: bool,
     misdirected: bool,
+    blamed_despite_progress: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 struct Seen {
     on: Option<WorkerId>,
+    warming_on: Option<WorkerId>,
+    progressed: bool,
     generated: bool,
     cut: bool,
     ended: bool,
@@ -60,7 +64,7 @@ impl World {
             next.admitted_late |= next.admission_closed;
             next.requests.push(Seen::default());
         }
-        effects.into_iter().flatten().for_each(|effect| next.obey(effect));
+        effects.into_iter().flatten().for_each(|effect| next.carry_out(effect));
         next
     }
 
@@ -69,6 +73,12 @@ impl World {
             Event::Tick => self.now = self.now.max(self.pod.next_deadline().expect("offered only when there is one")),
             Event::Loaded { workers } => self.processes = vec![Process::Absent; workers],
             Event::Arrive(..) => self.left.requests -= 1,
+            Event::Progressed(id) => {
+                self.left.first_tokens -= 1;
+                self.requests[id as usize].progressed = true;
+            }
+            Event::Warmed(id, _) => self.requests[id as usize].warming_on = None,
+            Event::Discovered | Event::Narrowed(..) => unreachable!("they are not offered"),
             Event::Generated(id) => {
                 (self.requests[id as usize].on, self.requests[id as usize].generated) = (None, true)
             }
@@ -90,34 +100,42 @@ impl World {
         }
     }
 
-    fn obey(&mut self, effect: Effect) {
+    fn carry_out(&mut self, effect: Effect) {
         match effect {
             Effect::Enter(Phase::CloseAdmission) => self.admission_closed = true,
             Effect::Enter(Phase::Serving) => self.admission_closed = false,
             Effect::Count(id, _) => self.requests[id as usize].outcomes += 1,
-            Effect::Tell(id, order) => {
+            Effect::Request(id, command) => {
                 let request = &mut self.requests[id as usize];
                 self.misdirected |= request.cut || request.ended;
-                request.on = None;
-                match order {
-                    Order::Place(worker) => {
+                if let RequestCommand::WarmUp(worker) = command {
+                    self.misdirected |= self.processes[worker] != Process::Serving || request.on.is_none();
+                    request.warming_on = Some(worker);
+                    return;
+                }
+                self.blamed_despite_progress |= command == RequestCommand::Cut(Cut::Poison) && request.progressed;
+                (request.on, request.warming_on, request.progressed) = (None, None, false);
+                match command {
+                    RequestCommand::Place(worker) => {
                         self.misdirected |= self.processes[worker] != Process::Serving;
                         request.on = Some(worker);
                     }
-                    Order::Cut(_) => request.cut = true,
-                    Order::Unplace(_) => {}
+                    RequestCommand::Cut(_) => request.cut = true,
+                    RequestCommand::Unplace(_) | RequestCommand::WarmUp(_) => {}
                 }
             }
-            Effect::Command(worker, command) => {
+            Effect::Worker(worker, command) => {
                 let process = &mut self.processes[worker];
                 self.released_while_holding |=
-                    command == Command::Release && self.requests.iter().any(|request| request.on == Some(worker));
+                    command == WorkerCommand::Release && self.requests.iter().any(|request| request.on == Some(worker));
                 *process = match (command, *process) {
-                    (Command::Spawn, Process::Absent) => Process::Loading,
-                    (Command::Release, Process::Serving) => Process::Releasing,
-                    (Command::Kill, Process::Loading) => Process::Killed(Some(Report::Ready)),
-                    (Command::Kill, Process::Releasing) => Process::Killed(Some(Report::Released(Default::default()))),
-                    (Command::Kill, Process::Confirmed) => Process::Killed(None),
+                    (WorkerCommand::Spawn, Process::Absent) => Process::Loading,
+                    (WorkerCommand::Release, Process::Serving) => Process::Releasing,
+                    (WorkerCommand::Kill, Process::Loading) => Process::Killed(Some(Report::Ready)),
+                    (WorkerCommand::Kill, Process::Releasing) => {
+                        Process::Killed(Some(Report::Released(Default::default())))
+                    }
+                    (WorkerCommand::Kill, Process::Confirmed) => Process::Killed(None),
                     (_, unchanged) => {
                         self.misdirected = true;
                         unchanged
@@ -149,7 +167,11 @@ impl Model for Allowance {
     fn init_states(&self) -> Vec<World> {
         let (withdraw_delay, stall_timeout) = (Time::from_secs(2), Time::from_secs(10));
         vec![World {
-            pod: Pod::new(Limits { grace: GRACE, withdraw_delay, stall_timeout, max_queue: 1, max_seqs: 1 }),
+            pod: Pod::new(Limits {
+                grace: GRACE,
+                withdraw_delay,
+                role: Role::Engine(WorkerLimits { stall_timeout, max_queue: 1, max_seqs: 1 }),
+            }),
             now: Time::ZERO,
             left: *self,
             requests: Vec::new(),
@@ -158,6 +180,7 @@ impl Model for Allowance {
             admitted_late: false,
             released_while_holding: false,
             misdirected: false,
+            blamed_despite_progress: false,
         }]
     }
 
@@ -168,7 +191,7 @@ impl Model for Allowance {
         let left = world.left;
         events.extend(world.pod.next_deadline().map(|_| Event::Tick));
         events.extend(world.processes.is_empty().then_some(Event::Loaded { workers: self.workers }));
-        let arrival = Event::Arrive(world.requests.len() as u64, Demand { width: 1, prefers: None });
+        let arrival = Event::Arrive(world.requests.len() as u64, Some(Demand { width: 1, ..Demand::default() }));
         events.extend((left.requests > 0).then_some(arrival));
         if left.signals > 0 {
             events.extend([Cause::Sigterm, Cause::Sigint, Cause::Hook].map(Event::Shutdown));
@@ -181,6 +204,9 @@ impl Model for Allowance {
             // The last token may cross an order to move, so it need not be placed.
             events.extend((!request.generated).then_some(Event::Generated(id)));
             events.push(Event::Ended(id, Outcome::Completed));
+            let may_progress = request.on.is_some() && !request.progressed && left.first_tokens > 0;
+            events.extend(may_progress.then_some(Event::Progressed(id)));
+            events.extend(request.warming_on.map(|worker| Event::Warmed(id, worker)));
         }
         for (worker, process) in world.processes.iter().enumerate() {
             let (usual, faults): (_, &[_]) = match *process {
@@ -218,6 +244,9 @@ impl Model for Allowance {
             Property::always("every client is told before the exit", |_, world: &World| {
                 !world.is_over() || world.requests.iter().all(|request| request.ended || request.cut)
             }),
+            Property::always("no request fails for a crash at which it made progress", |_, world: &World| {
+                !world.blamed_despite_progress
+            }),
             Property::sometimes("a deadline cuts", |_, world: &World| world.requests.iter().any(|request| request.cut)),
             Property::sometimes("a drain comes to rest", |_, world: &World| world.pod.phase() == Phase::Drained),
         ]
@@ -232,10 +261,15 @@ fn explore(allowance: Allowance) {
 
 #[test]
 fn two_workers_keep_every_promise_in_every_order() {
-    explore(Allowance { workers: 2, requests: 2, faults: 1, by_hand: 2, signals: 2 });
+    explore(Allowance { workers: 2, requests: 2, faults: 1, by_hand: 2, signals: 2, first_tokens: 0 });
+}
+
+#[test]
+fn they_keep_them_while_a_stream_moves_off_a_drained_worker() {
+    explore(Allowance { workers: 2, requests: 2, faults: 1, by_hand: 1, signals: 1, first_tokens: 2 });
 }
 
 #[test]
 fn one_worker_keeps_them_through_enough_crashes_to_find_poison_and_to_lose_hope() {
-    explore(Allowance { workers: 1, requests: 2, faults: 4, by_hand: 1, signals: 1 });
+    explore(Allowance { workers: 1, requests: 2, faults: 4, by_hand: 1, signals: 1, first_tokens: 1 });
 }

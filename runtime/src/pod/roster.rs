@@ -1,172 +1,235 @@
-//! The admitted requests: which wait, which run where, and who is placed next.
+//! The admitted requests: which wait, and which run where.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Cut, Demand, Effect, Limits, Move, Order, Outcome, RequestId, Slot, WorkerId};
+use super::{Cut, Demand, Effect, Move, Outcome, Rank, RequestCommand, RequestId, Slot, Time, WorkerId};
+use crate::blame::{self, Strikes};
 
-/// A request that was present at this many crashes runs alone.
-const SUSPECT: u8 = 2;
-/// How many more sequences than the least loaded one a worker may have, and still be chosen for its cache.
-const AFFINITY_SLACK: usize = 4;
+/// A request fails at this many crashes in a row at which it made no progress, if it ran alone at the last two.
+const POISON: u32 = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Roster {
-    entries: BTreeMap<RequestId, Entry>,
-    /// Oldest first, so that a request which has moved goes before those that have not begun.
-    queue: BTreeSet<RequestId>,
-    suspects: BTreeSet<RequestId>,
-    /// How many entries have been cut, and have only to tell their clients.
+    pub(super) requests: BTreeMap<RequestId, Admitted>,
+    /// Begun answers first, and then the oldest.
+    pub(super) queue: BTreeSet<(Rank, RequestId)>,
+    /// These wait for a trial, and not in the queue.
+    pub(super) suspects: BTreeSet<RequestId>,
+    /// Of those that wait in either: how many sequences they have, and how many of them are begun.
+    queued_width: usize,
+    queued_begun: usize,
+    /// How many have been cut, and have only to tell their clients.
     cut: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Entry {
-    demand: Demand,
-    stage: Stage,
-    crashes: u8,
+pub(super) struct Admitted {
+    pub demand: Demand,
+    pub state: RequestState,
+    /// Whether it has had a token since it was last placed.
+    pub progressed: bool,
+    pub strikes: Strikes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Stage {
+pub(super) enum RequestState {
     Queued,
     On(WorkerId),
+    /// It streams on from a drained worker while another computes its context. It has places on both.
+    Moving {
+        from: WorkerId,
+        to: WorkerId,
+    },
+    /// It needs no worker: its tokens are all there, or come from another pod.
     Delivering,
     Cut,
 }
 
 impl Roster {
-    pub fn admit(&mut self, id: RequestId, demand: Demand) {
-        self.entries.insert(id, Entry { demand, stage: Stage::Delivering, crashes: 0 });
-        if demand.width > 0 {
-            self.set(id, Stage::Queued, &mut []);
+    pub fn admit(&mut self, id: RequestId, demand: Option<Demand>) {
+        let (state, strikes) = (RequestState::Delivering, Strikes::default());
+        self.requests.insert(id, Admitted { demand: demand.unwrap_or_default(), state, progressed: false, strikes });
+        if demand.is_some() {
+            self.set(id, RequestState::Queued, &mut []);
         }
     }
 
-    /// Places all that fits, in order. A wide request at the head is not overtaken, so it cannot starve.
-    pub fn place(&mut self, slots: &mut [Slot], limits: Limits, effects: &mut Vec<Effect>) {
-        loop {
-            let empty = slots.iter().find(|slot| slot.is_ready() && slot.load == 0).map(|slot| slot.id);
-            let suspect = self.suspects.first().copied().zip(empty);
-            let ordinary = || {
-                let id = *self.queue.first()?;
-                Some((id, self.choose(self.entries[&id].demand, slots, limits)?))
-            };
-            let Some((id, worker)) = suspect.or_else(ordinary) else { return };
-            self.set(id, Stage::On(worker), slots);
-            effects.push(Effect::Tell(id, Order::Place(worker)));
+    pub fn progress(&mut self, id: RequestId, slots: &mut [Slot]) {
+        self.change(id, slots, |request| (request.progressed, request.strikes) = (true, Strikes::default()));
+    }
+
+    pub fn narrow(&mut self, id: RequestId, width: usize, slots: &mut [Slot]) {
+        self.change(id, slots, |request| request.demand.width = width);
+    }
+
+    /// Completes a planned move, unless it has been called off.
+    pub fn switch(&mut self, id: RequestId, worker: WorkerId, slots: &mut [Slot], effects: &mut Vec<Effect>) {
+        if matches!(self.requests.get(&id), Some(Admitted { state: RequestState::Moving { to, .. }, .. }) if *to == worker)
+        {
+            effects.push(Effect::Request(id, RequestCommand::Unplace(Move::Drain)));
+            self.put_on(id, worker, slots, effects);
         }
     }
 
-    fn choose(&self, demand: Demand, slots: &[Slot], limits: Limits) -> Option<WorkerId> {
-        let open = slots.iter().filter(|slot| slot.is_ready() && !slot.quarantined);
-        // A waiting suspect needs an empty worker, so the emptiest is given nothing more.
-        let must_empty = !self.suspects.is_empty() && !slots.iter().any(|slot| slot.quarantined);
-        let emptying = open.clone().min_by_key(|slot| slot.load).filter(|_| must_empty).map(|slot| slot.id);
-        let fits = |slot: &&Slot| slot.load == 0 || slot.load + demand.width <= limits.max_seqs;
-        let mut roomy = open.filter(|slot| Some(slot.id) != emptying).filter(fits);
-        let least = roomy.clone().min_by_key(|slot| slot.load)?;
-        // An idle worker is never passed over: a whole device is worth more than a cached prefix.
-        let slack = if least.load == 0 { 0 } else { AFFINITY_SLACK };
-        let cached = roomy.find(|slot| Some(slot.id) == demand.prefers && slot.load <= least.load + slack);
-        Some(cached.unwrap_or(least).id)
+    pub(super) fn put_on(&mut self, id: RequestId, worker: WorkerId, slots: &mut [Slot], effects: &mut Vec<Effect>) {
+        self.change(id, slots, |request| (request.state, request.progressed) = (RequestState::On(worker), false));
+        effects.push(Effect::Request(id, RequestCommand::Place(worker)));
     }
 
-    pub fn must_wait(&self, demand: Demand, slots: &[Slot], limits: Limits) -> bool {
-        demand.width > 0 && (!self.queue.is_empty() || self.choose(demand, slots, limits).is_none())
-    }
-
-    pub fn evict(&mut self, worker: WorkerId, why: Move, slots: &mut [Slot], effects: &mut Vec<Effect>) {
-        for id in self.ids(|stage| stage == Stage::On(worker)) {
-            let entry = self.entries.get_mut(&id).expect("just listed");
-            entry.crashes += u8::from(why == Move::Crash);
-            if entry.crashes > SUSPECT {
+    pub fn crash(&mut self, worker: WorkerId, now: Time, slots: &mut [Slot], effects: &mut Vec<Effect>) {
+        self.call_off_moves_to(worker, slots);
+        let present = self.ids(|request| request.worker() == Some(worker));
+        let stuck = present.iter().map(|id| (*id, self.requests[id])).filter(|(_, request)| !request.progressed);
+        let struck = blame::struck(stuck.map(|(id, request)| (id, request.strikes.is_suspect())).collect());
+        for &id in &struck {
+            self.change(id, slots, |request| request.strikes.add(struck.len() == 1, now));
+        }
+        for id in present {
+            if self.requests[&id].strikes.is_poison(POISON) {
                 self.cut(id, Cut::Poison, slots, effects);
             } else {
-                self.set(id, Stage::Queued, slots);
-                effects.push(Effect::Tell(id, Order::Unplace(why)));
+                self.requeue(id, Move::Crash, slots, effects);
             }
         }
     }
 
+    /// Takes off a drained worker what has nothing to lose by going at once. `place` moves the rest with no pause.
+    pub fn drain(&mut self, worker: WorkerId, slots: &mut [Slot], effects: &mut Vec<Effect>) {
+        self.call_off_moves_to(worker, slots);
+        for id in self.ids(|request| request.worker() == Some(worker) && !request.progressed) {
+            self.requeue(id, Move::Drain, slots, effects);
+        }
+    }
+
+    fn call_off_moves_to(&mut self, worker: WorkerId, slots: &mut [Slot]) {
+        for id in self.ids(|request| matches!(request.state, RequestState::Moving { to, .. } if to == worker)) {
+            self.change(id, slots, |request| request.state = request.worker().map_or(request.state, RequestState::On));
+        }
+    }
+
+    fn requeue(&mut self, id: RequestId, why: Move, slots: &mut [Slot], effects: &mut Vec<Effect>) {
+        self.change(id, slots, |request| {
+            if let RequestState::Moving { to, .. } = request.state {
+                request.demand.prefers = Some(to);
+            }
+            (request.state, request.demand.rank) = (RequestState::Queued, Rank::Begun);
+        });
+        effects.push(Effect::Request(id, RequestCommand::Unplace(why)));
+    }
+
     pub fn cut_all(&mut self, why: Cut, slots: &mut [Slot], effects: &mut Vec<Effect>) {
-        for id in self.ids(|stage| stage != Stage::Cut) {
+        for id in self.ids(|request| request.state != RequestState::Cut) {
             self.cut(id, why, slots, effects);
         }
     }
 
     pub fn cut_queued(&mut self, why: Cut, slots: &mut [Slot], effects: &mut Vec<Effect>) {
-        while let Some(&id) = self.suspects.first().or(self.queue.first()) {
+        while let Some(&id) = self.suspects.first().or(self.queue.first().map(|(_, id)| id)) {
             self.cut(id, why, slots, effects);
         }
     }
 
     fn cut(&mut self, id: RequestId, why: Cut, slots: &mut [Slot], effects: &mut Vec<Effect>) {
-        self.set(id, Stage::Cut, slots);
-        effects.push(Effect::Tell(id, Order::Cut(why)));
+        self.set(id, RequestState::Cut, slots);
+        effects.push(Effect::Request(id, RequestCommand::Cut(why)));
     }
 
     pub fn retire(&mut self, id: RequestId, slots: &mut [Slot]) {
-        if self.entries.get(&id).is_some_and(|entry| entry.stage != Stage::Cut) {
-            self.set(id, Stage::Delivering, slots);
+        if self.requests.get(&id).is_some_and(|request| request.state != RequestState::Cut) {
+            self.set(id, RequestState::Delivering, slots);
         }
     }
 
     pub fn end(&mut self, id: RequestId, outcome: Outcome, slots: &mut [Slot], effects: &mut Vec<Effect>) {
-        if self.entries.contains_key(&id) {
-            self.set(id, Stage::Delivering, slots);
-            self.entries.remove(&id);
+        self.set(id, RequestState::Delivering, slots);
+        if self.requests.remove(&id).is_some() {
             effects.push(Effect::Count(id, outcome));
         }
     }
 
     /// Counts those that never reported back as dropped.
     pub fn abandon(&mut self, effects: &mut Vec<Effect>) {
-        effects.extend(std::mem::take(self).entries.into_keys().map(|id| Effect::Count(id, Outcome::Dropped)));
+        effects.extend(std::mem::take(self).requests.into_keys().map(|id| Effect::Count(id, Outcome::Dropped)));
     }
 
-    /// The only place where a stage changes, so that the queues and loads cannot disagree with it.
-    fn set(&mut self, id: RequestId, stage: Stage, slots: &mut [Slot]) {
-        let entry = self.entries.get_mut(&id).expect("callers name only admitted requests");
-        let suspect = entry.crashes >= SUSPECT;
-        let line = if suspect { &mut self.suspects } else { &mut self.queue };
-        match std::mem::replace(&mut entry.stage, stage) {
-            Stage::Queued => drop(line.remove(&id)),
-            Stage::On(worker) => {
-                slots[worker].load -= entry.demand.width;
-                slots[worker].quarantined = false;
-            }
-            Stage::Delivering => {}
-            Stage::Cut => self.cut -= 1,
+    pub(super) fn set(&mut self, id: RequestId, state: RequestState, slots: &mut [Slot]) {
+        self.change(id, slots, |request| request.state = state);
+    }
+
+    /// The only place where a request changes, so that the queues and loads cannot disagree with it.
+    fn change(&mut self, id: RequestId, slots: &mut [Slot], change: impl FnOnce(&mut Admitted)) {
+        let Some(request) = self.requests.get_mut(&id) else { return };
+        let old = *request;
+        change(request);
+        let new = *request;
+        self.queue.remove(&(old.demand.rank, id));
+        self.suspects.remove(&id);
+        if new.state == RequestState::Queued && new.strikes.is_suspect() {
+            self.suspects.insert(id);
+        } else if new.state == RequestState::Queued {
+            self.queue.insert((new.demand.rank, id));
         }
-        match stage {
-            Stage::Queued => drop(line.insert(id)),
-            Stage::On(worker) => {
-                slots[worker].load += entry.demand.width;
-                slots[worker].quarantined = suspect;
+        self.count(old, slots, |total, part| *total -= part);
+        self.count(new, slots, |total, part| *total += part);
+    }
+
+    fn count(&mut self, request: Admitted, slots: &mut [Slot], apply: fn(&mut usize, usize)) {
+        let width = request.demand.width;
+        match request.state {
+            RequestState::Queued => {
+                apply(&mut self.queued_width, width);
+                apply(&mut self.queued_begun, (request.demand.rank == Rank::Begun).into());
             }
-            Stage::Delivering => {}
-            Stage::Cut => self.cut += 1,
+            RequestState::On(worker) => {
+                apply(&mut slots[worker].load, width);
+                apply(&mut slots[worker].on_trial, request.strikes.is_suspect().into());
+            }
+            RequestState::Moving { from, to } => {
+                apply(&mut slots[from].load, width);
+                apply(&mut slots[to].load, width);
+                apply(&mut slots[to].warm_ups, 1);
+            }
+            RequestState::Delivering => {}
+            RequestState::Cut => apply(&mut self.cut, 1),
         }
     }
 
-    fn ids(&self, wanted: impl Fn(Stage) -> bool) -> Vec<RequestId> {
-        self.entries.iter().filter(|(_, entry)| wanted(entry.stage)).map(|(&id, _)| id).collect()
+    pub(super) fn ids(&self, wanted: impl Fn(&Admitted) -> bool) -> Vec<RequestId> {
+        self.requests.iter().filter(|(_, request)| wanted(request)).map(|(&id, _)| id).collect()
     }
 
     /// Whether no request is left but those that have been cut.
     pub fn is_settled(&self) -> bool {
-        self.entries.len() == self.cut
+        self.requests.len() == self.cut
     }
 
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.requests.is_empty()
     }
 
     pub fn len(&self) -> usize {
-        self.entries.len()
+        self.requests.len()
     }
 
     pub fn queued(&self) -> usize {
         self.queue.len() + self.suspects.len()
+    }
+
+    pub fn queued_begun(&self) -> usize {
+        self.queued_begun
+    }
+
+    pub fn queued_width(&self) -> usize {
+        self.queued_width
+    }
+}
+
+impl Admitted {
+    /// The one that makes its tokens.
+    pub fn worker(&self) -> Option<WorkerId> {
+        match self.state {
+            RequestState::On(worker) | RequestState::Moving { from: worker, .. } => Some(worker),
+            _ => None,
+        }
     }
 }

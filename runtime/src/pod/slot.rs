@@ -1,6 +1,6 @@
 //! One device's place in the pod: when its worker is started, released, killed and started again.
 
-use super::{Clock, Command, Effect, Limits, Report, Time, WorkerId};
+use super::{Clock, Effect, Report, Time, WorkerCommand, WorkerId};
 
 /// After this many starts in a row have failed, the worker is not counted on, though it is still tried.
 const FAILED_STARTS: u32 = 3;
@@ -17,8 +17,10 @@ pub struct Slot {
     pub drained: bool,
     /// The sequences placed on it.
     pub load: usize,
-    /// It runs a suspect, and nothing else.
-    pub quarantined: bool,
+    /// Suspects on it that have yet to get a token. Nothing else is placed meanwhile.
+    pub on_trial: usize,
+    /// Requests that are moving to it.
+    pub warm_ups: usize,
     pub refused: bool,
     pub restarts: u32,
     failed_starts: u32,
@@ -54,7 +56,8 @@ impl Slot {
             state,
             drained: false,
             load: 0,
-            quarantined: false,
+            on_trial: 0,
+            warm_ups: 0,
             refused: false,
             restarts: 0,
             failed_starts: 0,
@@ -92,29 +95,37 @@ impl Slot {
         };
     }
 
-    pub fn reconcile(&mut self, wanted: bool, clock: Option<Clock>, limits: Limits, now: Time, out: &mut Vec<Effect>) {
+    pub fn reconcile(
+        &mut self,
+        wanted: bool,
+        clock: Option<Clock>,
+        stall_timeout: Time,
+        now: Time,
+        out: &mut Vec<Effect>,
+    ) {
         let due = self.next_deadline(wanted, clock).is_some_and(|deadline| now >= deadline);
-        let wanted = wanted && !self.drained;
+        // A drained worker serves on until its streams have moved.
+        let wanted = wanted && (!self.drained || self.load > 0);
         let (state, command) = match self.state {
             State::Down { .. } if due => {
                 self.restarts += u32::from(self.streak > 0);
-                (State::Starting, Some(Command::Spawn))
+                (State::Starting, Some(WorkerCommand::Spawn))
             }
-            State::Starting if !wanted => (State::Dying, Some(Command::Kill)),
+            State::Starting if !wanted => (State::Dying, Some(WorkerCommand::Kill)),
             State::Ready { .. } if !wanted => {
                 self.streak = 0;
-                (State::Releasing { until: now + limits.stall_timeout }, Some(Command::Release))
+                (State::Releasing { until: now + stall_timeout }, Some(WorkerCommand::Release))
             }
             State::Releasing { .. } if due => {
                 out.push(Effect::Released(self.id, None));
-                (State::Dying, Some(Command::Kill))
+                (State::Dying, Some(WorkerCommand::Kill))
             }
-            State::Leaving { .. } if due => (State::Dying, Some(Command::Kill)),
+            State::Leaving { .. } if due => (State::Dying, Some(WorkerCommand::Kill)),
             State::Dying if due => (State::Down { retry_at: now }, None),
             _ => return,
         };
         self.state = state;
-        out.extend(command.map(|command| Effect::Command(self.id, command)));
+        out.extend(command.map(|command| Effect::Worker(self.id, command)));
     }
 
     pub fn next_deadline(&self, wanted: bool, clock: Option<Clock>) -> Option<Time> {
@@ -129,7 +140,8 @@ impl Slot {
     }
 
     pub fn undrain(&mut self) {
-        if std::mem::take(&mut self.drained) {
+        if self.drained {
+            self.drained = false;
             (self.failed_starts, self.streak, self.refused) = (0, 0, false);
             if self.is_down() {
                 self.state = State::Down { retry_at: Time::ZERO };
@@ -146,6 +158,19 @@ impl Slot {
 
     pub fn is_ready(&self) -> bool {
         matches!(self.state, State::Ready { .. })
+    }
+
+    /// Since when it has been ready, if it takes requests.
+    pub fn open_since(&self) -> Option<Time> {
+        match self.state {
+            State::Ready { since } if !self.drained && self.on_trial == 0 => Some(since),
+            _ => None,
+        }
+    }
+
+    /// A request that is wider than a worker gets an empty one.
+    pub fn fits(&self, width: usize, max_seqs: usize) -> bool {
+        self.load == 0 || self.load + width <= max_seqs
     }
 
     pub fn is_down(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use super::*;
 
-const ONE: Demand = Demand { width: 1, prefers: None };
+const ONE: Demand = Demand { width: 1, rank: Rank::New, prefers: None };
 
 fn seconds(count: f64) -> Time {
     Time::from_secs_f64(count)
@@ -15,8 +15,13 @@ struct Rig {
 
 impl Rig {
     fn serving(workers: usize, grace: f64, withdraw_delay: f64) -> Self {
+        Self::with_places(workers, 8, grace, withdraw_delay)
+    }
+
+    fn with_places(workers: usize, max_seqs: usize, grace: f64, withdraw_delay: f64) -> Self {
         let (grace, withdraw_delay) = (seconds(grace), seconds(withdraw_delay));
-        let limits = Limits { grace, withdraw_delay, stall_timeout: seconds(10.0), max_queue: 2, max_seqs: 8 };
+        let role = Role::Engine(WorkerLimits { stall_timeout: seconds(10.0), max_queue: 2, max_seqs });
+        let limits = Limits { grace, withdraw_delay, role };
         let mut rig = Self { pod: Pod::new(limits), now: Time::ZERO };
         rig.feed(Event::Loaded { workers });
         (0..workers).for_each(|worker| drop(rig.feed(Event::Worker(worker, Report::Ready))));
@@ -32,26 +37,26 @@ impl Rig {
         self.feed(Event::Tick)
     }
 
-    /// Returns the orders given at the crash, and those given when the worker is back.
-    fn crash(&mut self, worker: WorkerId) -> [Vec<(RequestId, Order)>; 2] {
-        let at_crash = orders(self.feed(Event::Worker(worker, Report::Lost)));
+    /// Returns the commands given at the crash, and those given when the worker is back.
+    fn crash(&mut self, worker: WorkerId) -> [Vec<(RequestId, RequestCommand)>; 2] {
+        let at_crash = commands(self.feed(Event::Worker(worker, Report::Lost)));
         self.feed(Event::Worker(worker, Report::Exited));
-        assert_eq!(self.wait(), [Effect::Command(worker, Command::Spawn)]);
-        [at_crash, orders(self.feed(Event::Worker(worker, Report::Ready)))]
+        while self.wait() != [Effect::Worker(worker, WorkerCommand::Spawn)] {}
+        [at_crash, commands(self.feed(Event::Worker(worker, Report::Ready)))]
     }
 
     fn place(&mut self, id: RequestId, demand: Demand) -> Option<WorkerId> {
-        match orders(self.feed(Event::Arrive(id, demand)))[..] {
-            [(_, Order::Place(worker))] => Some(worker),
+        match commands(self.feed(Event::Arrive(id, Some(demand))))[..] {
+            [(_, RequestCommand::Place(worker))] => Some(worker),
             _ => None,
         }
     }
 }
 
-fn orders(effects: Vec<Effect>) -> Vec<(RequestId, Order)> {
+fn commands(effects: Vec<Effect>) -> Vec<(RequestId, RequestCommand)> {
     effects
         .into_iter()
-        .filter_map(|effect| if let Effect::Tell(id, order) = effect { Some((id, order)) } else { None })
+        .filter_map(|effect| if let Effect::Request(id, order) = effect { Some((id, order)) } else { None })
         .collect()
 }
 
@@ -96,18 +101,77 @@ fn a_drain_has_no_clock_and_a_shutdown_goes_on_from_it() {
     rig.now = seconds(1000.0);
     assert_eq!(rig.feed(Event::Shutdown(Cause::Sigterm)), [Effect::Begin(Cause::Sigterm)]);
     assert_eq!(rig.pod.handle(Event::Undrain(None), rig.now), Err(Refusal::ShuttingDown));
-    assert_eq!((orders(rig.wait()), rig.now), (vec![(0, Order::Cut(Cut::Deadline))], seconds(1043.0)));
+    assert_eq!((commands(rig.wait()), rig.now), (vec![(0, RequestCommand::Cut(Cut::Deadline))], seconds(1043.0)));
 }
 
 #[test]
-fn a_suspect_runs_alone_and_fails_alone() {
+fn crashes_strike_nobody_who_made_progress_so_the_batch_stays_whole() {
     let mut rig = Rig::serving(1, 60.0, 0.0);
-    (0..2).for_each(|id| assert_eq!(rig.place(id, ONE), Some(0)));
-    assert_eq!(rig.crash(0)[1], [(0, Order::Place(0)), (1, Order::Place(0))]);
-    assert_eq!(rig.crash(0)[1], [(0, Order::Place(0))]);
-    assert_eq!(rig.place(2, ONE), None);
-    assert_eq!(rig.crash(0), [[(0, Order::Cut(Cut::Poison))], [(1, Order::Place(0))]]);
-    assert_eq!(orders(rig.feed(Event::Generated(1))), [(2, Order::Place(0))]);
+    (0..8).for_each(|id| assert_eq!(rig.place(id, ONE), Some(0)));
+    for _ in 0..20 {
+        (0..8).for_each(|id| drop(rig.feed(Event::Progressed(id))));
+        assert_eq!(rig.crash(0)[1], (0..8).map(|id| (id, RequestCommand::Place(0))).collect::<Vec<_>>());
+        assert_eq!(rig.pod.capacity(), 8);
+    }
+}
+
+#[test]
+fn poison_is_found_by_halving_and_fails_alone() {
+    for (requests, poison) in [(1, 0), (2, 1), (256, 0), (256, 100), (256, 255)] {
+        let mut rig = Rig::with_places(1, 256, 60.0, 0.0);
+        let mut batch: Vec<_> = (0..requests).filter(|&id| rig.place(id, ONE).is_some()).collect();
+        let (mut crashes, mut cut) = (0, Vec::new());
+        while !batch.is_empty() {
+            let mut given = Vec::new();
+            if batch.contains(&poison) {
+                crashes += 1;
+                given = rig.crash(0).concat();
+            } else {
+                batch.iter().for_each(|&id| given.extend(commands(rig.feed(Event::Progressed(id)))));
+            }
+            let with = |wanted| given.iter().filter(move |it| it.1 == wanted).map(|it| it.0);
+            batch = with(RequestCommand::Place(0)).collect();
+            cut.extend(with(RequestCommand::Cut(Cut::Poison)));
+        }
+        assert_eq!((cut, rig.pod.queued(), rig.pod.load()), (vec![poison], 0, requests as usize - 1));
+        assert!((3..=7).contains(&crashes), "{crashes} crashes among {requests}");
+    }
+}
+
+#[test]
+fn a_wave_of_crashes_that_follows_a_request_does_not_fail_it() {
+    let mut rig = Rig::serving(8, 60.0, 0.0);
+    rig.place(0, ONE);
+    let given: Vec<_> = (0..8).flat_map(|worker| commands(rig.feed(Event::Worker(worker, Report::Lost)))).collect();
+    let unplace = RequestCommand::Unplace(Move::Crash);
+    assert_eq!(given, [(0, unplace), (0, RequestCommand::Place(1)), (0, unplace)]);
+    rig.feed(Event::Worker(5, Report::Exited));
+    rig.wait();
+    assert_eq!(commands(rig.feed(Event::Worker(5, Report::Ready))), [(0, RequestCommand::Place(5))]);
+    assert_eq!(rig.pod.capacity(), 0, "a worker that holds a trial takes nothing else");
+}
+
+#[test]
+fn a_drained_worker_streams_on_until_another_has_the_context() {
+    let mut rig = Rig::serving(2, 60.0, 0.0);
+    rig.place(0, ONE);
+    rig.feed(Event::Progressed(0));
+    assert_eq!(rig.feed(Event::Drain(Some(0))), [Effect::Request(0, RequestCommand::WarmUp(1))]);
+    assert_eq!(rig.pod.capacity(), 8);
+    // The receiver's crash does not touch the stream.
+    assert_eq!(rig.crash(1), [vec![], vec![(0, RequestCommand::WarmUp(1))]]);
+    let switch = [RequestCommand::Unplace(Move::Drain), RequestCommand::Place(1)].map(|it| Effect::Request(0, it));
+    assert_eq!(rig.feed(Event::Warmed(0, 1)), [switch[0], switch[1], Effect::Worker(0, WorkerCommand::Release)]);
+}
+
+#[test]
+fn a_begun_answer_passes_a_full_queue_and_gets_the_place_of_a_finished_choice() {
+    let mut rig = Rig::serving(1, 60.0, 0.0);
+    rig.place(0, Demand { width: 8, ..ONE });
+    assert_eq!([1, 2].map(|id| rig.place(id, ONE)), [None, None]);
+    assert_eq!(rig.pod.would_admit(Some(ONE)), Err(Refusal::Full));
+    assert_eq!(rig.place(3, Demand { rank: Rank::Begun, ..ONE }), None);
+    assert_eq!(commands(rig.feed(Event::Narrowed(0, 7))), [(3, RequestCommand::Place(0))]);
 }
 
 #[test]
@@ -126,7 +190,7 @@ fn restarts_back_off_until_a_worker_has_been_stable() {
 #[test]
 fn a_cached_prefix_steers_a_request_until_its_worker_is_too_busy() {
     let mut rig = Rig::serving(2, 60.0, 0.0);
-    let placed: Vec<_> = (0..8).filter_map(|id| rig.place(id, Demand { width: 1, prefers: Some(1) })).collect();
+    let placed: Vec<_> = (0..8).filter_map(|id| rig.place(id, Demand { prefers: Some(1), ..ONE })).collect();
     assert_eq!(placed, [1, 0, 1, 1, 1, 1, 1, 0]);
 }
 
@@ -137,6 +201,6 @@ fn a_wide_request_is_not_overtaken_and_the_queue_is_bounded() {
         [(0, 1), (1, 20), (2, 1)].map(|(id, width)| rig.place(id, Demand { width, ..ONE })),
         [Some(0), None, None]
     );
-    assert_eq!(rig.pod.handle(Event::Arrive(3, ONE), rig.now), Err(Refusal::Full));
-    assert_eq!(orders(rig.feed(Event::Ended(0, Outcome::Cancelled))), [(1, Order::Place(0))]);
+    assert_eq!(rig.pod.handle(Event::Arrive(3, Some(ONE)), rig.now), Err(Refusal::Full));
+    assert_eq!(commands(rig.feed(Event::Ended(0, Outcome::Cancelled))), [(1, RequestCommand::Place(0))]);
 }

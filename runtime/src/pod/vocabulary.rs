@@ -12,6 +12,19 @@ pub type WorkerId = usize;
 pub struct Limits {
     pub grace: Time,
     pub withdraw_delay: Time,
+    pub role: Role,
+}
+
+/// Where the pod's requests run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Engine(WorkerLimits),
+    /// On other pods. Only admission and the cascade apply.
+    Gateway,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct WorkerLimits {
     pub stall_timeout: Time,
     pub max_queue: usize,
     /// For each worker.
@@ -38,9 +51,18 @@ pub enum Event {
     Loaded {
         workers: usize,
     },
+    /// A gateway has its first list of pods.
+    Discovered,
     /// A request, other than a probe, reached the API port.
     Traffic,
-    Arrive(RequestId, Demand),
+    /// With no demand, it needs no worker.
+    Arrive(RequestId, Option<Demand>),
+    /// The first token since it was placed.
+    Progressed(RequestId),
+    /// A choice has finished, and this many are left.
+    Narrowed(RequestId, usize),
+    /// This worker has its context cached.
+    Warmed(RequestId, WorkerId),
     /// The request needs no worker any more, though its client has yet to read the end.
     Generated(RequestId),
     Ended(RequestId, Outcome),
@@ -54,10 +76,20 @@ pub enum Event {
 /// What a request asks of a worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Demand {
-    /// How many sequences it runs. A gateway's requests run none.
+    /// How many sequences it runs.
     pub width: usize,
+    pub rank: Rank,
     /// The worker that is likely to have its prompt cached.
     pub prefers: Option<WorkerId>,
+}
+
+/// The order of every queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Rank {
+    /// It has run before, here or on another pod.
+    Begun,
+    #[default]
+    New,
 }
 
 /// Each `Spawn` is answered by at most one `Ready`, then at most one of the next three, then exactly one `Exited`.
@@ -87,23 +119,25 @@ pub enum Effect {
     /// A shutdown's clock has started.
     Begin(Cause),
     Enter(Phase),
-    Tell(RequestId, Order),
+    Request(RequestId, RequestCommand),
     /// Given exactly once for each admitted request.
     Count(RequestId, Outcome),
-    Command(WorkerId, Command),
+    Worker(WorkerId, WorkerCommand),
     /// A release is over. With no figure, the worker gave no confirmation.
     Released(WorkerId, Option<Release>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Order {
-    Place(WorkerId),
+pub enum RequestCommand<Worker = WorkerId> {
+    Place(Worker),
+    /// Compute the context there, while going on where it is.
+    WarmUp(Worker),
     Unplace(Move),
     Cut(Cut),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Command {
+pub enum WorkerCommand {
     Spawn,
     Release,
     Kill,
@@ -122,7 +156,7 @@ pub enum Cut {
     Stranded,
     /// Outside a shutdown, no worker can return.
     NoWorker,
-    /// It crashed a worker that ran nothing else.
+    /// Workers died under it, and no other request explains that.
     Poison,
 }
 

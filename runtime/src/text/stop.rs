@@ -26,6 +26,10 @@ impl StopString {
         stop
     }
 
+    pub fn bytes(&self) -> usize {
+        self.text.len() + size_of_val(&self.borders[..])
+    }
+
     fn advance(&self, mut matched: u32, byte: u8) -> u32 {
         let is_next = |matched: u32| self.text.as_bytes()[matched as usize] == byte;
         while matched > 0 && !is_next(matched) {

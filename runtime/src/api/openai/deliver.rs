@@ -1,60 +1,81 @@
 //! Carries a generation to its client, whole or as events.
 
 use actix_web::{HttpResponse, HttpResponseBuilder};
+use bytes::Bytes;
 use futures_util::stream;
 
 use super::writer::Writer;
 use crate::{
-    actors::request::{Generation, Interruption, Output},
-    http::{error::ApiError, sse},
-    pod::Cut,
+    actors::generation::{Generation, Interruption, Output},
+    api::caller::Caller,
+    http::{error::ApiError, large, sse},
+    offload,
 };
 
 /// How much that is already waiting goes out in one write.
 const BATCH_BYTES: usize = 16 << 10;
 
 pub async fn whole(
-    mut response: HttpResponseBuilder,
+    response: HttpResponseBuilder,
     mut generation: Generation,
     mut writer: Writer,
 ) -> Result<HttpResponse, ApiError> {
     loop {
         match generation.next().await {
             Output::Piece(piece) => writer.take_in(piece, false, &mut Vec::new()),
-            Output::End(Ok(())) => return Ok(response.json(writer.whole())),
+            Output::End(Ok(())) => break,
             Output::End(Err(why)) => return Err(error(why, &writer)),
         }
     }
+    let json = offload::run_if_large(writer.bytes(), move || Box::<str>::from(writer.whole()).into_string()).await?;
+    Ok(large::json(response, json.into()))
 }
 
-/// `resumable` callers get the resume string piece by piece.
-pub fn events(response: HttpResponseBuilder, generation: Generation, writer: Writer, resumable: bool) -> HttpResponse {
+pub fn events(response: HttpResponseBuilder, generation: Generation, writer: Writer, caller: Caller) -> HttpResponse {
     let events = stream::unfold(Some((generation, writer)), move |state| async move {
         let (mut generation, mut writer) = state?;
         let mut out = Vec::with_capacity(256);
-        while out.len() < BATCH_BYTES {
-            let output = if out.is_empty() { Some(generation.next().await) } else { generation.next_ready() };
-            match output {
-                Some(Output::Piece(piece)) => writer.take_in(piece, resumable, &mut out),
-                Some(Output::End(end)) => {
-                    match end {
-                        Ok(()) => writer.end_events(&mut out),
-                        Err(why) => {
-                            let error = error(why, &writer);
-                            sse::error(&mut out, error.status, &error.to_json().to_string(), resumable);
-                        }
-                    }
-                    return Some((out.into(), None));
-                }
-                None => break,
+        let mut output = Some(generation.next().await);
+        while let Some(next) = output {
+            match next {
+                Output::Piece(piece) => writer.take_in(piece, caller.resumable, &mut out),
+                // Boxed, because every stream would otherwise keep room for it from the start.
+                Output::End(end) => return Some((Box::pin(last_events(out, end, writer, caller)).await, None)),
             }
+            if out.len() >= BATCH_BYTES {
+                // A backlog for a fast reader would otherwise keep the thread from probes and other streams.
+                tokio::task::yield_now().await;
+                break;
+            }
+            output = generation.next_ready();
         }
         Some((out.into(), Some((generation, writer))))
     });
     sse::respond(response, events)
 }
 
+async fn last_events(mut out: Vec<u8>, end: Result<(), Interruption>, mut writer: Writer, caller: Caller) -> Bytes {
+    let size = writer.bytes();
+    let write = move || {
+        match end {
+            Ok(()) if caller.only_warm_up => out.extend(sse::DONE),
+            Ok(()) => writer.end_events(&mut out),
+            Err(why) => {
+                let error = error(why, &writer);
+                caller.error_event(&mut out, error.status, error.to_json().to_string().as_bytes());
+            }
+        }
+        out
+    };
+    let written = offload::run_if_large(size, write).await.unwrap_or_else(|panic| {
+        let (error, mut out) = (ApiError::from(panic), Vec::new());
+        caller.error_event(&mut out, error.status, error.to_json().to_string().as_bytes());
+        out
+    });
+    written.into()
+}
+
 fn error(why: Interruption, writer: &Writer) -> ApiError {
-    let resume = matches!(why, Interruption::Cut(cut) if cut != Cut::Poison);
-    ApiError { resume: resume.then(|| writer.resume_string().into()), ..why.into() }
+    let resume = (!why.is_requests_fault()).then(|| writer.resume_string().into());
+    ApiError { resume, ..why.into() }
 }

@@ -31,6 +31,8 @@ pub struct Plan {
     pub streamed: bool,
     /// It has yet to be checked.
     pub grammar: Option<Grammar>,
+    /// About how much memory it holds.
+    pub bytes: usize,
 }
 
 impl Plan {
@@ -137,6 +139,10 @@ impl Plan {
         if let Some(reader) = resumed {
             resuming::replay(reader, &mut answers, &mut writer, model)?;
         }
-        Ok(Self { answers, writer, streamed, grammar })
+        let bytes = writer.bytes()
+            + rules.iter().map(|rules| size_of_val(&rules.prompt[..])).sum::<usize>()
+            + stops.iter().map(StopString::bytes).sum::<usize>()
+            + grammar.as_ref().map_or(0, |grammar| grammar.lark.len());
+        Ok(Self { answers, writer, streamed, grammar, bytes })
     }
 }

@@ -109,7 +109,14 @@ impl Prompt {
         match self {
             Self::Text(text) => Self::Texts(vec![text]).tokens(model, special),
             Self::Tokens(tokens) => Self::TokenLists(vec![tokens]).tokens(model, special),
-            Self::Texts(texts) => texts.iter().map(|text| encode("prompt", text, model, special)).collect(),
+            Self::Texts(texts) => {
+                // Each is checked as it is made, so that a batch is refused at its first fault and not after all the work.
+                let checked = |text: &String| {
+                    let tokens = encode("prompt", text, model, special)?;
+                    check_length("prompt", &tokens, model).map(|()| tokens)
+                };
+                texts.iter().map(checked).collect()
+            }
             Self::TokenLists(lists) => {
                 lists.iter().try_for_each(|tokens| check_ids("prompt", tokens, model))?;
                 Ok(lists)

@@ -10,7 +10,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::{Route, prompts, shapes::raw, writer::Writer};
 use crate::{
-    actors::request::Piece,
+    actors::generation::Piece,
     http::error::ApiError,
     model::Model,
     resume::{Digest, Head, Reader, TokenRecord, Unreadable, digest},

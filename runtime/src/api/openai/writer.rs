@@ -11,12 +11,14 @@ use super::{
     shapes::{Called, Choice, ChoiceBody, Envelope, Generated, Invocation, Message, Usage, raw},
 };
 use crate::{
-    actors::request::Piece,
+    actors::generation::Piece,
     http::sse,
     model::Model,
     resume::{self, Trail},
     text::{Finish, Parts, Rules, Splitter, ToolCall},
 };
+
+const BYTES_PER_LOGPROB: usize = 80;
 
 /// What the request asked its response to look like.
 pub struct Form {
@@ -98,7 +100,7 @@ impl Writer {
         self.add(piece);
         // An event and its part of the string are one unit, so that a caller has both or neither.
         if resumable {
-            sse::field(out, resume::FIELD, self.trail.news());
+            sse::field(out, resume::FIELD, self.trail.news().as_bytes());
         }
         if self.form.streamed && self.drafts[index].is_due() {
             let choices = vec![self.take(index, ChoiceBody::Delta)];
@@ -203,6 +205,16 @@ impl Writer {
         let prompt_token_ids = of_chat.fold(None, |found, choice| choice.prompt_token_ids.take().or(found));
         let usage = with_usage.then_some(self.usage);
         Envelope { id, object, created: *created, model: name, choices, usage, prompt_token_ids }
+    }
+
+    /// About how much it holds, and so how large a whole response would be.
+    pub fn bytes(&self) -> usize {
+        let draft = |draft: &Draft| {
+            let per_token = draft.rules.sampling.logprobs.map_or(0, |top| BYTES_PER_LOGPROB * (top + 1));
+            let prompt = if self.form.token_ids { draft.rules.prompt.len() } else { 0 };
+            draft.parts.content.len() + draft.scored.len() * per_token + prompt * size_of::<Token>()
+        };
+        self.trail.as_str().len() + self.drafts.iter().map(draft).sum::<usize>()
     }
 
     pub fn resume_string(&self) -> &str {

@@ -1,0 +1,50 @@
+//! Shares the process's file descriptors out, so that clients cannot take those that probes, pods and workers need.
+
+use std::{cell::RefCell, sync::Arc};
+
+use actix_web::HttpRequest;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// For the threads that have yet to start, and the like.
+const UNCOUNTED: usize = 64;
+const LARGEST_RESERVE: usize = 2048;
+
+pub struct Connections {
+    /// One for each connection that may make requests.
+    permits: Arc<Semaphore>,
+    pub for_requests: usize,
+    /// A quarter of the reserve. This many more connections are accepted, for probes and to be told 429. As many are for
+    /// the admin port, for a gateway's moves, and for the workers or the gateway's own probes.
+    pub spare: usize,
+}
+
+/// Kept with a connection.
+pub struct Permit(RefCell<Option<OwnedSemaphorePermit>>);
+
+impl Connections {
+    pub fn new(free_descriptors: usize, per_request: usize) -> Self {
+        let free = free_descriptors.saturating_sub(UNCOUNTED);
+        let reserve = (free / 4).min(LARGEST_RESERVE);
+        let for_requests = ((free - reserve) / per_request).clamp(1, Semaphore::MAX_PERMITS);
+        Self { permits: Arc::new(Semaphore::new(for_requests)), for_requests, spare: (reserve / 4).max(2) }
+    }
+
+    pub fn open(&self) -> Permit {
+        Permit(RefCell::new(self.permits.clone().try_acquire_owned().ok()))
+    }
+
+    /// A connection that came when there was no permit gets one that has been freed since.
+    pub fn try_admit(&self, request: &HttpRequest) -> bool {
+        let Some(Permit(permit)) = request.conn_data() else { return true };
+        let mut permit = permit.borrow_mut();
+        if permit.is_none() {
+            *permit = self.open().0.into_inner();
+        }
+        permit.is_some()
+    }
+
+    /// If so, a connection is closed after its response, or idle ones could come to hold every permit.
+    pub fn is_crowded(&self) -> bool {
+        self.permits.available_permits() <= self.for_requests / 2
+    }
+}

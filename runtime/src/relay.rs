@@ -1,0 +1,271 @@
+//! Follows one request across upstreams. It tells the router what happens and does as the router says, and decides nothing.
+//!
+//! Each relay is a task of its own, so a client that stops reading holds up no move and no deadline.
+
+mod dispatcher;
+mod endpoint;
+mod exchange;
+mod output;
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+pub use dispatcher::Dispatcher;
+use dispatcher::Registration;
+use exchange::Received;
+use futures_util::{StreamExt, stream::LocalBoxStream};
+pub use output::{End, Output};
+use reqwest::StatusCode;
+use tokio::sync::mpsc;
+use tracing::info;
+
+use crate::{
+    actors::ticket::{Commands, Ticket},
+    budget::{self, Claim},
+    pod::Outcome,
+    resume,
+    route::{Arrival, AttemptId, Cause, Command, Ending, Event, News, Rank, Refusal},
+    telemetry::SPANS_ONLY,
+    upstream::{Call, Token},
+};
+
+pub struct Job {
+    pub call: Call,
+    /// The string so far, which starts as the client's own if it sent one.
+    pub resume: String,
+    /// Whether the client gets each token. If not, it gets only the end.
+    pub takes_tokens: bool,
+    /// Whether it asked for what it needs to continue elsewhere.
+    pub resumable: bool,
+}
+
+struct Relay {
+    job: Job,
+    ticket: Ticket,
+    registration: Registration,
+    attempts: Vec<Attempt>,
+    refusal: Option<End>,
+    /// The resume string of a client that gets only the end counts toward the budget, and stops growing at a limit.
+    resume_claim: Claim,
+    resume_is_frozen: bool,
+    client: mpsc::Sender<Output>,
+    /// What the client has not had room for. While there is any, no more tokens are read.
+    outbox: VecDeque<Output>,
+    client_paused: bool,
+    committed: bool,
+    moves: i64,
+}
+
+struct Attempt {
+    id: AttemptId,
+    received: LocalBoxStream<'static, Received>,
+    /// What the router has been told of and has yet to decide on. Nothing more is read meanwhile.
+    pending: Option<Pending>,
+    has_delivered: bool,
+}
+
+enum Pending {
+    Tokens(Vec<Token>),
+    End(End),
+    Nothing,
+}
+
+/// Dropping the receiver before the last item cancels the request.
+pub fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> mpsc::Receiver<Output> {
+    let ((ticket, deadline), (client, outputs)) = (admitted, mpsc::channel(1));
+    let rank = if job.resume.is_empty() { Rank::New } else { Rank::Begun };
+    let relay = Relay {
+        registration: dispatcher.register(ticket.id, Arrival { streamed: job.call.streamed, rank }),
+        job,
+        ticket,
+        attempts: Vec::with_capacity(1),
+        refusal: None,
+        resume_claim: budget::RESPONSES.claim(),
+        resume_is_frozen: false,
+        client,
+        outbox: VecDeque::new(),
+        client_paused: false,
+        committed: false,
+        moves: 0,
+    };
+    actix::spawn(Box::new(relay).run(deadline));
+    outputs
+}
+
+impl Relay {
+    /// The only command that the supervisor sends a relay is to stop, at the gateway's own deadline.
+    async fn run(mut self: Box<Self>, mut deadline: Commands) {
+        let end = loop {
+            let (client, paused) = (&self.client, self.client_paused);
+            let client_ready = async {
+                if paused {
+                    client.reserve().await.is_ok()
+                } else {
+                    client.closed().await;
+                    false
+                }
+            };
+            tokio::select! {
+                biased;
+                Some(command) = self.registration.commands.recv() => if let Some(end) = self.carry_out(command) {
+                    break end;
+                },
+                _ = deadline.recv() => break End::Shutdown { resume: std::mem::take(&mut self.job.resume) },
+                is_there = client_ready => if !is_there { return },
+                (at, received) = poll_fn(|cx| next_received(&mut self.attempts, paused, cx)) => self.report(at, received),
+            }
+            self.pass_on();
+        };
+        Box::pin(self.finish(end, deadline)).await;
+    }
+
+    fn report(&mut self, at: usize, received: Received) {
+        let (news, pending) = match received {
+            Received::Accepted(model) => (News::Accepted(model), None),
+            Received::KeepAlive => (News::KeepAlive, None),
+            Received::Tokens(tokens) => (News::Tokens(tokens.len() as u64), Some(Pending::Tokens(tokens))),
+            Received::Done { tail } => (News::Finished, Some(Pending::End(End::Done { tail }))),
+            Received::Aborted(response) => (News::Aborted, Some(Pending::End(End::Response(response)))),
+            Received::Response(response) => (news_of(response.status), Some(Pending::End(End::Response(response)))),
+            Received::ForeignError(status) => (news_of(status), Some(Pending::End(End::ForeignError(status)))),
+            Received::Failed(cause) => (News::Failed(cause), Some(Pending::Nothing)),
+        };
+        self.attempts[at].pending = pending;
+        self.registration.dispatcher.feed(Event::Attempt(self.registration.id, self.attempts[at].id, news));
+    }
+
+    /// Returns the end, if this is the last command.
+    fn carry_out(&mut self, command: Command) -> Option<End> {
+        match command {
+            Command::Open(id, upstream, purpose) => {
+                let endpoint = self.registration.dispatcher.endpoint(upstream)?;
+                let received = exchange::open(endpoint, &self.job.call, &self.job.resume, purpose).boxed_local();
+                self.attempts.push(Attempt { id, received, pending: None, has_delivered: false });
+            }
+            Command::Close(id) => self.attempts.retain(|attempt| attempt.id != id),
+            Command::Commit => {
+                self.committed = true;
+                self.outbox.push_back(Output::Committed);
+            }
+            Command::Deliver(id) => self.deliver(id),
+            Command::KeepRefusal(id) => self.refusal = Some(self.take_end(id)),
+            Command::NoteMove(cause) => self.note_move(cause),
+            Command::End(ending) => {
+                return Some(match ending {
+                    Ending::As(id) => self.take_end(id),
+                    Ending::Refused => self.refusal.take().expect("the router had one kept"),
+                    Ending::TooManyHeld => End::TooManyHeld,
+                    Ending::NoUpstream => End::NoUpstream { resume: std::mem::take(&mut self.job.resume) },
+                    Ending::Poison(deaths) => End::Poison { deaths },
+                });
+            }
+        }
+        None
+    }
+
+    fn deliver(&mut self, id: AttemptId) {
+        let attempt = self.attempt(id);
+        attempt.has_delivered = true;
+        let Some(Pending::Tokens(tokens)) = attempt.pending.take() else {
+            unreachable!("the router was told of tokens")
+        };
+        if !self.job.takes_tokens && !self.resume_is_frozen {
+            // Any start of the string will do for an answer of which nothing has been delivered.
+            let length = self.job.resume.len() + tokens.iter().map(|token| token.resume.len()).sum::<usize>();
+            self.resume_is_frozen = length > resume::MAX_BYTES || self.resume_claim.resize(length).is_err();
+        }
+        if !self.resume_is_frozen {
+            self.job.resume.extend(tokens.iter().map(|token| token.resume.as_str()));
+        }
+        if self.job.takes_tokens {
+            self.outbox.push_back(Output::Tokens(tokens));
+        }
+    }
+
+    fn take_end(&mut self, id: AttemptId) -> End {
+        let Some(Pending::End(end)) = self.attempt(id).pending.take() else {
+            unreachable!("the router was told of an end")
+        };
+        end
+    }
+
+    fn attempt(&mut self, id: AttemptId) -> &mut Attempt {
+        self.attempts.iter_mut().find(|attempt| attempt.id == id).expect("the router names only open attempts")
+    }
+
+    fn note_move(&mut self, cause: Cause) {
+        self.moves += 1;
+        self.registration.dispatcher.metrics.moves.with_label_values(&[cause.name()]).inc();
+        self.ticket.span.record("lastword.moves", self.moves);
+        info!(target: SPANS_ONLY, parent: &self.ticket.span, cause = cause.name(), "moved");
+    }
+
+    /// Gives the client what it has room for, and tells the router when that stops or starts the reading.
+    fn pass_on(&mut self) {
+        while !self.outbox.is_empty() {
+            let Ok(room) = self.client.try_reserve() else { break };
+            room.send(self.outbox.pop_front().expect("it is not empty"));
+        }
+        let (paused, id) = (!self.outbox.is_empty(), self.registration.id);
+        if paused != self.client_paused {
+            self.client_paused = paused;
+            self.registration.dispatcher.feed(if paused { Event::ClientPaused(id) } else { Event::ClientResumed(id) });
+        }
+    }
+
+    /// The request stays in flight until its client has taken the end, or the deadline comes.
+    async fn finish(self: Box<Self>, end: End, mut deadline: Commands) {
+        let Self { job, mut ticket, registration, attempts, client, mut outbox, committed, .. } = *self;
+        let at_deadline = if job.resumable { Outcome::HandedOff } else { Outcome::Dropped };
+        drop((job, registration, attempts));
+        let (outcome, is_cut) = (end.outcome(committed).unwrap_or(at_deadline), matches!(end, End::Shutdown { .. }));
+        end.log();
+        outbox.push_back(Output::End(Box::new(end)));
+        let mut hand_over = std::pin::pin!(async {
+            for output in outbox {
+                client.send(output).await.ok()?;
+            }
+            client.closed().await;
+            Some(())
+        });
+        if !is_cut {
+            tokio::select! {
+                biased;
+                taken = &mut hand_over => {
+                    // A loss is a loss even if the client has not stayed to hear of it.
+                    ticket.outcome = if taken.is_some() || outcome == Outcome::Failed { outcome } else { Outcome::Cancelled };
+                    return;
+                }
+                _ = deadline.recv() => {}
+            }
+        }
+        ticket.outcome = at_deadline;
+        drop(ticket);
+        hand_over.await;
+    }
+}
+
+fn next_received(attempts: &mut [Attempt], client_paused: bool, cx: &mut Context) -> Poll<(usize, Received)> {
+    // The newest first, so that a fast source cannot keep a move's target from being heard.
+    for (at, attempt) in attempts.iter_mut().enumerate().rev() {
+        let may_read = attempt.pending.is_none() && !(client_paused && attempt.has_delivered);
+        if may_read && let Poll::Ready(Some(received)) = attempt.received.poll_next_unpin(cx) {
+            return Poll::Ready((at, received));
+        }
+    }
+    Poll::Pending
+}
+
+fn news_of(status: StatusCode) -> News {
+    match status.as_u16() {
+        ..400 => News::Finished,
+        404 | 409 => News::Refused(Refusal::OtherModel),
+        429 => News::Refused(Refusal::Full),
+        408 | 500.. => News::Refused(Refusal::ServerError),
+        _ => News::Refused(Refusal::Invalid),
+    }
+}

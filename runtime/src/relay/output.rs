@@ -1,0 +1,62 @@
+//! What a relay gives its client.
+
+use bytes::Bytes;
+use reqwest::StatusCode;
+use tracing::warn;
+
+use crate::{
+    pod::Outcome,
+    upstream::{Response, Token},
+};
+
+pub enum Output {
+    /// An upstream has taken the request. It comes before any token.
+    Committed,
+    Tokens(Vec<Token>),
+    /// The last item, always.
+    End(Box<End>),
+}
+
+pub enum End {
+    /// With the data that follows the last token: the usage, or the whole response.
+    Done {
+        tail: Vec<Bytes>,
+    },
+    Response(Response),
+    ForeignError(StatusCode),
+    TooManyHeld,
+    Poison {
+        deaths: u32,
+    },
+    NoUpstream {
+        resume: String,
+    },
+    /// The gateway's own deadline has come.
+    Shutdown {
+        resume: String,
+    },
+}
+
+impl End {
+    /// `None` at the deadline, where it depends on the caller. A refusal that is passed on in full is no failure of the
+    /// gateway's.
+    pub(super) fn outcome(&self, committed: bool) -> Option<Outcome> {
+        let failed = match self {
+            Self::Done { .. } | Self::TooManyHeld => false,
+            Self::Response(Response { status, .. }) | Self::ForeignError(status) => {
+                committed || status.is_server_error()
+            }
+            Self::Poison { .. } | Self::NoUpstream { .. } => true,
+            Self::Shutdown { .. } => return None,
+        };
+        Some(if failed { Outcome::Failed } else { Outcome::Completed })
+    }
+
+    pub(super) fn log(&self) {
+        match self {
+            Self::Poison { deaths } => warn!(code = "too_many_moves", outcome = "failed", deaths, "Request given up"),
+            Self::NoUpstream { .. } => warn!(code = "no_pod", outcome = "failed", "Request lost"),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! What is known of each upstream: its health, its load, and whether it has been failing.
+
+use std::collections::BTreeMap;
+
+use super::{Effect, Health, Model, Probe, RequestId, Time, UpstreamId, backoff};
+
+pub type Fleet = BTreeMap<UpstreamId, Upstream>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Upstream {
+    pub listed: bool,
+    pub health: Health,
+    /// When it last became ready or changed its model. It may be another process than before then.
+    pub ready_since: Time,
+    pub model: Option<Model>,
+    pub usage: Usage,
+    /// Requests whose connections broke here before their first token. The next probe shows whether that was a death.
+    pub witnesses: Vec<Witness>,
+    answered_at: Time,
+    capacity: usize,
+    /// Its load at the last probe, less our own attempts.
+    others_load: usize,
+    /// An attempt has failed since the last probe.
+    doubted: bool,
+    /// In a row. While there are any, it is asked by one request at a time.
+    failures: u32,
+    retry_at: Time,
+}
+
+/// Counts of this gateway's attempts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Usage {
+    pub attempts: usize,
+    pub unanswered: usize,
+    /// Planned moves that it is computing the context of.
+    pub prefilling: usize,
+    pub on_trial: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Witness {
+    pub request: RequestId,
+    /// If it has had more tokens since, it is cleared.
+    pub delivered: u64,
+    pub on_trial: bool,
+}
+
+impl Upstream {
+    pub fn new(now: Time) -> Self {
+        Self {
+            listed: true,
+            health: Health::Unready,
+            ready_since: now,
+            model: None,
+            usage: Usage::default(),
+            witnesses: Vec::new(),
+            answered_at: now,
+            capacity: 0,
+            others_load: 0,
+            doubted: false,
+            failures: 0,
+            retry_at: now,
+        }
+    }
+
+    /// Returns whether it has just died. One that was already leaving does not count.
+    pub fn probed(&mut self, probe: Probe, silence_timeout: Time, now: Time) -> bool {
+        let died =
+            self.health == Health::Ready && matches!(probe, Probe::NoWorker | Probe::Loading | Probe::Unreachable);
+        if !matches!(probe, Probe::Unreachable | Probe::Unclear) {
+            self.answered_at = now;
+        }
+        self.doubted = false;
+        self.health = match probe {
+            Probe::Ready { model, load, capacity } => {
+                if self.health != Health::Ready || self.model.as_ref() != Some(&model) {
+                    self.ready_since = now;
+                }
+                (self.model, self.capacity) = (Some(model), capacity);
+                self.others_load = load.saturating_sub(self.usage.attempts);
+                Health::Ready
+            }
+            Probe::Leaving => Health::Leaving,
+            Probe::NoWorker => Health::NoWorker,
+            _ if now >= self.answered_at + silence_timeout => Health::Silent,
+            _ => Health::Unready,
+        };
+        if self.health != Health::Ready {
+            // Its health now keeps requests away, and explains the failures.
+            (self.failures, self.retry_at) = (0, now);
+        }
+        died
+    }
+
+    pub fn fail(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>) {
+        if !self.doubted {
+            effects.push(Effect::Probe(id));
+        }
+        self.doubted = true;
+        // The streams of one outage fail together, and count as one failure.
+        if now >= self.retry_at {
+            self.failures += 1;
+            self.retry_at = now + backoff::delay(self.failures, id);
+        }
+    }
+
+    pub fn succeed(&mut self) {
+        self.failures = 0;
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.listed && self.health == Health::Ready
+    }
+
+    /// Whether it may be given another attempt.
+    pub fn is_open(&self, now: Time) -> bool {
+        let is_trusted = !self.doubted && now >= self.retry_at && (self.failures == 0 || self.usage.unanswered == 0);
+        self.is_ready() && is_trusted && self.usage.on_trial == 0
+    }
+
+    /// The share of its places that are taken. Above 1, requests queue.
+    pub fn fullness(&self) -> f64 {
+        self.others_load.saturating_add(self.usage.attempts) as f64 / self.capacity.max(1) as f64
+    }
+}
+
+impl Usage {
+    pub fn apply(&mut self, other: Self, apply: fn(&mut usize, usize)) {
+        apply(&mut self.attempts, other.attempts);
+        apply(&mut self.unanswered, other.unanswered);
+        apply(&mut self.prefilling, other.prefilling);
+        apply(&mut self.on_trial, other.on_trial);
+    }
+}

@@ -1,0 +1,194 @@
+//! A planned move: make before break. The old upstream is let go only when the new one has taken the request.
+
+use super::{
+    Attempt, AttemptStage, Cause, Command, Context, Health, Limits, News, Purpose, Rank, Refusal, Route, State, Time,
+    Upstream, UpstreamId, backoff,
+};
+use crate::warm_up::Round;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Move {
+    pub target: Attempt,
+    cause: Cause,
+    step: Step,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Step {
+    /// The target computes the context, and the source streams on.
+    WarmingUp(Round),
+    /// The target has been asked to go on from the last token delivered, so the source's later ones are held back. They
+    /// are delivered only if the target fails.
+    Switching { since: Time, held_back: u64 },
+}
+
+/// Moves that have failed. The source is still giving tokens, so this cannot be part of what a token wipes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct FailedMoves {
+    count: u32,
+    retry_at: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Pace {
+    AtOnce,
+    /// Only to an upstream that can start on it, and a few at a time, so that their prefills do not swamp it.
+    Paced,
+}
+
+impl Pace {
+    /// An answer with no worker has nothing to lose.
+    pub fn of(cause: Cause) -> Self {
+        if cause == Cause::NoWorker { Self::AtOnce } else { Self::Paced }
+    }
+
+    pub fn allows(self, upstream: &Upstream, limits: &Limits) -> bool {
+        self == Self::AtOnce || (upstream.fullness() < 1.0 && upstream.usage.prefilling < limits.moves_at_once.max(1))
+    }
+}
+
+impl Route {
+    /// Why it should leave an upstream that has not failed it.
+    pub(super) fn reason_to_move(&self, cx: &Context) -> Option<Cause> {
+        let State::Streaming(source) = &self.state else { return None };
+        match cx.fleet[&source.upstream].health {
+            _ if cx.now < self.failed_moves.retry_at || source.on_trial => None,
+            Health::NoWorker => Some(Cause::NoWorker),
+            Health::Leaving if cx.limits.moves_at_once > 0 => Some(Cause::Draining),
+            _ if self.is_reading_source() && source.is_stalled(self.trouble.stalls, cx.limits, cx.now) => {
+                Some(Cause::Stalled)
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn try_to_move(&mut self, cx: &mut Context) {
+        let (Some(cause), Some(source)) = (self.reason_to_move(cx), self.source().cloned()) else { return };
+        let pace = Pace::of(cause);
+        let Some(target) = self.choose(cx, |upstream| pace.allows(upstream, cx.limits)) else {
+            self.trouble.tried.clear();
+            return;
+        };
+        let would_pause = self.arrival.streamed && source.stage == AttemptStage::Generating;
+        // A stall may be only a long prefill. A warm-up then races it, and costs the answer nothing.
+        let planned = if cause == Cause::Stalled || (cause == Cause::Draining && would_pause) {
+            self.warm_up(target, cause, Round::first(self.delivered), cx)
+        } else {
+            self.switch(target, cause, pace, cx)
+        };
+        self.state = State::Moving(source, planned);
+    }
+
+    fn warm_up(&mut self, upstream: UpstreamId, cause: Cause, round: Round, cx: &mut Context) -> Box<Move> {
+        let target = Attempt { paced: true, ..self.open(upstream, Purpose::WarmUp, cx) };
+        Box::new(Move { target, cause, step: Step::WarmingUp(round) })
+    }
+
+    fn switch(&mut self, upstream: UpstreamId, cause: Cause, pace: Pace, cx: &mut Context) -> Box<Move> {
+        let target = Attempt { paced: pace == Pace::Paced, ..self.open(upstream, Purpose::Answer(Rank::Begun), cx) };
+        Box::new(Move { target, cause, step: Step::Switching { since: cx.now, held_back: 0 } })
+    }
+
+    pub(super) fn take_tokens(&mut self, count: u64, cx: &mut Context) {
+        if let State::Moving(_, planned) = &mut self.state {
+            match &mut planned.step {
+                Step::Switching { held_back, .. } => return *held_back += count,
+                Step::WarmingUp(_) if planned.cause == Cause::Stalled => self.call_off_move(cx),
+                Step::WarmingUp(_) => {}
+            }
+        }
+        self.deliver(count, cx);
+    }
+
+    pub(super) fn hear_target(&mut self, news: News, cx: &mut Context) {
+        let State::Moving(source, planned) = &mut self.state else { return };
+        match (news, planned.step) {
+            (News::KeepAlive, _) => planned.target.heard_at = cx.now,
+            (News::Accepted(model), Step::WarmingUp(_)) => planned.target.accept(model, cx.now),
+            // An upstream that does not know what a warm-up is just starts to answer.
+            (News::Finished | News::Tokens(_), Step::WarmingUp(round)) => {
+                let (source, target, cause) = (source.clone(), planned.target.clone(), planned.cause);
+                cx.upstream(&target).succeed();
+                self.command(Command::Close(target.id), cx);
+                let next = match round.next(self.delivered) {
+                    Some(round) => self.warm_up(target.upstream, cause, round, cx),
+                    None => self.switch(target.upstream, cause, Pace::AtOnce, cx),
+                };
+                self.state = State::Moving(source, next);
+            }
+            (News::Accepted(model), Step::Switching { since, .. }) => {
+                let (source, mut target, cause) = (source.clone(), planned.target.clone(), planned.cause);
+                target.accept(model, cx.now);
+                self.command(Command::Close(source.id), cx);
+                self.command(Command::NoteMove(cause), cx);
+                if cause == Cause::Stalled {
+                    self.trouble.stalls += 1;
+                    cx.fail(&source);
+                }
+                self.moved_at.get_or_insert(since);
+                (self.state, self.failed_moves) = (State::Streaming(target), FailedMoves::default());
+            }
+            (News::Refused(refusal), _) => self.fail_move(Some(refusal), cx),
+            (News::Aborted, _) => self.fail_move(Some(Refusal::Invalid), cx),
+            (News::Failed(_) | News::Finished | News::Tokens(_), _) => self.fail_move(None, cx),
+        }
+    }
+
+    pub(super) fn watch_target(&mut self, cx: &mut Context) {
+        let State::Moving(_, planned) = &self.state else { return };
+        let is_late = match planned.step {
+            // The source may have tokens, which the client is not getting.
+            Step::Switching { since, .. } => {
+                planned.cause == Cause::Draining && cx.now >= since + cx.limits.silence_timeout
+            }
+            Step::WarmingUp(_) => planned.target.is_stalled(self.failed_moves.count, cx.limits, cx.now),
+        };
+        if is_late || planned.target.is_silent(&cx.fleet[&planned.target.upstream], cx.limits, cx.now) {
+            self.fail_move(None, cx);
+        }
+    }
+
+    fn fail_move(&mut self, refusal: Option<Refusal>, cx: &mut Context) {
+        let State::Moving(_, planned) = &self.state else { return };
+        let target = planned.target.clone();
+        match refusal {
+            Some(refusal) => self.note_refusal(target.upstream, refusal, cx),
+            None => {
+                cx.fail(&target);
+                self.trouble.tried.push(target.upstream);
+            }
+        }
+        let count = self.failed_moves.count + 1;
+        self.failed_moves = FailedMoves { count, retry_at: cx.now + backoff::delay(count, self.id) };
+        self.call_off_move(cx);
+    }
+
+    pub(super) fn call_off_move(&mut self, cx: &mut Context) {
+        let State::Moving(source, planned) = &self.state else { return };
+        let (target, step) = (planned.target.id, planned.step);
+        self.state = State::Streaming(source.clone());
+        self.command(Command::Close(target), cx);
+        if let Step::Switching { held_back: held_back @ 1.., .. } = step {
+            self.deliver(held_back, cx);
+        }
+    }
+
+    /// The source has gone before the move was complete.
+    pub(super) fn hurry(&mut self, planned: Move, cx: &mut Context) {
+        if let Step::Switching { .. } = planned.step {
+            self.state = State::Finding(planned.target);
+        } else {
+            self.command(Command::Close(planned.target.id), cx);
+            // What the warm-up has computed so far is in that upstream's cache.
+            self.ask(planned.target.upstream, cx);
+        }
+    }
+
+    /// If not, the source's silence says nothing about it.
+    pub(super) fn is_reading_source(&self) -> bool {
+        match &self.state {
+            State::Moving(_, planned) if matches!(planned.step, Step::Switching { held_back: 1.., .. }) => false,
+            _ => !self.client_paused || self.source().is_some_and(|source| source.stage != AttemptStage::Generating),
+        }
+    }
+}

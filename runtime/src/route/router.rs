@@ -1,0 +1,294 @@
+//! What requests share: the upstreams, the order in which held requests get them, and the blame for a death.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+};
+
+use super::{
+    Arrival, AttemptStage, Context, Effect, Ending, Event, Fleet, Limits, Probe, Rank, RequestId, Route, State, Time,
+    Trouble, Upstream, UpstreamId, fleet::Usage, moving::Pace,
+};
+use crate::blame;
+
+/// How often `Event::Tick` is due: while a back-off may be about to end, and otherwise.
+const QUICK_TICK: Time = Time::from_millis(25);
+const SLOW_TICK: Time = Time::from_millis(100);
+/// Every request's timeouts are looked at this often.
+const WATCH_EVERY: Time = Time::from_millis(250);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Router {
+    limits: Limits,
+    fleet: Fleet,
+    routes: BTreeMap<RequestId, Route>,
+    /// Begun answers first, and then the oldest.
+    held: BTreeSet<(Rank, RequestId)>,
+    /// Those that had a reason to move when they were last watched. Those that have no worker go first.
+    leaving: BTreeSet<(Pace, RequestId)>,
+    /// By rank, how many count toward `max_held`.
+    uncommitted: [usize; 2],
+    moving: usize,
+    watch_at: Time,
+    /// Something has been freed that a held or leaving request may be waiting for.
+    dispatch_due: bool,
+}
+
+/// What a route counts for in the router's tables.
+#[derive(PartialEq)]
+struct Footprint {
+    held: Option<Rank>,
+    uncommitted: Option<Rank>,
+    source: Option<(UpstreamId, Usage)>,
+    target: Option<(UpstreamId, Usage)>,
+}
+
+impl Router {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            fleet: Fleet::new(),
+            routes: BTreeMap::new(),
+            held: BTreeSet::new(),
+            leaving: BTreeSet::new(),
+            uncommitted: [0; 2],
+            moving: 0,
+            watch_at: Time::ZERO,
+            dispatch_due: false,
+        }
+    }
+
+    pub fn handle(&mut self, event: Event, now: Time) -> Vec<Effect> {
+        let mut effects = Vec::new();
+        let out = &mut effects;
+        match event {
+            Event::Tick => self.tick(now, out),
+            Event::Listed(id) => drop(self.fleet.insert(id, Upstream::new(now))),
+            Event::Unlisted(id) => drop(self.fleet.entry(id).and_modify(|upstream| upstream.listed = false)),
+            Event::Probed(id, probe) => self.probed(id, probe, now, out),
+            Event::Arrive(id, arrival) => self.arrive(id, arrival, now, out),
+            Event::Attempt(id, attempt, news) => self.change(id, now, out, |route, cx| route.hear(attempt, news, cx)),
+            Event::ClientPaused(id) => self.change(id, now, out, |route, cx| route.set_client_paused(true, cx)),
+            Event::ClientResumed(id) => self.change(id, now, out, |route, cx| route.set_client_paused(false, cx)),
+            Event::Left(id) => self.change(id, now, out, |route, _| route.state = State::Done),
+        }
+        if self.dispatch_due {
+            self.dispatch(now, out);
+        }
+        effects
+    }
+
+    fn arrive(&mut self, id: RequestId, arrival: Arrival, now: Time, effects: &mut Vec<Effect>) {
+        let route = Route {
+            id,
+            state: State::Done,
+            arrival,
+            committed: false,
+            was_held: false,
+            model: None,
+            delivered: 0,
+            attempts: 0,
+            client_paused: false,
+            moved_at: None,
+            refused_by: Vec::new(),
+            trouble: Trouble { searching_since: now, ..Trouble::default() },
+            failed_moves: Default::default(),
+        };
+        self.routes.insert(id, route);
+        self.change(id, now, effects, Route::find);
+    }
+
+    fn tick(&mut self, now: Time, effects: &mut Vec<Effect>) {
+        self.dispatch_due = true;
+        if now >= self.watch_at {
+            self.watch_at = now + WATCH_EVERY;
+            self.watch(self.routes.keys().copied().collect(), now, effects);
+            self.fleet.retain(|_, upstream| upstream.listed || upstream.usage.attempts > 0);
+        }
+    }
+
+    fn watch(&mut self, ids: Vec<RequestId>, now: Time, effects: &mut Vec<Effect>) {
+        for id in ids {
+            let mut reason = None;
+            self.change(id, now, effects, |route, cx| {
+                route.watch(cx);
+                reason = route.reason_to_move(cx);
+            });
+            self.stop_leaving(id);
+            self.leaving.extend(reason.map(|cause| (Pace::of(cause), id)));
+        }
+    }
+
+    fn stop_leaving(&mut self, id: RequestId) {
+        self.leaving.remove(&(Pace::AtOnce, id));
+        self.leaving.remove(&(Pace::Paced, id));
+    }
+
+    fn probed(&mut self, id: UpstreamId, probe: Probe, now: Time, effects: &mut Vec<Effect>) {
+        let Some(upstream) = self.fleet.get_mut(&id) else { return };
+        let (health, was_open) = (upstream.health, upstream.is_open(now));
+        let died = upstream.probed(probe, self.limits.silence_timeout, now);
+        let witnesses = std::mem::take(&mut upstream.witnesses);
+        self.dispatch_due |= !was_open && upstream.is_open(now);
+        if upstream.health == health {
+            return;
+        }
+        effects.push(Effect::HealthChanged(id, upstream.health));
+        let is_there = |route: &&Route| route.source().is_some_and(|source| source.upstream == id);
+        let present: Vec<_> = self.routes.values().filter(is_there).map(|route| route.id).collect();
+        if died {
+            let uncleared = witnesses.into_iter();
+            let uncleared = uncleared
+                .filter(|it| self.routes.get(&it.request).is_some_and(|route| route.delivered == it.delivered));
+            let mut stuck: BTreeMap<_, _> = uncleared.map(|it| (it.request, it.on_trial)).collect();
+            // One that is only `Sent` may never have reached the upstream.
+            let sources = present.iter().filter_map(|id| Some((*id, self.routes[id].source()?)));
+            let waiting = sources.filter(|(_, source)| source.stage == AttemptStage::Accepted && !source.struck);
+            stuck.extend(waiting.map(|(id, source)| (id, source.on_trial)));
+            let struck = blame::struck(stuck.into_iter().collect());
+            for &request in &struck {
+                self.change(request, now, effects, |route, cx| route.strike(id, struck.len() == 1, cx));
+            }
+        }
+        self.watch(present, now, effects);
+        self.dispatch_due = true;
+    }
+
+    /// Gives upstreams to those that wait for one, in the same order as a pod gives places.
+    fn dispatch(&mut self, now: Time, effects: &mut Vec<Effect>) {
+        let any_open = |fleet: &Fleet| fleet.values().any(|upstream| upstream.is_open(now));
+        if any_open(&self.fleet) {
+            let due = self.held.iter().map(|(_, id)| &self.routes[id]).filter(|route| now >= route.trouble.retry_at);
+            let (suspects, others): (Vec<_>, Vec<_>) =
+                due.map(|route| route.id).partition(|id| self.routes[id].trouble.strikes.is_suspect());
+            self.start_trials(suspects, now, effects);
+            let (begun, new): (Vec<_>, Vec<_>) =
+                others.into_iter().partition(|id| self.routes[id].rank() == Rank::Begun);
+            for id in begun {
+                self.change(id, now, effects, Route::find);
+            }
+            self.start_moves(now, effects);
+            for id in new {
+                self.change(id, now, effects, Route::find);
+            }
+        }
+        self.dispatch_due = false;
+    }
+
+    fn start_trials(&mut self, suspects: Vec<RequestId>, now: Time, effects: &mut Vec<Effect>) {
+        if suspects.is_empty() {
+            return;
+        }
+        // The emptiest first, since a death there disturbs the fewest.
+        let mut open: Vec<_> = self.fleet.iter().filter(|(_, it)| it.is_open(now)).map(|(id, _)| *id).collect();
+        open.sort_by(|a, b| self.fleet[a].fullness().total_cmp(&self.fleet[b].fullness()));
+        for id in open {
+            let (upstream, waiting) = (&self.fleet[&id], suspects.iter().filter_map(|id| self.routes.get(id)));
+            let fit = waiting.filter(|route| route.state == State::Held && route.may_use(id, upstream));
+            let fit = fit.map(|route| (route.id, route.trouble.strikes));
+            for suspect in blame::next_group(fit.filter(|(_, strikes)| strikes.may_be_tried(upstream.ready_since, now)))
+            {
+                self.change(suspect, now, effects, |route, cx| route.ask(id, cx));
+            }
+        }
+    }
+
+    fn start_moves(&mut self, now: Time, effects: &mut Vec<Effect>) {
+        let mut last = Bound::Unbounded;
+        while let Some(&(pace, id)) = self.leaving.range((last, Bound::Unbounded)).next() {
+            let has_room = self.fleet.values().any(|it| it.is_open(now) && pace.allows(it, &self.limits));
+            if !has_room || self.moving >= self.limits.max_moving {
+                return;
+            }
+            self.change(id, now, effects, Route::try_to_move);
+            last = Bound::Excluded((pace, id));
+        }
+    }
+
+    /// The only place where a route changes, so that the queues and counts cannot disagree with it.
+    fn change(
+        &mut self,
+        id: RequestId,
+        now: Time,
+        effects: &mut Vec<Effect>,
+        change: impl FnOnce(&mut Route, &mut Context),
+    ) {
+        let Some(route) = self.routes.get_mut(&id) else { return };
+        let old = Footprint::of(route);
+        let mut cx = Context { now, limits: &self.limits, fleet: &mut self.fleet, effects };
+        change(route, &mut cx);
+        if route.state == State::Held && !route.was_held {
+            route.was_held = true;
+            if !route.committed && self.uncommitted[route.arrival.rank as usize] >= self.limits.max_held {
+                route.end(Ending::TooManyHeld, &mut cx);
+            }
+        }
+        let new = Footprint::of(route);
+        if route.state == State::Done {
+            self.routes.remove(&id);
+            self.stop_leaving(id);
+        }
+        if old != new {
+            self.dispatch_due |= self.holds_others_up(&old, now);
+            self.count(&old, |total, part| *total -= part);
+            self.count(&new, |total, part| *total += part);
+            if let Some(rank) = old.held {
+                self.held.remove(&(rank, id));
+            }
+            self.held.extend(new.held.map(|rank| (rank, id)));
+        }
+    }
+
+    fn holds_others_up(&self, footprint: &Footprint, now: Time) -> bool {
+        let blocks = |(id, usage): (UpstreamId, Usage)| {
+            usage.prefilling + usage.on_trial > 0 || (usage.unanswered > 0 && !self.fleet[&id].is_open(now))
+        };
+        footprint.target.is_some() || footprint.source.is_some_and(blocks)
+    }
+
+    fn count(&mut self, footprint: &Footprint, apply: fn(&mut usize, usize)) {
+        if let Some(rank) = footprint.uncommitted {
+            apply(&mut self.uncommitted[rank as usize], 1);
+        }
+        apply(&mut self.moving, footprint.target.is_some().into());
+        for (id, usage) in footprint.source.into_iter().chain(footprint.target) {
+            self.fleet.get_mut(&id).expect("an upstream is kept while it has attempts").usage.apply(usage, apply);
+        }
+    }
+
+    pub fn next_tick(&self) -> Time {
+        if self.held.is_empty() { SLOW_TICK } else { QUICK_TICK }
+    }
+
+    /// If not, it is no longer listed and has no request left.
+    pub fn knows(&self, id: UpstreamId) -> bool {
+        self.fleet.contains_key(&id)
+    }
+
+    pub fn ready_upstreams(&self) -> usize {
+        self.fleet.values().filter(|upstream| upstream.is_ready()).count()
+    }
+
+    pub fn held(&self) -> usize {
+        self.held.len()
+    }
+
+    /// Whether every table is as it would be had no request ever come.
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        let counts = (self.routes.len(), self.held.len(), self.leaving.len(), self.uncommitted, self.moving);
+        counts == (0, 0, 0, [0; 2], 0) && self.fleet.values().all(|upstream| upstream.usage == Usage::default())
+    }
+}
+
+impl Footprint {
+    fn of(route: &Route) -> Self {
+        let is_uncommitted = route.was_held && !route.committed && route.state != State::Done;
+        Self {
+            held: (route.state == State::Held).then(|| route.rank()),
+            uncommitted: is_uncommitted.then_some(route.arrival.rank),
+            source: route.source().map(|source| source.usage()),
+            target: if let State::Moving(_, planned) = &route.state { Some(planned.target.usage()) } else { None },
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! What the router is told, and what it asks for.
+
+use std::sync::Arc;
+
+pub use crate::pod::{Rank, RequestId, Time};
+
+pub type UpstreamId = u64;
+/// Counts a request's attempts. News comes with it, which is how that of an abandoned attempt is told apart.
+pub type AttemptId = u32;
+/// A model's fingerprint.
+pub type Model = Arc<str>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Limits {
+    pub hold_timeout: Time,
+    pub silence_timeout: Time,
+    pub token_timeout: Time,
+    pub max_held: usize,
+    pub max_moves: u32,
+    /// For each upstream that receives them.
+    pub moves_at_once: usize,
+    /// In all. Each takes a second connection.
+    pub max_moving: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Event {
+    Tick,
+    Listed(UpstreamId),
+    /// It keeps the requests that it has.
+    Unlisted(UpstreamId),
+    Probed(UpstreamId, Probe),
+    Arrive(RequestId, Arrival),
+    Attempt(RequestId, AttemptId, News),
+    /// The relay has stopped reading, until its client catches up.
+    ClientPaused(RequestId),
+    ClientResumed(RequestId),
+    /// The client has hung up, or the gateway's own deadline has come.
+    Left(RequestId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Arrival {
+    /// Whether somebody sees each token as it comes, and so would see a pause.
+    pub streamed: bool,
+    pub rank: Rank,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Probe {
+    /// Load and capacity are in sequences, from every gateway.
+    Ready {
+        model: Model,
+        load: usize,
+        capacity: usize,
+    },
+    /// Draining or shutting down.
+    Leaving,
+    NoWorker,
+    Loading,
+    /// Nothing listens or answers there, or a sidecar says so.
+    Unreachable,
+    /// Something answers, and makes no sense. A balancer with nothing behind it does that.
+    Unclear,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum News {
+    /// A stream of events has begun.
+    Accepted(Option<Model>),
+    /// Bytes that hold no token.
+    KeepAlive,
+    /// The relay keeps them, and reads no more of this attempt, until it is told to deliver them.
+    Tokens(u64),
+    /// The answer is whole.
+    Finished,
+    /// The upstream has ended the answer with an error that another would give too.
+    Aborted,
+    Refused(Refusal),
+    Failed(Cause),
+}
+
+/// A response with an error's status, in place of a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Refusal {
+    /// The request is at fault, or at least is not for this upstream.
+    Invalid,
+    ServerError,
+    /// It has another model.
+    OtherModel,
+    /// Last, because of all the refusals that a request met, this is the one to tell: a client retries it.
+    Full,
+}
+
+/// Why a request leaves its upstream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cause {
+    Draining,
+    NoWorker,
+    Stalled,
+    HandedBack,
+    Refused,
+    Lost,
+    Silent,
+    Garbled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Effect {
+    /// A request's commands must be carried out in the order given.
+    Request(RequestId, Command),
+    /// Probe it now, and not at its next turn.
+    Probe(UpstreamId),
+    HealthChanged(UpstreamId, Health),
+    /// A request that moved has its next token, after this pause.
+    Paused(Time),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Command {
+    /// Ask the upstream to go on from the last token delivered.
+    Open(AttemptId, UpstreamId, Purpose),
+    /// Hang up, and drop the tokens that have not been delivered.
+    Close(AttemptId),
+    /// An upstream has taken the request, so the client's response may begin.
+    Commit,
+    Deliver(AttemptId),
+    /// Keep this attempt's refusal, in place of any other, in case no upstream takes the request.
+    KeepRefusal(AttemptId),
+    /// For metrics and traces.
+    NoteMove(Cause),
+    /// The last command, always.
+    End(Ending),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    Answer(Rank),
+    WarmUp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Ending {
+    /// With whatever ended this attempt.
+    As(AttemptId),
+    /// With the refusal that was kept.
+    Refused,
+    TooManyHeld,
+    /// It has waited for the hold timeout.
+    NoUpstream,
+    /// This many upstreams in a row died under it.
+    Poison(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Health {
+    Ready,
+    Leaving,
+    NoWorker,
+    Unready,
+    /// No probe has been answered for the silence timeout.
+    Silent,
+}
+
+impl Cause {
+    pub const ALL: [Self; 8] = [
+        Self::Draining,
+        Self::NoWorker,
+        Self::Stalled,
+        Self::HandedBack,
+        Self::Refused,
+        Self::Lost,
+        Self::Silent,
+        Self::Garbled,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Draining => "pod_draining",
+            Self::NoWorker => "pod_no_worker",
+            Self::Stalled => "pod_stalled",
+            Self::HandedBack => "handed_back",
+            Self::Refused => "pod_refused",
+            Self::Lost => "pod_lost",
+            Self::Silent => "pod_silent",
+            Self::Garbled => "pod_garbled",
+        }
+    }
+}
