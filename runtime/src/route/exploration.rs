@@ -1,6 +1,6 @@
 //! stateright drives the real `Router` with tokens, faults, probes, late commands and timeouts in every order.
 
-use stateright::{Checker, Model, Property};
+use stateright::{Checker, HasDiscoveries, Model, Property};
 
 use super::{
     world::{Server, World},
@@ -204,7 +204,8 @@ const REFUSALS: &[Server] =
     &[Server::Closing, Server::Refusing(Refusal::Full), Server::Refusing(Refusal::Invalid), Server::Draining];
 
 fn explore(allowance: Allowance) {
-    let checker = allowance.checker().threads(2).spawn_dfs().join();
+    // Retries with no bound would give states with no end.
+    let checker = allowance.checker().finish_when(HasDiscoveries::AnyFailures).threads(2).spawn_dfs().join();
     println!("{allowance:?}: {} states", checker.unique_state_count());
     checker.assert_properties();
 }
@@ -232,12 +233,12 @@ fn it_keeps_them_with_a_client_that_pauses_and_a_garbled_stream() {
 
 #[test]
 fn it_keeps_them_through_enough_deaths_to_be_taken_for_poison() {
-    explore(Allowance { kinds: DEATHS, faults: 3, waits: 2, late_commands: false, ..USUAL });
+    explore(Allowance { kinds: DEATHS, faults: 3, late_commands: false, ..USUAL });
 }
 
 #[test]
 fn it_keeps_them_on_trial() {
-    explore(Allowance { kinds: DEATHS, faults: 3, waits: 2, max_moves: 2, late_commands: false, ..USUAL });
+    explore(Allowance { kinds: DEATHS, faults: 3, max_moves: 2, late_commands: false, ..USUAL });
 }
 
 #[test]
