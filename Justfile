@@ -40,9 +40,13 @@ pytest *arguments: build emulated-worker (install "test")
 dist: build (install "test")
     @.ci/dist {{ bin }} target/dist
 
-# Run 1,000 seeded schedules of kills, freezes, drains, hang-ups and signals on sim
+# Run 1,000 seeded schedules of kills, freezes, drains, hang-ups and signals on sim, with and without gateways
 chaos *flags: build (install "test")
-    python tests/chaos.py "$@"
+    PYTHONPATH=perf python tests/chaos.py "$@"
+
+# Send 1,000,000 requests through a gateway on sim, with a fault about every second, and compare each answer
+soak *flags: build
+    python perf/soak.py --bin {{ bin }} "$@"
 
 # Measure speed and memory beside llama.cpp, transformers and the memory floor
 bench *flags: build (install "test") (install "bench") llama-server
@@ -51,6 +55,10 @@ bench *flags: build (install "test") (install "bench") llama-server
 # Measure what streams cost the runtime and the gateway, moves between pods, and overload, on sim
 bench-streams *flags: build
     python perf/streams_bench.py --bin {{ bin }} "$@"
+
+# Time planned moves of a long context, and a batch that keeps losing its worker
+bench-moves *flags: build
+    python perf/moves_bench.py --bin {{ bin }} "$@"
 
 # Time shutdowns, and the pause of a stream that moves
 bench-shutdown *flags: build

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import random
 import subprocess
 import tempfile
 import time
@@ -32,6 +33,11 @@ def wait_until(probe: Callable[[], object], what: str) -> None:
     while not probe():
         require(time.monotonic() < deadline, f"waited {PATIENCE} s for {what}")
         time.sleep(0.005)
+
+
+def spare_address() -> tuple[str, int]:
+    """For a server that must come back where it was. A port of 127.0.0.1 could be taken by another in between."""
+    return "127." + ".".join(str(random.SystemRandom().randint(1, 254)) for _ in range(3)), 18000
 
 
 def memory(pid: int, field: str = "VmHWM") -> float:

@@ -1,4 +1,5 @@
 import http.client
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -8,7 +9,8 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from collector import Collector, collecting  # noqa: E402
-from harness import BIN, Serve, Server, serving  # noqa: E402
+from harness import BIN, Front, Serve, Server, serving  # noqa: E402
+from proxy import Proxy  # noqa: E402
 
 
 def pytest_sessionstart() -> None:
@@ -21,6 +23,28 @@ def serve() -> Iterator[Serve]:
     """Starts ready servers that last until the test ends. Takes the arguments of `serving`."""
     with ExitStack() as stack:
         yield lambda **flags: stack.enter_context(serving(**flags))
+
+
+@pytest.fixture
+def front() -> Iterator[Front]:
+    """Starts a gateway, and waits until it has found those of its pods that are running."""
+    with ExitStack() as stack:
+
+        def start(*pods: Server | Proxy | str, **flags: object) -> Server:
+            backends = ", ".join(pod if isinstance(pod, str) else pod.api for pod in pods)
+            gateway = stack.enter_context(Server("gateway", backends=backends, **flags))
+            gateway.wait_ready()
+            gateway.wait_for_metric("lastword_gateway_pods_ready", sum(not isinstance(pod, str) for pod in pods))
+            return gateway
+
+        yield start
+
+
+@pytest.fixture
+def vacant() -> int:
+    """A port with no server yet."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE = 120.0
 
 Json = dict[str, Any]
-Serve = Callable[..., "Server"]
+Serve = Front = Callable[..., "Server"]
 T = TypeVar("T")
 
 
@@ -103,10 +103,14 @@ class Call:
         self._connection.request(method, path, payload, {"Content-Type": "application/json", **headers})
         # http.client forgets its socket when a response says `Connection: close`.
         self._socket = self._connection.sock
+        self._response: http.client.HTTPResponse | None = None
 
-    @cached_property
+    # Before Python 3.12 a `cached_property` has one lock for all instances, so one call's wait would be every call's.
+    @property
     def response(self) -> http.client.HTTPResponse:
-        return self._connection.getresponse()
+        if self._response is None:
+            self._response = self._connection.getresponse()
+        return self._response
 
     def reply(self) -> Reply:
         return Reply(self.response.status, self.response.headers, self.response.read().decode())
@@ -227,7 +231,7 @@ class Server:
         client = openai.OpenAI(base_url=f"http://{self.api}/v1", api_key="unused", max_retries=0, timeout=PATIENCE)
         return self._opened.enter_context(client)
 
-    def send(self, path: str, body: Json, headers: Mapping[str, str] | None = None, via: str = "") -> Call:
+    def send(self, path: str, body: Json | bytes, headers: Mapping[str, str] | None = None, via: str = "") -> Call:
         """Posts a request and leaves it open, to be read or hung up later."""
         return self._opened.enter_context(closing(Call(via or self.api, "POST", path, body, headers or {})))
 
@@ -298,3 +302,14 @@ def text_of(chunks: Iterable[Json]) -> str:
 
 def undisturbed(server: Server, body: Json) -> str:
     return text_of([server.request("POST", "/v1/completions", body | {"stream": False}).json()])
+
+
+def holder(pods: list[Server]) -> Server:
+    def find() -> Server | None:
+        return next((pod for pod in pods if pod.process.poll() is None and pod.status()["in_flight"]), None)
+
+    return wait_until(find, "a pod to take the request")
+
+
+def last_error(call: Call) -> dict[str, str]:
+    return json.loads(list(call.events())[-1])["error"]

@@ -83,20 +83,6 @@ def test_one_worker_dies_and_then_the_other(serve: Serve, sim: Server) -> None:
     assert text_of([*begun, *chunks]) == undisturbed(sim, completion(200))
 
 
-def test_a_request_at_two_crashes_runs_alone_and_fails_alone_at_the_third(serve: Serve, sim: Server) -> None:
-    server = serve(devices="sim:5ms")
-    poison = server.send("/v1/completions", completion(8000))
-    for crashes in range(1, 4):
-        worker = busy_worker(server)
-        if crashes == 3:
-            innocent = server.send("/v1/completions", completion(20))
-            assert server.wait_for_status(queued=1)["workers"][0]["running"] == 1
-        os.kill(worker, signal.SIGKILL)
-        wait_until(lambda lost=worker: server.status()["workers"][0]["pid"] not in (lost, None), "a new worker")
-    assert json.loads(list(poison.events())[-1])["error"]["code"] == "worker_crashed"
-    assert text_of(innocent.chunks()) == undisturbed(sim, completion(20))
-
-
 def test_a_shutdown_does_not_wait_for_workers_that_cannot_return(serve: Serve, programs: Path) -> None:
     server = serve(devices="sim:5ms", program=str(programs / "lastword"), grace_period="1h")
     call = server.send("/v1/completions", completion(8000))
