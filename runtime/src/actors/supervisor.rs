@@ -12,7 +12,7 @@ use super::{
     affinity::{Affinity, Prefixes},
     board::{Board, Outcomes},
     recorder::Recorder,
-    ticket::{Admission, Ticket, Work, WorkerHandle},
+    ticket::{Admission, Ticket, Work, WorkerAddress, WorkerHandle},
     worker::Worker,
 };
 use crate::pod::{Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time};
@@ -22,7 +22,7 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 pub struct Supervisor {
     pod: Pod,
     board: Arc<Board>,
-    workers: Vec<Addr<Worker>>,
+    workers: Vec<WorkerHandle>,
     requests: HashMap<RequestId, Member>,
     next_id: RequestId,
     affinity: Affinity,
@@ -94,10 +94,10 @@ impl Supervisor {
 
     fn carry_out(&mut self, effect: Effect, ctx: &mut Context<Self>) {
         match effect {
-            Effect::Worker(worker, command) => self.workers[worker].do_send(command),
+            Effect::Worker(worker, command) => self.workers[worker].address.do_send(command),
             Effect::Request(id, command) => {
                 let member = &self.requests[&id];
-                let handle = |id| WorkerHandle { id, address: self.workers[id].clone() };
+                let handle = |id: usize| self.workers[id].clone();
                 let _ = member.commands.send(match command {
                     RequestCommand::Place(worker) => {
                         self.affinity.record(&member.prefixes, worker);
@@ -172,7 +172,7 @@ impl Handler<Loaded> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, Loaded(workers): Loaded, ctx: &mut Context<Self>) {
-        self.workers = workers;
+        self.workers = (0..).zip(workers).map(|(id, address)| Arc::new(WorkerAddress { id, address })).collect();
         let _ = self.feed(Event::Loaded { workers: self.workers.len() }, ctx);
     }
 }

@@ -1,5 +1,7 @@
 //! An admitted request's place in the pod. Dropping it ends the request, so no count can go wrong.
 
+use std::sync::Arc;
+
 use actix::Addr;
 use tokio::sync::{mpsc, oneshot};
 use tracing::Span;
@@ -26,8 +28,10 @@ pub struct Work {
     pub prefixes: Prefixes,
 }
 
-#[derive(Clone)]
-pub struct WorkerHandle {
+/// One pointer, since each request's channel keeps room for dozens of commands.
+pub type WorkerHandle = Arc<WorkerAddress>;
+
+pub struct WorkerAddress {
     pub id: WorkerId,
     pub address: Addr<Worker>,
 }

@@ -3,7 +3,10 @@
 use std::{convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{
+    Stream, StreamExt,
+    stream::{self, BoxStream},
+};
 use lastword_protocol::sse;
 use reqwest::{RequestBuilder, StatusCode, header};
 use serde::de::IgnoredAny;
@@ -49,9 +52,12 @@ struct Exchange {
     claim: Claim,
 }
 
+type Chunks = BoxStream<'static, reqwest::Result<Bytes>>;
+
 enum Step {
     Send(Box<RequestBuilder>),
-    Read(reqwest::Response),
+    /// The body alone, since the headers would keep the buffer that they came in.
+    Read(Chunks),
     /// What came behind tokens that have yet to be passed on.
     Last(Received),
 }
@@ -90,7 +96,7 @@ pub fn open(
         let (received, next) = match step? {
             // Boxed, because every stream would otherwise keep room for it to the end.
             Step::Send(request) => Box::pin(exchange.send(*request)).await,
-            Step::Read(response) => exchange.read(response).await,
+            Step::Read(chunks) => exchange.read(chunks).await,
             Step::Last(received) => (received, None),
         };
         Some((received, (exchange, next)))
@@ -108,7 +114,8 @@ impl Exchange {
         let media_type = content_type.and_then(|value| value.split(';').next()).unwrap_or_default().trim();
         let (status, is_stream) = (response.status(), media_type.eq_ignore_ascii_case("text/event-stream"));
         let last = if status.is_success() && is_stream && self.generates {
-            return (Received::Accepted(self.endpoint.kind.model(response.headers())), Some(Step::Read(response)));
+            let model = self.endpoint.kind.model(response.headers());
+            return (Received::Accepted(model), Some(Step::Read(response.bytes_stream().boxed())));
         } else if upstream::is_unavailable(status) {
             Ok(Received::Failed(Cause::Refused))
         } else if status.as_u16() >= 400 || (status.is_success() && !self.generates) {
@@ -141,15 +148,15 @@ impl Exchange {
         }
     }
 
-    async fn read(&mut self, mut response: reqwest::Response) -> (Received, Option<Step>) {
-        let Ok(Some(chunk)) = response.chunk().await else { return (Received::Failed(Cause::Lost), None) };
+    async fn read(&mut self, mut chunks: Chunks) -> (Received, Option<Step>) {
+        let Some(Ok(chunk)) = chunks.next().await else { return (Received::Failed(Cause::Lost), None) };
         self.reader.push(&chunk);
         let mut tokens = Vec::new();
         let last = self.take_events(&mut tokens).await.unwrap_or_else(|garbled| Some(self.reject(garbled)));
         match (tokens.is_empty(), last) {
-            (true, None) => (Received::KeepAlive, Some(Step::Read(response))),
+            (true, None) => (Received::KeepAlive, Some(Step::Read(chunks))),
             (true, Some(last)) => (last, None),
-            (false, None) => (Received::Tokens(tokens), Some(Step::Read(response))),
+            (false, None) => (Received::Tokens(tokens), Some(Step::Read(chunks))),
             (false, Some(last)) => (Received::Tokens(tokens), Some(Step::Last(last))),
         }
     }

@@ -17,6 +17,8 @@ pub struct Move {
 enum Step {
     /// The target computes the context, and the source streams on.
     WarmingUp(Round),
+    /// The warm-up is over. The switch waits for the source's next token, so that the pause has not already begun.
+    Warm,
     /// The target has been asked to go on from the last token delivered, so the source's later ones are held back. They
     /// are delivered only if the target fails.
     Switching { since: Time, held_back: u64 },
@@ -94,10 +96,20 @@ impl Route {
             match &mut planned.step {
                 Step::Switching { held_back, .. } => return *held_back += count,
                 Step::WarmingUp(_) if planned.cause == Cause::Stalled => self.call_off_move(cx),
-                Step::WarmingUp(_) => {}
+                Step::WarmingUp(_) | Step::Warm => {}
             }
         }
         self.deliver(count, cx);
+        self.switch_if_warm(cx);
+    }
+
+    fn switch_if_warm(&mut self, cx: &mut Context) {
+        let State::Moving(source, planned) = &self.state else { return };
+        if planned.step == Step::Warm {
+            let (source, target, cause) = (source.clone(), planned.target.clone(), planned.cause);
+            self.command(Command::Close(target.id), cx);
+            self.state = State::Moving(source, self.switch(target.upstream, cause, Pace::AtOnce, cx));
+        }
     }
 
     pub(super) fn hear_target(&mut self, news: News, cx: &mut Context) {
@@ -109,13 +121,18 @@ impl Route {
             (News::Finished | News::Tokens(_), Step::WarmingUp(round)) => {
                 let (source, target, cause) = (source.clone(), planned.target.clone(), planned.cause);
                 cx.upstream(&target).succeed();
-                self.command(Command::Close(target.id), cx);
-                let next = match round.next(self.delivered) {
-                    Some(round) => self.warm_up(target.upstream, cause, round, cx),
-                    None => self.switch(target.upstream, cause, Pace::AtOnce, cx),
-                };
-                self.state = State::Moving(source, next);
+                if let Some(round) = round.next(self.delivered) {
+                    self.command(Command::Close(target.id), cx);
+                    self.state = State::Moving(source, self.warm_up(target.upstream, cause, round, cx));
+                    return;
+                }
+                planned.target.generate(cx.now);
+                planned.step = Step::Warm;
+                if cause == Cause::Stalled {
+                    self.switch_if_warm(cx);
+                }
             }
+            (_, Step::Warm) => {}
             (News::Accepted(model), Step::Switching { since, .. }) => {
                 let (source, mut target, cause) = (source.clone(), planned.target.clone(), planned.cause);
                 target.accept(model, cx.now);
@@ -137,6 +154,8 @@ impl Route {
     pub(super) fn watch_target(&mut self, cx: &mut Context) {
         let State::Moving(_, planned) = &self.state else { return };
         let is_late = match planned.step {
+            // The next token may be a long time coming.
+            Step::Warm => return self.switch_if_warm(cx),
             // The source may have tokens, which the client is not getting.
             Step::Switching { since, .. } => {
                 planned.cause == Cause::Draining && cx.now >= since + cx.limits.silence_timeout

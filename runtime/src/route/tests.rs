@@ -204,6 +204,7 @@ fn a_planned_move_streams_on_through_its_warm_ups_and_repeats_them_until_it_has_
         assert_eq!((world.relays[0].calls[1].id, world.relays[0].calls[1].purpose), (round, Purpose::WarmUp));
         world.read(|_, call, _| call.server == 1);
     }
+    world.read(|_, _, _| true);
     assert_eq!(world.relays[0].calls[1].purpose, Purpose::Answer(Rank::Begun));
     assert_eq!((finish(&mut world), &world.relays[0].moves[..]), (vec![], &[Cause::Draining][..]));
 }
