@@ -75,6 +75,15 @@ def test_damage_that_never_stops_ends_in_an_error_that_can_be_resumed(sim: Serve
         assert gateway.request("POST", "/tokenize", {"prompt": "the"}).status == 503
 
 
+def test_a_second_pod_cannot_end_what_the_first_left_unfinished(sim: Server, front: Front) -> None:
+    def meddle(number: int, answer: Answer) -> Answer:
+        passing = [Answer(answer.body[:1000]), Answer(b"data: [DONE]\n\n"), Answer(b"<html>", 404, "text/html")]
+        return passing[number] if number < len(passing) else answer
+
+    with proxy(sim, meddle) as between:
+        assert text_of(front(between).send(COMPLETIONS, completion(20)).chunks()) == undisturbed(sim, completion(20))
+
+
 def test_a_proxys_own_error_page_becomes_an_error_in_the_usual_shape(sim: Server, front: Front) -> None:
     with proxy(sim, lambda *_: Answer(b"<html>Too large</html>", 413, "text/html")) as between:
         reply = front(between).request("POST", COMPLETIONS, completion(20))

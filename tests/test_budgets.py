@@ -68,6 +68,7 @@ def test_a_burst_beyond_the_file_limit_gets_429_and_leaves_room_for_the_rest(
         assert server.request("GET", "/health/ready").status == 200
         assert server.status()["in_flight"] == statuses[b"200"]
         if command == "serve":
+            assert server.request("POST", COMPLETIONS, completion(1), {"Lastword-Move": "begun"}).status == 200
             os.kill(server.status()["workers"][0]["pid"], signal.SIGKILL)
             wait_until(lambda: len(server.logs("Worker ready")) == 2, "a new worker")
         else:

@@ -38,9 +38,15 @@ impl Strikes {
         self.count >= limit && self.alone >= limit.min(2)
     }
 
-    /// A trial proves something only where the last death's cause cannot still be at work.
-    pub fn may_be_tried(self, ready_since: Duration, now: Duration) -> bool {
-        ready_since > self.last_at || now >= self.wave_ends()
+    /// Whether one more lone death may be the last.
+    pub fn is_near_verdict(self) -> bool {
+        self.is_suspect() && self.alone > 0
+    }
+
+    /// A trial proves something only where the last death's cause cannot still be at work: on a process that has started
+    /// since, or after the wave.
+    pub fn trial_from(self, ready_since: Duration) -> Duration {
+        if ready_since > self.last_at { ready_since.min(self.wave_ends()) } else { self.wave_ends() }
     }
 
     pub fn wave_ends(self) -> Duration {

@@ -30,13 +30,12 @@ use crate::{
     resume,
     route::{Arrival, AttemptId, Cause, Command, Ending, Event, News, Rank, Refusal},
     telemetry::SPANS_ONLY,
-    upstream::{Call, Token},
+    upstream::{Call, Checkpoint, Token},
 };
 
 pub struct Job {
     pub call: Call,
-    /// The string so far, which starts as the client's own if it sent one.
-    pub resume: String,
+    pub checkpoint: Checkpoint,
     /// Whether the client gets each token. If not, it gets only the end.
     pub takes_tokens: bool,
     /// Whether it asked for what it needs to continue elsewhere.
@@ -51,7 +50,8 @@ struct Relay {
     refusal: Option<End>,
     /// The resume string of a client that gets only the end counts toward the budget, and stops growing at a limit.
     resume_claim: Claim,
-    resume_is_frozen: bool,
+    /// From then on, the most tokens that any attempt has made beyond it. Until then, 0.
+    past_checkpoint: usize,
     client: mpsc::Sender<Output>,
     /// What the client has not had room for. While there is any, no more tokens are read.
     outbox: VecDeque<Output>,
@@ -66,6 +66,7 @@ struct Attempt {
     /// What the router has been told of and has yet to decide on. Nothing more is read meanwhile.
     pending: Option<Pending>,
     has_delivered: bool,
+    past_checkpoint: usize,
 }
 
 enum Pending {
@@ -77,7 +78,7 @@ enum Pending {
 /// Dropping the receiver before the last item cancels the request.
 pub fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> mpsc::Receiver<Output> {
     let ((ticket, deadline), (client, outputs)) = (admitted, mpsc::channel(1));
-    let rank = if job.resume.is_empty() { Rank::New } else { Rank::Begun };
+    let rank = if job.checkpoint.resume.is_empty() { Rank::New } else { Rank::Begun };
     let relay = Relay {
         registration: dispatcher.register(ticket.id, Arrival { streamed: job.call.streamed, rank }),
         job,
@@ -85,7 +86,7 @@ pub fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher
         attempts: Vec::with_capacity(1),
         refusal: None,
         resume_claim: budget::RESPONSES.claim(),
-        resume_is_frozen: false,
+        past_checkpoint: 0,
         client,
         outbox: VecDeque::new(),
         client_paused: false,
@@ -114,7 +115,7 @@ impl Relay {
                 Some(command) = self.registration.commands.recv() => if let Some(end) = self.carry_out(command) {
                     break end;
                 },
-                _ = deadline.recv() => break End::Shutdown { resume: std::mem::take(&mut self.job.resume) },
+                _ = deadline.recv() => break End::Shutdown { resume: std::mem::take(&mut self.job.checkpoint.resume) },
                 is_there = client_ready => if !is_there { return },
                 (at, received) = poll_fn(|cx| next_received(&mut self.attempts, paused, cx)) => self.report(at, received),
             }
@@ -127,10 +128,19 @@ impl Relay {
         let (news, pending) = match received {
             Received::Accepted(model) => (News::Accepted(model), None),
             Received::KeepAlive => (News::KeepAlive, None),
+            // Making the same tokens again is no progress, or a request that always fails later would go on for ever.
+            Received::Tokens(tokens) if self.attempts[at].past_checkpoint + tokens.len() <= self.past_checkpoint => {
+                self.attempts[at].past_checkpoint += tokens.len();
+                (News::KeepAlive, None)
+            }
             Received::Tokens(tokens) => (News::Tokens(tokens.len() as u64), Some(Pending::Tokens(tokens))),
             Received::Done { tail } => (News::Finished, Some(Pending::End(End::Done { tail }))),
             Received::Aborted(response) => (News::Aborted, Some(Pending::End(End::Response(response)))),
             Received::Response(response) => (news_of(response.status), Some(Pending::End(End::Response(response)))),
+            // A proxy's refusal of what a pod has taken before may pass, unless it is of the size.
+            Received::ForeignError(status) if self.committed && status != StatusCode::PAYLOAD_TOO_LARGE => {
+                (News::Refused(Refusal::ServerError), Some(Pending::Nothing))
+            }
             Received::ForeignError(status) => (news_of(status), Some(Pending::End(End::ForeignError(status)))),
             Received::Failed(cause) => (News::Failed(cause), Some(Pending::Nothing)),
         };
@@ -143,8 +153,8 @@ impl Relay {
         match command {
             Command::Open(id, upstream, purpose) => {
                 let endpoint = self.registration.dispatcher.endpoint(upstream)?;
-                let received = exchange::open(endpoint, &self.job.call, &self.job.resume, purpose).boxed_local();
-                self.attempts.push(Attempt { id, received, pending: None, has_delivered: false });
+                let received = exchange::open(endpoint, &self.job.call, &self.job.checkpoint, purpose).boxed_local();
+                self.attempts.push(Attempt { id, received, pending: None, has_delivered: false, past_checkpoint: 0 });
             }
             Command::Close(id) => self.attempts.retain(|attempt| attempt.id != id),
             Command::Commit => {
@@ -159,8 +169,10 @@ impl Relay {
                     Ending::As(id) => self.take_end(id),
                     Ending::Refused => self.refusal.take().expect("the router had one kept"),
                     Ending::TooManyHeld => End::TooManyHeld,
-                    Ending::NoUpstream => End::NoUpstream { resume: std::mem::take(&mut self.job.resume) },
-                    Ending::Poison(deaths) => End::Poison { deaths },
+                    Ending::NoUpstream => End::NoUpstream { resume: std::mem::take(&mut self.job.checkpoint.resume) },
+                    Ending::Poison(deaths) => {
+                        End::Poison { deaths, resume: std::mem::take(&mut self.job.checkpoint.resume) }
+                    }
                 });
             }
         }
@@ -173,13 +185,18 @@ impl Relay {
         let Some(Pending::Tokens(tokens)) = attempt.pending.take() else {
             unreachable!("the router was told of tokens")
         };
-        if !self.job.takes_tokens && !self.resume_is_frozen {
+        if !self.job.takes_tokens && self.past_checkpoint == 0 {
             // Any start of the string will do for an answer of which nothing has been delivered.
-            let length = self.job.resume.len() + tokens.iter().map(|token| token.resume.len()).sum::<usize>();
-            self.resume_is_frozen = length > resume::MAX_BYTES || self.resume_claim.resize(length).is_err();
+            let length = self.job.checkpoint.resume.len() + tokens.iter().map(|it| it.resume.len()).sum::<usize>();
+            if length > resume::MAX_BYTES || self.resume_claim.resize(length).is_err() {
+                self.past_checkpoint = 1;
+            }
         }
-        if !self.resume_is_frozen {
-            self.job.resume.extend(tokens.iter().map(|token| token.resume.as_str()));
+        if self.past_checkpoint == 0 {
+            tokens.iter().for_each(|token| self.job.checkpoint.advance(token));
+        } else {
+            self.attempt(id).past_checkpoint += tokens.len();
+            self.past_checkpoint = self.attempt(id).past_checkpoint.max(self.past_checkpoint);
         }
         if self.job.takes_tokens {
             self.outbox.push_back(Output::Tokens(tokens));

@@ -80,7 +80,7 @@ pub struct Reader<'a> {
 struct Check(u64);
 
 /// Follows a string piece by piece, and notices a piece that is lost, repeated or changed. It reads no record's content.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub enum Follower {
     #[default]
     Empty,

@@ -61,6 +61,7 @@ struct Trouble {
     rounds: u32,
     retry_at: Time,
     stalls: u32,
+    breaks: u32,
     /// The one to tell a new request if nobody takes it.
     refusal: Option<Refusal>,
     /// The time that it has spent with no upstream: before the present search, and when that began.
@@ -135,8 +136,10 @@ impl Route {
         let Some(source) = self.source_mut() else { return };
         let (id, model, is_first) = (source.id, source.model.take(), source.stage != AttemptStage::Generating);
         source.generate(cx.now);
+        let (now, upstream) = (cx.now, cx.upstream(source));
+        (upstream.token_at, upstream.worked_at) = (Some(now), now);
         if is_first {
-            cx.upstream(source).succeed();
+            upstream.succeed();
         }
         self.model = self.model.take().or(model);
         self.delivered += count;
@@ -150,9 +153,16 @@ impl Route {
     /// The upstream that it was on, or was asking, has failed it.
     fn lose_source(&mut self, cause: Cause, cx: &mut Context) {
         let Some(source) = self.source().cloned() else { return };
-        cx.fail(&source);
+        if cause != Cause::OverBudget {
+            cx.fail(&source);
+        }
         if cause == Cause::Lost && source.stage != AttemptStage::Generating && !source.struck {
-            let witness = Witness { request: self.id, delivered: self.delivered, on_trial: source.on_trial };
+            let witness = Witness {
+                request: self.id,
+                delivered: self.delivered,
+                on_trial: source.on_trial,
+                was_accepted: source.stage == AttemptStage::Accepted,
+            };
             cx.upstream(&source).witnesses.push(witness);
             // The probe may be about to make it a suspect, and then it must not already be somewhere else.
             if self.trouble.strikes.count() > 0 {
@@ -247,14 +257,24 @@ impl Route {
             source.on_trial = false;
         }
         if source.stage != AttemptStage::Generating && upstream.health == Health::Ready && upstream.fullness() > 1.0 {
-            // It may be in the upstream's queue, where no token is due.
-            source.due_since = cx.now;
+            // It may be in the upstream's queue, where no token is due for as long as that moves.
+            source.due_since = source.due_since.max(upstream.worked_at);
         }
+        // Stalled where nothing is moving, with nobody else to take it, it is as good as held.
+        let hold_began = cx.now.saturating_sub(cx.limits.hold_timeout);
         if source.is_silent(upstream, cx.limits, cx.now) {
             self.lose_source(Cause::Silent, cx);
-        } else if source.is_stalled(0, cx.limits, cx.now.saturating_sub(cx.limits.hold_timeout)) {
-            // It has been as good as held all that time, since no other upstream has taken it.
+        } else if source.is_stalled(0, cx.limits, hold_began) && upstream.worked_at <= hold_began {
             self.end(Ending::NoUpstream, cx);
+        }
+    }
+
+    /// An upstream that goes on serving others took this request and broke it off. If it is a balancer, a pod behind it may
+    /// have died unseen. That is weaker evidence than a death, so it takes twice as much.
+    fn note_break(&mut self, cx: &mut Context) {
+        self.trouble.breaks += 1;
+        if self.trouble.breaks / 2 > cx.limits.max_moves {
+            self.end(Ending::Poison(self.trouble.breaks), cx);
         }
     }
 

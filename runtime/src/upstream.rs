@@ -4,7 +4,7 @@
 
 mod lastword;
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range};
 
 use bytes::Bytes;
 pub use lastword::Lastword;
@@ -12,15 +12,18 @@ use lastword_protocol::sse;
 use reqwest::{StatusCode, header::HeaderMap};
 use serde_json::Value;
 
-use crate::route::{Model, Probe, Purpose};
+use crate::{
+    resume::Follower,
+    route::{Model, Probe, Purpose},
+};
 
 pub trait Kind: Sync {
     fn probe_path(&self) -> &'static str;
 
     fn read_probe(&self, status: StatusCode, body: &[u8]) -> Probe;
 
-    /// The request that goes on from a resume string, which is empty at the start.
-    fn request(&self, call: &Call, resume: &str, purpose: Purpose) -> (Outgoing, Box<dyn Decoder>);
+    /// The request that goes on from a checkpoint.
+    fn request(&self, call: &Call, from: &Checkpoint, purpose: Purpose) -> (Outgoing, Box<dyn Decoder>);
 
     /// The model that gives a stream, by its response's headers.
     fn model(&self, headers: &HeaderMap) -> Option<Model>;
@@ -50,6 +53,17 @@ pub struct JsonBody {
     pub resume_at: Option<Range<usize>>,
 }
 
+/// How far an answer has been delivered.
+#[derive(Default)]
+pub struct Checkpoint {
+    /// It starts as the client's own if it sent one, and otherwise empty.
+    pub resume: String,
+    /// At the end of that string.
+    follower: Follower,
+    /// Choices of which the client has a part.
+    unfinished: BTreeSet<usize>,
+}
+
 pub struct Outgoing {
     /// Beside the call's own.
     pub headers: Vec<(&'static str, &'static str)>,
@@ -75,6 +89,8 @@ pub struct Token {
     pub resume: String,
     /// The chunk for the client, if the token calls for one.
     pub data: Option<Bytes>,
+    /// The choices in that chunk, each with whether it finishes there.
+    choices: Vec<(usize, bool)>,
 }
 
 /// A whole response, or an error that ends a stream. The body is JSON.
@@ -89,6 +105,32 @@ pub struct Garbled(pub &'static str);
 /// 503 may be the server's own. All three may be from a sidecar whose server has gone.
 pub fn is_unavailable(status: StatusCode) -> bool {
     (502..=504).contains(&status.as_u16())
+}
+
+impl Checkpoint {
+    pub fn new(resume: String) -> Self {
+        let mut follower = Follower::default();
+        // A pod will refuse a damaged string, and say why.
+        let _ = follower.follow(&resume);
+        Self { resume, follower, unfinished: BTreeSet::new() }
+    }
+
+    pub fn advance(&mut self, token: &Token) {
+        self.resume += &token.resume;
+        // The decoder has already followed it from the same state.
+        let _ = self.follower.follow(&token.resume);
+        note_choices(&mut self.unfinished, &token.choices);
+    }
+}
+
+fn note_choices(unfinished: &mut BTreeSet<usize>, choices: &[(usize, bool)]) {
+    for &(index, finishes) in choices {
+        if finishes {
+            unfinished.remove(&index);
+        } else {
+            unfinished.insert(index);
+        }
+    }
 }
 
 impl JsonBody {

@@ -43,6 +43,8 @@ pub struct Process {
     pub uuid: Option<String>,
     pub pid: Option<u32>,
     pub gauges: Gauges,
+    /// That ran a sequence, over all its lives.
+    pub steps: u64,
     /// Why it last could not load the model.
     pub refusal: Option<String>,
     pub kernels: Option<KernelLevel>,
@@ -158,6 +160,10 @@ impl Board {
 
     pub fn processes(&self) -> Vec<Process> {
         self.processes.lock().clone()
+    }
+
+    pub fn steps(&self) -> u64 {
+        self.processes.lock().iter().map(|process| process.steps).sum()
     }
 
     pub fn load_failure(&self) -> String {

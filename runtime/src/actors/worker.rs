@@ -226,7 +226,10 @@ impl Worker {
 
     fn route(&mut self, step: StepReport) {
         self.shared.metrics.step(&step);
-        self.update(|process| process.gauges = step.gauges);
+        self.update(|process| {
+            process.gauges = step.gauges;
+            process.steps += u64::from(step.gauges.running > 0 || !step.emitted.is_empty());
+        });
         let Some(link) = &self.link else { return };
         for emitted in step.emitted {
             if let Some(lease) = link.leases.get(&emitted.id.lease) {

@@ -2,11 +2,7 @@
 
 use actix_web::{HttpRequest, http::StatusCode};
 
-use crate::{
-    budget::{self, Claim},
-    http::sse,
-    resume,
-};
+use crate::{http::sse, pod::Rank, resume};
 
 #[derive(Clone, Copy)]
 pub struct Caller {
@@ -14,8 +10,8 @@ pub struct Caller {
     pub resumable: bool,
     /// It takes events for that, even when the answer itself is to come whole.
     pub takes_events: bool,
-    /// It is a gateway, moving a request that another pod had taken.
-    pub moves: bool,
+    /// Begun if a gateway is moving a request that another pod had taken. A resume string in the body says so too.
+    pub rank: Rank,
     pub only_warm_up: bool,
 }
 
@@ -26,14 +22,12 @@ impl Caller {
         Self {
             resumable,
             takes_events: resumable && text("accept") == Some(sse::TYPE),
-            moves: matches!(text(resume::MOVE_HEADER), Some(resume::BEGUN | resume::WARM_UP)),
+            rank: match text(resume::MOVE_HEADER) {
+                Some(resume::BEGUN | resume::WARM_UP) => Rank::Begun,
+                _ => Rank::New,
+            },
             only_warm_up: text(resume::MOVE_HEADER) == Some(resume::WARM_UP),
         }
-    }
-
-    /// For the request's body.
-    pub fn claim(self) -> Claim {
-        if self.moves { budget::REQUESTS.claim_for_begun_work() } else { budget::REQUESTS.claim() }
     }
 
     pub fn error_event(self, out: &mut Vec<u8>, status: StatusCode, json: &[u8]) {

@@ -15,7 +15,6 @@ use tracing::Span;
 use super::{caller::Caller, openai::Route};
 use crate::{
     actors::generation::Interruption,
-    budget,
     http::{
         Core,
         body::Body,
@@ -26,7 +25,7 @@ use crate::{
     pod::{Cut, Rank, Refusal},
     relay::{self, Dispatcher, End, Job, Output},
     resume, telemetry,
-    upstream::{Call, JsonBody, Response},
+    upstream::{Call, Checkpoint, JsonBody, Response},
 };
 
 /// A stream's status waits this long for a pod's. Then it is 200, so that comments can keep the connection alive.
@@ -36,7 +35,7 @@ const COMMIT_AFTER: Duration = Duration::from_secs(5);
 #[derive(Default)]
 struct Fields {
     body: Option<JsonBody>,
-    resume: String,
+    checkpoint: Checkpoint,
     streamed: bool,
 }
 
@@ -71,16 +70,16 @@ async fn forward(
     payload: Payload,
 ) -> Result<HttpResponse, ApiError> {
     let (span, caller) = (telemetry::request_span(&request), Caller::of(&request));
-    let body = Body::read(&core, &request, payload, budget::REQUESTS.claim()).await?;
+    let body = Body::read(&core, &request, payload, Rank::New).await?;
     core.may_admit(Rank::New)?;
-    let Fields { body, resume, streamed } = match *request.method() {
+    let Fields { body, checkpoint, streamed } = match *request.method() {
         actix_web::http::Method::POST => offload::run_if_large(body.bytes.len(), || Fields::of(body)).await??,
         _ => Fields::default(),
     };
     let generates = Route::ALL.iter().any(|route| request.match_pattern().as_deref() == Some(route.path()));
     let call = Call { path: request.path().into(), headers: headers(&request, &span), body, generates, streamed };
     let as_events = generates && (streamed || caller.takes_events);
-    let job = Job { call, resume, takes_tokens: as_events, resumable: caller.resumable };
+    let job = Job { call, checkpoint, takes_tokens: as_events, resumable: caller.resumable };
     let (hold_timeout, admitted) = (dispatcher.limits.hold_timeout, core.admit(None, span).await?);
     let mut outputs = relay::launch(job, admitted, dispatcher.into_inner());
     let respond = move |end| response(end, &core, hold_timeout);
@@ -116,7 +115,11 @@ impl Fields {
         let start = |text: &str| text.as_ptr().addr() - body.bytes.as_ptr().addr();
         let resume_at = written.map(|text| start(text)..start(text) + text.len());
         let bytes = body.claim.attach(body.bytes);
-        Ok(Self { body: Some(JsonBody { bytes, resume_at }), resume: resume.trim().into(), streamed })
+        Ok(Self {
+            body: Some(JsonBody { bytes, resume_at }),
+            checkpoint: Checkpoint::new(resume.trim().into()),
+            streamed,
+        })
     }
 }
 
@@ -187,9 +190,9 @@ fn response(end: End, core: &Core, hold_timeout: Duration) -> (StatusCode, Bytes
             format!("something between the gateway and a pod answered {status}"),
         ),
         End::TooManyHeld => core.refuse(Refusal::Full),
-        End::Poison { deaths } => {
+        End::Poison { deaths, resume } => {
             let message = format!("{deaths} pods in a row died as they ran this request, so it is given up");
-            ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "too_many_moves", message)
+            with(resume, ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "too_many_moves", message))
         }
         End::NoUpstream { resume } => {
             let wanted = if resume.is_empty() { "" } else { "with this answer's model " };

@@ -38,7 +38,7 @@ use crate::{
         request::{Job, Request},
         ticket::{Prefixes, Work},
     },
-    budget::{self, Claim},
+    budget::Claim,
     http::{
         Core,
         body::{self, Body},
@@ -135,7 +135,7 @@ async fn convert<T: Serialize + 'static>(
     request: HttpRequest,
     payload: Payload,
 ) -> Result<HttpResponse, ApiError> {
-    let body = Body::read(&core, &request, payload, budget::REQUESTS.claim()).await?;
+    let body = Body::read(&core, &request, payload, Rank::New).await?;
     let size = body.bytes.len();
     let render = move || serde_json::to_vec(&work(&body.parse()?, &api)?).map_err(ApiError::internal);
     Ok(large::json(HttpResponse::Ok(), offload::run(size, render).await??.into()))
@@ -150,7 +150,7 @@ async fn generate(
 ) -> Result<HttpResponse, ApiError> {
     let (arrived, span, caller) = (Instant::now(), telemetry::request_span(&request), Caller::of(&request));
     // Read first: a refusal that leaves the body unread closes the connection under the sender.
-    let body = Body::read(&core, &request, payload, caller.claim()).await?;
+    let body = Body::read(&core, &request, payload, caller.rank).await?;
     let (size, shared) = (body.bytes.len(), (core.clone(), api.clone()));
     let (plan, rank, claim) = offload::run(size, move || prepare(route, body, caller, &shared.0, &shared.1)).await??;
     let Plan { answers, writer, streamed, grammar, .. } = plan;
@@ -186,7 +186,7 @@ async fn generate(
 fn prepare(route: Route, body: Body, caller: Caller, core: &Core, api: &Api) -> Result<(Plan, Rank, Claim), ApiError> {
     let json = body.parse()?;
     let resumes = json["resume"].as_str().is_some_and(|resume| !resume.trim().is_empty());
-    let rank = if caller.moves || resumes { Rank::Begun } else { Rank::New };
+    let rank = if resumes { Rank::Begun } else { caller.rank };
     core.may_admit(rank)?;
     let (plan, mut claim) = (Plan::new(route, &json, api)?, body.claim);
     claim.resize(plan.bytes).map_err(|_| core.refuse_for_lack_of(body::MEMORY))?;

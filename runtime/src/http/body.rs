@@ -14,8 +14,8 @@ use serde_json::{Value, value::RawValue};
 
 use super::{Core, error::ApiError};
 use crate::{
-    budget::Claim,
-    pod::{Phase, Refusal},
+    budget::{Claim, REQUESTS},
+    pod::{Phase, Rank, Refusal},
     resume,
 };
 
@@ -38,12 +38,8 @@ pub struct Body {
 }
 
 impl Body {
-    pub async fn read(
-        core: &Core,
-        request: &HttpRequest,
-        mut payload: Payload,
-        mut claim: Claim,
-    ) -> Result<Self, ApiError> {
+    pub async fn read(core: &Core, request: &HttpRequest, mut payload: Payload, rank: Rank) -> Result<Self, ApiError> {
+        let mut claim = if rank == Rank::Begun { REQUESTS.claim_for_begun_work() } else { REQUESTS.claim() };
         let declared =
             request.headers().get(header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse::<usize>().ok());
         if declared.is_some_and(|length| length > MAX_READ) {
@@ -61,7 +57,7 @@ impl Body {
                 bytes.extend_from_slice(&chunk);
             }
             // Only now: a refusal that leaves the body unread closes the connection under the sender.
-            if !core.connections.try_admit(request) {
+            if !core.connections.try_admit(request, rank) {
                 return Err(core.refuse_for_lack_of("open connections"));
             }
             let bytes = Bytes::from(bytes.into_boxed_slice());

@@ -5,6 +5,8 @@ use std::{cell::RefCell, sync::Arc};
 use actix_web::HttpRequest;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::pod::Rank;
+
 /// For the threads that have yet to start, and the like.
 const UNCOUNTED: usize = 64;
 const LARGEST_RESERVE: usize = 2048;
@@ -12,6 +14,8 @@ const LARGEST_RESERVE: usize = 2048;
 pub struct Connections {
     /// One for each connection that may make requests.
     permits: Arc<Semaphore>,
+    /// Half of the spare connections, for begun answers that find no permit.
+    for_begun_work: Arc<Semaphore>,
     pub for_requests: usize,
     /// A quarter of the reserve. This many more connections are accepted, for probes and to be told 429. As many are for
     /// the admin port, for a gateway's moves, and for the workers or the gateway's own probes.
@@ -26,7 +30,9 @@ impl Connections {
         let free = free_descriptors.saturating_sub(UNCOUNTED);
         let reserve = (free / 4).min(LARGEST_RESERVE);
         let for_requests = ((free - reserve) / per_request).clamp(1, Semaphore::MAX_PERMITS);
-        Self { permits: Arc::new(Semaphore::new(for_requests)), for_requests, spare: (reserve / 4).max(2) }
+        let spare = (reserve / 4).max(2);
+        let [permits, for_begun_work] = [for_requests, spare / 2].map(Semaphore::new).map(Arc::new);
+        Self { permits, for_begun_work, for_requests, spare }
     }
 
     pub fn open(&self) -> Permit {
@@ -34,11 +40,14 @@ impl Connections {
     }
 
     /// A connection that came when there was no permit gets one that has been freed since.
-    pub fn try_admit(&self, request: &HttpRequest) -> bool {
+    pub fn try_admit(&self, request: &HttpRequest, rank: Rank) -> bool {
         let Some(Permit(permit)) = request.conn_data() else { return true };
         let mut permit = permit.borrow_mut();
         if permit.is_none() {
             *permit = self.open().0.into_inner();
+        }
+        if permit.is_none() && rank == Rank::Begun {
+            *permit = self.for_begun_work.clone().try_acquire_owned().ok();
         }
         permit.is_some()
     }

@@ -25,6 +25,8 @@ pub struct Readiness {
     pub load: usize,
     /// The places of the workers that take requests now.
     pub capacity: usize,
+    /// How many steps the workers have run. It tells a server that is busy from one that is stuck.
+    pub steps: u64,
 }
 
 pub fn routes(config: &mut ServiceConfig) {
@@ -39,8 +41,10 @@ pub fn routes(config: &mut ServiceConfig) {
 
 async fn ready(core: Data<Core>) -> Result<HttpResponse, ApiError> {
     let model = core.fingerprint.get().cloned().unwrap_or_default();
+    let steps = core.board.steps();
     let report = core.board.read(|pod| {
-        pod.unready.map_or(Ok(Readiness { status: "ready".into(), model, load: pod.load, capacity: pod.capacity }), Err)
+        pod.unready
+            .map_or(Ok(Readiness { status: "ready".into(), model, load: pod.load, capacity: pod.capacity, steps }), Err)
     });
     Ok(HttpResponse::Ok().json(report?))
 }

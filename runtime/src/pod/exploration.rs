@@ -271,5 +271,10 @@ fn they_keep_them_while_a_stream_moves_off_a_drained_worker() {
 
 #[test]
 fn one_worker_keeps_them_through_enough_crashes_to_find_poison_and_to_lose_hope() {
-    explore(Allowance { workers: 1, requests: 2, faults: 4, by_hand: 1, signals: 1, first_tokens: 1 });
+    explore(Allowance { workers: 1, requests: 2, faults: 4, by_hand: 1, signals: 1, first_tokens: 0 });
+}
+
+#[test]
+fn it_keeps_them_when_tokens_come_between_the_crashes() {
+    explore(Allowance { workers: 1, requests: 2, faults: 4, by_hand: 1, signals: 0, first_tokens: 2 });
 }

@@ -4,7 +4,7 @@ use super::{
     Demand, Effect, Rank, RequestCommand, Slot, Time, WorkerId,
     roster::{RequestState, Roster},
 };
-use crate::blame;
+use crate::blame::{self, Strikes};
 
 /// How many more sequences than the least loaded one a worker may have, and still be chosen for its cache.
 const AFFINITY_SLACK: usize = 4;
@@ -38,9 +38,14 @@ impl Roster {
         // The emptiest first, since a death there disturbs the fewest.
         let mut open: Vec<_> = slots.iter().filter_map(|slot| Some((slot.load, slot.id, slot.open_since()?))).collect();
         open.sort();
-        for (_, worker, ready_since) in open {
+        let one_is_coming = slots.iter().any(|slot| !slot.is_ready() && !slot.drained && !slot.is_failing());
+        for (load, worker, ready_since) in open {
+            // Only a crash on an empty worker can be the last, and a worker that restarts is empty.
+            let is_due = |strikes: &Strikes| {
+                now >= strikes.trial_from(ready_since) && !(strikes.is_near_verdict() && load > 0 && one_is_coming)
+            };
             let suspects = self.suspects.iter().map(|&id| (id, self.requests[&id].strikes));
-            for id in blame::next_group(suspects.filter(|(_, strikes)| strikes.may_be_tried(ready_since, now))) {
+            for id in blame::next_group(suspects.filter(|(_, strikes)| is_due(strikes))) {
                 if !slots[worker].fits(self.requests[&id].demand.width, max_seqs) {
                     return Err(NoRoom);
                 }

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Cut, Demand, Effect, Move, Outcome, Rank, RequestCommand, RequestId, Slot, Time, WorkerId};
 use crate::blame::{self, Strikes};
 
-/// A request fails at this many crashes in a row at which it made no progress, if it ran alone at the last two.
+/// A request fails at this many crashes in a row at which it made no progress, if no other was struck at the last two,
+/// and no other was on the worker at the last.
 const POISON: u32 = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -84,8 +85,9 @@ impl Roster {
         for &id in &struck {
             self.change(id, slots, |request| request.strikes.add(struck.len() == 1, now));
         }
+        let ran_alone = present.len() == 1;
         for id in present {
-            if self.requests[&id].strikes.is_poison(POISON) {
+            if ran_alone && self.requests[&id].strikes.is_poison(POISON) {
                 self.cut(id, Cut::Poison, slots, effects);
             } else {
                 self.requeue(id, Move::Crash, slots, effects);

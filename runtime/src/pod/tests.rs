@@ -152,6 +152,18 @@ fn a_wave_of_crashes_that_follows_a_request_does_not_fail_it() {
 }
 
 #[test]
+fn a_request_is_not_failed_for_crashes_beside_another_even_if_that_one_made_progress() {
+    let mut rig = Rig::serving(2, 60.0, 0.0);
+    rig.feed(Event::Drain(Some(1)));
+    (0..2).for_each(|id| assert_eq!(rig.place(id, ONE), Some(0)));
+    for placed in [&[0, 1][..], &[1]] {
+        rig.feed(Event::Progressed(0));
+        assert_eq!(rig.crash(0)[1].iter().map(|it| it.0).collect::<Vec<_>>(), placed);
+    }
+    assert_eq!(commands(rig.feed(Event::Progressed(1))), [(0, RequestCommand::Place(0))]);
+}
+
+#[test]
 fn a_drained_worker_streams_on_until_another_has_the_context() {
     let mut rig = Rig::serving(2, 60.0, 0.0);
     rig.place(0, ONE);

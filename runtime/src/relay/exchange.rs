@@ -17,7 +17,7 @@ use crate::{
     budget::{self, Claim},
     offload,
     route::{Cause, Model, Purpose},
-    upstream::{self, Call, Decoder, Garbled, Item, Response, Token},
+    upstream::{self, Call, Checkpoint, Decoder, Garbled, Item, Response, Token},
 };
 
 /// An error event holds a resume string.
@@ -52,6 +52,11 @@ struct Exchange {
     claim: Claim,
 }
 
+enum Fault {
+    Garbled(&'static str),
+    OverBudget,
+}
+
 type Chunks = BoxStream<'static, reqwest::Result<Bytes>>;
 
 enum Step {
@@ -65,10 +70,10 @@ enum Step {
 pub fn open(
     endpoint: Arc<Endpoint>,
     call: &Call,
-    resume: &str,
+    from: &Checkpoint,
     purpose: Purpose,
 ) -> impl Stream<Item = Received> + use<> {
-    let (outgoing, decoder) = endpoint.kind.request(call, resume, purpose);
+    let (outgoing, decoder) = endpoint.kind.request(call, from, purpose);
     let url = format!("{}{}", endpoint.url, call.path);
     let mut request = match outgoing.body {
         None => endpoint.client.get(url),
@@ -121,12 +126,12 @@ impl Exchange {
         } else if status.as_u16() >= 400 || (status.is_success() && !self.generates) {
             self.read_whole(response).await
         } else {
-            Err(Garbled("the response is neither an answer nor an error"))
+            Err(Fault::Garbled("the response is neither an answer nor an error"))
         };
-        (last.unwrap_or_else(|garbled| self.reject(garbled)), None)
+        (last.unwrap_or_else(|fault| self.reject(fault)), None)
     }
 
-    async fn read_whole(&mut self, mut response: reqwest::Response) -> Result<Received, Garbled> {
+    async fn read_whole(&mut self, mut response: reqwest::Response) -> Result<Received, Fault> {
         let (status, mut body) = (response.status(), Vec::new());
         loop {
             match response.chunk().await {
@@ -142,7 +147,7 @@ impl Exchange {
         if offload::run_if_large(size, is_json).await.unwrap_or(false) {
             Ok(Received::Response(Response { status, body }))
         } else if status.is_success() {
-            Err(Garbled("the response is not JSON"))
+            Err(Fault::Garbled("the response is not JSON"))
         } else {
             Ok(Received::ForeignError(status))
         }
@@ -152,7 +157,7 @@ impl Exchange {
         let Some(Ok(chunk)) = chunks.next().await else { return (Received::Failed(Cause::Lost), None) };
         self.reader.push(&chunk);
         let mut tokens = Vec::new();
-        let last = self.take_events(&mut tokens).await.unwrap_or_else(|garbled| Some(self.reject(garbled)));
+        let last = self.take_events(&mut tokens).await.unwrap_or_else(|fault| Some(self.reject(fault)));
         match (tokens.is_empty(), last) {
             (true, None) => (Received::KeepAlive, Some(Step::Read(chunks))),
             (true, Some(last)) => (last, None),
@@ -162,10 +167,10 @@ impl Exchange {
     }
 
     /// Takes in the events that have come whole, and returns the last item if it is among them.
-    async fn take_events(&mut self, tokens: &mut Vec<Token>) -> Result<Option<Received>, Garbled> {
+    async fn take_events(&mut self, tokens: &mut Vec<Token>) -> Result<Option<Received>, Fault> {
         while let Some(event) = self.reader.next_event() {
             let size = event.size();
-            match self.decode(event).await? {
+            match self.decode(event).await.map_err(|Garbled(reason)| Fault::Garbled(reason))? {
                 Item::Token(token) => tokens.push(token),
                 Item::Tail(data) => {
                     self.tail_bytes += size;
@@ -196,19 +201,23 @@ impl Exchange {
         item
     }
 
-    fn account_for(&mut self, bytes: usize) -> Result<(), Garbled> {
+    fn account_for(&mut self, bytes: usize) -> Result<(), Fault> {
         if bytes > self.max_bytes {
-            return Err(Garbled("an event or a response is over its limit"));
+            return Err(Fault::Garbled("an event or a response is over its limit"));
         }
-        self.claim.resize(bytes).map_err(|_| Garbled("the memory for responses is used up"))
+        self.claim.resize(bytes).map_err(|_| Fault::OverBudget)
     }
 
     fn take_claim(&mut self) -> Claim {
         std::mem::replace(&mut self.claim, budget::RESPONSES.claim())
     }
 
-    fn reject(&self, Garbled(reason): Garbled) -> Received {
+    fn reject(&self, fault: Fault) -> Received {
+        let (cause, reason) = match fault {
+            Fault::Garbled(reason) => (Cause::Garbled, reason),
+            Fault::OverBudget => (Cause::OverBudget, "the gateway's memory for responses is used up"),
+        };
         warn!(pod = self.endpoint.url, reason, "A pod's response cannot be used");
-        Received::Failed(Cause::Garbled)
+        Received::Failed(cause)
     }
 }

@@ -27,6 +27,8 @@ pub enum End {
     TooManyHeld,
     Poison {
         deaths: u32,
+        /// The verdict is only likely, since other gateways' requests are not seen.
+        resume: String,
     },
     NoUpstream {
         resume: String,
@@ -54,7 +56,9 @@ impl End {
 
     pub(super) fn log(&self) {
         match self {
-            Self::Poison { deaths } => warn!(code = "too_many_moves", outcome = "failed", deaths, "Request given up"),
+            Self::Poison { deaths, .. } => {
+                warn!(code = "too_many_moves", outcome = "failed", deaths, "Request given up")
+            }
             Self::NoUpstream { .. } => warn!(code = "no_pod", outcome = "failed", "Request lost"),
             _ => {}
         }

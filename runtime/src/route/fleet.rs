@@ -16,6 +16,11 @@ pub struct Upstream {
     pub usage: Usage,
     /// Requests whose connections broke here before their first token. The next probe shows whether that was a death.
     pub witnesses: Vec<Witness>,
+    /// When it last gave any request a token.
+    pub token_at: Option<Time>,
+    /// When it was last seen to work for anybody, by a token or by its probe.
+    pub worked_at: Time,
+    steps: u64,
     answered_at: Time,
     capacity: usize,
     /// Its load at the last probe, less our own attempts.
@@ -43,6 +48,7 @@ pub struct Witness {
     /// If it has had more tokens since, it is cleared.
     pub delivered: u64,
     pub on_trial: bool,
+    pub was_accepted: bool,
 }
 
 impl Upstream {
@@ -54,6 +60,9 @@ impl Upstream {
             model: None,
             usage: Usage::default(),
             witnesses: Vec::new(),
+            token_at: None,
+            worked_at: now,
+            steps: 0,
             answered_at: now,
             capacity: 0,
             others_load: 0,
@@ -72,7 +81,10 @@ impl Upstream {
         }
         self.doubted = false;
         self.health = match probe {
-            Probe::Ready { model, load, capacity } => {
+            Probe::Ready { model, load, capacity, steps } => {
+                if steps != self.steps {
+                    (self.steps, self.worked_at) = (steps, now);
+                }
                 if self.health != Health::Ready || self.model.as_ref() != Some(&model) {
                     self.ready_since = now;
                 }
@@ -80,7 +92,11 @@ impl Upstream {
                 self.others_load = load.saturating_sub(self.usage.attempts);
                 Health::Ready
             }
-            Probe::Leaving => Health::Leaving,
+            // It reports no steps, and its own deadline or its operator ends a drain.
+            Probe::Leaving => {
+                self.worked_at = now;
+                Health::Leaving
+            }
             Probe::NoWorker => Health::NoWorker,
             _ if now >= self.answered_at + silence_timeout => Health::Silent,
             _ => Health::Unready,

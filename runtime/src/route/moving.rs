@@ -6,6 +6,9 @@ use super::{
 };
 use crate::warm_up::Round;
 
+/// How long a switch waits for the source's next token.
+const NEXT_TOKEN: Time = Time::from_millis(250);
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Move {
     pub target: Attempt,
@@ -18,7 +21,7 @@ enum Step {
     /// The target computes the context, and the source streams on.
     WarmingUp(Round),
     /// The warm-up is over. The switch waits for the source's next token, so that the pause has not already begun.
-    Warm,
+    Warm { since: Time },
     /// The target has been asked to go on from the last token delivered, so the source's later ones are held back. They
     /// are delivered only if the target fails.
     Switching { since: Time, held_back: u64 },
@@ -96,7 +99,7 @@ impl Route {
             match &mut planned.step {
                 Step::Switching { held_back, .. } => return *held_back += count,
                 Step::WarmingUp(_) if planned.cause == Cause::Stalled => self.call_off_move(cx),
-                Step::WarmingUp(_) | Step::Warm => {}
+                Step::WarmingUp(_) | Step::Warm { .. } => {}
             }
         }
         self.deliver(count, cx);
@@ -105,7 +108,7 @@ impl Route {
 
     fn switch_if_warm(&mut self, cx: &mut Context) {
         let State::Moving(source, planned) = &self.state else { return };
-        if planned.step == Step::Warm {
+        if let Step::Warm { .. } = planned.step {
             let (source, target, cause) = (source.clone(), planned.target.clone(), planned.cause);
             self.command(Command::Close(target.id), cx);
             self.state = State::Moving(source, self.switch(target.upstream, cause, Pace::AtOnce, cx));
@@ -127,12 +130,12 @@ impl Route {
                     return;
                 }
                 planned.target.generate(cx.now);
-                planned.step = Step::Warm;
+                planned.step = Step::Warm { since: cx.now };
                 if cause == Cause::Stalled {
                     self.switch_if_warm(cx);
                 }
             }
-            (_, Step::Warm) => {}
+            (_, Step::Warm { .. }) => {}
             (News::Accepted(model), Step::Switching { since, .. }) => {
                 let (source, mut target, cause) = (source.clone(), planned.target.clone(), planned.cause);
                 target.accept(model, cx.now);
@@ -146,27 +149,33 @@ impl Route {
                 (self.state, self.failed_moves) = (State::Streaming(target), FailedMoves::default());
             }
             (News::Refused(refusal), _) => self.fail_move(Some(refusal), cx),
-            (News::Aborted, _) => self.fail_move(Some(Refusal::Invalid), cx),
+            (News::Aborted | News::Failed(Cause::OverBudget), _) => self.fail_move(Some(Refusal::ServerError), cx),
             (News::Failed(_) | News::Finished | News::Tokens(_), _) => self.fail_move(None, cx),
         }
     }
 
     pub(super) fn watch_target(&mut self, cx: &mut Context) {
         let State::Moving(_, planned) = &self.state else { return };
+        let (target, failures) = (&planned.target, self.failed_moves.count);
+        // Each failure doubles the patience, or a target that is only slow would never be moved to.
         let is_late = match planned.step {
-            // The next token may be a long time coming.
-            Step::Warm => return self.switch_if_warm(cx),
+            Step::WarmingUp(_) => target.is_stalled(failures, cx.limits, cx.now),
+            Step::Warm { since } if cx.now >= since + NEXT_TOKEN => return self.switch_if_warm(cx),
+            Step::Warm { .. } => false,
             // The source may have tokens, which the client is not getting.
             Step::Switching { since, .. } => {
-                planned.cause == Cause::Draining && cx.now >= since + cx.limits.silence_timeout
+                planned.cause == Cause::Draining
+                    && cx.now >= since + cx.limits.silence_timeout * (1 << failures.min(16))
             }
-            Step::WarmingUp(_) => planned.target.is_stalled(self.failed_moves.count, cx.limits, cx.now),
         };
-        if is_late || planned.target.is_silent(&cx.fleet[&planned.target.upstream], cx.limits, cx.now) {
+        if target.is_silent(&cx.fleet[&target.upstream], cx.limits, cx.now) {
             self.fail_move(None, cx);
+        } else if is_late {
+            self.fail_move(Some(Refusal::Full), cx);
         }
     }
 
+    /// With no refusal, the target has failed, and other requests keep away from it too.
     fn fail_move(&mut self, refusal: Option<Refusal>, cx: &mut Context) {
         let State::Moving(_, planned) = &self.state else { return };
         let target = planned.target.clone();

@@ -6,16 +6,18 @@ use std::{
 };
 
 use super::{
-    Arrival, AttemptStage, Context, Effect, Ending, Event, Fleet, Limits, Probe, Rank, RequestId, Route, State, Time,
-    Trouble, Upstream, UpstreamId, fleet::Usage, moving::Pace,
+    Arrival, Attempt, AttemptStage, Context, Effect, Ending, Event, Fleet, Limits, Probe, Rank, RequestId, Route,
+    State, Time, Trouble, Upstream, UpstreamId, Witness, backoff, fleet::Usage, moving::Pace,
 };
-use crate::blame;
+use crate::blame::{self, Strikes};
 
 /// How often `Event::Tick` is due: while a back-off may be about to end, and otherwise.
 const QUICK_TICK: Time = Time::from_millis(25);
 const SLOW_TICK: Time = Time::from_millis(100);
 /// Every request's timeouts are looked at this often.
 const WATCH_EVERY: Time = Time::from_millis(250);
+
+const SERVING_LATELY: Time = Time::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Router {
@@ -128,30 +130,41 @@ impl Router {
         let Some(upstream) = self.fleet.get_mut(&id) else { return };
         let (health, was_open) = (upstream.health, upstream.is_open(now));
         let died = upstream.probed(probe, self.limits.silence_timeout, now);
-        let witnesses = std::mem::take(&mut upstream.witnesses);
+        let mut witnesses = std::mem::take(&mut upstream.witnesses);
         self.dispatch_due |= !was_open && upstream.is_open(now);
-        if upstream.health == health {
-            return;
+        let has_changed = upstream.health != health;
+        let serves_others = upstream.token_at.is_some_and(|at| now < at + SERVING_LATELY);
+        if has_changed {
+            effects.push(Effect::HealthChanged(id, upstream.health));
         }
-        effects.push(Effect::HealthChanged(id, upstream.health));
-        let is_there = |route: &&Route| route.source().is_some_and(|source| source.upstream == id);
-        let present: Vec<_> = self.routes.values().filter(is_there).map(|route| route.id).collect();
+        witnesses.retain(|it| self.routes.get(&it.request).is_some_and(|route| route.delivered == it.delivered));
         if died {
-            let uncleared = witnesses.into_iter();
-            let uncleared = uncleared
-                .filter(|it| self.routes.get(&it.request).is_some_and(|route| route.delivered == it.delivered));
-            let mut stuck: BTreeMap<_, _> = uncleared.map(|it| (it.request, it.on_trial)).collect();
-            // One that is only `Sent` may never have reached the upstream.
-            let sources = present.iter().filter_map(|id| Some((*id, self.routes[id].source()?)));
-            let waiting = sources.filter(|(_, source)| source.stage == AttemptStage::Accepted && !source.struck);
-            stuck.extend(waiting.map(|(id, source)| (id, source.on_trial)));
-            let struck = blame::struck(stuck.into_iter().collect());
-            for &request in &struck {
-                self.change(request, now, effects, |route, cx| route.strike(id, struck.len() == 1, cx));
+            self.blame(id, witnesses, now, effects);
+        } else if serves_others {
+            for witness in witnesses.into_iter().filter(|witness| witness.was_accepted) {
+                self.change(witness.request, now, effects, Route::note_break);
             }
         }
-        self.watch(present, now, effects);
-        self.dispatch_due = true;
+        if has_changed {
+            self.watch(self.sources_on(id).map(|(request, _)| request).collect(), now, effects);
+            self.dispatch_due = true;
+        }
+    }
+
+    fn blame(&mut self, dead: UpstreamId, witnesses: Vec<Witness>, now: Time, effects: &mut Vec<Effect>) {
+        let mut stuck: BTreeMap<_, _> = witnesses.into_iter().map(|it| (it.request, it.on_trial)).collect();
+        // One that is only `Sent` may never have reached the upstream.
+        let waiting = self.sources_on(dead).filter(|(_, it)| it.stage == AttemptStage::Accepted && !it.struck);
+        stuck.extend(waiting.map(|(request, source)| (request, source.on_trial)));
+        let struck = blame::struck(stuck.into_iter().collect());
+        for &request in &struck {
+            self.change(request, now, effects, |route, cx| route.strike(dead, struck.len() == 1, cx));
+        }
+    }
+
+    fn sources_on(&self, upstream: UpstreamId) -> impl Iterator<Item = (RequestId, &Attempt)> {
+        let sources = self.routes.values().filter_map(|route| Some((route.id, route.source()?)));
+        sources.filter(move |(_, source)| source.upstream == upstream)
     }
 
     /// Gives upstreams to those that wait for one, in the same order as a pod gives places.
@@ -186,8 +199,10 @@ impl Router {
             let (upstream, waiting) = (&self.fleet[&id], suspects.iter().filter_map(|id| self.routes.get(id)));
             let fit = waiting.filter(|route| route.state == State::Held && route.may_use(id, upstream));
             let fit = fit.map(|route| (route.id, route.trouble.strikes));
-            for suspect in blame::next_group(fit.filter(|(_, strikes)| strikes.may_be_tried(upstream.ready_since, now)))
-            {
+            // Another gateway may be about to try the real poison here, and cannot tell us.
+            let start =
+                |strikes: &Strikes| strikes.trial_from(upstream.ready_since) + backoff::spread(id, strikes.count());
+            for suspect in blame::next_group(fit.filter(|(_, strikes)| now >= start(strikes))) {
                 self.change(suspect, now, effects, |route, cx| route.ask(id, cx));
             }
         }

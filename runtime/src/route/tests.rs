@@ -123,6 +123,34 @@ fn a_balancer_that_accepts_and_closes_costs_no_request_and_is_called_seldom() {
 }
 
 #[test]
+fn poison_behind_a_balancer_is_stopped_though_no_death_is_seen() {
+    let (mut world, mut deaths) = (streaming(1, 2, 2000), 0);
+    while world.relays[1].ending.is_none() {
+        let doomed = world.relays[1].calls.first().filter(|call| world.next_news(1, call) == Some(News::Tokens(1)));
+        if let Some(attempt) = doomed.map(|call| call.id) {
+            deaths += 1;
+            world.hear(1, attempt, News::Failed(Cause::Lost));
+        }
+        world.step(STEP);
+    }
+    assert_eq!((finish(&mut world), deaths), (vec![(1, Ending::Poison(8))], 9));
+}
+
+#[test]
+fn a_request_waits_as_long_as_its_upstream_works_and_no_longer() {
+    let mut world = World::new(LIMITS, 1, 20);
+    world.capacity = 1;
+    world.set(0, Server::Wedged);
+    let requests = [world.arrive(), world.arrive()];
+    for _ in 0..1000 {
+        world.steps += 1;
+        world.step(Time::from_secs(1));
+    }
+    assert!(!world.is_over());
+    assert_eq!(finish(&mut world), requests.map(|id| (id, Ending::NoUpstream)));
+}
+
+#[test]
 fn a_begun_answer_backs_off_from_a_full_upstream_and_never_returns_to_one_that_refused_it() {
     for (refusal, calls) in [(Refusal::Full, 30..70), (Refusal::Invalid, 1..2), (Refusal::OtherModel, 1..2)] {
         let mut world = streaming(2, 1, 20);
@@ -156,7 +184,7 @@ fn begun_answers_are_held_beyond_the_limit_and_go_first() {
     assert_eq!(world.router.handle(Event::Arrive(2, arrival), world.now), []);
     assert_eq!(world.relays[refused].inbox, [Command::End(Ending::TooManyHeld)]);
 
-    let ready = Probe::Ready { model: "model".into(), load: 0, capacity: 1 };
+    let ready = Probe::Ready { model: "model".into(), load: 0, capacity: 1, steps: 0 };
     let opened = |id, rank| Effect::Request(id, Command::Open(1, 0, Purpose::Answer(rank)));
     assert_eq!(
         world.router.handle(Event::Probed(0, ready), world.now)[1..],

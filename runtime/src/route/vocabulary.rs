@@ -53,6 +53,8 @@ pub enum Probe {
         model: Model,
         load: usize,
         capacity: usize,
+        /// Any count that changes while it is working.
+        steps: u64,
     },
     /// Draining or shutting down.
     Leaving,
@@ -103,6 +105,8 @@ pub enum Cause {
     Lost,
     Silent,
     Garbled,
+    /// The gateway had no memory left for what the upstream was sending.
+    OverBudget,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -163,7 +167,7 @@ pub enum Health {
 }
 
 impl Cause {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Draining,
         Self::NoWorker,
         Self::Stalled,
@@ -172,6 +176,7 @@ impl Cause {
         Self::Lost,
         Self::Silent,
         Self::Garbled,
+        Self::OverBudget,
     ];
 
     pub fn name(self) -> &'static str {
@@ -184,6 +189,7 @@ impl Cause {
             Self::Lost => "pod_lost",
             Self::Silent => "pod_silent",
             Self::Garbled => "pod_garbled",
+            Self::OverBudget => "gateway_memory",
         }
     }
 }

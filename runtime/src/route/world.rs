@@ -12,6 +12,9 @@ pub struct World {
     pub relays: Vec<Relay>,
     /// How many tokens an answer has.
     pub length: u64,
+    /// What each server reports.
+    pub capacity: usize,
+    pub steps: u64,
 }
 
 /// What an upstream truly does, whatever the router believes.
@@ -64,7 +67,7 @@ pub struct Call {
 impl World {
     pub fn new(limits: Limits, servers: usize, length: u64) -> Self {
         let (router, servers) = (Router::new(limits), vec![Server::Serving; servers]);
-        let mut world = Self { router, now: Time::ZERO, servers, relays: Vec::new(), length };
+        let mut world = Self { router, now: Time::ZERO, servers, relays: Vec::new(), length, capacity: 256, steps: 0 };
         for server in 0..world.servers.len() {
             world.feed(Event::Listed(server as UpstreamId));
             world.probe(server);
@@ -107,7 +110,7 @@ impl World {
             Server::Draining => Probe::Leaving,
             Server::NoWorker => Probe::NoWorker,
             Server::Dead => Probe::Unreachable,
-            _ => Probe::Ready { model: "model".into(), load: 0, capacity: 256 },
+            _ => Probe::Ready { model: "model".into(), load: 0, capacity: self.capacity, steps: self.steps },
         };
         self.feed(Event::Probed(server as UpstreamId, probe));
     }

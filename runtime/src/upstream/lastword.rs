@@ -6,7 +6,7 @@ use lastword_protocol::sse;
 use reqwest::{StatusCode, header::HeaderMap};
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Call, Decoder, Garbled, Item, Kind, Outgoing, Response, Token};
+use super::{Call, Checkpoint, Decoder, Garbled, Item, Kind, Outgoing, Response, Token};
 use crate::{
     resume::{self, Follower},
     route::{Model, Probe, Purpose, Rank},
@@ -25,6 +25,8 @@ struct Readiness {
     load: usize,
     #[serde(default)]
     capacity: usize,
+    #[serde(default)]
+    steps: u64,
     error: Option<Failure>,
 }
 
@@ -47,9 +49,8 @@ struct Choice {
 }
 
 struct Events {
-    /// `None` if the string that was sent is damaged. The pod will say so.
-    follower: Option<Follower>,
-    /// Choices that this stream has begun and not finished.
+    follower: Follower,
+    /// Choices that must finish before `[DONE]`.
     unfinished: BTreeSet<usize>,
     /// Whether `[DONE]` must have data before it. A resumed stream may have nothing left to say.
     needs_data: bool,
@@ -63,8 +64,8 @@ impl Kind for Lastword {
 
     fn read_probe(&self, status: StatusCode, body: &[u8]) -> Probe {
         match serde_json::from_slice(body) {
-            Ok(Readiness { model, load, capacity, error: None }) if status.is_success() => {
-                Probe::Ready { model: model.into(), load, capacity }
+            Ok(Readiness { model, load, capacity, steps, error: None }) if status.is_success() => {
+                Probe::Ready { model: model.into(), load, capacity, steps }
             }
             Ok(Readiness { error: Some(Failure { code }), .. }) => match code.as_str() {
                 "draining" | "shutting_down" => Probe::Leaving,
@@ -77,7 +78,7 @@ impl Kind for Lastword {
         }
     }
 
-    fn request(&self, call: &Call, resume: &str, purpose: Purpose) -> (Outgoing, Box<dyn Decoder>) {
+    fn request(&self, call: &Call, from: &Checkpoint, purpose: Purpose) -> (Outgoing, Box<dyn Decoder>) {
         let mut headers =
             vec![(resume::HEADER, "1"), ("accept", "text/event-stream"), ("content-type", "application/json")];
         match purpose {
@@ -85,14 +86,14 @@ impl Kind for Lastword {
             Purpose::Answer(Rank::Begun) => headers.push((resume::MOVE_HEADER, resume::BEGUN)),
             Purpose::Answer(Rank::New) => {}
         }
-        let mut follower = Follower::default();
+        let answers = purpose != Purpose::WarmUp;
         let events = Events {
-            follower: follower.follow(resume).is_ok().then_some(follower),
-            unfinished: BTreeSet::new(),
-            needs_data: purpose != Purpose::WarmUp && (resume.is_empty() || !call.streamed),
+            follower: from.follower,
+            unfinished: if answers { from.unfinished.clone() } else { BTreeSet::new() },
+            needs_data: answers && (from.resume.is_empty() || !call.streamed),
             has_tail: false,
         };
-        (Outgoing { headers, body: call.body.as_ref().map(|body| body.with_resume(resume)) }, Box::new(events))
+        (Outgoing { headers, body: call.body.as_ref().map(|body| body.with_resume(&from.resume)) }, Box::new(events))
     }
 
     fn model(&self, headers: &HeaderMap) -> Option<Model> {
@@ -118,13 +119,9 @@ impl Decoder for Events {
             (None, Some(_), _) if self.has_tail => Err(Garbled("an event lacks its part of the resume string")),
             (None, Some(piece), data) => {
                 let resume = text(&piece)?.to_owned();
-                if let Some(follower) = &mut self.follower {
-                    follower.follow(&resume).map_err(|_| Garbled("an event is missing, repeated or damaged"))?;
-                }
-                if let Some(data) = &data {
-                    self.take_chunk(data)?;
-                }
-                Ok(Item::Token(Token { resume, data }))
+                self.follower.follow(&resume).map_err(|_| Garbled("an event is missing, repeated or damaged"))?;
+                let choices = data.as_ref().map_or(Ok(Vec::new()), |data| self.take_chunk(data))?;
+                Ok(Item::Token(Token { resume, data, choices }))
             }
             (None, None, Some(data)) if data == "[DONE]" => {
                 let is_whole = self.unfinished.is_empty() && !self.needs_data;
@@ -141,19 +138,15 @@ impl Decoder for Events {
 }
 
 impl Events {
-    fn take_chunk(&mut self, data: &[u8]) -> Result<(), Garbled> {
+    fn take_chunk(&mut self, data: &[u8]) -> Result<Vec<(usize, bool)>, Garbled> {
         let chunk = parse(data)?;
         if chunk.error.is_some() {
             return Err(Garbled("an error has no status"));
         }
-        for Choice { index, finish_reason } in chunk.choices {
-            match finish_reason {
-                Some(_) => self.unfinished.remove(&index),
-                None => self.unfinished.insert(index),
-            };
-        }
+        let choices: Vec<_> = chunk.choices.iter().map(|it| (it.index, it.finish_reason.is_some())).collect();
+        super::note_choices(&mut self.unfinished, &choices);
         self.needs_data = false;
-        Ok(())
+        Ok(choices)
     }
 }
 
