@@ -25,8 +25,8 @@ pub struct Compiler {
     factory: Option<ParserFactory>,
     /// The last grammar, at its start. Many requests have the same one.
     last: Option<(String, Matcher)>,
-    /// The last request's own copy, by its lease. A lexer grows as it is used, so the request's choices share one, and no
-    /// other request is touched if it passes its limit.
+    /// The last request's own copy, by its lease. A lexer grows as it is used, so the request's choices share one, and
+    /// no other request is touched if it passes its limit.
     shared: Option<(u64, Matcher)>,
 }
 

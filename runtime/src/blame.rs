@@ -1,8 +1,9 @@
-//! How a request that kills what it runs on is told from the bystanders. Pods use it for workers, and the gateway for pods.
+//! How a request that kills what it runs on is told from the bystanders. Pods use it for workers, and the gateway for
+//! pods.
 //!
-//! A death gives a strike to each request there that had made no progress, and a token clears them all. Two strikes make a
-//! suspect. Suspects are put on trial in groups: nothing else is started beside them until each has a token. A death then
-//! strikes only that group, and half of it is tried next, until one request is left.
+//! A death gives a strike to each request there that had made no progress, and a token clears them all. Two strikes
+//! make a suspect. Suspects are put on trial in groups: nothing else is started beside them until each has a token. A
+//! death then strikes only that group, and half of it is tried next, until one request is left.
 
 use std::time::Duration;
 
@@ -43,8 +44,8 @@ impl Strikes {
         self.is_suspect() && self.alone > 0
     }
 
-    /// A trial proves something only where the last death's cause cannot still be at work: on a process that has started
-    /// since, or after the wave.
+    /// A trial proves something only where the last death's cause cannot still be at work: on a process that has
+    /// started since, or after the wave.
     pub fn trial_from(self, ready_since: Duration) -> Duration {
         if ready_since > self.last_at { ready_since.min(self.wave_ends()) } else { self.wave_ends() }
     }

@@ -148,7 +148,7 @@ pub struct Gateway {
     /// A pod that answers no probe and sends no token for this long loses its requests
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = at_least(Duration::from_millis(100)))]
     pub silence_timeout: Duration,
-    /// An answer that gets no token for this long is offered to another pod. Its first token may take four times as long
+    /// An answer that gets no token for this long is offered to another pod. A first token may take four times that
     #[arg(long, value_name = "TIME", default_value = "15s", value_parser = at_least(Duration::from_millis(100)))]
     pub token_timeout: Duration,
     #[command(flatten)]

@@ -8,6 +8,7 @@ mod cli;
 mod client;
 mod control;
 mod gateway;
+mod grammar_check;
 mod http;
 mod lifecycle;
 mod model;
@@ -20,7 +21,6 @@ mod serve;
 mod system;
 mod telemetry;
 mod text;
-mod trial;
 mod upstream;
 mod warm_up;
 
@@ -40,7 +40,7 @@ fn main() -> ExitCode {
         Command::Drain { server, worker, wait, .. } => control::run(&server, async |it| it.drain(worker, wait).await),
         Command::Undrain { server, worker } => control::run(&server, async |it| it.undrain(worker).await),
         Command::Shutdown { server } => control::run(&server, async |it| it.shut_down().await),
-        Command::TryGrammar { vocab_size } => trial::run(vocab_size),
+        Command::TryGrammar { vocab_size } => grammar_check::run(vocab_size),
         Command::Completions { shell } => {
             // Into a buffer, because the generator panics at a closed pipe.
             let mut script = Vec::new();

@@ -1,4 +1,5 @@
-//! Follows one request across upstreams. It tells the router what happens and does as the router says, and decides nothing.
+//! Follows one request across upstreams. It tells the router what happens and does as the router says, and decides
+//! nothing.
 //!
 //! Each relay is a task of its own, so a client that stops reading holds up no move and no deadline.
 

@@ -1,8 +1,9 @@
 //! The resume string: all that another replica needs to continue an answer.
 //!
-//! It is `lw1`, then a head, then an entry for each token. Each record is a dot and base64, so the string grows only
-//! by appending, and a caller can keep it up to date without reading it. Users store these strings and a rollout mixes
-//! releases: a field may be added at the end of a record, where older readers pass over it, and nothing else may change.
+//! It is `lw1`, then a head, then an entry for each token. Each record is a dot and base64, so the string grows only by
+//! appending, and a caller can keep it up to date without reading it. Users store these strings and a rollout mixes
+//! releases: a field may be added at the end of a record, where older readers pass over it, and nothing else may
+//! change.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use lastword_protocol::{Logprobs, Token, mix};
@@ -79,7 +80,8 @@ pub struct Reader<'a> {
 #[derive(Default)]
 struct Check(u64);
 
-/// Follows a string piece by piece, and notices a piece that is lost, repeated or changed. It reads no record's content.
+/// Follows a string piece by piece, and notices a piece that is lost, repeated or changed. It reads no record's
+/// content.
 #[derive(Clone, Copy, Default)]
 pub enum Follower {
     #[default]

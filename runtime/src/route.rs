@@ -1,10 +1,13 @@
 //! The gateway's policy: which upstream a request goes to, when it leaves, and when it is given up.
 //!
-//! Like `pod`, it takes an event and the time, and returns effects. It parses nothing and calls nothing. This file is the
-//! life of one request, `moving` is its planned moves, and `router` is what requests have to share.
+//! Like `pod`, it takes an event and the time, and returns effects. It parses nothing and calls nothing. This file
+//! has the states of one request, and `finding`, `moving` and `faults` the ways between them. `router` has what
+//! requests must share.
 
 mod attempt;
 mod backoff;
+mod faults;
+mod finding;
 mod fleet;
 mod moving;
 mod router;
@@ -150,151 +153,6 @@ impl Route {
         self.trouble = Trouble::default();
     }
 
-    /// The upstream that it was on, or was asking, has failed it.
-    fn lose_source(&mut self, cause: Cause, cx: &mut Context) {
-        let Some(source) = self.source().cloned() else { return };
-        if cause != Cause::OverBudget {
-            cx.fail(&source);
-        }
-        if cause == Cause::Lost && source.stage != AttemptStage::Generating && !source.struck {
-            let witness = Witness {
-                request: self.id,
-                delivered: self.delivered,
-                on_trial: source.on_trial,
-                was_accepted: source.stage == AttemptStage::Accepted,
-            };
-            cx.upstream(&source).witnesses.push(witness);
-            // The probe may be about to make it a suspect, and then it must not already be somewhere else.
-            if self.trouble.strikes.count() > 0 {
-                self.trouble.retry_at = cx.now + backoff::delay(1, self.id);
-            }
-        }
-        self.leave(&source, cause, cx);
-    }
-
-    fn leave(&mut self, source: &Attempt, cause: Cause, cx: &mut Context) {
-        self.command(Command::Close(source.id), cx);
-        self.command(Command::NoteMove(cause), cx);
-        self.trouble.tried.push(source.upstream);
-        if self.committed {
-            self.moved_at.get_or_insert(cx.now);
-        }
-        if source.stage != AttemptStage::Sent {
-            self.trouble.searching_since = cx.now;
-        }
-        match std::mem::replace(&mut self.state, State::Held) {
-            State::Moving(_, planned) => self.hurry(*planned, cx),
-            _ => self.find(cx),
-        }
-    }
-
-    fn note_refusal(&mut self, upstream: UpstreamId, refusal: Refusal, cx: &Context) {
-        match refusal {
-            Refusal::Full | Refusal::ServerError => self.trouble.tried.push(upstream),
-            Refusal::Invalid | Refusal::OtherModel => {
-                self.refused_by.retain(|(id, _)| *id != upstream && cx.fleet.contains_key(id));
-                self.refused_by.push((upstream, cx.now));
-            }
-        }
-    }
-
-    /// Asks the next upstream of this round. When none is left, the request is refused or held.
-    fn find(&mut self, cx: &mut Context) {
-        self.state = State::Held;
-        if self.has_waited_too_long(cx) {
-            return self.end(Ending::NoUpstream, cx);
-        }
-        let may_ask = cx.now >= self.trouble.retry_at && !self.trouble.strikes.is_suspect();
-        match self.choose(cx, |_| may_ask) {
-            Some(upstream) => self.ask(upstream, cx),
-            None if self.trouble.refusal.is_some() => self.end(Ending::Refused, cx),
-            None if !self.trouble.tried.is_empty() => self.end_round(cx),
-            None => {}
-        }
-    }
-
-    fn end_round(&mut self, cx: &Context) {
-        self.trouble.tried.clear();
-        self.trouble.rounds += 1;
-        self.trouble.retry_at = cx.now + backoff::delay(self.trouble.rounds, self.id);
-    }
-
-    /// The least full of the upstreams that may have this request and pass the test.
-    fn choose(&self, cx: &Context, passes: impl Fn(&Upstream) -> bool) -> Option<UpstreamId> {
-        let fit = cx.fleet.iter().filter(|(id, it)| passes(it) && it.is_open(cx.now) && self.may_use(**id, it));
-        fit.min_by(|(_, a), (_, b)| a.fullness().total_cmp(&b.fullness())).map(|(id, _)| *id)
-    }
-
-    fn may_use(&self, id: UpstreamId, upstream: &Upstream) -> bool {
-        let has_refused = self.refused_by.iter().any(|&(by, at)| by == id && at >= upstream.ready_since);
-        let is_source = self.source().is_some_and(|source| source.upstream == id);
-        let has_model = self.model.is_none() || self.model == upstream.model;
-        has_model && !has_refused && !is_source && !self.trouble.tried.contains(&id)
-    }
-
-    fn ask(&mut self, upstream: UpstreamId, cx: &mut Context) {
-        let attempt = self.open(upstream, Purpose::Answer(self.rank()), cx);
-        self.state = State::Finding(Attempt { on_trial: self.trouble.strikes.is_suspect(), ..attempt });
-    }
-
-    fn open(&mut self, upstream: UpstreamId, purpose: Purpose, cx: &mut Context) -> Attempt {
-        self.attempts += 1;
-        self.command(Command::Open(self.attempts, upstream, purpose), cx);
-        Attempt::new(self.attempts, upstream, cx.now)
-    }
-
-    /// Acts on the time that has passed.
-    fn watch(&mut self, cx: &mut Context) {
-        self.watch_target(cx);
-        if self.state == State::Held && self.has_waited_too_long(cx) {
-            return self.end(Ending::NoUpstream, cx);
-        }
-        let is_reading = self.is_reading_source();
-        let Some(source) = self.source_mut().filter(|_| is_reading) else { return };
-        let upstream = &cx.fleet[&source.upstream];
-        if source.is_stalled(0, cx.limits, cx.now) {
-            // One prefill must not keep an upstream to itself for ever.
-            source.on_trial = false;
-        }
-        if source.stage != AttemptStage::Generating && upstream.health == Health::Ready && upstream.fullness() > 1.0 {
-            // It may be in the upstream's queue, where no token is due for as long as that moves.
-            source.due_since = source.due_since.max(upstream.worked_at);
-        }
-        // Stalled where nothing is moving, with nobody else to take it, it is as good as held.
-        let hold_began = cx.now.saturating_sub(cx.limits.hold_timeout);
-        if source.is_silent(upstream, cx.limits, cx.now) {
-            self.lose_source(Cause::Silent, cx);
-        } else if source.is_stalled(0, cx.limits, hold_began) && upstream.worked_at <= hold_began {
-            self.end(Ending::NoUpstream, cx);
-        }
-    }
-
-    /// An upstream that goes on serving others took this request and broke it off. If it is a balancer, a pod behind it may
-    /// have died unseen. That is weaker evidence than a death, so it takes twice as much.
-    fn note_break(&mut self, cx: &mut Context) {
-        self.trouble.breaks += 1;
-        if self.trouble.breaks / 2 > cx.limits.max_moves {
-            self.end(Ending::Poison(self.trouble.breaks), cx);
-        }
-    }
-
-    /// The upstream died while this request made no progress on it.
-    fn strike(&mut self, upstream: UpstreamId, alone: bool, cx: &mut Context) {
-        self.trouble.strikes.add(alone, cx.now);
-        let strikes = self.trouble.strikes;
-        if strikes.is_poison(cx.limits.max_moves.saturating_add(1)) {
-            return self.end(Ending::Poison(strikes.count()), cx);
-        }
-        let Some(source) = self.source_mut().filter(|source| source.upstream == upstream) else { return };
-        source.struck = true;
-        if strikes.is_suspect() {
-            // From here on it goes only where a trial puts it.
-            let source = source.clone();
-            self.call_off_move(cx);
-            self.leave(&source, Cause::NoWorker, cx);
-        }
-    }
-
     fn set_client_paused(&mut self, paused: bool, cx: &Context) {
         self.client_paused = paused;
         if let Some(source) = self.source_mut() {
@@ -309,11 +167,6 @@ impl Route {
 
     fn command(&self, command: Command, cx: &mut Context) {
         cx.effects.push(Effect::Request(self.id, command));
-    }
-
-    fn has_waited_too_long(&self, cx: &Context) -> bool {
-        let waited = self.trouble.waited + (cx.now - self.trouble.searching_since);
-        waited > cx.limits.hold_timeout && self.was_held
     }
 
     fn rank(&self) -> Rank {

@@ -1,7 +1,7 @@
 //! When a planned move is ready to switch. Pods use it between workers, and the gateway between pods.
 //!
-//! A warm-up computes an answer's context in the new place while the old one streams on, so it ends behind by the tokens
-//! made meanwhile. The switch would pause for those. Another round computes them too, and is shorter.
+//! A warm-up computes an answer's context in the new place while the old one streams on, so it ends behind by the
+//! tokens made meanwhile. The switch would pause for those. Another round computes them too, and is shorter.
 
 /// One KV block. Up to this much is computed at the switch anyway, since only full blocks are cached.
 const CLOSE_ENOUGH: u64 = 16;

@@ -1,7 +1,7 @@
 //! Shares a step's time for grammars out between requests.
 //!
-//! Each choice needs a mask of the allowed tokens before each draw. llguidance bounds the work of one mask, but 128 costly
-//! ones would hold up every other stream. So a request's choices that are over its share sit the step out.
+//! Each choice needs a mask of the allowed tokens before each draw. llguidance bounds the work of one mask, but 128
+//! costly ones would hold up every other stream. So a request's choices that are over its share sit the step out.
 
 use std::{
     collections::HashMap,

@@ -51,6 +51,8 @@ use crate::{
     resume, telemetry,
 };
 
+const RESUME_KEY: &[u8] = b"\"resume\"";
+
 pub struct Api {
     name: String,
     model: OnceLock<Arc<Model>>,
@@ -151,6 +153,10 @@ async fn generate(
     let (arrived, span, caller) = (Instant::now(), telemetry::request_span(&request), Caller::of(&request));
     // Read first: a refusal that leaves the body unread closes the connection under the sender.
     let body = Body::read(&core, &request, payload, caller.rank).await?;
+    // Under overload most requests end here. Only one that may resume an answer is worth parsing first.
+    if body.bytes.len() <= offload::SMALL && !body.bytes.windows(RESUME_KEY.len()).any(|part| part == RESUME_KEY) {
+        core.may_admit(caller.rank)?;
+    }
     let (size, shared) = (body.bytes.len(), (core.clone(), api.clone()));
     let (plan, rank, claim) = offload::run(size, move || prepare(route, body, caller, &shared.0, &shared.1)).await??;
     let Plan { answers, writer, streamed, grammar, .. } = plan;

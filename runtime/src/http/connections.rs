@@ -17,8 +17,8 @@ pub struct Connections {
     /// Half of the spare connections, for begun answers that find no permit.
     for_begun_work: Arc<Semaphore>,
     pub for_requests: usize,
-    /// A quarter of the reserve. This many more connections are accepted, for probes and to be told 429. As many are for
-    /// the admin port, for a gateway's moves, and for the workers or the gateway's own probes.
+    /// A quarter of the reserve. This many more connections are accepted, for probes and to be told 429. As many are
+    /// for the admin port, for a gateway's moves, and for the workers or the gateway's own probes.
     pub spare: usize,
 }
 

@@ -1,16 +1,20 @@
 //! A response of server-sent events, kept alive while it has nothing to say.
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    convert::Infallible,
+    task::{Poll, ready},
+    time::Duration,
+};
 
 use actix_web::{HttpResponse, HttpResponseBuilder, http::header};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::large;
 
-/// A stream is never silent for longer than this. Envoy's default timeout is 15 s.
+/// A stream is never silent for more than twice this. Envoy's default timeout is 15 s.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 const COMMENT: &[u8] = b": keep-alive\n\n";
 pub const TYPE: &str = "text/event-stream";
@@ -43,17 +47,24 @@ pub fn data_event(data: Bytes) -> Vec<Bytes> {
 
 /// The stream has no error item, because one would discard what is buffered: an error goes out as an event.
 pub fn respond(mut response: HttpResponseBuilder, events: impl Stream<Item = Bytes> + 'static) -> HttpResponse {
-    let start = (Box::pin(events), Bytes::new(), Box::pin(sleep(HEARTBEAT)));
-    let body = stream::unfold(start, async |(mut events, mut rest, mut heartbeat)| {
+    let mut ticks = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut events, mut rest, mut spoke) = (Box::pin(events), Bytes::new(), false);
+    let body = stream::poll_fn(move |cx| {
         while rest.is_empty() {
-            rest = tokio::select! {
-                biased;
-                bytes = events.next() => bytes?,
-                () = &mut heartbeat => Bytes::from_static(COMMENT),
-            };
+            match events.poll_next_unpin(cx) {
+                Poll::Ready(None) => return Poll::Ready(None),
+                Poll::Ready(Some(bytes)) => (rest, spoke) = (bytes, true),
+                Poll::Pending => {
+                    ready!(ticks.poll_tick(cx));
+                    if !spoke {
+                        rest = Bytes::from_static(COMMENT);
+                    }
+                    spoke = false;
+                }
+            }
         }
-        heartbeat.as_mut().reset(Instant::now() + HEARTBEAT);
-        Some((Ok::<_, Infallible>(large::next_slice(&mut rest).await?), (events, rest, heartbeat)))
+        Poll::Ready(Some(Ok::<_, Infallible>(large::take_slice(&mut rest))))
     });
     response
         .content_type(TYPE)

@@ -65,8 +65,14 @@ impl Router {
         let out = &mut effects;
         match event {
             Event::Tick => self.tick(now, out),
-            Event::Listed(id) => drop(self.fleet.insert(id, Upstream::new(now))),
-            Event::Unlisted(id) => drop(self.fleet.entry(id).and_modify(|upstream| upstream.listed = false)),
+            Event::Listed(id) => {
+                self.fleet.insert(id, Upstream::new(now));
+            }
+            Event::Unlisted(id) => {
+                if let Some(upstream) = self.fleet.get_mut(&id) {
+                    upstream.listed = false;
+                }
+            }
             Event::Probed(id, probe) => self.probed(id, probe, now, out),
             Event::Arrive(id, arrival) => self.arrive(id, arrival, now, out),
             Event::Attempt(id, attempt, news) => self.change(id, now, out, |route, cx| route.hear(attempt, news, cx)),

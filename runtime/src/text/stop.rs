@@ -1,7 +1,7 @@
 //! Finds stop strings in text that comes in pieces, and holds back what may be the start of one.
 //!
-//! This is Knuth, Morris and Pratt's search, so a byte costs the same however long the strings are. One thread does this
-//! for every stream.
+//! This is Knuth, Morris and Pratt's search, so a byte costs the same however long the strings are. One thread does
+//! this for every stream.
 
 pub struct StopString {
     pub text: String,

@@ -10,11 +10,11 @@ use super::{
     wire::{Options, ResponseFormat, Structure},
 };
 use crate::{
+    grammar_check::{self, Verdict},
     http::{Core, error::ApiError},
     model::Model,
     pod::Refusal,
     text::{Section, THINK, ToolFormat},
-    trial::{self, Verdict},
 };
 
 /// Of the schemas, patterns and choices of one request together.
@@ -29,7 +29,7 @@ pub struct Grammar {
 
 impl Grammar {
     pub async fn check(&self, core: &Core, model: &Model) -> Result<(), ApiError> {
-        match trial::check(&self.lark, model.vocab_size).await.map_err(ApiError::internal)? {
+        match grammar_check::check(&self.lark, model.vocab_size).await.map_err(ApiError::internal)? {
             Verdict::Sound => Ok(()),
             Verdict::Busy => Err(core.refuse(Refusal::Full)),
             Verdict::Faulty(cause) => {

@@ -110,7 +110,8 @@ impl Prompt {
             Self::Text(text) => Self::Texts(vec![text]).tokens(model, special),
             Self::Tokens(tokens) => Self::TokenLists(vec![tokens]).tokens(model, special),
             Self::Texts(texts) => {
-                // Each is checked as it is made, so that a batch is refused at its first fault and not after all the work.
+                // Each is checked as it is made, so that a batch is refused at its first fault and not after all the
+                // work.
                 let checked = |text: &String| {
                     let tokens = encode("prompt", text, model, special)?;
                     check_length("prompt", &tokens, model).map(|()| tokens)

@@ -1,4 +1,5 @@
-//! Ties a resume string to its request and model, and replays it. The string is the client's, so nothing in it is trusted.
+//! Ties a resume string to its request and model, and replays it. The string is the client's, so nothing in it is
+//! trusted.
 
 use std::collections::BTreeMap;
 

@@ -1,0 +1,65 @@
+//! The search for an upstream: in rounds, with a back-off between them, and never where it has been refused for good.
+
+use super::{Attempt, Command, Context, Ending, Purpose, Refusal, Route, State, Upstream, UpstreamId, backoff};
+
+impl Route {
+    /// Asks the next upstream of this round. When none is left, the request is refused or held.
+    pub(super) fn find(&mut self, cx: &mut Context) {
+        self.state = State::Held;
+        if self.has_waited_too_long(cx) {
+            return self.end(Ending::NoUpstream, cx);
+        }
+        let may_ask = cx.now >= self.trouble.retry_at && !self.trouble.strikes.is_suspect();
+        match self.choose(cx, |_| may_ask) {
+            Some(upstream) => self.ask(upstream, cx),
+            None if self.trouble.refusal.is_some() => self.end(Ending::Refused, cx),
+            None if !self.trouble.tried.is_empty() => self.end_round(cx),
+            None => {}
+        }
+    }
+
+    fn end_round(&mut self, cx: &Context) {
+        self.trouble.tried.clear();
+        self.trouble.rounds += 1;
+        self.trouble.retry_at = cx.now + backoff::delay(self.trouble.rounds, self.id);
+    }
+
+    /// The least full of the upstreams that may have this request and pass the test.
+    pub(super) fn choose(&self, cx: &Context, passes: impl Fn(&Upstream) -> bool) -> Option<UpstreamId> {
+        let fit = cx.fleet.iter().filter(|(id, it)| passes(it) && it.is_open(cx.now) && self.may_use(**id, it));
+        fit.min_by(|(_, a), (_, b)| a.fullness().total_cmp(&b.fullness())).map(|(id, _)| *id)
+    }
+
+    pub(super) fn may_use(&self, id: UpstreamId, upstream: &Upstream) -> bool {
+        let has_refused = self.refused_by.iter().any(|&(by, at)| by == id && at >= upstream.ready_since);
+        let is_source = self.source().is_some_and(|source| source.upstream == id);
+        let has_model = self.model.is_none() || self.model == upstream.model;
+        has_model && !has_refused && !is_source && !self.trouble.tried.contains(&id)
+    }
+
+    pub(super) fn ask(&mut self, upstream: UpstreamId, cx: &mut Context) {
+        let attempt = self.open(upstream, Purpose::Answer(self.rank()), cx);
+        self.state = State::Finding(Attempt { on_trial: self.trouble.strikes.is_suspect(), ..attempt });
+    }
+
+    pub(super) fn open(&mut self, upstream: UpstreamId, purpose: Purpose, cx: &mut Context) -> Attempt {
+        self.attempts += 1;
+        self.command(Command::Open(self.attempts, upstream, purpose), cx);
+        Attempt::new(self.attempts, upstream, cx.now)
+    }
+
+    pub(super) fn note_refusal(&mut self, upstream: UpstreamId, refusal: Refusal, cx: &Context) {
+        match refusal {
+            Refusal::Full | Refusal::ServerError => self.trouble.tried.push(upstream),
+            Refusal::Invalid | Refusal::OtherModel => {
+                self.refused_by.retain(|(id, _)| *id != upstream && cx.fleet.contains_key(id));
+                self.refused_by.push((upstream, cx.now));
+            }
+        }
+    }
+
+    pub(super) fn has_waited_too_long(&self, cx: &Context) -> bool {
+        let waited = self.trouble.waited + (cx.now - self.trouble.searching_since);
+        waited > cx.limits.hold_timeout && self.was_held
+    }
+}
