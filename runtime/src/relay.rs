@@ -51,7 +51,8 @@ struct Relay {
     refusal: Option<End>,
     /// The resume string of a client that gets only the end counts toward the budget, and stops growing at a limit.
     resume_claim: Claim,
-    /// From then on, the most tokens that any attempt has made beyond it. Until then, 0.
+    checkpoint_is_full: bool,
+    /// The most tokens that any attempt has made beyond a full checkpoint.
     past_checkpoint: usize,
     client: mpsc::Sender<Output>,
     /// What the client has not had room for. While there is any, no more tokens are read.
@@ -87,6 +88,7 @@ pub fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher
         attempts: Vec::with_capacity(1),
         refusal: None,
         resume_claim: budget::RESPONSES.claim(),
+        checkpoint_is_full: false,
         past_checkpoint: 0,
         client,
         outbox: VecDeque::new(),
@@ -186,18 +188,16 @@ impl Relay {
         let Some(Pending::Tokens(tokens)) = attempt.pending.take() else {
             unreachable!("the router was told of tokens")
         };
-        if !self.job.takes_tokens && self.past_checkpoint == 0 {
+        if !self.job.takes_tokens && !self.checkpoint_is_full {
             // Any start of the string will do for an answer of which nothing has been delivered.
             let length = self.job.checkpoint.resume.len() + tokens.iter().map(|it| it.resume.len()).sum::<usize>();
-            if length > resume::MAX_BYTES || self.resume_claim.resize(length).is_err() {
-                self.past_checkpoint = 1;
-            }
+            self.checkpoint_is_full = length > resume::MAX_BYTES || self.resume_claim.resize(length).is_err();
         }
-        if self.past_checkpoint == 0 {
-            tokens.iter().for_each(|token| self.job.checkpoint.advance(token));
-        } else {
+        if self.checkpoint_is_full {
             self.attempt(id).past_checkpoint += tokens.len();
             self.past_checkpoint = self.attempt(id).past_checkpoint.max(self.past_checkpoint);
+        } else {
+            tokens.iter().for_each(|token| self.job.checkpoint.advance(token));
         }
         if self.job.takes_tokens {
             self.outbox.push_back(Output::Tokens(tokens));
