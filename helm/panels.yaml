@@ -1,4 +1,5 @@
 # The Grafana dashboard, three panels to a row. SERIES stands for this release's label matchers.
+# `only` keeps a panel for a release that has servers, or for one that is a gateway alone.
 - title: Requests dropped by shutdowns
   expr: max_over_time(requests_dropped_total{SERIES}[15m]) > 0
   legend: "{{pod}}"
@@ -22,13 +23,29 @@
   legend: "{{cause}}"
   unit: reqps
 - title: Tokens a second
+  only: server
   expr: rate(vllm:generation_tokens_total{SERIES}[$__rate_interval])
   legend: "{{pod}}"
 - title: Time to first token
+  only: server
   expr: histogram_quantile(0.99, sum by (le) (rate(vllm:time_to_first_token_seconds_bucket{SERIES}[$__rate_interval])))
   legend: 99th percentile
   unit: s
 - title: KV cache in use
+  only: server
   expr: vllm:kv_cache_usage_perc{SERIES}
   legend: "{{pod}}"
   unit: percentunit
+- title: Pods ready
+  only: gateway
+  expr: lastword_gateway_pods_ready{SERIES}
+  legend: "{{pod}}"
+- title: Requests waiting for a pod
+  only: gateway
+  expr: lastword_gateway_requests_held{SERIES}
+  legend: "{{pod}}"
+- title: Pause at a move
+  only: gateway
+  expr: histogram_quantile(0.99, sum by (le) (rate(lastword_move_pause_seconds_bucket{SERIES}[$__rate_interval])))
+  legend: 99th percentile
+  unit: s

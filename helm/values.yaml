@@ -2,11 +2,11 @@
 fullnameOverride: ""
 
 image:
-  # The image that you built from the Dockerfile and pushed.
+  # The image that you built from the Dockerfile and pushed. With an engine, lastword is only copied out of it.
   repository: lastword
   # The chart's appVersion if empty.
   tag: ""
-  # Always, IfNotPresent or Never.
+  # Always, IfNotPresent or Never, for every image.
   pullPolicy: IfNotPresent
 # Secrets for a private registry, as [{name: NAME}].
 imagePullSecrets: []
@@ -18,27 +18,54 @@ replicaCount: 2
 
 # gpu, cpu, or sim for a stand-in model that needs no GPU and no download.
 mode: gpu
-# In gpu mode: the GPUs of each pod. Each gets a worker with a whole copy of the model.
+# In gpu mode: the GPUs of each pod. Each gets a worker with a whole copy of the model, unless there is an engine.
 gpusPerPod: 1
 # In gpu mode: the resource that the device plugin offers.
 gpuResource: nvidia.com/gpu
-# In cpu and sim modes: the workers of each pod.
+# In cpu and sim modes: the workers of each pod, or the engine's processes.
 workersPerPod: 1
 # In sim mode: the time that each token takes.
 simStep: 20ms
 
+engine:
+  # Another engine's image, such as vllm/vllm-openai:v0.35.0, to run under `lastword wrap`. Empty for `lastword serve`.
+  image: ""
+  # Its whole command, such as [vllm, serve, Qwen/Qwen3-8B]. The image's entry point is not run. Any but `vllm serve`
+  # must listen on "{port}". Quote that, JSON, and words such as "on" and "true", which YAML would not leave as text.
+  command: []
+  # In gpu mode: the GPUs that each process sees. It must divide gpusPerPod. If null, one process sees them all.
+  gpusPerProcess: null
+  # The engine's path that answers 200 once it is ready, or a list of them. `lastword wrap` chooses if empty.
+  readyPath: ""
+  # More of the engine's paths to open to clients.
+  passRoutes: []
+  # The size of /dev/shm, which tensor parallelism needs. What is used counts as memory. Empty for the runtime's 64 MiB.
+  sharedMemory: 8Gi
+  # As in a container's `env`. These win over the chart's variables and extraEnv, and the gateway does not get them.
+  env: []
+  # As in a pod's spec.
+  volumes: []
+  # As in a container's spec. One at /tmp, /dev/shm, /cache or /model replaces the chart's.
+  volumeMounts: []
+
+# With an engine, engine.command says what to load. A change to id, revision, volume, path or version then only tells
+# lastword that the weights differ, so that no answer moves between the old pods and the new.
 model:
   # A Hugging Face id. With `volume`, only the name that it is served under.
   id: HuggingFaceTB/SmolLM2-360M-Instruct
   # The branch, tag or commit on the hub. A commit keeps every replica on the same weights.
   revision: main
-  # The name that requests give as `model`. The id if empty.
+  # Only for an engine, since `lastword serve` fingerprints its weights. Any text: change it when they change.
+  version: ""
+  # The name that requests give as `model`. The id if empty. An engine takes this in its command.
   servedName: ""
   # A volume source that holds the model, such as {persistentVolumeClaim: {claimName: models}}. Empty to download it.
+  # It is mounted at /model.
   volume: {}
   # The model's folder in that volume.
   path: ""
   # A volume source for downloads. If empty, an emptyDir, so that each new pod downloads the model again.
+  # It is mounted at /cache.
   cacheVolume: {}
 
 secrets:
@@ -61,11 +88,11 @@ secrets:
     # The key in it.
     key: token
 
-# The most sequences on one worker.
+# The most sequences on one worker. An engine takes this in its command.
 maxNumSeqs: 256
 # The most requests that wait in one pod. More get 429.
 maxQueue: 1024
-# More words for `lastword serve`. They come last, so they win.
+# More words for `lastword serve` or `lastword wrap`. They come last, so they win.
 extraArgs: []
 # More environment variables, as in a container's `env`. An LD_LIBRARY_PATH here replaces gpu mode's own.
 extraEnv: []
@@ -100,6 +127,8 @@ spreadOverNodes: true
 gateway:
   # Put `lastword gateway` in front of the pods, behind the Service NAME-gateway. Only its callers' streams move.
   enabled: false
+  # An existing Service, as NAME or NAMESPACE/NAME. The chart then installs only the gateway, in front of its pods.
+  service: ""
   # Replicas share nothing.
   replicaCount: 2
   # Its streams have nowhere to move to, so this must outlast your longest answer.

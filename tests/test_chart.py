@@ -22,6 +22,8 @@ MODES: dict[str, Json] = {
     "ingress": {"ingress": ON | {"host": "llm.example", "tlsSecret": "tls", "className": "nginx"}},
     "gateway": {"gateway": ON, "ingress": ON},
     "spot": yaml.safe_load((ROOT / "helm/values-spot.yaml").read_text()),
+    "vllm": yaml.safe_load((ROOT / "helm/values-vllm.yaml").read_text()),
+    "gateway-alone": {"gateway": {"service": "models/vllm"}, "ingress": ON, "dashboard": ON},
     "istio": {"mesh": "istio"},
     "linkerd": {"mesh": "linkerd"},
     "monitoring": {"podMonitor": ON, "alerts": ON, "dashboard": ON, "otlp": {"endpoint": "http://collector:4318"}},

@@ -6,7 +6,18 @@
 
 {{/* The Service that clients call. */}}
 {{- define "lastword.front" -}}
-{{- include "lastword.name" . }}{{ if .Values.gateway.enabled }}-gateway{{ end -}}
+{{- include "lastword.name" . }}{{ if or .Values.gateway.enabled .Values.gateway.service }}-gateway{{ end -}}
+{{- end }}
+
+{{/* The component whose labels go on the objects that a release has only one of. */}}
+{{- define "lastword.mainComponent" -}}
+{{- empty .Values.gateway.service | ternary "server" "gateway" -}}
+{{- end }}
+
+{{/* The Service behind the gateway, as NAMESPACE/NAME. */}}
+{{- define "lastword.backend" -}}
+{{- $service := .Values.gateway.service | default (include "lastword.name" .) -}}
+{{- contains "/" $service | ternary $service (printf "%s/%s" .Release.Namespace $service) -}}
 {{- end }}
 
 {{/* These take (list ROOT COMPONENT). */}}
@@ -47,6 +58,30 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
   {{- $devices = get (dict "gpu" (printf "cuda:%d" .) "cpu" "cpu" "sim" (printf "sim:%v" $.simStep)) $.mode | append $devices -}}
 {{- end -}}
 {{- join "," $devices -}}
+{{- end }}
+
+{{/* One word of a command. Helm reads a file's numbers as floats, and would print 1000000 as 1e+06. */}}
+{{- define "lastword.word" -}}
+{{- if kindIs "float64" . -}}
+  {{- $parts := toString . | splitList "e" -}}
+  {{- $decimals := regexFind "[.][0-9]+" (first $parts) | trimPrefix "." | len -}}
+  {{- $exponent := rest $parts | join "" | atoi -}}
+  {{- printf "%.*f" (sub $decimals $exponent | max 0 | int) . -}}
+{{- else -}}
+  {{- toString . -}}
+{{- end -}}
+{{- end }}
+
+{{/* Takes (list FIELD ITEMS). Of the items that share that field's value, only the last stays. */}}
+{{- define "lastword.lastWins" -}}
+{{- $field := first . -}}
+{{- $seen := list -}}
+{{- $kept := list -}}
+{{- range reverse (last .) -}}
+  {{- if not (has (get . $field) $seen) }}{{ $kept = prepend $kept . }}{{ end -}}
+  {{- $seen = get . $field | append $seen -}}
+{{- end -}}
+{{- toYaml $kept -}}
 {{- end }}
 
 {{/* Label matchers for this release's series. */}}

@@ -1,10 +1,12 @@
 {{/*
 A pod that shuts down by lastword's cascade. Takes a dict of root, component, grace, image, args, resources, and
-place, which holds the scheduling values.
+place, which holds the scheduling values. With engine too, it runs in that engine's image.
 */}}
 {{- define "lastword.pod" -}}
 {{- $values := .root.Values -}}
 {{- $isServer := eq .component "server" -}}
+{{- $image := printf "%s:%s" .image.repository (.image.tag | default .root.Chart.AppVersion | toString) -}}
+{{- $program := empty .engine | ternary "lastword" "/lastword/lastword" -}}
 {{- $istio := dict "proxy.istio.io/config" (toJson (dict "holdApplicationUntilProxyStarts" true "terminationDrainDuration" (printf "%ds" (int .grace)) "proxyMetadata" (dict "EXIT_ON_ZERO_ACTIVE_CONNECTIONS" "true"))) -}}
 {{- $linkerd := dict "linkerd.io/inject" "enabled" "config.alpha.linkerd.io/proxy-enable-native-sidecar" "true" "config.linkerd.io/shutdown-grace-period" (printf "%ds" (int .grace)) -}}
 metadata:
@@ -42,37 +44,34 @@ spec:
       labelSelector:
         matchLabels: {{- include "lastword.selector" (list .root .component) | nindent 10 }}
   {{- end }}
+  {{- if .engine }}
+  initContainers:
+    - name: copy-lastword
+      image: {{ quote $image }}
+      imagePullPolicy: {{ $values.image.pullPolicy }}
+      command: [cp, /usr/local/bin/lastword, {{ $program }}]
+      resources: {{ include "lastword.copyResources" .root }}
+      securityContext: {{- toYaml $values.securityContext | nindent 8 }}
+      volumeMounts:
+        - {name: lastword-program, mountPath: /lastword}
+  {{- end }}
   containers:
     - name: lastword
-      image: {{ printf "%s:%s" .image.repository (.image.tag | default .root.Chart.AppVersion | toString) | quote }}
+      image: {{ (.engine).image | default $image | quote }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
+      {{- if .engine }}
+      command: [{{ $program }}]
+      {{- end }}
       args:
         {{- range .args }}
-        - {{ quote . }}
+        - {{ include "lastword.word" . | quote }}
         {{- end }}
       env:
-        - {name: LASTWORD_HOST, value: 0.0.0.0}
-        - {name: LASTWORD_LOG_FORMAT, value: json}
-        - {name: LASTWORD_GRACE_PERIOD, value: {{ int .grace }}s}
-        - {name: LASTWORD_WITHDRAW_DELAY, value: {{ int $values.withdrawDelaySeconds }}s}
-        {{- $secrets := dict "LASTWORD_API_KEY" $values.secrets.apiKey "LASTWORD_ADMIN_TOKEN" $values.secrets.adminToken }}
-        {{- if $isServer }}{{ $_ := set $secrets "HF_TOKEN" $values.secrets.hfToken }}{{ end }}
-        {{- range $name, $secret := $secrets }}
-        {{- if $secret.name }}
-        - {name: {{ $name }}, valueFrom: {secretKeyRef: {{ toJson $secret }}}}
+        {{- if .engine }}
+        {{- include "lastword.lastWins" (list "name" (include "lastword.env" . | fromYamlArray)) | nindent 8 }}
+        {{- else }}
+        {{- include "lastword.env" . | nindent 8 }}
         {{- end }}
-        {{- end }}
-        {{- $ownNames := list }}
-        {{- range $values.extraEnv }}{{ $ownNames = append $ownNames .name }}{{ end }}
-        {{- if and $isServer (eq $values.mode "gpu") (not (has "LD_LIBRARY_PATH" $ownNames)) }}
-        # Where GKE mounts the driver.
-        - {name: LD_LIBRARY_PATH, value: "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"}
-        {{- end }}
-        {{- with $values.otlp.endpoint }}
-        - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }}}
-        - {name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ $values.otlp.protocol }}}
-        {{- end }}
-        {{- with $values.extraEnv }}{{ toYaml . | nindent 8 }}{{ end }}
       ports:
         - {name: http, containerPort: 8000}
       startupProbe:
@@ -94,11 +93,15 @@ spec:
       lifecycle:
         preStop:
           exec:
-            command: [lastword, drain, --terminating]
+            command: [{{ $program }}, drain, --terminating]
       {{- end }}
       resources: {{ toJson .resources }}
       securityContext: {{- toYaml $values.securityContext | nindent 8 }}
-  {{- if $isServer }}
+  {{- if .engine }}
+  {{- $storage := include "lastword.engineStorage" .root | fromYaml }}
+      volumeMounts: {{- include "lastword.lastWins" (list "mountPath" $storage.mounts) | nindent 8 }}
+  volumes: {{- toYaml $storage.volumes | nindent 4 }}
+  {{- else if $isServer }}
       volumeMounts:
         - {name: cache, mountPath: /cache}
         {{- if $values.model.volume }}
@@ -110,6 +113,37 @@ spec:
     - {{ merge (dict "name" "model") . | toJson }}
     {{- end }}
   {{- end }}
+{{- end }}
+
+{{/* Takes the same dict as the pod. */}}
+{{- define "lastword.env" -}}
+{{- $values := .root.Values -}}
+{{- $isServer := eq .component "server" -}}
+- {name: LASTWORD_HOST, value: 0.0.0.0}
+- {name: LASTWORD_LOG_FORMAT, value: json}
+- {name: LASTWORD_GRACE_PERIOD, value: {{ int .grace }}s}
+- {name: LASTWORD_WITHDRAW_DELAY, value: {{ int $values.withdrawDelaySeconds }}s}
+{{- $secrets := dict "LASTWORD_API_KEY" $values.secrets.apiKey "LASTWORD_ADMIN_TOKEN" $values.secrets.adminToken }}
+{{- if $isServer }}{{ $_ := set $secrets "HF_TOKEN" $values.secrets.hfToken }}{{ end }}
+{{- range $name, $secret := $secrets }}
+{{- if $secret.name }}
+- {name: {{ $name }}, valueFrom: {secretKeyRef: {{ toJson $secret }}}}
+{{- end }}
+{{- end }}
+{{- $ownNames := list }}
+{{- range $values.extraEnv }}{{ $ownNames = append $ownNames .name }}{{ end }}
+{{- if and $isServer (not .engine) (eq $values.mode "gpu") (not (has "LD_LIBRARY_PATH" $ownNames)) }}
+# Where GKE mounts the driver.
+- {name: LD_LIBRARY_PATH, value: "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"}
+{{- end }}
+{{- with $values.otlp.endpoint }}
+- {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }}}
+- {name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ $values.otlp.protocol }}}
+{{- end }}
+{{- if .engine }}{{ include "lastword.engineEnv" . | nindent 0 }}{{ end }}
+{{- range concat $values.extraEnv ((.engine).env | default list) }}
+- {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{/* Takes (list ROOT COMPONENT NAME). */}}

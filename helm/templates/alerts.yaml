@@ -5,7 +5,7 @@ kind: PrometheusRule
 metadata:
   name: {{ include "lastword.name" . }}
   labels:
-    {{- include "lastword.labels" (list . "server") | nindent 4 }}
+    {{- include "lastword.labels" (list . (include "lastword.mainComponent" .)) | nindent 4 }}
     {{- with .Values.alerts.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   # These series rise only in a process's last seconds. So each rule looks back over a window, and goes on firing

@@ -1,6 +1,10 @@
 {{- if .Values.dashboard.enabled -}}
 {{- $panels := list -}}
-{{- range $at, $panel := .Files.Get "panels.yaml" | fromYamlArray -}}
+{{- $shown := list -}}
+{{- range .Files.Get "panels.yaml" | fromYamlArray -}}
+  {{- if or (not .only) (eq .only (include "lastword.mainComponent" $)) }}{{ $shown = append $shown . }}{{ end -}}
+{{- end -}}
+{{- range $at, $panel := $shown -}}
   {{- $panels = append $panels (dict "id" (add1 $at) "type" "timeseries" "title" $panel.title
     "datasource" (dict "type" "prometheus" "uid" "${source}")
     "gridPos" (dict "w" 8 "h" 8 "x" (mod $at 3 | mul 8) "y" (div $at 3 | mul 8))
@@ -14,7 +18,7 @@ kind: ConfigMap
 metadata:
   name: {{ include "lastword.name" . }}-dashboard
   labels:
-    {{- include "lastword.labels" (list . "server") | nindent 4 }}
+    {{- include "lastword.labels" (list . (include "lastword.mainComponent" .)) | nindent 4 }}
     grafana_dashboard: "1"
 data:
   {{ replace "/" "-" $title }}.json: |

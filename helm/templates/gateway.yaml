@@ -1,9 +1,17 @@
-{{- if .Values.gateway.enabled -}}
+{{- if or .Values.gateway.enabled .Values.gateway.service -}}
 {{- $gateway := .Values.gateway -}}
 {{- include "lastword.checkGrace" (dict "root" . "grace" $gateway.gracePeriodSeconds "name" "gateway.gracePeriodSeconds") -}}
 {{- $name := include "lastword.front" . -}}
 {{- $self := list . "gateway" -}}
-{{- $args := list "gateway" (printf "--service=%s/%s" .Release.Namespace (include "lastword.name" .)) -}}
+{{- $backend := include "lastword.backend" . -}}
+{{- if eq $backend (printf "%s/%s" .Release.Namespace $name) -}}
+  {{- fail (printf "gateway.service is %s, which is the gateway's own Service. Name your engine's." $gateway.service) -}}
+{{- end -}}
+{{- $backendNamespace := splitList "/" $backend | first -}}
+{{- $isAway := ne $backendNamespace .Release.Namespace -}}
+{{- /* Neither part can hold a dot, so releases of two namespaces never get the same name. */ -}}
+{{- $role := $isAway | ternary (printf "%s.%s" $name .Release.Namespace) $name -}}
+{{- $args := list "gateway" (printf "--service=%s" $backend) -}}
 {{- $image := dict "repository" ($gateway.image.repository | default .Values.image.repository) "tag" ($gateway.image.tag | default .Values.image.tag) -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -32,7 +40,10 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: {{ $name }}
+  name: {{ $role }}
+  {{- if $isAway }}
+  namespace: {{ quote $backendNamespace }}
+  {{- end }}
   labels: {{- include "lastword.labels" $self | nindent 4 }}
 rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
@@ -40,9 +51,12 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: {{ $name }}
+  name: {{ $role }}
+  {{- if $isAway }}
+  namespace: {{ quote $backendNamespace }}
+  {{- end }}
   labels: {{- include "lastword.labels" $self | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $role }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Release.Namespace }}}
 {{- end }}

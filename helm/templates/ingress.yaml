@@ -7,7 +7,7 @@ apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
   name: {{ include "lastword.name" . }}
-  labels: {{- include "lastword.labels" (list . "server") | nindent 4 }}
+  labels: {{- include "lastword.labels" (list . (include "lastword.mainComponent" .)) | nindent 4 }}
   annotations: {{- merge dict .Values.ingress.annotations $streaming | toYaml | nindent 4 }}
 spec:
   {{- with .Values.ingress.className }}

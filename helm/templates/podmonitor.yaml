@@ -4,7 +4,7 @@ kind: PodMonitor
 metadata:
   name: {{ include "lastword.name" . }}
   labels:
-    {{- include "lastword.labels" (list . "server") | nindent 4 }}
+    {{- include "lastword.labels" (list . (include "lastword.mainComponent" .)) | nindent 4 }}
     {{- with .Values.podMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   selector:

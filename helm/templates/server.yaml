@@ -1,3 +1,12 @@
+{{- /* `helm upgrade --reuse-values` can leave a release with no `engine` at all. */ -}}
+{{- $engine := .Values.engine | default dict -}}
+{{- if and $engine.command (not $engine.image) -}}
+  {{- fail "engine.command needs engine.image, such as vllm/vllm-openai:v0.35.0." -}}
+{{- end -}}
+{{- if and $engine.image .Values.gateway.service -}}
+  {{- fail "gateway.service installs only a gateway, so engine.image would not run. For a gateway in front of engine.image, set gateway.enabled instead." -}}
+{{- end -}}
+{{- if not .Values.gateway.service -}}
 {{- include "lastword.checkGrace" (dict "root" . "grace" .Values.gracePeriodSeconds "name" "gracePeriodSeconds") -}}
 {{- $name := include "lastword.name" . -}}
 {{- $self := list . "server" -}}
@@ -9,6 +18,8 @@
   (printf "--devices=%s" (include "lastword.devices" .Values))
   (printf "--max-num-seqs=%d" (int .Values.maxNumSeqs))
   (printf "--max-queue=%d" (int .Values.maxQueue)) -}}
+{{- $args = concat $args .Values.extraArgs -}}
+{{- if $engine.image }}{{ $args = include "lastword.wrapArgs" . | fromJsonArray }}{{ end -}}
 {{- $resources := deepCopy .Values.resources -}}
 {{- if eq .Values.mode "gpu" }}
   {{- $resources = mergeOverwrite $resources (dict "limits" (dict .Values.gpuResource (int .Values.gpusPerPod))) }}
@@ -39,7 +50,8 @@ spec:
   {{- end }}
   template:
     {{- include "lastword.pod" (dict "root" . "component" "server" "grace" .Values.gracePeriodSeconds
-      "image" .Values.image "args" (concat $args .Values.extraArgs) "resources" $resources "place" .Values) | nindent 4 }}
+      "image" .Values.image "args" $args "resources" $resources "place" .Values
+      "engine" (empty $engine.image | ternary dict $engine)) | nindent 4 }}
 ---
 {{ include "lastword.serviceAndBudget" (append $self $name) }}
 {{- if eq .Values.workload "StatefulSet" }}
@@ -54,4 +66,5 @@ spec:
   selector: {{- include "lastword.selector" $self | nindent 4 }}
   ports:
     - {name: http, port: 8000, targetPort: http}
+{{- end }}
 {{- end }}

@@ -1,0 +1,11 @@
+# Your own vLLM image under `lastword wrap`, behind the gateway. Add image.repository, which lastword is copied from.
+engine:
+  image: vllm/vllm-openai:v0.35.0
+  command: [vllm, serve, Qwen/Qwen3-8B, --tensor-parallel-size, 2, --max-model-len, 32768]
+gpusPerPod: 2
+model:
+  id: Qwen/Qwen3-8B
+  # Change this when new weights come under the same name, so that no answer mixes the two.
+  version: "1"
+gateway:
+  enabled: true
