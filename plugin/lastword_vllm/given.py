@@ -1,0 +1,51 @@
+"""Reads and checks the tokens that a request gives. They are a client's, and a bad one could crash the engine core."""
+
+import json
+from types import SimpleNamespace
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.core.sched.utils import check_stop
+from vllm.v1.request import RequestStatus
+
+TOKENS = "lastword_tokens"
+
+
+def refuse(cause: str) -> Exception:
+    error: Exception = VLLMValidationError(f"{TOKENS} {cause}", parameter="vllm_xargs")
+    return error
+
+
+def tokens_of(request: Any, choice: int, choices: int, vocab_size: int) -> list[int]:
+    params = request.sampling_params
+    try:
+        lists = json.loads(params.extra_args[TOKENS])
+        if len(lists) > choices:
+            # A completion has a request for each of its prompts, whose id ends in the prompt's number.
+            choice += choices * int(request.external_req_id.rpartition("-")[2])
+        tokens: list[int] = lists[choice]
+    except (TypeError, ValueError, LookupError, RecursionError):
+        raise refuse("must be JSON text with a list of token ids for each choice") from None
+    if not isinstance(tokens, list) or not all(type(it) is int and 0 <= it < vocab_size for it in tokens):
+        raise refuse("holds something other than this model's token ids")
+    ends = {params.eos_token_id, *(params.stop_token_ids or [])}
+    if len(tokens) > params.max_tokens or not ends.isdisjoint(tokens[:-1]):
+        raise refuse("goes on past the end of the answer")
+    return tokens
+
+
+def ending(params: Any, tokens: list[int]) -> tuple[Any, Any]:
+    """The finish reason and the stop reason that the engine core gave with the last token. Both may be `None`."""
+    request = SimpleNamespace(
+        pooling_params=None,
+        sampling_params=params,
+        output_token_ids=tokens,
+        num_output_tokens=len(tokens),
+        num_tokens=len(tokens),
+        max_tokens=params.max_tokens,
+        status=RequestStatus.RUNNING,
+        stop_reason=None,
+    )
+    # The API server has already cut `max_tokens` to what the context has room for.
+    check_stop(request, params.max_tokens)
+    return RequestStatus.get_finished_reason(request.status), request.stop_reason
