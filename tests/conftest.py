@@ -1,16 +1,19 @@
 import http.client
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("engines", "harness")
 
 from collector import Collector, collecting  # noqa: E402
+from engines import Engine, running, wrapping  # noqa: E402
 from harness import BIN, Front, Serve, Server, serving  # noqa: E402
 from proxy import Proxy  # noqa: E402
+
+Start, Wrap = Callable[..., Engine], Callable[..., Server]
 
 
 def pytest_sessionstart() -> None:
@@ -26,11 +29,25 @@ def serve() -> Iterator[Serve]:
 
 
 @pytest.fixture
+def start() -> Iterator[Start]:
+    """Starts other engines. Takes the arguments of `running`."""
+    with ExitStack() as stack:
+        yield lambda *given, **named: stack.enter_context(running(*given, **named))
+
+
+@pytest.fixture
+def wrap() -> Iterator[Wrap]:
+    """Starts `lastword wrap`. Takes the arguments of `wrapping`."""
+    with ExitStack() as stack:
+        yield lambda command, **flags: stack.enter_context(wrapping(command, **flags))
+
+
+@pytest.fixture
 def front() -> Iterator[Front]:
     """Starts a gateway, and waits until it has found those of its pods that are running."""
     with ExitStack() as stack:
 
-        def start(*pods: Server | Proxy | str, **flags: object) -> Server:
+        def start(*pods: Server | Engine | Proxy | str, **flags: object) -> Server:
             backends = ", ".join(pod if isinstance(pod, str) else pod.api for pod in pods)
             gateway = stack.enter_context(Server("gateway", backends=backends, **flags))
             gateway.wait_ready()

@@ -82,6 +82,15 @@ def is_running(pid: int) -> bool:
     return _parent_of(pid) is not None
 
 
+def children_of(parent: int) -> list[int]:
+    return [pid for pid in (int(entry.name) for entry in Path("/proc").glob("[0-9]*")) if _parent_of(pid) == parent]
+
+
+def descendants(pid: int) -> list[int]:
+    """Each comes before its own."""
+    return [it for child in children_of(pid) for it in (child, *descendants(child))]
+
+
 @dataclass(frozen=True)
 class Reply:
     status: int
@@ -146,13 +155,15 @@ class Server:
         env: Mapping[str, str] | None = None,
         program: str = "lastword",
         through: Sequence[str] = (),
+        engine: Sequence[object] = (),
         **flags: object,
     ) -> None:
         flags = {"port": 0, "admin_port": 0, "log_format": "json", "withdraw_delay": 0} | flags
         self.lines: list[str] = []
+        self._has_keepers = bool(engine)
         self._opened = ExitStack()
         self.process = subprocess.Popen(
-            [*through, *command_line(program, command, **flags)],
+            [*through, *command_line(program, command, **flags), *(["--", *map(str, engine)] if engine else [])],
             env=clean_environment() | dict(env or {}),
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -169,6 +180,8 @@ class Server:
         workers = self.children()
         self.process.kill()
         self.process.wait()
+        if self._has_keepers:
+            wait_until(lambda: not any(map(is_running, workers)), "the keepers to end their engines")
         for pid in filter(is_running, workers):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -213,10 +226,7 @@ class Server:
         return status
 
     def children(self) -> list[int]:
-        if self.process.poll() is not None:
-            return []
-        pids = (int(entry.name) for entry in Path("/proc").glob("[0-9]*"))
-        return [pid for pid in pids if _parent_of(pid) == self.process.pid]
+        return children_of(self.process.pid) if self.process.poll() is None else []
 
     @cached_property
     def api(self) -> str:

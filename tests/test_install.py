@@ -54,7 +54,7 @@ def test_the_manual_lists_every_flag_with_its_default() -> None:
     manual = (ROOT / "docs/configuration.md").read_text()
     listed = dict(re.findall(r"^\| `(--[a-z-]+)[^`]*` \| (?:`([^`]+)`)?", manual, re.MULTILINE))
     actual = {}
-    for command in ("serve", "gateway", "status", "drain", "undrain", "shutdown"):
+    for command in ("serve", "wrap", "gateway", "status", "drain", "undrain", "shutdown"):
         for entry in re.split(r"\n +(?=--[a-z])", run("lastword", command, "--help").stdout)[1:]:
             # A default that follows the variable is a value. One before it is a description.
             actual[entry.split()[0]] = "".join(re.findall(r"\[env: \S+\] \[default: (\S+)\]", " ".join(entry.split())))

@@ -14,4 +14,4 @@ pub mod ticket;
 mod timings;
 pub mod worker;
 
-pub use child::Program;
+pub use child::{Program, card_name};

@@ -1,5 +1,7 @@
 //! The command line. Every flag also reads `LASTWORD_<FLAG>`.
 
+mod values;
+
 use std::{env, num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::{
@@ -7,6 +9,8 @@ use clap::{
     builder::BoolishValueParser,
 };
 use lastword_protocol::{DType, Device, KernelLevel};
+pub use values::base_url;
+use values::{at_least, backend, device_groups, devices, duration, path, route, secret, share};
 
 /// An LLM server that loses no request when its GPU, worker or pod goes away
 #[derive(Parser)]
@@ -20,6 +24,8 @@ pub struct Cli {
 pub enum Command {
     /// Serve a model over OpenAI's API
     Serve(Box<Serve>),
+    /// Run another engine, such as vLLM, and lose no request when it crashes, hangs or is shut down
+    Wrap(Box<Wrap>),
     /// Stand in front of servers, and continue each answer on another when its own goes away
     Gateway(Box<Gateway>),
     /// Show the phase, the workers and the requests in flight
@@ -56,6 +62,14 @@ pub enum Command {
     Shutdown {
         #[command(flatten)]
         server: Remote,
+    },
+    /// Write the vLLM plug-in into a folder, to be put on the PYTHONPATH of a vLLM that does not run under `wrap`
+    VllmPlugin { folder: PathBuf },
+    #[command(hide = true)]
+    Keep {
+        with_plugin: String,
+        #[arg(last = true, required = true)]
+        command: Vec<String>,
     },
     #[command(hide = true)]
     TryGrammar { vocab_size: usize },
@@ -152,7 +166,57 @@ pub struct Gateway {
     #[arg(long, value_name = "TIME", default_value = "15s", value_parser = at_least(Duration::from_millis(100)))]
     pub token_timeout: Duration,
     #[command(flatten)]
+    pub other_servers: OtherServers,
+    #[command(flatten)]
     pub common: Common,
+}
+
+#[derive(Args)]
+#[command(args_override_self = true)]
+pub struct Wrap {
+    /// One process for each, such as cuda:0,cuda:1 or cpu,cpu. With cuda:0+cuda:1, one process gets both. With auto
+    /// there is one process, which sees every GPU
+    #[arg(long, default_value = "auto", value_parser = device_groups)]
+    pub devices: DeviceGroups,
+    /// Any text that changes with the weights. An answer moves only between servers where it is the same
+    #[arg(long, value_name = "TEXT")]
+    pub model_version: Option<String>,
+    /// Do not give vLLM the plug-in
+    #[arg(long)]
+    pub no_plugin: bool,
+    /// How long a request may wait for the engine to come back
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
+    pub hold_timeout: Duration,
+    /// The most new requests that wait for that; more get 429
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    pub max_queue: usize,
+    /// An engine that is unready, or gives nobody a token, for this long is restarted. A first token may take four times that
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = at_least(Duration::from_millis(100)))]
+    pub stall_timeout: Duration,
+    /// An engine that is not ready after this long has failed to start
+    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = at_least(Duration::from_millis(100)))]
+    pub start_timeout: Duration,
+    /// How long an engine with no request left has from SIGTERM to SIGKILL, if the grace allows
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
+    pub stop_timeout: Duration,
+    #[command(flatten)]
+    pub other_servers: OtherServers,
+    #[command(flatten)]
+    pub common: Common,
+    /// The engine's command. {port} in it becomes a free port, and so do {grpc_port} and {metrics_port}
+    #[arg(last = true, required = true)]
+    pub command: Vec<String>,
+}
+
+/// For a server of a kind that lastword does not know.
+#[derive(Args)]
+pub struct OtherServers {
+    /// A path that answers 2xx when the server is ready. If there are several, all must
+    #[arg(long, value_name = "PATH", value_delimiter = ',', value_parser = path)]
+    pub ready_path: Vec<String>,
+    /// One more route to pass on, such as /predict or /api/*
+    #[arg(long, value_name = "PATH", value_delimiter = ',', value_parser = route)]
+    pub pass_route: Vec<String>,
 }
 
 /// The listener, grace and key flags.
@@ -207,6 +271,10 @@ pub struct Remote {
 #[derive(Clone)]
 pub struct Devices(pub Vec<Device>);
 
+/// The GPUs of each process, by their numbers. Empty for `auto`.
+#[derive(Clone)]
+pub struct DeviceGroups(pub Vec<Vec<usize>>);
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum LoadFormat {
     #[value(alias = "safetensors")]
@@ -254,66 +322,4 @@ fn with_variable(arg: Arg) -> Arg {
         ArgAction::SetTrue => arg.env(name).value_parser(BoolishValueParser::new()),
         _ => arg.env(name).ignore_case(true),
     }
-}
-
-pub fn duration(text: &str) -> Result<Duration, String> {
-    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
-    let text = text.trim();
-    let parsed = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Err(_) => humantime::parse_duration(text).ok(),
-    };
-    parsed.filter(|time| *time <= LONGEST).ok_or("expected a time such as 500ms, 10s, 2m or plain seconds".into())
-}
-
-fn at_least(least: Duration) -> impl Fn(&str) -> Result<Duration, String> + Clone {
-    move |text| Some(duration(text)?).filter(|time| *time >= least).ok_or(format!("it must be at least {least:?}"))
-}
-
-/// Takes a server's address as people write it: with or without the scheme, a last slash or `/v1`.
-pub fn base_url(text: &str) -> String {
-    let text = text.trim().trim_end_matches('/').trim_end_matches("/v1");
-    if text.contains("://") { text.into() } else { format!("http://{text}") }
-}
-
-/// Empty after a last comma.
-fn backend(text: &str) -> Result<String, String> {
-    let url = base_url(text);
-    match reqwest::Url::parse(&url) {
-        _ if text.trim().is_empty() => Ok(String::new()),
-        Ok(parsed) if ["http", "https"].contains(&parsed.scheme()) => Ok(url),
-        _ => Err("expected an address such as http://10.0.0.7:8000".into()),
-    }
-}
-
-fn share(text: &str) -> Result<f64, String> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|share| *share > 0.0 && *share <= 1.0)
-        .ok_or("expected a number above 0, up to 1".into())
-}
-
-/// A Secret made from a file usually ends in a newline.
-fn secret(text: &str) -> Result<String, String> {
-    Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or("it is empty; leave it out to have none".into())
-}
-
-fn devices(text: &str) -> Result<Devices, String> {
-    let text = text.trim().to_lowercase();
-    let device = |name: &str| match name.split_once(':').unwrap_or((name, "")) {
-        ("cpu", "") => Ok(Device::Cpu),
-        ("cuda", "") => Ok(Device::Cuda(0)),
-        ("cuda", index) => index.parse().map(Device::Cuda).map_err(|_| format!("{name:?} has no GPU number")),
-        ("sim", "") => Ok(Device::Sim(Duration::from_millis(20))),
-        ("sim", step) => duration(step).map(Device::Sim),
-        _ => Err(format!("{name:?} is not cpu, cuda:N or sim:TIME")),
-    };
-    let names = text.split([',', ' ']).filter(|name| !name.is_empty() && text != "auto");
-    let devices = names.map(device).collect::<Result<Vec<_>, _>>()?;
-    let simulated = devices.iter().filter(|device| matches!(device, Device::Sim(_))).count();
-    if simulated != 0 && simulated != devices.len() {
-        return Err("sim runs a stand-in model, so it cannot be mixed with other devices".into());
-    }
-    Ok(Devices(devices))
 }

@@ -49,6 +49,13 @@ impl Control {
                 it.id, it.device, it.state, it.running, it.restarts
             );
         }
+        if !status.pods.is_empty() {
+            println!("\n{:<28} {:<10} {:>8}  {:<24} {:<20} MODEL", "POD", "HEALTH", "RUNNING", "ENGINE", "PROMISE");
+        }
+        for it in &status.pods {
+            let [engine, promise, model] = [&it.engine, &it.promise, &it.model].map(|it| it.as_deref().unwrap_or("-"));
+            println!("{:<28} {:<10} {:>8}  {engine:<24} {promise:<20} {model}", it.url, it.health, it.running);
+        }
         for it in &status.workers {
             if let Some(reason) = &it.step_down {
                 println!("\nWorker {} stepped down: {reason}", it.id);

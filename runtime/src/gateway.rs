@@ -18,6 +18,8 @@ use crate::{
     pod::{Event, Role},
     relay::Dispatcher,
     route::{Cause, Limits},
+    telemetry::Subject,
+    upstream::Hints,
 };
 
 #[derive(Clone)]
@@ -27,7 +29,8 @@ struct Gateway {
 }
 
 pub fn run(options: cli::Gateway) -> ! {
-    let (common, metrics) = (options.common.clone(), lifecycle::metrics(None, &Cause::ALL.map(Cause::name)));
+    let (common, metrics) =
+        (options.common.clone(), lifecycle::metrics(Subject::Gateway, &Cause::ALL.map(Cause::name)));
     lifecycle::run(&common, Role::Gateway, metrics, |core| {
         let limits = Limits {
             hold_timeout: options.hold_timeout,
@@ -38,7 +41,10 @@ pub fn run(options: cli::Gateway) -> ! {
             moves_at_once: options.moves_at_once.into(),
             max_moving: core.connections.spare,
         };
-        Gateway { options: Arc::new(options), dispatcher: Dispatcher::start(limits, core.metrics.clone()) }
+        let ready_paths = options.other_servers.ready_path.clone();
+        let hints = Hints { ready_paths, model_version: String::new(), api_key: common.api_key.clone() };
+        let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
+        Gateway { options: Arc::new(options), dispatcher }
     })
 }
 
@@ -47,7 +53,8 @@ impl Service for Gateway {
     const DESCRIPTORS_PER_REQUEST: usize = 2;
 
     fn routes(&self, config: &mut ServiceConfig) {
-        forward::routes(config.app_data(Data::from(self.dispatcher.clone())));
+        let front = forward::Front { dispatcher: self.dispatcher.clone(), takes_moves: false };
+        forward::routes(config, front, &self.options.other_servers.pass_route);
     }
 
     /// It is ready with no pod, because it then holds requests.

@@ -25,7 +25,7 @@ use crate::{
     http::{Connections, Core, Listeners},
     pod::{Cause, Clock, Event, Limits, Outcome, Phase, Pod, Refusal, Role},
     system::{self, Signals},
-    telemetry::{self, Labels, LogFormat, Metrics, Scrapes},
+    telemetry::{self, Labels, LogFormat, Metrics, Scrapes, Subject},
 };
 
 const LOST_REQUESTS: i32 = 3;
@@ -47,9 +47,11 @@ struct Ending {
     took: Duration,
 }
 
-/// A gateway has no model.
-pub fn metrics(model: Option<&str>, move_causes: &[&str]) -> Metrics {
-    Metrics::new(model, Labels { outcomes: &Outcome::ALL.map(Outcome::name), refusals: &Refusal::REASONS, move_causes })
+pub fn metrics(subject: Subject, move_causes: &[&str]) -> Metrics {
+    Metrics::new(
+        subject,
+        Labels { outcomes: &Outcome::ALL.map(Outcome::name), refusals: &Refusal::REASONS, move_causes },
+    )
 }
 
 pub fn run<S: Service>(common: &Common, role: Role, metrics: Metrics, service: impl FnOnce(&Core) -> S) -> ! {
@@ -81,6 +83,7 @@ pub fn run<S: Service>(common: &Common, role: Role, metrics: Metrics, service: i
             connections: Connections::new(system::free_descriptors(), S::DESCRIPTORS_PER_REQUEST),
             scrapes: Scrapes::default(),
             fingerprint: OnceLock::new(),
+            engine: OnceLock::new(),
         };
         let service = service(&core);
         live(Data::new(core), service, over).await

@@ -23,6 +23,7 @@ mod telemetry;
 mod text;
 mod upstream;
 mod warm_up;
+mod wrap;
 
 use std::{io::Write, process::ExitCode};
 
@@ -34,12 +35,15 @@ fn main() -> ExitCode {
     let _ = rustls::crypto::ring::default_provider().install_default();
     let result = match command {
         Command::Serve(options) => serve::run(*options),
+        Command::Wrap(options) => wrap::run(*options),
         Command::Gateway(options) => gateway::run(*options),
         Command::Status { server, json } => control::run(&server, async |it| it.status(json).await),
         Command::Drain { server, terminating: true, .. } => control::run(&server, async |it| it.terminate().await),
         Command::Drain { server, worker, wait, .. } => control::run(&server, async |it| it.drain(worker, wait).await),
         Command::Undrain { server, worker } => control::run(&server, async |it| it.undrain(worker).await),
         Command::Shutdown { server } => control::run(&server, async |it| it.shut_down().await),
+        Command::VllmPlugin { folder } => wrap::plugin::write(&folder),
+        Command::Keep { with_plugin, command } => wrap::keeper::run(&command, with_plugin == "true"),
         Command::TryGrammar { vocab_size } => grammar_check::run(vocab_size),
         Command::Completions { shell } => {
             // Into a buffer, because the generator panics at a closed pipe.

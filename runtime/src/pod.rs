@@ -18,6 +18,8 @@ pub use vocabulary::*;
 const QUIET: Time = Time::from_secs(1);
 /// How long past the withdraw delay a balancer that keeps sending is waited for.
 const STRAGGLERS: Time = Time::from_secs(5);
+/// Another engine does not say how many sequences it runs at once. This is vLLM's default on a large GPU.
+pub const ASSUMED_PLACES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Pod {
@@ -108,6 +110,7 @@ impl Pod {
             Event::Generated(id) => self.roster.retire(id, &mut self.slots),
             Event::Ended(id, outcome) => self.roster.end(id, outcome, &mut self.slots, effects),
             Event::Worker(worker, report) => self.hear(worker, report, now, effects),
+            Event::InUse(worker, in_use) => self.slots[worker].in_use = in_use,
             Event::Shutdown(cause) => self.shut_down(cause, now, effects),
             Event::Drain(_) | Event::Undrain(_) if self.shutdown.is_some() => return Err(Refusal::ShuttingDown),
             Event::Drain(None) if self.phase == Phase::Serving => self.enter(Phase::Withdraw, now, effects),
@@ -194,15 +197,21 @@ impl Pod {
             let why = if self.shutdown.is_some() { Cut::Stranded } else { Cut::NoWorker };
             self.roster.cut_queued(why, &mut self.slots, effects);
         }
-        let Role::Engine(limits) = self.limits.role else { return };
+        let release_timeout = match self.limits.role {
+            Role::Engine(limits) => limits.stall_timeout,
+            Role::Wrapper { release_timeout } => release_timeout,
+            Role::Gateway => return,
+        };
         let (wanted, clock) = (self.wants_workers(), self.clock());
         for worker in 0..self.slots.len() {
             if self.slots[worker].drained && self.slots[worker].load > 0 {
                 self.roster.drain(worker, &mut self.slots, effects);
             }
-            self.slots[worker].reconcile(wanted, clock, limits.stall_timeout, now, effects);
+            self.slots[worker].reconcile(wanted, clock, release_timeout, now, effects);
         }
-        self.roster.place(&mut self.slots, limits.max_seqs, now, effects);
+        if let Role::Engine(limits) = self.limits.role {
+            self.roster.place(&mut self.slots, limits.max_seqs, now, effects);
+        }
     }
 
     fn enter(&mut self, phase: Phase, now: Time, effects: &mut Vec<Effect>) {
@@ -273,12 +282,15 @@ impl Pod {
 
     /// The places of the workers that take requests now.
     pub fn capacity(&self) -> usize {
-        let Role::Engine(limits) = self.limits.role else { return 0 };
-        self.slots.iter().filter_map(Slot::open_since).count() * limits.max_seqs
+        let places = if let Role::Engine(limits) = self.limits.role { limits.max_seqs } else { ASSUMED_PLACES };
+        self.slots.iter().filter_map(Slot::open_since).count() * places
     }
 
     /// The sequences that have places or wait for them.
     pub fn load(&self) -> usize {
+        if let Role::Wrapper { .. } = self.limits.role {
+            return self.roster.len();
+        }
         self.roster.queued_width() + self.slots.iter().map(|slot| slot.load).sum::<usize>()
     }
 

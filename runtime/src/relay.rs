@@ -6,6 +6,7 @@
 mod dispatcher;
 mod endpoint;
 mod exchange;
+pub mod headers;
 mod output;
 
 use std::{
@@ -17,10 +18,11 @@ use std::{
 
 pub use dispatcher::Dispatcher;
 use dispatcher::Registration;
+pub use endpoint::Endpoint;
 use exchange::Received;
 use futures_util::{StreamExt, stream::LocalBoxStream};
 pub use output::{End, Output};
-use reqwest::StatusCode;
+use reqwest::{StatusCode, header::HeaderMap};
 use tokio::sync::mpsc;
 use tracing::info;
 
@@ -29,14 +31,17 @@ use crate::{
     budget::{self, Claim},
     pod::Outcome,
     resume,
-    route::{Arrival, AttemptId, Cause, Command, Ending, Event, News, Rank, Refusal},
+    route::{Arrival, AttemptId, CallKind, Cause, Command, Ending, Event, News, Purpose, Rank, Refusal},
     telemetry::SPANS_ONLY,
     upstream::{Call, Checkpoint, Token},
 };
 
 pub struct Job {
-    pub call: Call,
+    pub call: Arc<Call>,
     pub checkpoint: Checkpoint,
+    pub rank: Rank,
+    /// A gateway is about to move the answer here, and wants only its context computed.
+    pub only_warm_up: bool,
     /// Whether the client gets each token. If not, it gets only the end.
     pub takes_tokens: bool,
     /// Whether it asked for what it needs to continue elsewhere.
@@ -59,6 +64,8 @@ struct Relay {
     outbox: VecDeque<Output>,
     client_paused: bool,
     committed: bool,
+    /// Of the last upstream to accept, until the client's response begins.
+    headers: Option<Box<HeaderMap>>,
     moves: i64,
 }
 
@@ -80,9 +87,10 @@ enum Pending {
 /// Dropping the receiver before the last item cancels the request.
 pub fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> mpsc::Receiver<Output> {
     let ((ticket, deadline), (client, outputs)) = (admitted, mpsc::channel(1));
-    let rank = if job.checkpoint.resume.is_empty() { Rank::New } else { Rank::Begun };
+    let rank = if job.checkpoint.resume.is_empty() { job.rank } else { Rank::Begun };
     let relay = Relay {
-        registration: dispatcher.register(ticket.id, Arrival { streamed: job.call.streamed, rank }),
+        registration: dispatcher
+            .register(ticket.id, Arrival { streamed: job.call.streamed, rank, kind: job.call.kind }),
         job,
         ticket,
         attempts: Vec::with_capacity(1),
@@ -94,6 +102,7 @@ pub fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher
         outbox: VecDeque::new(),
         client_paused: false,
         committed: false,
+        headers: None,
         moves: 0,
     };
     actix::spawn(Box::new(relay).run(deadline));
@@ -119,7 +128,7 @@ impl Relay {
                     break end;
                 },
                 _ = deadline.recv() => break End::Shutdown { resume: std::mem::take(&mut self.job.checkpoint.resume) },
-                is_there = client_ready => if !is_there { return },
+                is_there = client_ready => if !is_there { return self.note_hang_up() },
                 (at, received) = poll_fn(|cx| next_received(&mut self.attempts, paused, cx)) => self.report(at, received),
             }
             self.pass_on();
@@ -127,10 +136,21 @@ impl Relay {
         Box::pin(self.finish(end, deadline)).await;
     }
 
+    /// A caller that can resume, and leaves a server that is going away, has moved its answer.
+    fn note_hang_up(&mut self) {
+        if self.job.resumable && self.registration.dispatcher.board.read(|pod| pod.unready.is_some()) {
+            self.ticket.outcome = Outcome::HandedOff;
+        }
+    }
+
     fn report(&mut self, at: usize, received: Received) {
         let (news, pending) = match received {
-            Received::Accepted(model) => (News::Accepted(model), None),
+            Received::Accepted(model, headers) => {
+                self.headers = Some(headers).filter(|_| !self.committed);
+                (News::Accepted(model), None)
+            }
             Received::KeepAlive => (News::KeepAlive, None),
+            Received::CatchingUp => (News::CatchingUp, None),
             // Making the same tokens again is no progress, or a request that always fails later would go on for ever.
             Received::Tokens(tokens) if self.attempts[at].past_checkpoint + tokens.len() <= self.past_checkpoint => {
                 self.attempts[at].past_checkpoint += tokens.len();
@@ -140,6 +160,11 @@ impl Relay {
             Received::Done { tail } => (News::Finished, Some(Pending::End(End::Done { tail }))),
             Received::Aborted(response) => (News::Aborted, Some(Pending::End(End::Response(response)))),
             Received::Response(response) => (news_of(response.status), Some(Pending::End(End::Response(response)))),
+            Received::Faulty(error) => (News::Refused(Refusal::Faulty), Some(Pending::End(End::Response(error)))),
+            // The string is put in only if this ends the request. It may be a planned move that fails.
+            Received::Diverged => {
+                (News::Refused(Refusal::Diverged), Some(Pending::End(End::Diverged { resume: String::new() })))
+            }
             // A proxy's refusal of what a pod has taken before may pass, unless it is of the size.
             Received::ForeignError(status) if self.committed && status != StatusCode::PAYLOAD_TOO_LARGE => {
                 (News::Refused(Refusal::ServerError), Some(Pending::Nothing))
@@ -156,26 +181,30 @@ impl Relay {
         match command {
             Command::Open(id, upstream, purpose) => {
                 let endpoint = self.registration.dispatcher.endpoint(upstream)?;
+                let purpose = if self.job.only_warm_up { Purpose::WarmUp } else { purpose };
                 let received = exchange::open(endpoint, &self.job.call, &self.job.checkpoint, purpose).boxed_local();
                 self.attempts.push(Attempt { id, received, pending: None, has_delivered: false, past_checkpoint: 0 });
             }
             Command::Close(id) => self.attempts.retain(|attempt| attempt.id != id),
             Command::Commit => {
                 self.committed = true;
-                self.outbox.push_back(Output::Committed);
+                self.outbox.push_back(Output::Committed(self.headers.take().unwrap_or_default()));
             }
             Command::Deliver(id) => self.deliver(id),
             Command::KeepRefusal(id) => self.refusal = Some(self.take_end(id)),
             Command::NoteMove(cause) => self.note_move(cause),
             Command::End(ending) => {
+                let resume = std::mem::take(&mut self.job.checkpoint.resume);
                 return Some(match ending {
-                    Ending::As(id) => self.take_end(id),
+                    Ending::As(id) => match self.take_end(id) {
+                        End::Diverged { .. } => End::Diverged { resume },
+                        end => end,
+                    },
                     Ending::Refused => self.refusal.take().expect("the router had one kept"),
                     Ending::TooManyHeld => End::TooManyHeld,
-                    Ending::NoUpstream => End::NoUpstream { resume: std::mem::take(&mut self.job.checkpoint.resume) },
-                    Ending::Poison(deaths) => {
-                        End::Poison { deaths, resume: std::mem::take(&mut self.job.checkpoint.resume) }
-                    }
+                    Ending::NoUpstream => End::NoUpstream { resume },
+                    Ending::Poison(deaths) => End::Poison { deaths, resume },
+                    Ending::Broken => End::Broken,
                 });
             }
         }
@@ -196,7 +225,7 @@ impl Relay {
         if self.checkpoint_is_full {
             self.attempt(id).past_checkpoint += tokens.len();
             self.past_checkpoint = self.attempt(id).past_checkpoint.max(self.past_checkpoint);
-        } else {
+        } else if self.job.call.kind == CallKind::Generation {
             tokens.iter().for_each(|token| self.job.checkpoint.advance(token));
         }
         if self.job.takes_tokens {

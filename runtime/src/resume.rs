@@ -4,6 +4,10 @@
 //! appending, and a caller can keep it up to date without reading it. Users store these strings and a rollout mixes
 //! releases: a field may be added at the end of a record, where older readers pass over it, and nothing else may
 //! change.
+//!
+//! An answer of another engine has a string of version `lw2`, in the same framing: see `transcript`.
+
+pub mod transcript;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use lastword_protocol::{Logprobs, Token, mix};
@@ -23,6 +27,10 @@ pub const BEGUN: &str = "begun";
 /// The answer is about to move here. Compute its context, and send nothing but `[DONE]`.
 pub const WARM_UP: &str = "warm-up";
 pub const MAX_BYTES: usize = 12 << 20;
+/// Fields that may differ between a request and its continuation. Stored strings depend on this list.
+pub const INCIDENTAL: [&str; 7] = ["resume", "model", "user", "metadata", "store", "stream", "stream_options"];
+pub const OTHER_REQUEST: &str =
+    "resume is from another request: send the same body to the same route, with resume added";
 const VERSION: &str = "lw1";
 
 /// The start of a SHA-256.
@@ -54,10 +62,12 @@ pub struct TokenRecord {
 pub enum Unreadable {
     #[error("resume is over the limit of {} MiB", MAX_BYTES >> 20)]
     TooLarge,
-    #[error("resume is not a resume string, or is of a later version than {VERSION}")]
+    #[error("resume is not a resume string, or is of a later version than {}", transcript::VERSION)]
     Foreign,
     #[error("resume is damaged: send it exactly as it came")]
     Damaged,
+    #[error("resume is from another kind of engine")]
+    OtherEngine,
 }
 
 /// A string as it grows.
@@ -77,7 +87,7 @@ pub struct Reader<'a> {
 
 /// Runs over every record so far, so that one changed, lost or repeated shows. It is no signature: a string grants
 /// nothing that a prompt could not ask for.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Check(u64);
 
 /// Follows a string piece by piece, and notices a piece that is lost, repeated or changed. It reads no record's
@@ -97,6 +107,7 @@ impl Follower {
         let mut check = match (&*self, records.next()) {
             (Self::Empty, _) if piece.is_empty() => return Ok(()),
             (Self::Empty, Some(VERSION)) => Check::default(),
+            (Self::Empty, Some(transcript::VERSION)) => transcript::FIRST_CHECK,
             (Self::Checking(state), Some("")) => Check(*state),
             (Self::Empty, Some(version)) if version.strip_prefix("lw").is_some_and(|it| it.parse::<u8>().is_ok()) => {
                 *self = Self::Unable;
@@ -125,10 +136,7 @@ impl Trail {
     }
 
     fn push(&mut self, record: &impl Serialize) {
-        let mut bytes = postcard::to_stdvec(record).expect("records hold only plain data");
-        bytes.extend(self.check.after(&bytes));
-        self.text.push('.');
-        BASE64.encode_string(bytes, &mut self.text);
+        self.check.append(record, &mut self.text);
     }
 
     /// What has been added since the last call.
@@ -145,14 +153,20 @@ impl Trail {
 
 impl<'a> Reader<'a> {
     pub fn open(text: &'a str) -> Result<(Head, Self), Unreadable> {
+        Self::open_version(text, VERSION, Check::default())
+    }
+
+    fn open_version<H: DeserializeOwned>(text: &'a str, version: &str, check: Check) -> Result<(H, Self), Unreadable> {
         if text.len() > MAX_BYTES {
             return Err(Unreadable::TooLarge);
         }
         let mut records = text.split('.');
-        if records.next() != Some(VERSION) {
-            return Err(Unreadable::Foreign);
+        if records.next() != Some(version) {
+            let mut follower = Follower::default();
+            let is_ours = follower.follow(text).is_ok() && matches!(follower, Follower::Checking(_));
+            return Err(if is_ours { Unreadable::OtherEngine } else { Unreadable::Foreign });
         }
-        let mut reader = Self { text, records, check: Check::default() };
+        let mut reader = Self { text, records, check };
         Ok((reader.record()?.ok_or(Unreadable::Damaged)?, reader))
     }
 
@@ -172,6 +186,13 @@ impl<'a> Reader<'a> {
 }
 
 impl Check {
+    fn append(&mut self, record: &impl Serialize, text: &mut String) {
+        let mut bytes = postcard::to_stdvec(record).expect("records hold only plain data");
+        bytes.extend(self.after(&bytes));
+        text.push('.');
+        BASE64.encode_string(bytes, text);
+    }
+
     /// The record's content, if it is the next of this string.
     fn verify(&mut self, record: &str) -> Option<Vec<u8>> {
         let mut bytes = BASE64.decode(record).ok()?;
@@ -187,6 +208,10 @@ impl Check {
 
 pub fn digest(hasher: sha2::Sha256) -> Digest {
     *sha2::Digest::finalize(hasher).first_chunk().expect("it has 32 bytes")
+}
+
+pub fn digest_of(value: &impl Serialize) -> Digest {
+    digest(sha2::Digest::new_with_prefix(postcard::to_stdvec(value).expect("it is plain data")))
 }
 
 #[cfg(test)]

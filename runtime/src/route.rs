@@ -13,7 +13,7 @@ mod moving;
 mod router;
 mod vocabulary;
 
-use attempt::{Attempt, AttemptStage};
+use attempt::{Attempt, AttemptStage, Signs};
 use fleet::{Fleet, Upstream, Witness};
 use moving::{FailedMoves, Move};
 pub use router::Router;
@@ -65,6 +65,8 @@ struct Trouble {
     retry_at: Time,
     stalls: u32,
     breaks: u32,
+    /// Errors from upstreams that could serve others.
+    faults: u32,
     /// The one to tell a new request if nobody takes it.
     refusal: Option<Refusal>,
     /// The time that it has spent with no upstream: before the present search, and when that began.
@@ -105,6 +107,8 @@ impl Route {
                 cx.upstream(&asked).succeed();
                 self.end(Ending::As(asked.id), cx);
             }
+            News::Refused(Refusal::Diverged) => self.end(Ending::As(asked.id), cx),
+            News::Refused(Refusal::Faulty) => self.note_fault(cx),
             News::Refused(Refusal::Invalid | Refusal::ServerError) if !self.committed => {
                 self.end(Ending::As(asked.id), cx);
             }
@@ -119,6 +123,7 @@ impl Route {
                 self.find(cx);
             }
             News::Failed(cause) => self.lose_source(cause, cx),
+            News::CatchingUp => self.note_work(cx),
             News::KeepAlive | News::Tokens(_) | News::Aborted => {}
         }
     }
@@ -129,9 +134,19 @@ impl Route {
         let ending = Ending::As(source.id);
         match news {
             News::Tokens(count) => self.take_tokens(count, cx),
-            News::Finished | News::Aborted => self.end(ending, cx),
+            News::CatchingUp => self.note_work(cx),
+            News::Finished | News::Aborted | News::Refused(Refusal::Diverged) => self.end(ending, cx),
+            News::Refused(Refusal::Faulty) => self.note_fault(cx),
             News::Failed(cause) => self.lose_source(cause, cx),
             News::KeepAlive | News::Accepted(_) | News::Refused(_) => {}
+        }
+    }
+
+    /// It is no stall, and yet no progress: a request that kills its upstream during a replay is still blamed.
+    fn note_work(&mut self, cx: &mut Context) {
+        if let Some(source) = self.source_mut() {
+            source.restart_clocks(cx.now);
+            cx.upstream(source).worked_at = cx.now;
         }
     }
 

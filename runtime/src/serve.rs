@@ -21,6 +21,7 @@ use crate::{
     lifecycle::{self, Service},
     model::{Model, hub},
     pod::{Move, Role, WorkerLimits},
+    telemetry::Subject,
 };
 
 #[derive(Clone)]
@@ -42,7 +43,7 @@ pub fn run(mut options: Serve) -> ! {
     };
     let name = options.served_model_name.clone().unwrap_or(options.model.clone());
     let (common, metrics) =
-        (options.common.clone(), lifecycle::metrics(Some(&name), &[Move::Crash.name(), Move::Drain.name()]));
+        (options.common.clone(), lifecycle::metrics(Subject::Model(&name), &[Move::Crash.name(), Move::Drain.name()]));
     lifecycle::run(&common, Role::Engine(limits), metrics, |_| {
         // Worker and request actors share a thread, so that a token crosses none between them.
         let api = openai::Api::new(name, !options.no_prefix_cache, Arbiter::new().handle());

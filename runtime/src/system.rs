@@ -4,6 +4,7 @@ use std::{io, time::Duration};
 
 use actix::Addr;
 use nix::sys::{
+    prctl,
     resource::{Resource, getrlimit, setrlimit},
     wait::{Id, WaitPidFlag, waitid, waitpid},
 };
@@ -47,10 +48,10 @@ pub fn free_descriptors() -> usize {
     limit.saturating_sub(std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count))
 }
 
-/// PID 1 inherits orphans. A zombie that is still there a moment later is one: tokio reaps our own children at once.
+/// PID 1 inherits orphans, and so does `wrap`. A zombie that is still there a moment later is one: tokio reaps our own children at once.
 pub async fn reap_orphans() {
     let mut seen = None;
-    while std::process::id() == 1 {
+    while std::process::id() == 1 || prctl::get_child_subreaper() == Ok(true) {
         let peek = waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT);
         let zombie = peek.ok().and_then(|status| status.pid());
         if zombie.is_some() && zombie == seen {

@@ -1,5 +1,6 @@
 //! Logs, metrics and traces. Prompts and answers are never handed to this module.
 
+pub mod engines;
 mod log;
 mod metrics;
 mod otlp;
@@ -9,7 +10,7 @@ use std::collections::HashMap;
 
 use actix_web::HttpRequest;
 pub use log::LogFormat;
-pub use metrics::{Labels, Metrics, Readings};
+pub use metrics::{Labels, Metrics, Readings, Subject};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 pub use otlp::Otlp;

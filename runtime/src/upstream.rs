@@ -1,87 +1,136 @@
-//! All that the gateway needs to know of a kind of server: how to probe it, how to ask it, and how to read its stream.
+//! All that a relay needs to know of a kind of server: how to probe it, how to ask it, and how to read its stream.
 //!
-//! Each kind is one file in `upstream/`. None of them does I/O or decides anything.
+//! The kinds are `lastword`, `vllm`, `openai` and `http`. None of them does I/O or decides where a request goes. The
+//! last three share `chunks`, which reads OpenAI's streams.
 
+mod call;
+mod checkpoint;
+mod chunks;
+mod http;
+mod json;
 mod lastword;
+mod models;
+mod openai;
+mod pages;
+mod vllm;
 
-use std::{collections::BTreeSet, ops::Range};
+use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
-pub use lastword::Lastword;
+pub use call::{Call, CallBody, Traits};
+pub use checkpoint::Checkpoint;
 use lastword_protocol::sse;
+pub use pages::{Page, Pages, Unread};
 use reqwest::{StatusCode, header::HeaderMap};
-use serde_json::Value;
+use serde_json::json;
 
-use crate::{
-    resume::Follower,
-    route::{Model, Probe, Purpose},
-};
+use crate::route::{Model, Probe, Protocol, Purpose};
+
+/// In the order that they are tried. Each later one would claim some servers of the earlier ones.
+pub const KINDS: [&dyn Kind; 4] = [&lastword::Lastword, &vllm::Vllm, &openai::OpenAi, &http::Http];
 
 pub trait Kind: Sync {
-    fn probe_path(&self) -> &'static str;
+    /// `None` if the server is not of this kind. It is called again once a page that it lacks has been read.
+    fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread>;
 
-    fn read_probe(&self, status: StatusCode, body: &[u8]) -> Probe;
+    /// The request that goes on from a checkpoint, or the refusal that it is sure to meet.
+    fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked;
 
-    /// The request that goes on from a checkpoint.
-    fn request(&self, call: &Call, from: &Checkpoint, purpose: Purpose) -> (Outgoing, Box<dyn Decoder>);
-
-    /// The model that gives a stream, by its response's headers.
-    fn model(&self, headers: &HeaderMap) -> Option<Model>;
+    /// The path and body of a request that a sound server cannot fail. It tells a 500 that is a call's own fault from
+    /// that of a dying server. With none, the probe has to do.
+    fn canary(&self, _: &Call) -> Option<(&'static str, String)> {
+        None
+    }
 }
 
-/// Reads one stream. It must fail on anything that could leave the answer short or spliced.
-pub trait Decoder: Send {
-    fn decode(&mut self, event: sse::Event) -> Result<Item, Garbled>;
-}
-
-/// The client's request, as each upstream gets it.
-pub struct Call {
-    pub path: String,
-    pub headers: HeaderMap,
-    /// `None` for a GET.
-    pub body: Option<JsonBody>,
-    /// Whether the route generates. The others answer with one JSON value.
-    pub generates: bool,
-    /// Whether the body asks for a stream.
-    pub streamed: bool,
-}
-
-/// A JSON object, exactly as the client wrote it.
-pub struct JsonBody {
-    pub bytes: Bytes,
-    /// Where the value of its `resume` field is.
-    pub resume_at: Option<Range<usize>>,
-}
-
-/// How far an answer has been delivered.
+/// What the operator has said about the servers.
 #[derive(Default)]
-pub struct Checkpoint {
-    /// It starts as the client's own if it sent one, and otherwise empty.
-    pub resume: String,
-    /// At the end of that string.
-    follower: Follower,
-    /// Choices of which the client has a part.
-    unfinished: BTreeSet<usize>,
+pub struct Hints {
+    /// Each must answer 2xx, in place of the kind's own test of readiness.
+    pub ready_paths: Vec<String>,
+    /// Tells new weights from old ones of the same name.
+    pub model_version: String,
+    /// For probes. A request carries its client's own.
+    pub api_key: Option<String>,
 }
 
-pub struct Outgoing {
-    /// Beside the call's own.
+pub struct Finding {
+    pub probe: Probe,
+    /// Of a server that is ready.
+    pub profile: Option<Profile>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Profile {
+    pub engine: String,
+    pub promise: Promise,
+    pub protocol: Protocol,
+    pub model: Model,
+    /// Where each LoRA adapter was loaded from, by its name.
+    pub adapters: BTreeMap<String, String>,
+    /// It would not list its models without a key, so one model may pass for another.
+    pub hides_models: bool,
+}
+
+/// What becomes of an answer that is cut in the middle.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Promise {
+    Continue,
+    ContinuePlainText,
+    Replay,
+    Drain,
+}
+
+pub type Asked = Result<Request, Box<Response>>;
+
+pub struct Request {
+    /// In place of the call's own of these names.
     pub headers: Vec<(&'static str, &'static str)>,
     /// In parts, so that a large body is not copied for each attempt.
-    pub body: Option<Vec<Bytes>>,
+    pub body: Vec<Bytes>,
+    pub decoder: Box<dyn Decoder>,
+}
+
+/// Reads one response. It must fail on anything that could leave the answer short or spliced.
+pub trait Decoder: Send {
+    /// Adds what the client may now be given to `tokens`. They come before the item.
+    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled>;
+
+    /// Reads what came in place of a stream.
+    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled>;
+
+    /// Whether the stream is known to go on from the checkpoint. Until then, a planned move keeps its source.
+    fn has_caught_up(&self) -> bool {
+        true
+    }
+
+    /// The size of what it holds back.
+    fn held_bytes(&self) -> usize {
+        0
+    }
 }
 
 pub enum Item {
-    Token(Token),
+    Nothing,
+    /// The engine has worked, and there is nothing for the client yet.
+    CatchingUp,
     /// Data that the resume string does not account for: the usage, or a whole response. Another upstream would send it
     /// again, so it is passed on only with `Done`.
     Tail(Bytes),
+    /// The rest end the response.
     Done,
     /// The upstream cannot go on, and another can.
     HandedBack,
-    Error(Response),
-    /// An event that says nothing.
-    Nothing,
+    /// A whole answer, or an error that another upstream would give too.
+    Response(Response),
+    /// An error's status with a body that is not JSON, which is a proxy's.
+    ForeignError(StatusCode),
+    /// An error that may be the request's fault, or a sign that the server is dying.
+    Interrupted(Response),
+    /// The stream is not the answer that the client has a part of.
+    Diverged,
+    /// Hang up, and send this to the same upstream.
+    Instead(Request),
 }
 
 pub struct Token {
@@ -93,57 +142,64 @@ pub struct Token {
     choices: Vec<(usize, bool)>,
 }
 
-/// A whole response, or an error that ends a stream. The body is JSON.
+/// A whole response, or an error that ends a stream.
 pub struct Response {
     pub status: StatusCode,
+    /// To pass on. With no content type among them, the body is JSON.
+    pub headers: HeaderMap,
     pub body: Bytes,
 }
 
 /// What was wrong, for the log. It never quotes the stream.
 pub struct Garbled(pub &'static str);
 
+/// The code of the error that ends a diverged answer.
+pub const CANNOT_CONTINUE: &str = "cannot_continue";
+
 /// 503 may be the server's own. All three may be from a sidecar whose server has gone.
 pub fn is_unavailable(status: StatusCode) -> bool {
     (502..=504).contains(&status.as_u16())
 }
 
-impl Checkpoint {
-    pub fn new(resume: String) -> Self {
-        let mut follower = Follower::default();
-        // A pod will refuse a damaged string, and say why.
-        let _ = follower.follow(&resume);
-        Self { resume, follower, unfinished: BTreeSet::new() }
+impl Finding {
+    fn unready(probe: Probe) -> Self {
+        Self { probe, profile: None }
     }
 
-    pub fn advance(&mut self, token: &Token) {
-        self.resume += &token.resume;
-        // The decoder has already followed it from the same state.
-        let _ = self.follower.follow(&token.resume);
-        note_choices(&mut self.unfinished, &token.choices);
+    fn ready(profile: Profile, load: usize, capacity: usize, steps: u64) -> Self {
+        let probe = Probe::Ready { model: profile.model.clone(), load, capacity, steps, protocol: profile.protocol };
+        Self { probe, profile: Some(profile) }
     }
 }
 
-fn note_choices(unfinished: &mut BTreeSet<usize>, choices: &[(usize, bool)]) {
-    for &(index, finishes) in choices {
-        if finishes {
-            unfinished.remove(&index);
-        } else {
-            unfinished.insert(index);
+impl Promise {
+    const ALL: [Self; 4] = [Self::Continue, Self::ContinuePlainText, Self::Replay, Self::Drain];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Continue => "continue",
+            Self::ContinuePlainText => "continue_plain_text",
+            Self::Replay => "replay",
+            Self::Drain => "drain",
         }
     }
 }
 
-impl JsonBody {
-    /// The body with this resume string, in place of the client's own if it sent one.
-    pub fn with_resume(&self, resume: &str) -> Vec<Bytes> {
-        let bytes = &self.bytes;
-        match &self.resume_at {
-            _ if resume.is_empty() => vec![bytes.clone()],
-            Some(at) => vec![bytes.slice(..at.start), Value::from(resume).to_string().into(), bytes.slice(at.end..)],
-            None => {
-                let open = bytes.slice(..bytes.trim_ascii_end().len() - 1);
-                vec![open, format!(",\"resume\":{}}}", Value::from(resume)).into()]
-            }
-        }
+impl Token {
+    /// A part of a response that is passed on as it is.
+    pub fn raw(bytes: Bytes) -> Self {
+        Self { resume: String::new(), data: Some(bytes), choices: Vec::new() }
+    }
+}
+
+impl Response {
+    pub fn json(status: StatusCode, body: Bytes) -> Self {
+        Self { status, headers: HeaderMap::new(), body }
+    }
+
+    fn error(status: StatusCode, code: &str, message: impl ToString) -> Self {
+        let kind = if status.is_server_error() { "server_error" } else { "invalid_request_error" };
+        let error = json!({"error": {"message": message.to_string(), "type": kind, "param": null, "code": code}});
+        Self::json(status, error.to_string().into())
     }
 }

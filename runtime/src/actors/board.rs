@@ -1,7 +1,8 @@
 //! What the actors publish, so that probes, status and metrics never wait on a mailbox.
 
-use std::time::Instant;
+use std::{collections::BTreeMap, time::Instant};
 
+use bytes::Bytes;
 use lastword_protocol::{Gauges, KernelLevel};
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,7 @@ pub struct Board {
     epoch: Instant,
     snapshot: RwLock<Snapshot>,
     processes: Mutex<Vec<Process>>,
+    upstreams: Mutex<BTreeMap<u64, PodStatus>>,
     phase: watch::Sender<Phase>,
 }
 
@@ -50,6 +52,9 @@ pub struct Process {
     pub kernels: Option<KernelLevel>,
     /// Why those are plainer than it was allowed.
     pub step_down: Option<String>,
+    /// Of a wrapped engine: the requests on it, and its own metrics page as last read.
+    pub relayed: usize,
+    pub metrics: Bytes,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -71,6 +76,20 @@ pub struct Status {
     pub outcomes: Outcomes,
     pub shutdown: Option<ShutdownStatus>,
     pub workers: Vec<WorkerStatus>,
+    /// A gateway's pods, or the processes of a wrapped engine.
+    #[serde(default)]
+    pub pods: Vec<PodStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PodStatus {
+    pub url: String,
+    pub health: String,
+    pub running: usize,
+    /// These three are known once it has been ready.
+    pub engine: Option<String>,
+    pub promise: Option<String>,
+    pub model: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -119,6 +138,7 @@ impl Board {
             epoch: Instant::now(),
             snapshot: RwLock::new(Snapshot::of(pod, Outcomes::default())),
             processes: Mutex::default(),
+            upstreams: Mutex::default(),
             phase: watch::Sender::new(pod.phase()),
         }
     }
@@ -156,6 +176,13 @@ impl Board {
 
     pub fn update_process(&self, worker: WorkerId, change: impl FnOnce(&mut Process)) {
         change(&mut self.processes.lock()[worker]);
+    }
+
+    pub fn set_upstream(&self, id: u64, status: Option<PodStatus>) {
+        match status {
+            Some(status) => self.upstreams.lock().insert(id, status),
+            None => self.upstreams.lock().remove(&id),
+        };
     }
 
     pub fn processes(&self) -> Vec<Process> {
@@ -198,7 +225,7 @@ impl Board {
             uuid: process.uuid,
             pid: process.pid,
             state: state_name(slot, snapshot.phase).into(),
-            running: slot.load,
+            running: slot.load + process.relayed,
             restarts: slot.restarts,
             kv_cache_usage: process.gauges.kv_usage,
             kernels: process.kernels.map(|level| level.name().into()),
@@ -215,6 +242,7 @@ impl Board {
                 deadline_seconds: (clock.deadline() - clock.began).as_secs_f64(),
             }),
             workers: snapshot.slots.iter().zip(self.processes()).map(worker).collect(),
+            pods: self.upstreams.lock().values().cloned().collect(),
         }
     }
 }

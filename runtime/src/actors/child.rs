@@ -74,7 +74,11 @@ impl Program {
 }
 
 fn visible_card(device: Device) -> String {
-    let Device::Cuda(index) = device else { return String::new() };
+    if let Device::Cuda(index) = device { card_name(index) } else { String::new() }
+}
+
+/// What `CUDA_VISIBLE_DEVICES` calls the GPU that has this number here. Empty if there is none.
+pub fn card_name(index: usize) -> String {
     match env::var("CUDA_VISIBLE_DEVICES") {
         Ok(cards) => cards.split(',').nth(index).unwrap_or_default().trim().into(),
         Err(_) => index.to_string(),

@@ -4,7 +4,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, SpawnHandle};
+use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle};
 use tokio::sync::{mpsc, oneshot};
 use tracing::Span;
 
@@ -15,13 +15,16 @@ use super::{
     ticket::{Admission, Ticket, Work, WorkerAddress, WorkerHandle},
     worker::Worker,
 };
-use crate::pod::{Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time};
+use crate::pod::{Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time, WorkerCommand};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Supervisor {
     pod: Pod,
     board: Arc<Board>,
+    /// The actor of each slot.
+    slots: Vec<Recipient<WorkerCommand>>,
+    /// The same actors, if requests can be placed on them.
     workers: Vec<WorkerHandle>,
     requests: HashMap<RequestId, Member>,
     next_id: RequestId,
@@ -52,6 +55,11 @@ pub struct Ask(pub Event, pub oneshot::Sender<Result<(), Refusal>>);
 #[rtype("()")]
 pub struct Loaded(pub Vec<Addr<Worker>>);
 
+/// In place of `Loaded`, the owners of another engine's processes.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Wrapped(pub Vec<Recipient<WorkerCommand>>);
+
 #[derive(Message)]
 #[rtype("()")]
 pub(super) struct Arrive {
@@ -65,6 +73,7 @@ impl Supervisor {
         Self {
             pod,
             board,
+            slots: Vec::new(),
             workers: Vec::new(),
             requests: HashMap::new(),
             next_id: 0,
@@ -94,7 +103,7 @@ impl Supervisor {
 
     fn carry_out(&mut self, effect: Effect, ctx: &mut Context<Self>) {
         match effect {
-            Effect::Worker(worker, command) => self.workers[worker].address.do_send(command),
+            Effect::Worker(worker, command) => self.slots[worker].do_send(command),
             Effect::Request(id, command) => {
                 let member = &self.requests[&id];
                 let handle = |id: usize| self.workers[id].clone();
@@ -172,8 +181,18 @@ impl Handler<Loaded> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, Loaded(workers): Loaded, ctx: &mut Context<Self>) {
+        let slots = workers.iter().map(|address| address.clone().recipient()).collect();
         self.workers = (0..).zip(workers).map(|(id, address)| Arc::new(WorkerAddress { id, address })).collect();
-        let _ = self.feed(Event::Loaded { workers: self.workers.len() }, ctx);
+        self.handle(Wrapped(slots), ctx);
+    }
+}
+
+impl Handler<Wrapped> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Wrapped(slots): Wrapped, ctx: &mut Context<Self>) {
+        self.slots = slots;
+        let _ = self.feed(Event::Loaded { workers: self.slots.len() }, ctx);
     }
 }
 

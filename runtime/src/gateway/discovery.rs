@@ -39,7 +39,8 @@ pub async fn start(options: &cli::Gateway, dispatcher: Arc<Dispatcher>) -> Resul
     Ok(listed.wait_until_ready().await?)
 }
 
-/// Pods that are not ready are listed too, because the gateway's own probes are quicker than the kubelet's.
+/// Pods that are not ready are listed too, because the gateway's own probes are quicker than the kubelet's. One that is
+/// terminating is not, which makes it count as leaving.
 fn addresses(slice: &EndpointSlice) -> Vec<String> {
     let ports = slice.ports.as_deref().unwrap_or_default();
     let port = ports.iter().find(|port| port.name.as_deref() == Some("http")).or(ports.first());

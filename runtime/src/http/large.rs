@@ -9,8 +9,12 @@ use futures_util::stream;
 
 const SLICE: usize = 64 << 10;
 
-pub fn json(mut response: HttpResponseBuilder, mut body: Bytes) -> HttpResponse {
+pub fn json(mut response: HttpResponseBuilder, body: Bytes) -> HttpResponse {
     response.content_type("application/json");
+    bytes(response, body)
+}
+
+pub fn bytes(mut response: HttpResponseBuilder, mut body: Bytes) -> HttpResponse {
     if body.len() <= SLICE {
         return response.body(body);
     }

@@ -13,6 +13,7 @@ use super::{
     Core,
     error::{ApiError, resource},
 };
+use crate::telemetry::engines;
 
 /// What a ready server tells a gateway.
 #[derive(Default, Serialize, Deserialize, utoipa::ToSchema)]
@@ -27,6 +28,11 @@ pub struct Readiness {
     pub capacity: usize,
     /// How many steps the workers have run. It tells a server that is busy from one that is stuck.
     pub steps: u64,
+    /// From `lastword wrap`: the kind of its engine, and what becomes of an answer that is cut there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub engine: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub promise: Option<String>,
 }
 
 pub fn routes(config: &mut ServiceConfig) {
@@ -39,17 +45,20 @@ pub fn routes(config: &mut ServiceConfig) {
         .service(resource("/metrics", "GET").get(metrics));
 }
 
-async fn ready(core: Data<Core>) -> Result<HttpResponse, ApiError> {
-    let model = core.fingerprint.get().cloned().unwrap_or_default();
-    let steps = core.board.steps();
-    let report = core.board.read(|pod| {
-        pod.unready
-            .map_or(Ok(Readiness { status: "ready".into(), model, load: pod.load, capacity: pod.capacity, steps }), Err)
-    });
-    Ok(HttpResponse::Ok().json(report?))
+pub async fn ready(core: Data<Core>) -> Result<HttpResponse, ApiError> {
+    let (load, capacity) = core.board.read(|pod| pod.unready.map_or(Ok((pod.load, pod.capacity)), Err))?;
+    Ok(HttpResponse::Ok().json(Readiness {
+        status: "ready".into(),
+        model: core.fingerprint.get().cloned().unwrap_or_default(),
+        load,
+        capacity,
+        steps: core.board.steps(),
+        engine: core.engine.get().map(|engine| engine.name.clone()),
+        promise: core.engine.get().map(|engine| engine.promise.into()),
+    }))
 }
 
-async fn live(core: Data<Core>) -> Result<HttpResponse, ApiError> {
+pub async fn live(core: Data<Core>) -> Result<HttpResponse, ApiError> {
     if core.board.read(|pod| pod.needs_restart) {
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_worker", "every worker keeps failing to start"));
     }
@@ -59,8 +68,9 @@ async fn live(core: Data<Core>) -> Result<HttpResponse, ApiError> {
 async fn metrics(core: Data<Core>, request: HttpRequest) -> Result<HttpResponse, ApiError> {
     // Read first, so that the page shows at least this many.
     let dropped = core.metrics.dropped.get();
-    let page =
+    let mut page =
         TextEncoder.encode_to_string(&core.metrics.gather(&core.board.readings())).map_err(ApiError::internal)?;
+    engines::append(&mut page, &core.board.processes().into_iter().map(|it| it.metrics).collect::<Vec<_>>());
     let scraper = (request.peer_addr().map(|peer| peer.ip()), request.headers().get(header::USER_AGENT));
     core.scrapes.record(scraper, dropped);
     Ok(HttpResponse::Ok().content_type(TEXT_FORMAT).body(page))

@@ -17,6 +17,8 @@ pub struct Slot {
     pub drained: bool,
     /// The sequences placed on it.
     pub load: usize,
+    /// Requests that are not counted in `load` may be on it.
+    pub in_use: bool,
     /// Suspects on it that have yet to get a token. Nothing else is placed meanwhile.
     pub on_trial: usize,
     /// Requests that are moving to it.
@@ -56,6 +58,7 @@ impl Slot {
             state,
             drained: false,
             load: 0,
+            in_use: false,
             on_trial: 0,
             warm_ups: 0,
             refused: false,
@@ -99,13 +102,13 @@ impl Slot {
         &mut self,
         wanted: bool,
         clock: Option<Clock>,
-        stall_timeout: Time,
+        release_timeout: Time,
         now: Time,
         out: &mut Vec<Effect>,
     ) {
         let due = self.next_deadline(wanted, clock).is_some_and(|deadline| now >= deadline);
         // A drained worker serves on until its streams have moved.
-        let wanted = wanted && (!self.drained || self.load > 0);
+        let wanted = wanted && (!self.drained || self.load > 0 || self.in_use);
         let (state, command) = match self.state {
             State::Down { .. } if due => {
                 self.restarts += u32::from(self.streak > 0);
@@ -114,7 +117,7 @@ impl Slot {
             State::Starting if !wanted => (State::Dying, Some(WorkerCommand::Kill)),
             State::Ready { .. } if !wanted => {
                 self.streak = 0;
-                (State::Releasing { until: now + stall_timeout }, Some(WorkerCommand::Release))
+                (State::Releasing { until: now + release_timeout }, Some(WorkerCommand::Release))
             }
             State::Releasing { .. } if due => {
                 out.push(Effect::Released(self.id, None));

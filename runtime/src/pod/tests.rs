@@ -216,3 +216,19 @@ fn a_wide_request_is_not_overtaken_and_the_queue_is_bounded() {
     assert_eq!(rig.pod.handle(Event::Arrive(3, Some(ONE)), rig.now), Err(Refusal::Full));
     assert_eq!(commands(rig.feed(Event::Ended(0, Outcome::Cancelled))), [(1, RequestCommand::Place(0))]);
 }
+
+#[test]
+fn a_wrapped_engine_is_released_only_once_it_is_out_of_use() {
+    let role = Role::Wrapper { release_timeout: seconds(10.0) };
+    let mut rig =
+        Rig { pod: Pod::new(Limits { grace: seconds(30.0), withdraw_delay: Time::ZERO, role }), now: Time::ZERO };
+    rig.feed(Event::Loaded { workers: 2 });
+    for worker in 0..2 {
+        rig.feed(Event::InUse(worker, true));
+        rig.feed(Event::Worker(worker, Report::Ready));
+    }
+    assert_eq!(rig.feed(Event::Drain(Some(0))), []);
+    assert_eq!(rig.feed(Event::InUse(0, false)), [Effect::Worker(0, WorkerCommand::Release)]);
+    // A shutdown counts the requests itself.
+    assert!(rig.feed(Event::Shutdown(Cause::Sigterm)).contains(&Effect::Worker(1, WorkerCommand::Release)));
+}

@@ -19,6 +19,10 @@ pub struct Limits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Engine(WorkerLimits),
+    /// On another engine's processes, which have their own queues. The pod starts and stops them, and places nothing.
+    Wrapper {
+        release_timeout: Time,
+    },
     /// On other pods. Only admission and the cascade apply.
     Gateway,
 }
@@ -67,6 +71,8 @@ pub enum Event {
     Generated(RequestId),
     Ended(RequestId, Outcome),
     Worker(WorkerId, Report),
+    /// Whether requests that the pod did not place may be on this worker. A drain waits until none can be.
+    InUse(WorkerId, bool),
     Shutdown(Cause),
     /// Of one worker, or of the whole pod.
     Drain(Option<WorkerId>),

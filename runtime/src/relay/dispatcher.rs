@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use parking_lot::Mutex;
@@ -12,15 +12,17 @@ use tracing::{info, warn};
 
 use super::endpoint::Endpoint;
 use crate::{
-    route::{Arrival, Command, Effect, Event, Limits, RequestId, Router, UpstreamId},
+    actors::board::{Board, PodStatus},
+    route::{Arrival, Command, Effect, Event, Limits, Protocol, RequestId, Router, UpstreamId, View},
     telemetry::Metrics,
+    upstream::Hints,
 };
-
-const PROBE_EVERY: Duration = Duration::from_millis(250);
 
 pub struct Dispatcher {
     pub limits: Limits,
     pub metrics: Arc<Metrics>,
+    pub(super) board: Arc<Board>,
+    hints: Arc<Hints>,
     epoch: Instant,
     /// Effects are passed on under the lock, which is what keeps each request's commands in order.
     shared: Mutex<Shared>,
@@ -31,6 +33,8 @@ struct Shared {
     relays: HashMap<RequestId, mpsc::UnboundedSender<Command>>,
     endpoints: HashMap<UpstreamId, Arc<Endpoint>>,
     listed: HashMap<String, UpstreamId>,
+    /// Upstreams that the router has found stuck, until somebody asks.
+    stuck: BTreeSet<UpstreamId>,
     next_upstream: UpstreamId,
 }
 
@@ -42,16 +46,18 @@ pub struct Registration {
 }
 
 impl Dispatcher {
-    pub fn start(limits: Limits, metrics: Arc<Metrics>) -> Arc<Self> {
+    pub fn start(limits: Limits, hints: Hints, metrics: Arc<Metrics>, board: Arc<Board>) -> Arc<Self> {
         let shared = Shared {
             router: Router::new(limits),
             relays: HashMap::new(),
             endpoints: HashMap::new(),
             listed: HashMap::new(),
+            stuck: BTreeSet::new(),
             // It seeds an upstream's jitter, which should differ between gateways.
             next_upstream: rand::random::<u32>().into(),
         };
-        let dispatcher = Arc::new(Self { limits, metrics, epoch: Instant::now(), shared: Mutex::new(shared) });
+        let (hints, shared) = (Arc::new(hints), Mutex::new(shared));
+        let dispatcher = Arc::new(Self { limits, metrics, board, hints, epoch: Instant::now(), shared });
         actix::spawn(dispatcher.clone().keep_ticking());
         dispatcher
     }
@@ -61,12 +67,13 @@ impl Dispatcher {
     }
 
     fn feed_locked(&self, shared: &mut Shared, event: Event) {
-        let changes_fleet = matches!(event, Event::Probed(..) | Event::Unlisted(_));
+        let changes_fleet = matches!(event, Event::Probed(..) | Event::Unlisted(_) | Event::Cordoned(..));
         for effect in shared.router.handle(event, self.epoch.elapsed()) {
             match effect {
                 Effect::Request(id, command) => drop(shared.relays[&id].send(command)),
                 Effect::Probe(id) => shared.endpoints[&id].probe_now.notify_one(),
                 Effect::HealthChanged(id, health) => info!(pod = shared.endpoints[&id].url, ?health, "Pod changed"),
+                Effect::Stuck(id) => drop(shared.stuck.insert(id)),
                 Effect::Paused(pause) => self.metrics.move_pause.observe(pause.as_secs_f64()),
             }
         }
@@ -86,8 +93,22 @@ impl Dispatcher {
     }
 
     /// `None` if the router has forgotten it since it gave the command. It has then closed that attempt too.
-    pub(super) fn endpoint(&self, id: UpstreamId) -> Option<Arc<Endpoint>> {
+    pub fn endpoint(&self, id: UpstreamId) -> Option<Arc<Endpoint>> {
         self.shared.lock().endpoints.get(&id).cloned()
+    }
+
+    pub fn view(&self, id: UpstreamId) -> Option<View> {
+        self.shared.lock().router.view(id)
+    }
+
+    pub fn take_stuck(&self, id: UpstreamId) -> bool {
+        self.shared.lock().stuck.remove(&id)
+    }
+
+    /// Whether some upstreams are known, and none of them has our own engine.
+    pub fn has_only_other_engines(&self) -> bool {
+        let servers: Vec<_> = self.shared.lock().endpoints.values().filter_map(|it| it.server()).collect();
+        !servers.is_empty() && servers.iter().all(|server| server.profile.protocol != Protocol::Native)
     }
 
     /// Replaces the list of upstreams.
@@ -98,30 +119,47 @@ impl Dispatcher {
             self.feed(Event::Unlisted(id));
         }
         for url in urls.into_iter().filter(|url| !known.contains_key(url)) {
-            // Not under the lock, since it may read certificates from a disk.
-            match Endpoint::new(url, self.limits.silence_timeout) {
-                Ok(endpoint) => self.add(Arc::new(endpoint)),
+            match self.add(url.clone()) {
+                Ok(id) => drop(self.shared.lock().listed.insert(url, id)),
                 Err(error) => warn!(%error, "A pod cannot be called"),
             }
         }
     }
 
-    fn add(self: &Arc<Self>, endpoint: Arc<Endpoint>) {
+    /// It is probed until it has been unlisted and has no request left.
+    pub fn add(self: &Arc<Self>, url: String) -> reqwest::Result<UpstreamId> {
+        // Not under the lock, since it may read certificates from a disk.
+        let endpoint = Arc::new(Endpoint::new(url, self.hints.clone(), self.limits.silence_timeout)?);
         let mut shared = self.shared.lock();
         shared.next_upstream += 1;
         let id = shared.next_upstream;
-        shared.listed.insert(endpoint.url.clone(), id);
         shared.endpoints.insert(id, endpoint.clone());
         self.feed_locked(&mut shared, Event::Listed(id));
         actix::spawn(self.clone().keep_probing(id, endpoint));
+        Ok(id)
     }
 
     async fn keep_probing(self: Arc<Self>, id: UpstreamId, endpoint: Arc<Endpoint>) {
-        while self.shared.lock().router.knows(id) {
+        loop {
             self.feed(Event::Probed(id, endpoint.probe().await));
-            let _ = timeout(PROBE_EVERY, endpoint.probe_now.notified()).await;
+            let Some(view) = self.view(id) else { break };
+            let server = endpoint.server();
+            let profile = server.as_ref().map(|server| &server.profile);
+            let status = PodStatus {
+                url: endpoint.url.clone(),
+                health: view.health.name().into(),
+                running: view.attempts,
+                engine: profile.map(|it| it.engine.clone()),
+                promise: profile.map(|it| it.promise.name().into()),
+                model: profile.map(|it| it.model.to_string()),
+            };
+            self.board.set_upstream(id, Some(status));
+            let _ = timeout(endpoint.probe_interval(), endpoint.probe_now.notified()).await;
         }
-        self.shared.lock().endpoints.remove(&id);
+        self.board.set_upstream(id, None);
+        let mut shared = self.shared.lock();
+        shared.endpoints.remove(&id);
+        shared.stuck.remove(&id);
     }
 
     async fn keep_ticking(self: Arc<Self>) {

@@ -1,34 +1,81 @@
-//! The way to one upstream: its address, its kind, and the clients that call and probe it.
+//! The way to one upstream: its address, the clients that call and probe it, and what the probes have found.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
+use parking_lot::Mutex;
+use reqwest::header;
 use tokio::sync::Notify;
+use tracing::{info, warn};
 
 use crate::{
     client,
-    route::Probe,
-    upstream::{Kind, Lastword},
+    route::{Probe, Protocol},
+    upstream::{Call, Finding, Hints, KINDS, Kind, Page, Pages, Profile, Unread},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-const MAX_PROBE_BYTES: usize = 64 << 10;
+/// The longest page is an engine's metrics.
+const MAX_PAGE_BYTES: usize = 8 << 20;
+const PROBE_EVERY: Duration = Duration::from_millis(250);
+/// vLLM logs each request, and its metrics page takes it milliseconds. A request that fails is what finds a fault first.
+const PROBE_OTHERS_EVERY: Duration = Duration::from_secs(1);
+/// A dying server fails at once. One that is slower is only busy, which proves nothing either way.
+const CANARY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Endpoint {
     pub url: String,
-    pub kind: &'static dyn Kind,
     pub client: reqwest::Client,
     /// Cuts the wait for the next probe short.
     pub probe_now: Notify,
     prober: reqwest::Client,
+    hints: Arc<Hints>,
+    found: Mutex<Found>,
+}
+
+/// A server as it was when it was last ready.
+pub struct Server {
+    pub kind: &'static dyn Kind,
+    pub profile: Profile,
+}
+
+#[derive(Default)]
+struct Found {
+    server: Option<Arc<Server>>,
+    /// If not, it has been away since, and another program may be there now.
+    is_same: bool,
+    refuses_connections: bool,
+    is_unknown: bool,
 }
 
 impl Endpoint {
-    pub fn new(url: String, probe_timeout: Duration) -> reqwest::Result<Self> {
+    pub fn new(url: String, hints: Arc<Hints>, probe_timeout: Duration) -> reqwest::Result<Self> {
         let builder = || client::builder(&url).redirect(reqwest::redirect::Policy::none());
         // With no pool, a connection that breaks is one that the request did reach.
         let client = builder().pool_max_idle_per_host(0).connect_timeout(CONNECT_TIMEOUT).build()?;
         let prober = builder().timeout(probe_timeout).build()?;
-        Ok(Self { url, kind: &Lastword, client, probe_now: Notify::new(), prober })
+        Ok(Self { url, client, probe_now: Notify::new(), prober, hints, found: Mutex::default() })
+    }
+
+    pub fn server(&self) -> Option<Arc<Server>> {
+        self.found.lock().server.clone()
+    }
+
+    pub fn refuses_connections(&self) -> bool {
+        self.found.lock().refuses_connections
+    }
+
+    pub fn probe_interval(&self) -> Duration {
+        if self.same_server().is_some_and(|it| it.profile.protocol == Protocol::Foreign) {
+            PROBE_OTHERS_EVERY
+        } else {
+            PROBE_EVERY
+        }
+    }
+
+    fn same_server(&self) -> Option<Arc<Server>> {
+        let found = self.found.lock();
+        found.server.clone().filter(|_| found.is_same)
     }
 
     pub async fn probe(&self) -> Probe {
@@ -38,19 +85,106 @@ impl Endpoint {
     }
 
     async fn probe_once(&self) -> Probe {
-        let probe = async {
-            let mut response = self.prober.get(format!("{}{}", self.url, self.kind.probe_path())).send().await?;
-            let mut body = Vec::new();
-            while let Some(chunk) = response.chunk().await? {
-                body.extend_from_slice(&chunk);
-                if body.len() > MAX_PROBE_BYTES {
-                    return Ok(Probe::Unclear);
+        let was = self.same_server();
+        let examined = self.examine(was.as_ref().map(|server| server.kind)).await;
+        let mut found = self.found.lock();
+        found.refuses_connections = examined.as_ref().is_err_and(|error| error.is_connect() && !error.is_timeout());
+        let probe = match examined {
+            Ok(Some((kind, Finding { probe, profile: Some(profile) }))) => {
+                if found.server.as_ref().is_none_or(|server| server.profile != profile) {
+                    self.log(&profile);
+                    found.server = Some(Arc::new(Server { kind, profile }));
+                }
+                (found.is_same, found.is_unknown) = (true, false);
+                probe
+            }
+            // Other engines have one word for loading and for draining. It is no death, either way.
+            Ok(Some((_, Finding { probe: Probe::Loading, .. })))
+                if was.is_some_and(|it| it.profile.protocol == Protocol::Foreign) =>
+            {
+                Probe::Leaving
+            }
+            Ok(Some((_, finding))) => finding.probe,
+            Ok(None) => {
+                if !found.is_unknown && found.server.is_none() {
+                    warn!(
+                        pod = self.url,
+                        "A server of no known kind answers here. If it is the right one, give --ready-path"
+                    );
+                }
+                found.is_unknown = true;
+                Probe::Unclear
+            }
+            Err(error) if error.is_connect() || error.is_timeout() => Probe::Unreachable,
+            Err(_) => Probe::Unclear,
+        };
+        found.is_same &= !matches!(probe, Probe::Unreachable | Probe::Unclear);
+        probe
+    }
+
+    async fn examine(
+        &self,
+        likely: Option<&'static dyn Kind>,
+    ) -> reqwest::Result<Option<(&'static dyn Kind, Finding)>> {
+        let mut pages = Pages::default();
+        for kind in likely.into_iter().chain(KINDS) {
+            loop {
+                match kind.examine(&pages, &self.hints) {
+                    Ok(Some(finding)) => return Ok(Some((kind, finding))),
+                    Ok(None) => break,
+                    Err(Unread(path)) => {
+                        let page = self.read(&format!("{}{path}", self.url)).await?;
+                        pages.0.insert(path, page);
+                    }
                 }
             }
-            Ok(self.kind.read_probe(response.status(), &body))
-        };
-        probe.await.unwrap_or_else(|error: reqwest::Error| {
-            if error.is_connect() || error.is_timeout() { Probe::Unreachable } else { Probe::Unclear }
-        })
+        }
+        Ok(None)
+    }
+
+    /// A page that is too long counts as empty.
+    pub async fn read(&self, url: &str) -> reqwest::Result<Page> {
+        let mut request = self.prober.get(url);
+        if let Some(key) = &self.hints.api_key {
+            request = request.bearer_auth(key);
+        }
+        let (mut response, mut body) = (request.send().await?, Vec::new());
+        while let Some(chunk) = response.chunk().await? {
+            body.extend_from_slice(&chunk);
+            if body.len() > MAX_PAGE_BYTES {
+                return Ok(Page { status: response.status(), body: Bytes::new() });
+            }
+        }
+        Ok(Page { status: response.status(), body: body.into() })
+    }
+
+    /// Whether a server that has just failed this call can serve another.
+    pub async fn is_sound(&self, kind: &dyn Kind, call: &Call) -> bool {
+        if let Some((path, body)) = kind.canary(call) {
+            let mut request =
+                self.client.post(format!("{}{path}", self.url)).header(header::CONTENT_TYPE, "application/json");
+            if let Some(key) = call.headers.get(header::AUTHORIZATION) {
+                request = request.header(header::AUTHORIZATION, key);
+            }
+            let response = request.body(body).timeout(CANARY_TIMEOUT).send().await;
+            if !response.is_ok_and(|response| !response.status().is_server_error()) {
+                return false;
+            }
+        }
+        matches!(
+            self.examine(Some(self.server().map_or(KINDS[0], |it| it.kind))).await,
+            Ok(Some((_, Finding { profile: Some(_), .. })))
+        )
+    }
+
+    fn log(&self, profile: &Profile) {
+        let Profile { engine, promise, model, .. } = profile;
+        info!(pod = self.url, engine, promise = promise.name(), model = &**model, "Pod identified");
+        if profile.hides_models {
+            warn!(
+                pod = self.url,
+                "A pod lists its models only with a key, so they cannot be told apart. Give it as --api-key"
+            );
+        }
     }
 }

@@ -1,6 +1,9 @@
-//! The I/O of one attempt: sends the request, and reads what comes back within the budget.
+//! The I/O of one attempt: sends the request, and reads what comes back within the budget. `passing` does the same
+//! for a call that is passed on as it is.
 
-use std::{convert::Infallible, sync::Arc};
+mod passing;
+
+use std::{collections::VecDeque, convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{
@@ -8,16 +11,21 @@ use futures_util::{
     stream::{self, BoxStream},
 };
 use lastword_protocol::sse;
-use reqwest::{RequestBuilder, StatusCode, header};
-use serde::de::IgnoredAny;
+use reqwest::{
+    RequestBuilder, StatusCode,
+    header::{self, HeaderMap, HeaderValue},
+};
 use tracing::warn;
 
-use super::endpoint::Endpoint;
+use super::{
+    endpoint::{Endpoint, Server},
+    headers,
+};
 use crate::{
     budget::{self, Claim},
-    offload,
-    route::{Cause, Model, Purpose},
-    upstream::{self, Call, Checkpoint, Decoder, Garbled, Item, Response, Token},
+    offload, resume,
+    route::{CallKind, Cause, Model, Protocol, Purpose},
+    upstream::{self, Call, Checkpoint, Decoder, Garbled, Item, Request, Response, Token},
 };
 
 /// An error event holds a resume string.
@@ -25,31 +33,41 @@ const MAX_EVENT_BYTES: usize = 16 << 20;
 const MAX_WHOLE_BYTES: usize = 256 << 20;
 
 pub enum Received {
-    Accepted(Option<Model>),
+    Accepted(Option<Model>, Box<HeaderMap>),
     KeepAlive,
+    CatchingUp,
     Tokens(Vec<Token>),
     /// The rest are last items.
     Done {
         tail: Vec<Bytes>,
     },
-    Aborted(Response),
+    Aborted(Box<Response>),
     /// In place of a stream.
-    Response(Response),
+    Response(Box<Response>),
+    /// An error from a server that has shown itself to be sound.
+    Faulty(Box<Response>),
     /// An error's status with a body that is not JSON, which is a proxy's.
     ForeignError(StatusCode),
+    Diverged,
     Failed(Cause),
 }
 
 struct Exchange {
     endpoint: Arc<Endpoint>,
-    generates: bool,
-    max_bytes: usize,
-    /// `None` only while a thread has it.
+    server: Arc<Server>,
+    call: Arc<Call>,
+    /// `None` while a thread has it, and for a call that is passed on.
     decoder: Option<Box<dyn Decoder>>,
     reader: sse::Reader,
+    /// What to report once the stream has caught up.
+    acceptance: Option<Received>,
+    is_accepted: bool,
+    has_tokens: bool,
     tail: Vec<Bytes>,
     tail_bytes: usize,
     claim: Claim,
+    /// What has been found out, and has yet to be reported.
+    news: VecDeque<Received>,
 }
 
 enum Fault {
@@ -63,146 +81,222 @@ enum Step {
     Send(Box<RequestBuilder>),
     /// The body alone, since the headers would keep the buffer that they came in.
     Read(Chunks),
-    /// What came behind tokens that have yet to be passed on.
-    Last(Received),
+    Pass(Chunks),
+    Over,
 }
 
 pub fn open(
     endpoint: Arc<Endpoint>,
-    call: &Call,
+    call: &Arc<Call>,
     from: &Checkpoint,
     purpose: Purpose,
 ) -> impl Stream<Item = Received> + use<> {
-    let (outgoing, decoder) = endpoint.kind.request(call, from, purpose);
-    let url = format!("{}{}", endpoint.url, call.path);
-    let mut request = match outgoing.body {
-        None => endpoint.client.get(url),
-        Some(parts) => {
-            let length: usize = parts.iter().map(Bytes::len).sum();
-            let body = reqwest::Body::wrap_stream(stream::iter(parts).map(Ok::<_, Infallible>));
-            endpoint.client.post(url).header(header::CONTENT_LENGTH, length).body(body)
-        }
-    };
-    request = request.headers(call.headers.clone());
-    for (name, value) in outgoing.headers {
-        request = request.header(name, value);
-    }
-    let exchange = Box::new(Exchange {
+    let mut exchange = Box::new(Exchange {
+        server: endpoint.server().expect("the router opens only upstreams that have been ready"),
         endpoint,
-        generates: call.generates,
-        max_bytes: if call.streamed && call.generates { MAX_EVENT_BYTES } else { MAX_WHOLE_BYTES },
-        decoder: Some(decoder),
+        call: call.clone(),
+        decoder: None,
         reader: sse::Reader::default(),
+        acceptance: None,
+        is_accepted: false,
+        has_tokens: false,
         tail: Vec::new(),
         tail_bytes: 0,
         claim: budget::RESPONSES.claim(),
+        news: VecDeque::new(),
     });
-    stream::unfold((exchange, Some(Step::Send(Box::new(request)))), async |(mut exchange, step)| {
-        let (received, next) = match step? {
-            // Boxed, because every stream would otherwise keep room for it to the end.
-            Step::Send(request) => Box::pin(exchange.send(*request)).await,
-            Step::Read(chunks) => exchange.read(chunks).await,
-            Step::Last(received) => (received, None),
-        };
-        Some((received, (exchange, next)))
+    let server = exchange.server.clone();
+    let first = if call.kind != CallKind::Generation && server.profile.protocol != Protocol::Native {
+        exchange.build(&[], vec![call.body.bytes.clone()])
+    } else {
+        match server.kind.request(&server.profile, call, from, purpose) {
+            Ok(request) => exchange.prepare(request),
+            Err(refusal) => exchange.end(Received::Response(refusal)),
+        }
+    };
+    stream::unfold((exchange, first), async |(mut exchange, mut step)| {
+        while exchange.news.is_empty() {
+            let next = match step {
+                // Boxed, because every stream would otherwise keep room for it to the end.
+                Step::Send(request) => Box::pin(exchange.send(*request)).await,
+                Step::Read(chunks) => exchange.read(chunks).await,
+                Step::Pass(chunks) => Ok(exchange.pass(chunks).await),
+                Step::Over => return None,
+            };
+            step = next.unwrap_or_else(|fault| exchange.reject(fault));
+        }
+        Some((exchange.news.pop_front()?, (exchange, step)))
     })
 }
 
 impl Exchange {
-    async fn send(&mut self, request: RequestBuilder) -> (Received, Option<Step>) {
-        let response = match request.send().await {
-            Ok(response) => response,
-            Err(error) if error.is_connect() => return (Received::Failed(Cause::Refused), None),
-            Err(_) => return (Received::Failed(Cause::Lost), None),
-        };
-        let content_type = response.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
-        let media_type = content_type.and_then(|value| value.split(';').next()).unwrap_or_default().trim();
-        let (status, is_stream) = (response.status(), media_type.eq_ignore_ascii_case("text/event-stream"));
-        let last = if status.is_success() && is_stream && self.generates {
-            let model = self.endpoint.kind.model(response.headers());
-            return (Received::Accepted(model), Some(Step::Read(response.bytes_stream().boxed())));
-        } else if upstream::is_unavailable(status) {
-            Ok(Received::Failed(Cause::Refused))
-        } else if status.as_u16() >= 400 || (status.is_success() && !self.generates) {
-            self.read_whole(response).await
-        } else {
-            Err(Fault::Garbled("the response is neither an answer nor an error"))
-        };
-        (last.unwrap_or_else(|fault| self.reject(fault)), None)
+    fn prepare(&mut self, request: Request) -> Step {
+        (self.decoder, self.reader) = (Some(request.decoder), sse::Reader::default());
+        (self.tail, self.tail_bytes) = (Vec::new(), 0);
+        self.build(&request.headers, request.body)
     }
 
-    async fn read_whole(&mut self, mut response: reqwest::Response) -> Result<Received, Fault> {
-        let (status, mut body) = (response.status(), Vec::new());
+    fn build(&self, own_headers: &[(&'static str, &'static str)], body: Vec<Bytes>) -> Step {
+        let mut headers = self.call.headers.clone();
+        for &(name, value) in own_headers {
+            headers.insert(name, HeaderValue::from_static(value));
+        }
+        let url = format!("{}{}", self.endpoint.url, self.call.path);
+        let mut request = self.endpoint.client.request(self.call.method.clone(), url).headers(headers);
+        let length: usize = body.iter().map(Bytes::len).sum();
+        if length > 0 || !self.call.method.is_safe() {
+            let parts = body.into_iter().filter(|part| !part.is_empty());
+            let body = reqwest::Body::wrap_stream(stream::iter(parts).map(Ok::<_, Infallible>));
+            request = request.header(header::CONTENT_LENGTH, length).body(body);
+        }
+        Step::Send(Box::new(request))
+    }
+
+    async fn send(&mut self, request: RequestBuilder) -> Result<Step, Fault> {
+        let response = match request.send().await {
+            Ok(response) => response,
+            Err(error) => return Ok(self.fail(if error.is_connect() { Cause::Refused } else { Cause::Lost })),
+        };
+        if self.decoder.is_none() {
+            return self.receive_passed(response).await;
+        }
+        let status = response.status();
+        if status.is_success()
+            && self.call.kind == CallKind::Generation
+            && headers::has_type(response.headers(), "text/event-stream")
+        {
+            let model = match self.server.profile.protocol {
+                Protocol::Foreign => Some(self.server.profile.model.clone()),
+                _ => response.headers().get(resume::MODEL_HEADER).and_then(|it| Some(it.to_str().ok()?.into())),
+            };
+            self.acceptance = Some(Received::Accepted(model, Box::new(self.headers_of(&response))));
+            self.accept_if_caught_up();
+            return Ok(Step::Read(response.bytes_stream().boxed()));
+        }
+        if upstream::is_unavailable(status) {
+            return Ok(self.fail(Cause::Refused));
+        }
+        let Some(whole) = self.read_whole(response).await? else { return Ok(self.fail(Cause::Lost)) };
+        let item = self.decode(whole.body.len(), |decoder| decoder.read_whole(whole)).await?;
+        Ok(self.conclude(item).await)
+    }
+
+    /// A server of ours sets none that the client would not get anyway.
+    fn headers_of(&self, response: &reqwest::Response) -> HeaderMap {
+        if self.server.profile.protocol == Protocol::Native { HeaderMap::new() } else { headers::of(response) }
+    }
+
+    fn accept_if_caught_up(&mut self) {
+        let has_caught_up = self.decoder.as_ref().is_some_and(|decoder| decoder.has_caught_up());
+        if let Some(acceptance) = self.acceptance.take_if(|_| has_caught_up && !self.is_accepted) {
+            self.is_accepted = true;
+            self.news.push_back(acceptance);
+        }
+    }
+
+    /// `None` if the connection breaks.
+    async fn read_whole(&mut self, mut response: reqwest::Response) -> Result<Option<Response>, Fault> {
+        let (status, headers, mut body) = (response.status(), self.headers_of(&response), Vec::new());
         loop {
             match response.chunk().await {
                 Ok(Some(chunk)) => body.extend_from_slice(&chunk),
-                Ok(None) => break,
-                Err(_) => return Ok(Received::Failed(Cause::Lost)),
+                Ok(None) => return Ok(Some(Response { status, headers, body: self.take_claim().attach(body.into()) })),
+                Err(_) => return Ok(None),
             }
             self.account_for(body.len())?;
         }
-        let body = self.take_claim().attach(body.into());
-        let (size, text) = (body.len(), body.clone());
-        let is_json = move || str::from_utf8(&text).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok());
-        if offload::run_if_large(size, is_json).await.unwrap_or(false) {
-            Ok(Received::Response(Response { status, body }))
-        } else if status.is_success() {
-            Err(Fault::Garbled("the response is not JSON"))
-        } else {
-            Ok(Received::ForeignError(status))
-        }
     }
 
-    async fn read(&mut self, mut chunks: Chunks) -> (Received, Option<Step>) {
-        let Some(Ok(chunk)) = chunks.next().await else { return (Received::Failed(Cause::Lost), None) };
+    async fn read(&mut self, mut chunks: Chunks) -> Result<Step, Fault> {
+        let Some(Ok(chunk)) = chunks.next().await else { return Ok(self.fail(Cause::Lost)) };
         self.reader.push(&chunk);
-        let mut tokens = Vec::new();
-        let last = self.take_events(&mut tokens).await.unwrap_or_else(|fault| Some(self.reject(fault)));
-        match (tokens.is_empty(), last) {
-            (true, None) => (Received::KeepAlive, Some(Step::Read(chunks))),
-            (true, Some(last)) => (last, None),
-            (false, None) => (Received::Tokens(tokens), Some(Step::Read(chunks))),
-            (false, Some(last)) => (Received::Tokens(tokens), Some(Step::Last(last))),
+        drop(chunk);
+        let (mut tokens, mut news) = (Vec::new(), Received::KeepAlive);
+        let last = self.take_events(&mut tokens, &mut news).await;
+        if !tokens.is_empty() || matches!(last, Ok(None | Some(Item::Done))) {
+            self.accept_if_caught_up();
+            self.has_tokens |= !tokens.is_empty();
+            self.news.push_back(if tokens.is_empty() { news } else { Received::Tokens(tokens) });
         }
+        Ok(match last? {
+            Some(item) => Box::pin(self.conclude(item)).await,
+            None => Step::Read(chunks),
+        })
     }
 
     /// Takes in the events that have come whole, and returns the last item if it is among them.
-    async fn take_events(&mut self, tokens: &mut Vec<Token>) -> Result<Option<Received>, Fault> {
+    async fn take_events(&mut self, tokens: &mut Vec<Token>, news: &mut Received) -> Result<Option<Item>, Fault> {
         while let Some(event) = self.reader.next_event() {
-            let size = event.size();
-            match self.decode(event).await.map_err(|Garbled(reason)| Fault::Garbled(reason))? {
-                Item::Token(token) => tokens.push(token),
+            let (size, mut found) = (event.size(), Vec::new());
+            let decode = move |decoder: &mut dyn Decoder| Ok((decoder.decode(event, &mut found)?, found));
+            let (item, found) = self.decode(size, decode).await?;
+            tokens.extend(found);
+            match item {
+                Item::Nothing => {}
+                Item::CatchingUp => *news = Received::CatchingUp,
                 Item::Tail(data) => {
                     self.tail_bytes += size;
                     self.tail.push(data);
                 }
-                Item::Done => {
-                    let mut tail = std::mem::take(&mut self.tail);
-                    let last = tail.pop().map(|last| self.take_claim().attach(last));
-                    tail.extend(last);
-                    return Ok(Some(Received::Done { tail }));
-                }
-                Item::HandedBack => return Ok(Some(Received::Failed(Cause::HandedBack))),
-                Item::Error(response) => return Ok(Some(Received::Aborted(response))),
-                Item::Nothing => {}
+                last => return Ok(Some(last)),
             }
         }
-        self.account_for(self.reader.buffered() + self.tail_bytes).map(|()| None)
+        let held = self.decoder.as_ref().map_or(0, |decoder| decoder.held_bytes());
+        self.account_for(self.reader.buffered() + self.tail_bytes + held).map(|()| None)
     }
 
-    async fn decode(&mut self, event: sse::Event) -> Result<Item, Garbled> {
-        let (size, mut decoder) = (event.size(), self.decoder.take().expect("it is put back below"));
-        let decode = move || (decoder.decode(event), decoder);
-        let (item, decoder) = match size {
+    async fn conclude(&mut self, item: Item) -> Step {
+        let last = match item {
+            Item::Instead(request) => return self.prepare(request),
+            Item::Done => {
+                let mut tail = std::mem::take(&mut self.tail);
+                let last = tail.pop().map(|last| self.take_claim().attach(last));
+                tail.extend(last);
+                Received::Done { tail }
+            }
+            Item::HandedBack => Received::Failed(Cause::HandedBack),
+            // Only a second request of this attempt can be refused after the first was accepted.
+            Item::Response(response) if self.is_accepted && !response.headers.is_empty() => {
+                Received::Failed(Cause::Refused)
+            }
+            Item::ForeignError(_) if self.is_accepted => Received::Failed(Cause::Refused),
+            Item::Response(response) if self.is_accepted => Received::Aborted(Box::new(response)),
+            Item::Response(response) => Received::Response(Box::new(response)),
+            Item::ForeignError(status) => Received::ForeignError(status),
+            // If the fault is the request's own, it comes again on the next attempt, and before any token.
+            Item::Interrupted(response) if !self.has_tokens && self.is_sound().await => {
+                Received::Faulty(Box::new(response))
+            }
+            Item::Interrupted(_) => Received::Failed(Cause::Aborted),
+            Item::Diverged => Received::Diverged,
+            Item::Nothing | Item::CatchingUp | Item::Tail(_) => unreachable!("they end no response"),
+        };
+        self.end(last)
+    }
+
+    async fn is_sound(&self) -> bool {
+        self.endpoint.is_sound(self.server.kind, &self.call).await
+    }
+
+    async fn decode<T: Send + 'static>(
+        &mut self,
+        size: usize,
+        job: impl FnOnce(&mut dyn Decoder) -> Result<T, Garbled> + Send + 'static,
+    ) -> Result<T, Fault> {
+        let mut decoder = self.decoder.take().expect("it is put back below");
+        let decode = move || (job(&mut *decoder), decoder);
+        let (result, decoder) = match size {
             ..=offload::SMALL => decode(),
-            _ => Box::pin(offload::run(size, decode)).await.map_err(|_| Garbled("an event could not be decoded"))?,
+            _ => Box::pin(offload::run(size, decode))
+                .await
+                .map_err(|_| Fault::Garbled("an event could not be decoded"))?,
         };
         self.decoder = Some(decoder);
-        item
+        result.map_err(|Garbled(reason)| Fault::Garbled(reason))
     }
 
     fn account_for(&mut self, bytes: usize) -> Result<(), Fault> {
-        if bytes > self.max_bytes {
+        if bytes > if self.call.streamed { MAX_EVENT_BYTES } else { MAX_WHOLE_BYTES } {
             return Err(Fault::Garbled("an event or a response is over its limit"));
         }
         self.claim.resize(bytes).map_err(|_| Fault::OverBudget)
@@ -212,12 +306,21 @@ impl Exchange {
         std::mem::replace(&mut self.claim, budget::RESPONSES.claim())
     }
 
-    fn reject(&self, fault: Fault) -> Received {
+    fn reject(&mut self, fault: Fault) -> Step {
         let (cause, reason) = match fault {
             Fault::Garbled(reason) => (Cause::Garbled, reason),
             Fault::OverBudget => (Cause::OverBudget, "the gateway's memory for responses is used up"),
         };
         warn!(pod = self.endpoint.url, reason, "A pod's response cannot be used");
-        Received::Failed(cause)
+        self.fail(cause)
+    }
+
+    fn fail(&mut self, cause: Cause) -> Step {
+        self.end(Received::Failed(cause))
+    }
+
+    fn end(&mut self, last: Received) -> Step {
+        self.news.push_back(last);
+        Step::Over
     }
 }

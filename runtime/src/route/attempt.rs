@@ -1,7 +1,7 @@
 //! One call of one request to one upstream, and how long it may be quiet.
 
 use super::{
-    AttemptId, Health, Limits, Model, Time, UpstreamId,
+    Arrival, AttemptId, CallKind, Health, Limits, Model, Protocol, Time, UpstreamId,
     fleet::{Upstream, Usage},
 };
 
@@ -15,6 +15,7 @@ pub struct Attempt {
     pub id: AttemptId,
     pub upstream: UpstreamId,
     pub stage: AttemptStage,
+    pub signs: Signs,
     /// As the upstream gave it when it accepted.
     pub model: Option<Model>,
     /// Counts toward the upstream's `moves_at_once`, until its first token.
@@ -28,6 +29,13 @@ pub struct Attempt {
     pub due_since: Time,
 }
 
+/// The signs of life that an attempt gives while all is well.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Signs {
+    pub keep_alives: bool,
+    pub tokens: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AttemptStage {
     Sent,
@@ -35,10 +43,37 @@ pub enum AttemptStage {
     Generating,
 }
 
+impl Signs {
+    pub fn of(arrival: Arrival, protocol: Protocol) -> Self {
+        let generates = arrival.kind == CallKind::Generation;
+        match protocol {
+            Protocol::Native => Self { keep_alives: true, tokens: true },
+            Protocol::Wrapped => Self { keep_alives: generates, tokens: generates && arrival.streamed },
+            Protocol::Foreign => Self { keep_alives: false, tokens: generates && arrival.streamed },
+        }
+    }
+}
+
 impl Attempt {
-    pub fn new(id: AttemptId, upstream: UpstreamId, now: Time) -> Self {
-        let (stage, heard_at, due_since) = (AttemptStage::Sent, now, now);
-        Self { id, upstream, stage, model: None, paced: false, on_trial: false, struck: false, heard_at, due_since }
+    pub fn new(id: AttemptId, upstream: UpstreamId, signs: Signs, now: Time) -> Self {
+        Self {
+            id,
+            upstream,
+            stage: AttemptStage::Sent,
+            signs,
+            model: None,
+            paced: false,
+            on_trial: false,
+            struck: false,
+            heard_at: now,
+            due_since: now,
+        }
+    }
+
+    /// Whether the upstream may be working on it, with no token to show for that.
+    pub fn awaits_first_token(&self) -> bool {
+        // A stream that is only `Sent` may never have reached the upstream. A whole response is `Sent` to its end.
+        self.stage == AttemptStage::Accepted || (self.stage == AttemptStage::Sent && !self.signs.tokens)
     }
 
     pub fn accept(&mut self, model: Option<Model>, now: Time) {
@@ -56,15 +91,32 @@ impl Attempt {
     }
 
     /// A busy pod can be late for its probes and a quiet stream may only be queued, so the short limit needs both.
-    pub fn is_silent(&self, upstream: &Upstream, limits: &Limits, now: Time) -> bool {
-        let limit = if upstream.health == Health::Silent { limits.silence_timeout } else { DEAD_CONNECTION };
-        now >= self.heard_at + limit
+    pub fn is_silent(&self, kind: CallKind, upstream: &Upstream, limits: &Limits, now: Time) -> bool {
+        if upstream.health != Health::Silent {
+            return self.signs.keep_alives && now >= self.heard_at + DEAD_CONNECTION;
+        }
+        // Triton closes its listener as it drains, and still finishes its calls.
+        let patience = match kind {
+            CallKind::Repeatable if !self.signs.keep_alives => DEAD_CONNECTION.max(limits.silence_timeout),
+            CallKind::Once => limits.hold_timeout,
+            _ => return now >= self.heard_at + limits.silence_timeout,
+        };
+        now >= self.heard_at.max(upstream.answered_at) + patience
     }
 
     /// Each stall in a row doubles the patience, so that a prefill which is only long does finish somewhere.
     pub fn is_stalled(&self, stalls: u32, limits: &Limits, now: Time) -> bool {
+        now >= self.due_since + self.patience(stalls, limits)
+    }
+
+    /// Whether it is stalled, and the upstream has done no work for anybody else in that time either.
+    pub fn is_stuck(&self, stalls: u32, upstream: &Upstream, limits: &Limits, now: Time) -> bool {
+        now >= self.due_since.max(upstream.worked_at) + self.patience(stalls, limits)
+    }
+
+    fn patience(&self, stalls: u32, limits: &Limits) -> Time {
         let timeouts = if self.stage == AttemptStage::Generating { 1 } else { FIRST_TOKEN_TIMEOUTS };
-        now >= self.due_since + limits.token_timeout * (timeouts << stalls.min(16))
+        limits.token_timeout * (timeouts << stalls.min(16))
     }
 
     pub fn usage(&self) -> (UpstreamId, Usage) {

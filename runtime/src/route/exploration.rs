@@ -34,6 +34,7 @@ struct Allowance {
     max_moves: u32,
     /// Whether a relay may read on before it has seen its latest commands.
     late_commands: bool,
+    protocol: Protocol,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -132,7 +133,9 @@ impl Model for Allowance {
     type Action = Action;
 
     fn init_states(&self) -> Vec<Run> {
-        let world = World::new(Limits { max_moves: self.max_moves, ..LIMITS }, SERVERS, LENGTH);
+        let mut world = World::new(Limits { max_moves: self.max_moves, ..LIMITS }, SERVERS, LENGTH);
+        world.protocol = self.protocol;
+        (0..SERVERS).for_each(|server| world.probe(server));
         vec![Run { world, left: *self, refused: Default::default(), asked_in_vain: false, gave_up_too_soon: false }]
     }
 
@@ -219,6 +222,7 @@ const USUAL: Allowance = Allowance {
     pauses: 0,
     max_moves: 1,
     late_commands: true,
+    protocol: Protocol::Native,
 };
 
 #[test]
@@ -249,4 +253,9 @@ fn it_keeps_them_with_servers_that_look_well_and_refuse() {
 #[test]
 fn two_requests_keep_them_together() {
     explore(Allowance { requests: 2, faults: 1, late_commands: false, ..USUAL });
+}
+
+#[test]
+fn a_request_keeps_them_on_another_engine() {
+    explore(Allowance { protocol: Protocol::Foreign, ..USUAL });
 }

@@ -1,8 +1,12 @@
 //! What a request does when its upstream fails it or goes quiet, and what is then held against it.
 
 use super::{
-    Attempt, AttemptStage, Cause, Command, Context, Ending, Health, Route, State, UpstreamId, Witness, backoff,
+    Attempt, AttemptStage, CallKind, Cause, Command, Context, Effect, Ending, Health, Protocol, Route, State,
+    UpstreamId, Witness, backoff,
 };
+
+/// The error is the client's at this many. One may be chance, or from a dying pod behind a balancer.
+const FAULTS: u32 = 3;
 
 impl Route {
     /// The upstream that it was on, or was asking, has failed it.
@@ -11,12 +15,12 @@ impl Route {
         if cause != Cause::OverBudget {
             cx.fail(&source);
         }
-        if cause == Cause::Lost && source.stage != AttemptStage::Generating && !source.struck {
+        if matches!(cause, Cause::Lost | Cause::Aborted) && source.stage != AttemptStage::Generating && !source.struck {
             let witness = Witness {
                 request: self.id,
                 delivered: self.delivered,
                 on_trial: source.on_trial,
-                was_accepted: source.stage == AttemptStage::Accepted,
+                was_broken_off: source.stage == AttemptStage::Accepted && cause == Cause::Lost,
             };
             cx.upstream(&source).witnesses.push(witness);
             // The probe may be about to make it a suspect, and then it must not already be somewhere else.
@@ -28,6 +32,14 @@ impl Route {
     }
 
     fn leave(&mut self, source: &Attempt, cause: Cause, cx: &mut Context) {
+        let may_repeat = match self.arrival.kind {
+            CallKind::Generation => true,
+            CallKind::Repeatable => !self.committed,
+            CallKind::Once => cause == Cause::Refused,
+        };
+        if !may_repeat {
+            return self.end(Ending::Broken, cx);
+        }
         self.command(Command::Close(source.id), cx);
         self.command(Command::NoteMove(cause), cx);
         self.trouble.tried.push(source.upstream);
@@ -36,10 +48,24 @@ impl Route {
         }
         if source.stage != AttemptStage::Sent {
             self.trouble.searching_since = cx.now;
+        } else if !source.signs.tokens {
+            // A whole response may have been in the making all this time, which was then no wait for an upstream.
+            self.trouble.searching_since += cx.now - source.heard_at;
         }
         match std::mem::replace(&mut self.state, State::Held) {
             State::Moving(_, planned) => self.hurry(*planned, cx),
             _ => self.find(cx),
+        }
+    }
+
+    /// An upstream that can serve others has failed it.
+    pub(super) fn note_fault(&mut self, cx: &mut Context) {
+        let Some(source) = self.source().cloned() else { return };
+        self.trouble.faults += 1;
+        if self.trouble.faults >= FAULTS {
+            self.end(Ending::As(source.id), cx);
+        } else {
+            self.leave(&source, Cause::Aborted, cx);
         }
     }
 
@@ -49,22 +75,36 @@ impl Route {
         if self.state == State::Held && self.has_waited_too_long(cx) {
             return self.end(Ending::NoUpstream, cx);
         }
-        let is_reading = self.is_reading_source();
+        let (is_reading, kind, stalls) = (self.is_reading_source(), self.arrival.kind, self.trouble.stalls);
         let Some(source) = self.source_mut().filter(|_| is_reading) else { return };
         let upstream = &cx.fleet[&source.upstream];
         if source.is_stalled(0, cx.limits, cx.now) {
             // One prefill must not keep an upstream to itself for ever.
             source.on_trial = false;
         }
-        if source.stage != AttemptStage::Generating && upstream.health == Health::Ready && upstream.fullness() > 1.0 {
+        // Another engine does not say how many places it has.
+        let may_queue = upstream.fullness() > 1.0 || upstream.protocol != Protocol::Native;
+        if source.stage != AttemptStage::Generating && upstream.health == Health::Ready && may_queue {
             // It may be in the upstream's queue, where no token is due for as long as that moves.
             source.due_since = source.due_since.max(upstream.worked_at);
         }
         // Stalled where nothing is moving, with nobody else to take it, it is as good as held.
         let hold_began = cx.now.saturating_sub(cx.limits.hold_timeout);
-        if source.is_silent(upstream, cx.limits, cx.now) {
+        // Without a count of steps, a quiet engine may be busy with an answer that is not streamed.
+        let is_sure = source.stage == AttemptStage::Generating || upstream.counts_steps();
+        let is_watched = upstream.protocol == Protocol::Foreign && kind == CallKind::Generation;
+        if is_watched && is_sure && source.is_stuck(0, upstream, cx.limits, cx.now) {
+            cx.effects.push(Effect::Stuck(source.upstream));
+        }
+        // No planned move takes a request that has not been accepted.
+        let is_unanswered = is_watched && source.stage == AttemptStage::Sent && (is_sure || source.signs.tokens);
+        if source.is_silent(kind, upstream, cx.limits, cx.now) {
             self.lose_source(Cause::Silent, cx);
-        } else if source.is_stalled(0, cx.limits, hold_began) && upstream.worked_at <= hold_began {
+        } else if is_unanswered && source.is_stuck(stalls, upstream, cx.limits, cx.now) {
+            self.trouble.stalls += 1;
+            self.lose_source(Cause::Stalled, cx);
+        } else if source.signs.tokens && source.is_stalled(0, cx.limits, hold_began) && upstream.worked_at <= hold_began
+        {
             self.end(Ending::NoUpstream, cx);
         }
     }

@@ -1,6 +1,6 @@
 //! The search for an upstream: in rounds, with a back-off between them, and never where it has been refused for good.
 
-use super::{Attempt, Command, Context, Ending, Purpose, Refusal, Route, State, Upstream, UpstreamId, backoff};
+use super::{Attempt, Command, Context, Ending, Purpose, Refusal, Route, Signs, State, Upstream, UpstreamId, backoff};
 
 impl Route {
     /// Asks the next upstream of this round. When none is left, the request is refused or held.
@@ -45,12 +45,14 @@ impl Route {
     pub(super) fn open(&mut self, upstream: UpstreamId, purpose: Purpose, cx: &mut Context) -> Attempt {
         self.attempts += 1;
         self.command(Command::Open(self.attempts, upstream, purpose), cx);
-        Attempt::new(self.attempts, upstream, cx.now)
+        Attempt::new(self.attempts, upstream, Signs::of(self.arrival, cx.fleet[&upstream].protocol), cx.now)
     }
 
     pub(super) fn note_refusal(&mut self, upstream: UpstreamId, refusal: Refusal, cx: &Context) {
         match refusal {
-            Refusal::Full | Refusal::ServerError => self.trouble.tried.push(upstream),
+            Refusal::Full | Refusal::ServerError | Refusal::Faulty | Refusal::Diverged => {
+                self.trouble.tried.push(upstream)
+            }
             Refusal::Invalid | Refusal::OtherModel => {
                 self.refused_by.retain(|(id, _)| *id != upstream && cx.fleet.contains_key(id));
                 self.refused_by.push((upstream, cx.now));

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::{Effect, Health, Model, Probe, RequestId, Time, UpstreamId, backoff};
+use super::{Effect, Health, Model, Probe, Protocol, RequestId, Time, UpstreamId, backoff};
 
 pub type Fleet = BTreeMap<UpstreamId, Upstream>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Upstream {
     pub listed: bool,
+    pub cordoned: bool,
+    pub protocol: Protocol,
     pub health: Health,
     /// When it last became ready or changed its model. It may be another process than before then.
     pub ready_since: Time,
@@ -20,8 +22,9 @@ pub struct Upstream {
     pub token_at: Option<Time>,
     /// When it was last seen to work for anybody, by a token or by its probe.
     pub worked_at: Time,
+    /// When it last answered a probe.
+    pub answered_at: Time,
     steps: u64,
-    answered_at: Time,
     capacity: usize,
     /// Its load at the last probe, less our own attempts.
     others_load: usize,
@@ -48,13 +51,16 @@ pub struct Witness {
     /// If it has had more tokens since, it is cleared.
     pub delivered: u64,
     pub on_trial: bool,
-    pub was_accepted: bool,
+    /// The upstream had accepted it, and gave no error.
+    pub was_broken_off: bool,
 }
 
 impl Upstream {
     pub fn new(now: Time) -> Self {
         Self {
             listed: true,
+            cordoned: false,
+            protocol: Protocol::default(),
             health: Health::Unready,
             ready_since: now,
             model: None,
@@ -81,16 +87,17 @@ impl Upstream {
         }
         self.doubted = false;
         self.health = match probe {
-            Probe::Ready { model, load, capacity, steps } => {
+            Probe::Ready { model, load, capacity, steps, protocol } => {
                 if steps != self.steps {
                     (self.steps, self.worked_at) = (steps, now);
                 }
                 if self.health != Health::Ready || self.model.as_ref() != Some(&model) {
                     self.ready_since = now;
                 }
-                (self.model, self.capacity) = (Some(model), capacity);
+                (self.model, self.capacity, self.protocol) = (Some(model), capacity, protocol);
                 self.others_load = load.saturating_sub(self.usage.attempts);
-                Health::Ready
+                // vLLM passes its probes all through a drain.
+                if self.listed && !self.cordoned { Health::Ready } else { Health::Leaving }
             }
             // It reports no steps, and its own deadline or its operator ends a drain.
             Probe::Leaving => {
@@ -125,7 +132,12 @@ impl Upstream {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.listed && self.health == Health::Ready
+        self.health == Health::Ready
+    }
+
+    /// If so, it is known to be idle when the count stands still.
+    pub fn counts_steps(&self) -> bool {
+        self.steps > 0
     }
 
     /// Whether it may be given another attempt.

@@ -1,8 +1,8 @@
 //! A planned move: make before break. The old upstream is let go only when the new one has taken the request.
 
 use super::{
-    Attempt, AttemptStage, Cause, Command, Context, Health, Limits, News, Purpose, Rank, Refusal, Route, State, Time,
-    Upstream, UpstreamId, backoff,
+    Attempt, AttemptStage, CallKind, Cause, Command, Context, Health, Limits, News, Protocol, Purpose, Rank, Refusal,
+    Route, State, Time, Upstream, UpstreamId, backoff,
 };
 use crate::warm_up::Round;
 
@@ -58,7 +58,10 @@ impl Route {
         let State::Streaming(source) = &self.state else { return None };
         match cx.fleet[&source.upstream].health {
             _ if cx.now < self.failed_moves.retry_at || source.on_trial => None,
+            _ if self.arrival.kind != CallKind::Generation => None,
             Health::NoWorker => Some(Cause::NoWorker),
+            // It would start over, and may well finish where it is.
+            _ if !source.signs.tokens => None,
             Health::Leaving if cx.limits.moves_at_once > 0 => Some(Cause::Draining),
             _ if self.is_reading_source() && source.is_stalled(self.trouble.stalls, cx.limits, cx.now) => {
                 Some(Cause::Stalled)
@@ -75,8 +78,10 @@ impl Route {
             return;
         };
         let would_pause = self.arrival.streamed && source.stage == AttemptStage::Generating;
-        // A stall may be only a long prefill. A warm-up then races it, and costs the answer nothing.
-        let planned = if cause == Cause::Stalled || (cause == Cause::Draining && would_pause) {
+        // A stall may be only a long prefill. A warm-up then races it, and costs the answer nothing. Other engines
+        // refuse to warm up for a replay, and take a request only once they have caught up, so there the switch races.
+        let may_be_replayed = would_pause && cx.fleet[&target].protocol != Protocol::Native;
+        let planned = if (cause == Cause::Stalled && !may_be_replayed) || (cause == Cause::Draining && would_pause) {
             self.warm_up(target, cause, Round::first(self.delivered), cx)
         } else {
             self.switch(target, cause, pace, cx)
@@ -96,7 +101,9 @@ impl Route {
 
     pub(super) fn take_tokens(&mut self, count: u64, cx: &mut Context) {
         if let State::Moving(_, planned) = &mut self.state {
+            let is_replay = cx.fleet[&planned.target.upstream].protocol != Protocol::Native;
             match &mut planned.step {
+                Step::Switching { .. } if planned.cause == Cause::Stalled && is_replay => self.call_off_move(cx),
                 Step::Switching { held_back, .. } => return *held_back += count,
                 Step::WarmingUp(_) if planned.cause == Cause::Stalled => self.call_off_move(cx),
                 Step::WarmingUp(_) | Step::Warm { .. } => {}
@@ -119,6 +126,7 @@ impl Route {
         let State::Moving(source, planned) = &mut self.state else { return };
         match (news, planned.step) {
             (News::KeepAlive, _) => planned.target.heard_at = cx.now,
+            (News::CatchingUp, _) => planned.target.restart_clocks(cx.now),
             (News::Accepted(model), Step::WarmingUp(_)) => planned.target.accept(model, cx.now),
             // An upstream that does not know what a warm-up is just starts to answer.
             (News::Finished | News::Tokens(_), Step::WarmingUp(round)) => {
@@ -163,12 +171,13 @@ impl Route {
             Step::Warm { since } if cx.now >= since + NEXT_TOKEN => return self.switch_if_warm(cx),
             Step::Warm { .. } => false,
             // The source may have tokens, which the client is not getting.
-            Step::Switching { since, .. } => {
-                planned.cause == Cause::Draining
-                    && cx.now >= since + cx.limits.silence_timeout * (1 << failures.min(16))
+            Step::Switching { since, .. } if planned.cause == Cause::Draining => {
+                cx.now >= since + cx.limits.silence_timeout * (1 << failures.min(16))
             }
+            // With no keep-alives, nothing else would find a target that is stuck too.
+            Step::Switching { .. } => !target.signs.keep_alives && target.is_stalled(failures, cx.limits, cx.now),
         };
-        if target.is_silent(&cx.fleet[&target.upstream], cx.limits, cx.now) {
+        if target.is_silent(self.arrival.kind, &cx.fleet[&target.upstream], cx.limits, cx.now) {
             self.fail_move(None, cx);
         } else if is_late {
             self.fail_move(Some(Refusal::Full), cx);

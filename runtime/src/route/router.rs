@@ -6,8 +6,8 @@ use std::{
 };
 
 use super::{
-    Arrival, Attempt, AttemptStage, Context, Effect, Ending, Event, Fleet, Limits, Probe, Rank, RequestId, Route,
-    State, Time, Trouble, Upstream, UpstreamId, Witness, backoff, fleet::Usage, moving::Pace,
+    Arrival, Attempt, Context, Effect, Ending, Event, Fleet, Health, Limits, Probe, Rank, RequestId, Route, State,
+    Time, Trouble, Upstream, UpstreamId, View, Witness, backoff, fleet::Usage, moving::Pace,
 };
 use crate::blame::{self, Strikes};
 
@@ -68,11 +68,8 @@ impl Router {
             Event::Listed(id) => {
                 self.fleet.insert(id, Upstream::new(now));
             }
-            Event::Unlisted(id) => {
-                if let Some(upstream) = self.fleet.get_mut(&id) {
-                    upstream.listed = false;
-                }
-            }
+            Event::Unlisted(id) => self.mark(id, now, out, |upstream| upstream.listed = false),
+            Event::Cordoned(id, cordoned) => self.mark(id, now, out, |upstream| upstream.cordoned = cordoned),
             Event::Probed(id, probe) => self.probed(id, probe, now, out),
             Event::Arrive(id, arrival) => self.arrive(id, arrival, now, out),
             Event::Attempt(id, attempt, news) => self.change(id, now, out, |route, cx| route.hear(attempt, news, cx)),
@@ -132,6 +129,24 @@ impl Router {
         self.leaving.remove(&(Pace::Paced, id));
     }
 
+    /// An upstream leaves at once, and comes back only with a probe.
+    fn mark(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>, mark: impl FnOnce(&mut Upstream)) {
+        let Some(upstream) = self.fleet.get_mut(&id) else { return };
+        mark(upstream);
+        if upstream.listed && !upstream.cordoned {
+            effects.push(Effect::Probe(id));
+        } else if upstream.is_ready() {
+            upstream.health = Health::Leaving;
+            effects.push(Effect::HealthChanged(id, Health::Leaving));
+            self.watch_sources_on(id, now, effects);
+        }
+    }
+
+    fn watch_sources_on(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>) {
+        self.watch(self.sources_on(id).map(|(request, _)| request).collect(), now, effects);
+        self.dispatch_due = true;
+    }
+
     fn probed(&mut self, id: UpstreamId, probe: Probe, now: Time, effects: &mut Vec<Effect>) {
         let Some(upstream) = self.fleet.get_mut(&id) else { return };
         let (health, was_open) = (upstream.health, upstream.is_open(now));
@@ -147,20 +162,18 @@ impl Router {
         if died {
             self.blame(id, witnesses, now, effects);
         } else if serves_others {
-            for witness in witnesses.into_iter().filter(|witness| witness.was_accepted) {
+            for witness in witnesses.into_iter().filter(|witness| witness.was_broken_off) {
                 self.change(witness.request, now, effects, Route::note_break);
             }
         }
         if has_changed {
-            self.watch(self.sources_on(id).map(|(request, _)| request).collect(), now, effects);
-            self.dispatch_due = true;
+            self.watch_sources_on(id, now, effects);
         }
     }
 
     fn blame(&mut self, dead: UpstreamId, witnesses: Vec<Witness>, now: Time, effects: &mut Vec<Effect>) {
         let mut stuck: BTreeMap<_, _> = witnesses.into_iter().map(|it| (it.request, it.on_trial)).collect();
-        // One that is only `Sent` may never have reached the upstream.
-        let waiting = self.sources_on(dead).filter(|(_, it)| it.stage == AttemptStage::Accepted && !it.struck);
+        let waiting = self.sources_on(dead).filter(|(_, it)| it.awaits_first_token() && !it.struck);
         stuck.extend(waiting.map(|(request, source)| (request, source.on_trial)));
         let struck = blame::struck(stuck.into_iter().collect());
         for &request in &struck {
@@ -281,9 +294,10 @@ impl Router {
         if self.held.is_empty() { SLOW_TICK } else { QUICK_TICK }
     }
 
-    /// If not, it is no longer listed and has no request left.
-    pub fn knows(&self, id: UpstreamId) -> bool {
-        self.fleet.contains_key(&id)
+    /// `None` once it is no longer listed and has no request left.
+    pub fn view(&self, id: UpstreamId) -> Option<View> {
+        let upstream = self.fleet.get(&id)?;
+        Some(View { health: upstream.health, attempts: upstream.usage.attempts, worked_at: upstream.worked_at })
     }
 
     pub fn ready_upstreams(&self) -> usize {

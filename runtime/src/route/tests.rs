@@ -1,5 +1,7 @@
 //! The router's choices and times, on a virtual clock.
 
+mod other_engines;
+
 use super::{
     world::{Server, World},
     *,

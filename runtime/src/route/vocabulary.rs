@@ -27,8 +27,10 @@ pub struct Limits {
 pub enum Event {
     Tick,
     Listed(UpstreamId),
-    /// It keeps the requests that it has.
+    /// It counts as leaving, and is forgotten once it has no request.
     Unlisted(UpstreamId),
+    /// Whether it counts as leaving, whatever its probes say.
+    Cordoned(UpstreamId, bool),
     Probed(UpstreamId, Probe),
     Arrive(RequestId, Arrival),
     Attempt(RequestId, AttemptId, News),
@@ -44,6 +46,29 @@ pub struct Arrival {
     /// Whether somebody sees each token as it comes, and so would see a pause.
     pub streamed: bool,
     pub rank: Rank,
+    pub kind: CallKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CallKind {
+    /// An answer that can go on elsewhere.
+    Generation,
+    /// It is passed on as it is, and may be sent again until its response begins.
+    Repeatable,
+    /// It is passed on as it is, and may change something, so it must not reach two upstreams.
+    Once,
+}
+
+/// What an upstream sends while it works, and so what its silence means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Protocol {
+    /// `lastword serve` sends keep-alives, and the tokens of every answer.
+    #[default]
+    Native,
+    /// `lastword wrap` sends keep-alives, and the tokens of streamed answers.
+    Wrapped,
+    /// Another server sends only the tokens of streamed answers.
+    Foreign,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -53,8 +78,9 @@ pub enum Probe {
         model: Model,
         load: usize,
         capacity: usize,
-        /// Any count that changes while it is working.
+        /// Any count that changes while it is working, or 0 if it has none.
         steps: u64,
+        protocol: Protocol,
     },
     /// Draining or shutting down.
     Leaving,
@@ -72,6 +98,8 @@ pub enum News {
     Accepted(Option<Model>),
     /// Bytes that hold no token.
     KeepAlive,
+    /// Tokens that are not for the client: it has them already, or they must wait for the next.
+    CatchingUp,
     /// The relay keeps them, and reads no more of this attempt, until it is told to deliver them.
     Tokens(u64),
     /// The answer is whole.
@@ -88,6 +116,10 @@ pub enum Refusal {
     /// The request is at fault, or at least is not for this upstream.
     Invalid,
     ServerError,
+    /// It failed this request, and has shown that it can serve another.
+    Faulty,
+    /// Its replay of the answer differs from what the client has.
+    Diverged,
     /// It has another model.
     OtherModel,
     /// Last, because of all the refusals that a request met, this is the one to tell: a client retries it.
@@ -103,6 +135,8 @@ pub enum Cause {
     HandedBack,
     Refused,
     Lost,
+    /// An engine that is dying ended the request with an error, or with `abort`.
+    Aborted,
     Silent,
     Garbled,
     /// The gateway had no memory left for what the upstream was sending.
@@ -116,6 +150,8 @@ pub enum Effect {
     /// Probe it now, and not at its next turn.
     Probe(UpstreamId),
     HealthChanged(UpstreamId, Health),
+    /// It has requests, and does no work for anybody. Whoever owns it may restart it.
+    Stuck(UpstreamId),
     /// A request that moved has its next token, after this pause.
     Paused(Time),
 }
@@ -154,6 +190,8 @@ pub enum Ending {
     NoUpstream,
     /// This many upstreams in a row died under it.
     Poison(u32),
+    /// Its upstream went away, and it may not be sent again.
+    Broken,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -166,14 +204,35 @@ pub enum Health {
     Silent,
 }
 
+/// What the router knows of an upstream, for those who show it or own it.
+#[derive(Clone, Copy, Debug)]
+pub struct View {
+    pub health: Health,
+    pub attempts: usize,
+    pub worked_at: Time,
+}
+
+impl Health {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ready => "ready",
+            Self::Leaving => "leaving",
+            Self::NoWorker => "no_worker",
+            Self::Unready => "unready",
+            Self::Silent => "silent",
+        }
+    }
+}
+
 impl Cause {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Draining,
         Self::NoWorker,
         Self::Stalled,
         Self::HandedBack,
         Self::Refused,
         Self::Lost,
+        Self::Aborted,
         Self::Silent,
         Self::Garbled,
         Self::OverBudget,
@@ -187,6 +246,7 @@ impl Cause {
             Self::HandedBack => "handed_back",
             Self::Refused => "pod_refused",
             Self::Lost => "pod_lost",
+            Self::Aborted => "pod_aborted",
             Self::Silent => "pod_silent",
             Self::Garbled => "pod_garbled",
             Self::OverBudget => "gateway_memory",

@@ -15,6 +15,7 @@ pub struct World {
     /// What each server reports.
     pub capacity: usize,
     pub steps: u64,
+    pub protocol: Protocol,
 }
 
 /// What an upstream truly does, whatever the router believes.
@@ -67,7 +68,16 @@ pub struct Call {
 impl World {
     pub fn new(limits: Limits, servers: usize, length: u64) -> Self {
         let (router, servers) = (Router::new(limits), vec![Server::Serving; servers]);
-        let mut world = Self { router, now: Time::ZERO, servers, relays: Vec::new(), length, capacity: 256, steps: 0 };
+        let mut world = Self {
+            router,
+            now: Time::ZERO,
+            servers,
+            relays: Vec::new(),
+            length,
+            capacity: 256,
+            steps: 0,
+            protocol: Protocol::Native,
+        };
         for server in 0..world.servers.len() {
             world.feed(Event::Listed(server as UpstreamId));
             world.probe(server);
@@ -92,9 +102,13 @@ impl World {
     }
 
     pub fn arrive(&mut self) -> usize {
+        self.arrive_as(Arrival { streamed: true, rank: Rank::New, kind: CallKind::Generation })
+    }
+
+    pub fn arrive_as(&mut self, arrival: Arrival) -> usize {
         self.relays.push(Relay { progress_at: self.now, ..Relay::default() });
         let id = self.relays.len() - 1;
-        self.feed(Event::Arrive(id as RequestId, Arrival { streamed: true, rank: Rank::New }));
+        self.feed(Event::Arrive(id as RequestId, arrival));
         id
     }
 
@@ -110,7 +124,13 @@ impl World {
             Server::Draining => Probe::Leaving,
             Server::NoWorker => Probe::NoWorker,
             Server::Dead => Probe::Unreachable,
-            _ => Probe::Ready { model: "model".into(), load: 0, capacity: self.capacity, steps: self.steps },
+            _ => Probe::Ready {
+                model: "model".into(),
+                load: 0,
+                capacity: self.capacity,
+                steps: self.steps,
+                protocol: self.protocol,
+            },
         };
         self.feed(Event::Probed(server as UpstreamId, probe));
     }

@@ -55,6 +55,16 @@ pub struct Serving {
     pub answer_length: Histogram,
 }
 
+/// Which metrics a process shows, beyond those of the cascade.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject<'a> {
+    /// It serves the model of this name.
+    Model(&'a str),
+    /// Its engine has serving metrics of its own.
+    Wrapper,
+    Gateway,
+}
+
 /// The values that labels take, so that each series can start at 0.
 pub struct Labels<'a> {
     pub outcomes: &'a [&'a str],
@@ -98,12 +108,12 @@ struct Maker<'a> {
 }
 
 impl Metrics {
-    /// A gateway has no model, and shows none of the serving metrics.
-    pub fn new(model: Option<&str>, labels: Labels) -> Self {
+    pub fn new(subject: Subject, labels: Labels) -> Self {
+        let model = if let Subject::Model(name) = subject { Some(name) } else { None };
         let registry = Registry::new();
         let own = Maker { registry: Some(&registry), model: None };
-        let workers = Maker { registry: model.and(own.registry), model: None };
-        let vllm = Maker { model, ..workers };
+        let workers = Maker { registry: own.registry.filter(|_| subject != Subject::Gateway), model: None };
+        let vllm = Maker { registry: model.and(own.registry), model };
         let scraped = Scraped {
             log_lines_dropped: own
                 .counter("lastword_log_lines_dropped_total", "Lines lost to a blocked standard error."),

@@ -1,15 +1,23 @@
-//! A lastword server, which speaks the resume protocol.
+//! `lastword serve` and `lastword wrap`, which speak the resume protocol.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use lastword_protocol::sse;
-use reqwest::{StatusCode, header::HeaderMap};
+use reqwest::StatusCode;
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Call, Checkpoint, Decoder, Garbled, Item, Kind, Outgoing, Response, Token};
+use super::{
+    Asked, CANNOT_CONTINUE, Call, Checkpoint, Decoder, Finding, Garbled, Hints, Item, Kind, Pages, Profile, Promise,
+    Request, Response, Token, Unread,
+    checkpoint::note_choices,
+    json::{self, text},
+};
 use crate::{
     resume::{self, Follower},
-    route::{Model, Probe, Purpose, Rank},
+    route::{CallKind, Probe, Protocol, Purpose, Rank},
 };
 
 /// The last three are the standard's, and a proxy may add them.
@@ -19,19 +27,23 @@ pub struct Lastword;
 
 #[derive(Deserialize)]
 struct Readiness {
-    #[serde(default)]
     model: String,
-    #[serde(default)]
     load: usize,
-    #[serde(default)]
     capacity: usize,
     #[serde(default)]
     steps: u64,
-    error: Option<Failure>,
+    /// These two come from `wrap`.
+    engine: Option<String>,
+    promise: Option<String>,
 }
 
 #[derive(Deserialize)]
 struct Failure {
+    error: Code,
+}
+
+#[derive(Deserialize)]
+struct Code {
     code: String,
 }
 
@@ -55,30 +67,34 @@ struct Events {
     /// Whether `[DONE]` must have data before it. A resumed stream may have nothing left to say.
     needs_data: bool,
     has_tail: bool,
+    generates: bool,
 }
 
 impl Kind for Lastword {
-    fn probe_path(&self) -> &'static str {
-        "/health/ready"
-    }
-
-    fn read_probe(&self, status: StatusCode, body: &[u8]) -> Probe {
-        match serde_json::from_slice(body) {
-            Ok(Readiness { model, load, capacity, steps, error: None }) if status.is_success() => {
-                Probe::Ready { model: model.into(), load, capacity, steps }
-            }
-            Ok(Readiness { error: Some(Failure { code }), .. }) => match code.as_str() {
-                "draining" | "shutting_down" => Probe::Leaving,
-                "no_worker" => Probe::NoWorker,
-                "loading" => Probe::Loading,
-                _ => Probe::Unclear,
-            },
-            _ if super::is_unavailable(status) => Probe::Unreachable,
-            _ => Probe::Unclear,
+    fn examine(&self, pages: &Pages, _: &Hints) -> Result<Option<Finding>, Unread> {
+        let page = pages.get("/health/ready")?;
+        if let Some(Readiness { model, load, capacity, steps, engine, promise }) = page.json() {
+            let named = |name: String| Promise::ALL.into_iter().find(|it| it.name() == name).unwrap_or(Promise::Drain);
+            let profile = Profile {
+                protocol: if engine.is_some() { Protocol::Wrapped } else { Protocol::Native },
+                engine: engine.map_or("lastword".into(), |engine| format!("{engine:.40} (wrapped)")),
+                promise: promise.map_or(Promise::Continue, named),
+                model: model.into(),
+                adapters: BTreeMap::new(),
+                hides_models: false,
+            };
+            return Ok(Some(Finding::ready(profile, load, capacity, steps)));
         }
+        Ok(Some(Finding::unready(match code(&page.body).as_deref() {
+            Some("draining" | "shutting_down") => Probe::Leaving,
+            Some("no_worker") => Probe::NoWorker,
+            Some("loading") => Probe::Loading,
+            _ if super::is_unavailable(page.status) => Probe::Unreachable,
+            _ => return Ok(None),
+        })))
     }
 
-    fn request(&self, call: &Call, from: &Checkpoint, purpose: Purpose) -> (Outgoing, Box<dyn Decoder>) {
+    fn request(&self, _: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked {
         let mut headers =
             vec![(resume::HEADER, "1"), ("accept", "text/event-stream"), ("content-type", "application/json")];
         match purpose {
@@ -92,17 +108,24 @@ impl Kind for Lastword {
             unfinished: if answers { from.unfinished.clone() } else { BTreeSet::new() },
             needs_data: answers && (from.resume.is_empty() || !call.streamed),
             has_tail: false,
+            generates: call.kind == CallKind::Generation,
         };
-        (Outgoing { headers, body: call.body.as_ref().map(|body| body.with_resume(&from.resume)) }, Box::new(events))
-    }
-
-    fn model(&self, headers: &HeaderMap) -> Option<Model> {
-        Some(headers.get(resume::MODEL_HEADER)?.to_str().ok()?.into())
+        Ok(Request { headers, body: call.body.with_resume(&from.resume), decoder: Box::new(events) })
     }
 }
 
 impl Decoder for Events {
-    fn decode(&mut self, event: sse::Event) -> Result<Item, Garbled> {
+    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+        let (status, is_json) = (response.status, json::parse::<IgnoredAny>(&response.body).is_ok());
+        match status.as_u16() {
+            400.. if is_json => Ok(error(response)),
+            400.. => Ok(Item::ForeignError(status)),
+            200..300 if is_json && !self.generates => Ok(Item::Response(response)),
+            _ => Err(Garbled("the response is neither an answer nor an error")),
+        }
+    }
+
+    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
         // A client would pass over such a field, but it may be a damaged `data`.
         if !event.fields.iter().all(|(name, _)| FIELDS.iter().any(|known| name == known)) {
             return Err(Garbled("an event has an unknown field"));
@@ -110,8 +133,8 @@ impl Decoder for Events {
         match (event.get(resume::STATUS_FIELD), event.get(resume::FIELD), event.get("data")) {
             (Some(status), _, Some(body)) => match StatusCode::from_bytes(&status) {
                 Ok(StatusCode::SERVICE_UNAVAILABLE) => Ok(Item::HandedBack),
-                Ok(status) if status.as_u16() >= 400 && parse(&body)?.error.is_some() => {
-                    Ok(Item::Error(Response { status, body }))
+                Ok(status) if status.as_u16() >= 400 && json::parse::<Chunk>(&body)?.error.is_some() => {
+                    Ok(error(Response::json(status, body)))
                 }
                 _ => Err(Garbled("an event has a status and is no error")),
             },
@@ -121,7 +144,8 @@ impl Decoder for Events {
                 let resume = text(&piece)?.to_owned();
                 self.follower.follow(&resume).map_err(|_| Garbled("an event is missing, repeated or damaged"))?;
                 let choices = data.as_ref().map_or(Ok(Vec::new()), |data| self.take_chunk(data))?;
-                Ok(Item::Token(Token { resume, data, choices }))
+                tokens.push(Token { resume, data, choices });
+                Ok(Item::Nothing)
             }
             (None, None, Some(data)) if data == "[DONE]" => {
                 let is_whole = self.unfinished.is_empty() && !self.needs_data;
@@ -139,22 +163,21 @@ impl Decoder for Events {
 
 impl Events {
     fn take_chunk(&mut self, data: &[u8]) -> Result<Vec<(usize, bool)>, Garbled> {
-        let chunk = parse(data)?;
+        let chunk: Chunk = json::parse(data)?;
         if chunk.error.is_some() {
             return Err(Garbled("an error has no status"));
         }
         let choices: Vec<_> = chunk.choices.iter().map(|it| (it.index, it.finish_reason.is_some())).collect();
-        super::note_choices(&mut self.unfinished, &choices);
+        note_choices(&mut self.unfinished, &choices);
         self.needs_data = false;
         Ok(choices)
     }
 }
 
-/// As text first, because serde does not check the strings that it passes over.
-fn parse(data: &[u8]) -> Result<Chunk, Garbled> {
-    serde_json::from_str(text(data)?).map_err(|_| Garbled("an event is not the JSON that was expected"))
+fn code(body: &[u8]) -> Option<String> {
+    Some(serde_json::from_slice::<Failure>(body).ok()?.error.code)
 }
 
-fn text(bytes: &[u8]) -> Result<&str, Garbled> {
-    str::from_utf8(bytes).map_err(|_| Garbled("an event is not UTF-8"))
+fn error(response: Response) -> Item {
+    if code(&response.body).as_deref() == Some(CANNOT_CONTINUE) { Item::Diverged } else { Item::Response(response) }
 }

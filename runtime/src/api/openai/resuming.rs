@@ -14,12 +14,9 @@ use crate::{
     actors::generation::Piece,
     http::error::ApiError,
     model::Model,
-    resume::{Digest, Head, Reader, TokenRecord, Unreadable, digest},
+    resume::{Digest, Head, INCIDENTAL, OTHER_REQUEST, Reader, TokenRecord, Unreadable, digest},
     text::Answer,
 };
-
-/// Fields that may differ between a request and its continuation. Stored strings depend on this list.
-const INCIDENTAL: [&str; 7] = ["resume", "model", "user", "metadata", "store", "stream", "stream_options"];
 
 /// The head of a request's string, or a new one.
 pub fn open<'a>(
@@ -41,7 +38,7 @@ pub fn open<'a>(
         return Err(ApiError::new(StatusCode::CONFLICT, "model_mismatch", message).about("resume"));
     }
     if head.request != request {
-        return Err(refuse("resume is from another request: send the same body to the same route, with resume added"));
+        return Err(refuse(OTHER_REQUEST));
     }
     Ok((head, Some(reader)))
 }
@@ -90,6 +87,9 @@ fn refuse(message: impl ToString) -> ApiError {
 
 impl From<Unreadable> for ApiError {
     fn from(fault: Unreadable) -> Self {
-        refuse(fault)
+        match fault {
+            Unreadable::OtherEngine => Self::new(StatusCode::CONFLICT, "model_mismatch", fault).about("resume"),
+            _ => refuse(fault),
+        }
     }
 }

@@ -1,0 +1,98 @@
+//! Reads the values of flags, as people write them.
+
+use std::time::Duration;
+
+use lastword_protocol::Device;
+
+use super::{DeviceGroups, Devices};
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+    let text = text.trim();
+    let parsed = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    parsed.filter(|time| *time <= LONGEST).ok_or("expected a time such as 500ms, 10s, 2m or plain seconds".into())
+}
+
+pub fn at_least(least: Duration) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text| Some(duration(text)?).filter(|time| *time >= least).ok_or(format!("it must be at least {least:?}"))
+}
+
+/// Takes a server's address as people write it: with or without the scheme, a last slash or `/v1`.
+pub fn base_url(text: &str) -> String {
+    let text = text.trim().trim_end_matches('/').trim_end_matches("/v1");
+    if text.contains("://") { text.into() } else { format!("http://{text}") }
+}
+
+/// Empty after a last comma.
+pub fn backend(text: &str) -> Result<String, String> {
+    let url = base_url(text);
+    match reqwest::Url::parse(&url) {
+        _ if text.trim().is_empty() => Ok(String::new()),
+        Ok(parsed) if ["http", "https"].contains(&parsed.scheme()) => Ok(url),
+        _ => Err("expected an address such as http://10.0.0.7:8000".into()),
+    }
+}
+
+pub fn share(text: &str) -> Result<f64, String> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|share| *share > 0.0 && *share <= 1.0)
+        .ok_or("expected a number above 0, up to 1".into())
+}
+
+/// A Secret made from a file usually ends in a newline.
+pub fn secret(text: &str) -> Result<String, String> {
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or("it is empty; leave it out to have none".into())
+}
+
+pub fn devices(text: &str) -> Result<Devices, String> {
+    let text = text.trim().to_lowercase();
+    let device = |name: &str| match name.split_once(':').unwrap_or((name, "")) {
+        ("cpu", "") => Ok(Device::Cpu),
+        ("cuda", "") => Ok(Device::Cuda(0)),
+        ("cuda", index) => index.parse().map(Device::Cuda).map_err(|_| format!("{name:?} has no GPU number")),
+        ("sim", "") => Ok(Device::Sim(Duration::from_millis(20))),
+        ("sim", step) => duration(step).map(Device::Sim),
+        _ => Err(format!("{name:?} is not cpu, cuda:N or sim:TIME")),
+    };
+    let names = text.split([',', ' ']).filter(|name| !name.is_empty() && text != "auto");
+    let devices = names.map(device).collect::<Result<Vec<_>, _>>()?;
+    let simulated = devices.iter().filter(|device| matches!(device, Device::Sim(_))).count();
+    if simulated != 0 && simulated != devices.len() {
+        return Err("sim runs a stand-in model, so it cannot be mixed with other devices".into());
+    }
+    Ok(Devices(devices))
+}
+
+pub fn device_groups(text: &str) -> Result<DeviceGroups, String> {
+    let group = |text: &str| match &devices(&text.replace('+', ","))?.0[..] {
+        [Device::Cpu] => Ok(Vec::new()),
+        members => members
+            .iter()
+            .map(|it| if let Device::Cuda(index) = it { Some(*index) } else { None })
+            .collect::<Option<Vec<_>>>()
+            .filter(|cards| !cards.is_empty())
+            .ok_or(format!("{text:?} is not cpu, cuda:N or a group such as cuda:0+cuda:1")),
+    };
+    let text = text.split('+').map(str::trim).collect::<Vec<_>>().join("+");
+    let groups = text.split([',', ' ']).filter(|name| !name.is_empty() && !text.eq_ignore_ascii_case("auto"));
+    groups.map(group).collect::<Result<_, _>>().map(DeviceGroups)
+}
+
+pub fn path(text: &str) -> Result<String, String> {
+    match text.trim() {
+        text if text.is_empty() || text.contains("://") || text.contains(char::is_whitespace) => {
+            Err("expected a path such as /healthz".into())
+        }
+        text => Ok(format!("/{}", text.trim_start_matches('/'))),
+    }
+}
+
+pub fn route(text: &str) -> Result<String, String> {
+    let is_plain = |route: &String| !route.trim_end_matches('*').contains(['{', '}', '*', '?']);
+    path(text).ok().filter(is_plain).ok_or("expected a path such as /predict, which may end in *".into())
+}

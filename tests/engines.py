@@ -1,0 +1,108 @@
+"""Other engines for tests: fakes, and real ones where the machine gives them."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import pytest
+
+from engine_cuts import gather, path_of, same, without_call_ids
+from harness import ROOT, Call, Json, Reply, Server, clean_environment, is_running, wait_until
+
+FAKE_VLLM = [sys.executable, str(ROOT / "perf/fake_vllm")]
+FAKES = [sys.executable, str(ROOT / "tests/fake_engines.py")]
+
+
+def real(engine: str, *flags: str) -> list[str]:
+    """The command of `vllm`, `llama` or `triton`, with `{port}` in it.
+
+    `REAL_ENGINES` names a program that takes the engine, a port and more flags. It serves SmolLM2-135M-Instruct as
+    `smol`, or the model in `MODEL`. Its Triton has a model `slow`, which sleeps for its input `SECONDS`.
+    """
+    if not (launcher := os.environ.get("REAL_ENGINES")):
+        pytest.skip("no real engines are given: REAL_ENGINES is not set")
+    return [launcher, engine, "{port}", *flags]
+
+
+class Engine:
+    """A server that lastword does not own."""
+
+    def __init__(self, command: Sequence[str], port: int, env: Mapping[str, str]) -> None:
+        self.api, self.port = f"127.0.0.1:{port}", port
+        line = [word.replace("{port}", str(port)) for word in command]
+        self.process = subprocess.Popen(line, env=clean_environment() | dict(env), process_group=0)
+
+    def request(self, method: str, path: str, body: Json | None = None) -> Reply:
+        with closing(self.send(path, body, method)) as call:
+            return call.reply()
+
+    def send(self, path: str, body: Json | None, method: str = "POST") -> Call:
+        return Call(self.api, method, path, body, {})
+
+    def is_ready(self) -> bool:
+        assert self.process.poll() is None, "the engine ended before it was ready"
+        with suppress(OSError):
+            return self.request("GET", "/v1/models").status < 500
+        return False
+
+
+@contextmanager
+def running(command: Sequence[str], port: int = 0, env: Mapping[str, str] | None = None) -> Iterator[Engine]:
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        port = listener.getsockname()[1]
+    engine = Engine(command, port, env or {})
+    try:
+        wait_until(engine.is_ready, "the engine", 600)
+        yield engine
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(engine.process.pid, signal.SIGKILL)
+        engine.process.wait()
+
+
+def fake_vllm(*flags: str) -> list[str]:
+    return [*FAKE_VLLM, *flags, "--port={port}"]
+
+
+@contextmanager
+def wrapping(command: Sequence[object], **flags: Any) -> Iterator[Server]:
+    """A `lastword wrap` whose engines are all ready."""
+    with Server("wrap", engine=command, **flags) as server:
+
+        def is_ready() -> bool:
+            assert server.process.poll() is None, f"wrap ended before it was ready:\n{''.join(server.lines)}"
+            return {worker["state"] for worker in server.status()["workers"]} == {"ready"}
+
+        wait_until(is_ready, "the engines", 600)
+        yield server
+
+
+def wait_gone(pids: Sequence[int]) -> None:
+    wait_until(lambda: not any(map(is_running, pids)), "every process of the engine to end")
+
+
+class Answer:
+    """A stream of which the first chunks have come."""
+
+    def __init__(self, server: Server | Engine, body: Json, chunks: int = 4) -> None:
+        body = {"stream": True, "stream_options": {"include_usage": True}} | body
+        self._events = server.send(path_of(body), body).events()
+        self.chunks = [json.loads(next(self._events)) for _ in range(chunks)]
+
+    def finish(self) -> Json:
+        """As `gather` gives it, with how many response ids it had in place of them."""
+        *rest, last = self._events
+        answer = gather([*self.chunks, *map(json.loads, rest), *([] if last == "[DONE]" else [json.loads(last)])])
+        assert last == "[DONE]" or "error" in answer, "the stream just stopped"
+        return without_call_ids(answer) | {"ids": len(answer["ids"])}
+
+
+def assert_undisturbed(answer: Answer, reference: Server | Engine, body: Json) -> None:
+    got, expected = answer.finish(), Answer(reference, body, 0).finish()
+    assert same(got, expected), f"{got}\nis not\n{expected}"

@@ -1,0 +1,185 @@
+"""The gateway in front of servers that know nothing of it. They are fakes: `test_real_engines.py` has the real ones."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from http.client import IncompleteRead
+
+import pytest
+
+from conftest import Start
+from engine_cuts import CASES, chat
+from engines import FAKES, Answer, Engine, assert_undisturbed, fake_vllm
+from harness import Front, Serve, Server, wait_until
+
+CHAT = "/v1/chat/completions"
+LONG = chat("Hi", max_tokens=150)
+# As the fake's `faults.py` has them.
+FAULTS = {
+    "SIGTERM": signal.SIGTERM,
+    "kill -9": signal.SIGKILL,
+    "core killed": signal.SIGUSR1,
+    "abort": signal.SIGUSR2,
+    "core hangs": signal.SIGHUP,
+    "silence": signal.SIGQUIT,
+}
+QUICK = {"silence_timeout": "500ms", "token_timeout": "500ms"}
+
+
+def busy(gateway: Server, *engines: Engine) -> Engine:
+    def find() -> Engine | None:
+        running = {pod["url"] for pod in gateway.status()["pods"] if pod["running"]}
+        return next((engine for engine in engines if f"http://{engine.api}" in running), None)
+
+    return wait_until(find, "an engine to take the request")
+
+
+def test_status_says_what_each_pod_is_and_can_promise(start: Start, serve: Serve, front: Front) -> None:
+    pods = {
+        ("lastword", "continue"): serve(),
+        ("vllm", "continue"): start(fake_vllm("--plugin=on")),
+        ("vllm", "continue_plain_text"): start(fake_vllm()),
+        ("sglang", "replay"): start([*FAKES, "sglang", "--port={port}"]),
+    }
+    gateway = front(*pods.values())
+    expected = {f"http://{pod.api}": kind for kind, pod in pods.items()}
+    wait_until(lambda: {it["url"]: (it["engine"], it["promise"]) for it in gateway.status()["pods"]} == expected, "all")
+    assert "continue_plain_text" in gateway.control("status").stdout
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("plugin", ["on", "off"])
+def test_every_way_that_vllm_ends_means_continue_elsewhere(start: Start, front: Front, plugin: str, fault: str) -> None:
+    first, second = (start(fake_vllm(f"--plugin={plugin}", "--prefill=1")) for _ in range(2))
+    gateway = front(first, second, **QUICK)
+    bodies = [LONG, LONG | {"n": 3, "frequency_penalty": 1}, LONG | {"stop": ["never said"]}] * 2
+    with ThreadPoolExecutor() as pool:
+        whole = [pool.submit(gateway.request, "POST", CHAT, LONG) for _ in range(2)]
+        gateway.wait_for_status(in_flight=2)
+        answers = [Answer(gateway, body) for body in bodies]
+        first.process.send_signal(FAULTS[fault])
+        list(pool.map(assert_undisturbed, answers, [second] * 6, bodies))
+        expected = second.request("POST", CHAT, LONG).json()["choices"]
+        assert [reply.result().json()["choices"] for reply in whole] == [expected] * 2
+    assert gateway.metric("lastword_moves_total") >= 3
+    assert gateway.wait_for_status(in_flight=0)["outcomes"]["completed"] == 8
+
+
+def test_a_draining_vllms_500_is_waited_out_and_a_requests_own_500_is_passed_on(start: Start, front: Front) -> None:
+    engine = start(fake_vllm("--shutdown-timeout=60"))
+    gateway = front(engine)
+    assert gateway.request("POST", CHAT, chat("!error!")).status == 500
+    assert Answer(gateway, chat("!error!"), 0).finish()["error"]["code"] == 500
+
+    running = Answer(gateway, LONG)
+    engine.process.terminate()
+    wait_until(lambda: engine.request("POST", CHAT, chat("Hi")).status == 500, "the drain")
+    calls = [gateway.send(CHAT, chat("Hi")), gateway.send("/v1/embeddings", {"input": "a b"})]
+    assert "error" not in running.finish()
+    engine.process.wait()
+    start(fake_vllm(), engine.port)
+    assert [call.reply().status for call in calls] == [200, 200]
+
+
+def test_a_replay_that_differs_is_a_plain_error_and_a_counted_loss(start: Start, front: Front) -> None:
+    engines = [start(fake_vllm("--unrepeatable")) for _ in range(2)]
+    gateway = front(*engines)
+    answer = Answer(gateway, LONG | {"max_tokens": 1000, "presence_penalty": 1}, 20)
+    busy(gateway, *engines).process.kill()
+    ended = answer.finish()
+    assert (ended["error"]["code"], ended["choices"][0]["finish_reason"]) == ("cannot_continue", None)
+    assert ended["error"]["resume"].startswith("lw2.")
+    assert gateway.wait_for_log("Request lost")["code"] == "cannot_continue"
+    assert gateway.wait_for_status(in_flight=0)["outcomes"]["failed"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [(["serve", "other"], {}), (["--served-model-name", "fake", "v2"], {}), ([], {"LASTWORD_MODEL_VERSION": "2"})],
+)
+def test_an_answer_never_continues_on_another_model(
+    start: Start, front: Front, flags: list[str], env: dict[str, str]
+) -> None:
+    engines = [start(fake_vllm("--plugin=on")), start(fake_vllm(*flags, "--plugin=on"), env=env)]
+    gateway = front(*engines, hold_timeout="1s")
+    answer = Answer(gateway, LONG | {"max_tokens": 1000})
+    busy(gateway, *engines).process.kill()
+    assert answer.finish()["error"]["code"] == "no_pod"
+
+
+@pytest.mark.parametrize("gateways_key", ["secret", None])
+def test_an_engine_with_a_key_is_told_apart_and_gets_the_clients(
+    start: Start, front: Front, gateways_key: str | None
+) -> None:
+    gateway = front(start(fake_vllm("--api-key=secret", "--plugin=on")), api_key=gateways_key)
+    assert gateway.wait_for_log("Pod identified")["promise"] == "continue"
+    assert gateway.request("POST", CHAT, chat("Hi"), {"Authorization": "Bearer secret"}).status == 200
+    assert gateway.request("POST", CHAT, chat("Hi")).status == 401
+    assert any("--api-key" in line for line in gateway.lines) == (gateways_key is None)
+
+
+def test_other_routes_are_passed_on_counted_and_retried(start: Start, front: Front) -> None:
+    engines = [start(fake_vllm()) for _ in range(2)]
+    gateway, body = front(*engines), {"input": "word " * 250}
+    call = gateway.send("/v1/embeddings?x=1", body)
+    first = busy(gateway, *engines)
+    first.process.kill()
+    reply, (second,) = call.reply(), set(engines) - {first}
+    assert reply.json()["data"] == second.request("POST", "/v1/embeddings", body).json()["data"]
+    assert reply.headers["x-engine"] == "fake"
+
+    events = gateway.request("POST", "/v1/responses", {"input": "Hi", "stream": True})
+    assert events.text.startswith("event: ")
+    assert events.headers["content-type"].startswith("text/event-stream")
+    assert gateway.request("POST", CHAT, chat("Hi", model="absent")).status == 404
+    assert gateway.wait_for_status(in_flight=0)["outcomes"]["completed"] == 3
+
+
+def test_a_stream_that_cannot_move_is_cut_for_all_to_see(start: Start, front: Front) -> None:
+    engine = start(fake_vllm("--step=1"))
+    gateway = front(engine)
+    response = gateway.send("/v1/responses", {"input": "Hi", "stream": True}).response
+    assert response.readline().startswith(b"event: ")
+    engine.process.kill()
+    with pytest.raises(IncompleteRead) as cut:
+        response.read()
+    assert json.loads(cut.value.partial.rpartition(b"data: ")[2])["error"]["code"] == "pod_lost"
+    assert gateway.wait_for_status(in_flight=0)["outcomes"]["failed"] == 1
+
+
+def test_an_engines_admin_routes_are_not_exposed(start: Start, front: Front) -> None:
+    engine = start(fake_vllm())
+    gateway = front(engine, pass_route="/api/*")
+    for path in ["/sleep", "/v1/load_lora_adapter"]:
+        assert engine.request("POST", path, {}).status == 200
+        for way in [path, f"/api/..{path}", f"/api/%2E%2e{path}", f"/api/..%2f{path[1:]}"]:
+            assert gateway.request("POST", way, {}).json()["error"]["code"] == "no_such_route"
+    assert gateway.request("POST", "/api/own", {}).json() == {"detail": "Not Found"}
+
+
+def test_a_request_that_kills_engines_is_given_up(start: Start, front: Front) -> None:
+    engines = [start(fake_vllm()) for _ in range(3)]
+    gateway = front(*engines, max_moves=1)
+    assert Answer(gateway, chat("!poison!"), 0).finish()["error"]["code"] == "too_many_moves"
+    assert gateway.request("POST", CHAT, chat("Hi")).status == 200
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGUSR1, signal.SIGUSR2])
+def test_an_unseeded_answer_on_sglang_is_replayed(start: Start, front: Front, fault: int) -> None:
+    engines = [start([*FAKES, "sglang", "--port={port}"]) for _ in range(2)]
+    gateway = front(*engines)
+    answer = Answer(gateway, CASES["plain text"] | {"seed": None, "max_tokens": 200}, 20)
+    busy(gateway, *engines).process.send_signal(fault)
+    ended = answer.finish()
+    assert (ended["ids"], ended["usage"][1], len(ended["choices"][0]["delta"]["content"].split())) == (1, 200, 200)
+    assert gateway.metric("lastword_moves_total") == 1
+
+
+def test_an_answer_that_can_only_be_replayed_stays_on_a_draining_pod(start: Start, front: Front) -> None:
+    engines = [start([*FAKES, "sglang", "--port={port}"]) for _ in range(2)]
+    gateway = front(*engines)
+    answer = Answer(gateway, LONG | {"max_tokens": 400})
+    busy(gateway, *engines).process.terminate()
+    gateway.wait_for_log("Pod changed", health="Leaving")
+    assert answer.finish()["usage"][1] == 400
+    assert gateway.metric("lastword_moves_total") == 0
