@@ -1,4 +1,5 @@
 # The default target serves a model on GPUs or the CPU. `--target gateway` has no libtorch, and runs the gateway and sim.
+# In both, `lastword` is linked statically, because the chart copies it into other engines' images.
 
 # Debian or Ubuntu, with a glibc no older than RUST_IMAGE's. CUDA's libraries come with libtorch, and the driver from
 # the node.
@@ -18,15 +19,17 @@ FROM ${RUST_IMAGE} AS build-small
 WORKDIR /src
 COPY . .
 RUN --mount=type=cache,id=lastword,target=/cache \
-    CARGO_BUILD_BUILD_DIR=/cache cargo build --release --locked --no-default-features -p lastword -p lastword-worker
+    export CARGO_BUILD_BUILD_DIR=/cache \
+    && cargo build --release --locked --no-default-features -p lastword-worker \
+    && cargo rustc --release --locked -p lastword -- -C target-feature=+crt-static
 
 FROM torch AS build
 WORKDIR /src
 COPY . .
 RUN --mount=type=cache,id=lastword,target=/cache \
-    CARGO_BUILD_BUILD_DIR=/cache LIBTORCH=/opt/libtorch/torch cargo build --release --locked
+    CARGO_BUILD_BUILD_DIR=/cache LIBTORCH=/opt/libtorch/torch cargo build --release --locked -p lastword-worker
 
-# `--build-context programs=target/release` packs programs that are already built.
+# `--build-context programs=target/portable` packs programs that are already built.
 FROM scratch AS programs
 COPY --from=build-small /src/target/release/lastword /src/target/release/lastword-sim /
 
@@ -48,6 +51,6 @@ FROM base AS server
 # GKE has no NVIDIA container runtime. It mounts the driver here, where the loader does not look by itself.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 COPY --from=torch /opt/libtorch /opt/libtorch
-COPY --from=build /src/target/release/lastword /src/target/release/lastword-worker /src/target/release/lastword-sim \
-    /usr/local/bin/
+COPY --from=programs /lastword /usr/local/bin/
+COPY --from=build /src/target/release/lastword-worker /src/target/release/lastword-sim /usr/local/bin/
 CMD ["serve"]

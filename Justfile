@@ -19,8 +19,14 @@ serve *flags: build
 build: (install "build")
     cargo build --release --locked
 
+# Leave a statically linked lastword in target/portable, which runs in any Linux image
+portable: build
+    cargo rustc --release --locked --package lastword --target-dir target/static -- -C target-feature=+crt-static
+    @install -D --strip target/static/release/lastword target/portable/lastword
+    @install --strip {{ bin }}/lastword-sim target/portable
+
 # Lint, then run every test
-test: lint build emulated-worker
+test: lint build portable emulated-worker
     cargo test --release --locked
     pytest
 
@@ -40,19 +46,23 @@ pytest *arguments: build emulated-worker (install "test")
 dist: build (install "test")
     @.ci/dist {{ bin }} target/dist
 
-# Run 1,000 seeded schedules of kills, freezes, drains, hang-ups and signals on sim, with and without gateways
+# Run 1,000 seeded schedules of kills, freezes, drains, hang-ups and signals on sim and fake vLLMs, with and without gateways
 chaos *flags: build (install "test")
     PYTHONPATH=perf python tests/chaos.py "$@"
 
-# Send 1,000,000 requests through a gateway on sim, with a fault about every second, and compare each answer
+# Send requests through a gateway on sim or fake vLLMs, with a fault about every second, and compare each answer
 soak *flags: build
     python perf/soak.py --bin {{ bin }} "$@"
+
+# Cut answers and send signals on the engines that REAL_ENGINES starts: any of plug-in, stock, llama-server and drills
+real-engines *runs: build (install "test")
+    PYTHONPATH=perf python tests/real_engines.py "$@"
 
 # Measure speed and memory beside llama.cpp, transformers and the memory floor
 bench *flags: build (install "test") (install "bench") llama-server
     python perf/bench.py --bin {{ bin }} --llama-server "$DEV_CACHE/llama-server" "$@"
 
-# Measure what streams cost the runtime and the gateway, moves between pods, and overload, on sim
+# Measure what streams cost the runtime, the gateway and wrap, moves between pods, and overload, with no model
 bench-streams *flags: build
     python perf/streams_bench.py --bin {{ bin }} "$@"
 

@@ -30,6 +30,8 @@ class Drill:
     may_lose: bool = False
     # What it needs beyond a cluster and the small image. Such a drill runs only when it is named.
     needs: str = ""
+    # The engine in --values runs in a plain Deployment of its own, as it would without lastword.
+    is_bare: bool = False
 
 
 def load(rate: float, tokens: int, lead: float, *more: str) -> list[str]:
@@ -54,6 +56,10 @@ PARTITION = f"""ip=$({ONE_POD}'{{.items[0].status.podIP}}') && trap 'nft delete 
     sleep 20"""
 ACTIONS = {action: f"--action={action}" for action in ("delete", "evict", "scale-down", "drain")}
 ACTIONS["upgrade"] = f"--run={HELM_UPGRADE} --set-string podAnnotations.rollout=$$"
+A_REAL_VLLM = "engine.image, and an engine.command with {port} in it, in a JSON file of --values"
+VLLM = SHORT_GRACE | GATEWAY | {"mode": "cpu"}
+VLLM_LOAD = load(0.2, 100, 30, "--patience=5m")
+BEFORE_BARE = {"gateway": {"service": "vllm"}}
 
 DRILLS = {
     "short": Drill(ROUTINE | {"simStep": "100ms", "withdrawDelaySeconds": 3}, load(50, 20, 2)),
@@ -94,23 +100,51 @@ DRILLS = {
         PUBLISHED | GATEWAY | {"model": {"id": "old", "servedName": "sim"}},
         load(100, 15, 8, f"--run={HELM_UPGRADE} --set model.id=new", "--sim-model=old", "--sim-model=new"),
     ),
+    "vllm-bare": Drill({}, VLLM_LOAD, "deployment/vllm", may_lose=True, needs=A_REAL_VLLM, is_bare=True),
+    "vllm-gateway": Drill(BEFORE_BARE, VLLM_LOAD, "deployment/vllm", needs=A_REAL_VLLM, is_bare=True),
+    "vllm-wrap": Drill(VLLM, VLLM_LOAD, needs=A_REAL_VLLM),
 }
 
 
-def output(*line: str) -> str:
-    return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout
+def output(*line: str, given: str = "") -> str:
+    return subprocess.run(line, input=given, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def bare_vllm(value_files: list[Path]) -> str:
+    """A Service and a Deployment of two pods with 3 s of grace. The last file of values must be JSON."""
+    engine = json.loads(value_files[-1].read_text())["engine"]
+    container = {name: engine.get(name, []) for name in ("env", "volumeMounts")} | {
+        "name": "vllm",
+        "image": engine["image"],
+        "command": [*(word.replace("{port}", "8000") for word in engine["command"]), "--host=0.0.0.0"],
+        "readinessProbe": {"httpGet": {"path": "/health", "port": 8000}, "periodSeconds": 1, "timeoutSeconds": 3},
+    }
+    pod = {"terminationGracePeriodSeconds": 3, "containers": [container], "volumes": engine.get("volumes", [])}
+    labels, named = {"app": "vllm"}, {"metadata": {"name": "vllm"}}
+    deployment = {"replicas": 2, "selector": {"matchLabels": labels}}
+    deployment["template"] = {"metadata": {"labels": labels}, "spec": pod}
+    items = [
+        named | {"apiVersion": "apps/v1", "kind": "Deployment", "spec": deployment},
+        named | {"apiVersion": "v1", "kind": "Service", "spec": {"selector": labels, "ports": [{"port": 8000}]}},
+    ]
+    return json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
 
 
 @contextmanager
-def release(values: Json, image: str, value_files: list[Path]) -> Iterator[str]:
+def release(drill: Drill, image: str, value_files: list[Path]) -> Iterator[str]:
     """Installs the chart in a new namespace, which it gives."""
     namespace = f"lastword-drill-{uuid.uuid4().hex[:6]}"
     repository, _, tag = image.rpartition(":")
-    line = ["helm", "install", "lastword", str(ROOT / "helm"), f"--namespace={namespace}", "--create-namespace"]
-    line += ["--values=-", *(f"--values={path}" for path in value_files), "--wait"]
-    values = values | {"image": {"repository": repository, "tag": tag}}
+    line = ["helm", "install", "lastword", str(ROOT / "helm"), f"--namespace={namespace}", "--values=-"]
+    line += [*(f"--values={path}" for path in value_files if not drill.is_bare), "--wait", "--timeout=10m"]
+    values = drill.values | {"image": {"repository": repository, "tag": tag}}
+    output("kubectl", "create", "namespace", namespace)
     try:
-        subprocess.run(line, input=json.dumps(values), text=True, check=True, stdout=subprocess.DEVNULL)
+        if drill.is_bare:
+            output("kubectl", "apply", f"--namespace={namespace}", "--filename=-", given=bare_vllm(value_files))
+            output("kubectl", "rollout", "status", f"--namespace={namespace}", drill.workload)
+        if drill.values:
+            output(*line, given=json.dumps(values))
         yield namespace
     finally:
         output("kubectl", "delete", "namespace", namespace, "--ignore-not-found", "--wait=false")
@@ -145,12 +179,12 @@ def run(name: str, drill: Drill, args: argparse.Namespace) -> Json:
     result = args.out / f"{name}.json"
     result.unlink(missing_ok=True)
     with ExitStack() as stack:
-        namespace = stack.enter_context(release(drill.values, args.image, args.values))
-        service = "lastword-gateway" if "gateway" in drill.values else "lastword"
+        namespace = stack.enter_context(release(drill, args.image, args.values))
+        service = "lastword-gateway" if "gateway" in drill.values else "vllm" if drill.is_bare else "lastword"
         url = output("kubectl", "get", "service", service, "-n", namespace, "-o=jsonpath={.spec.clusterIP}") + ":8000"
         url = stack.enter_context(nginx(url)) if drill.behind_nginx else url
         line = ["env", f"CHART={ROOT / 'helm'}", f"NAMESPACE={namespace}", str(args.bin / "lastword-perf"), "drill"]
-        line += [f"--namespace={namespace}", f"--workload={drill.workload}", f"--url={url}", "--timeout=10m"]
+        line += [f"--namespace={namespace}", f"--workload={drill.workload}", f"--url={url}", "--timeout=15m"]
         line += [f"--json={result}", f"--svg={result.with_suffix('.svg')}", *drill.flags]
         status = subprocess.run(line, stdout=sys.stderr).returncode
     require(result.exists(), f"the drill {name} did not run")

@@ -15,6 +15,7 @@ from typing import Any
 Json = dict[str, Any]
 
 PATIENCE = 180
+FAKE_VLLM = Path(__file__).resolve().parent / "fake_vllm"
 # The caller's own settings must not reach the server.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("LASTWORD_", "OTEL_"))}
 

@@ -1,6 +1,7 @@
-"""Measures the runtime and the gateway with no model in the way: every figure here comes from `sim`."""
+"""Measures the runtime, the gateway and `wrap` with no model in the way: on `sim`, and on the fake vLLM."""
 
 import argparse
+import http.client
 import os
 import selectors
 import signal
@@ -8,14 +9,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 from statistics import median, quantiles
 
 from figures import Figures
-from server import Server, load, memory, require, serving, wait_until
+from server import FAKE_VLLM, Server, load, memory, require, serving, wait_until
 
 STEP = 20
 
@@ -29,6 +30,16 @@ def fronted(binaries: Path, pods: int, *flags: str, gateway: str = "--moves-at-o
         front = stack.enter_context(serving(binaries, f"--backends={backends}", gateway, command="gateway"))
         wait_until(lambda: len(front.logs("Pod changed")) == pods, "the gateway to find its pods")
         yield [front, *servers]
+
+
+class Bare(Server):
+    """An engine, reached with nothing in between."""
+
+    def __init__(self, url: str) -> None:
+        self.address = url.removeprefix("http://")
+
+    def connect(self, port: str) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection(self.address)
 
 
 def arrivals(servers: list[Server], tokens: int, midway: Callable[[], object]) -> list[list[float]]:
@@ -87,6 +98,32 @@ def delay(binaries: Path, add: Callable[[str, float], None]) -> None:
     add("The gateway adds to a token, p99, ms", quantiles(lags, n=100)[-1])
 
 
+def wrap(binaries: Path, add: Callable[[str, float], None]) -> None:
+    def wrapping(step: float) -> AbstractContextManager[Server]:
+        engine = [sys.executable, str(FAKE_VLLM), "--plugin=on", f"--step={step}", "--port={port}"]
+        return serving(binaries, "--", *engine, command="wrap")
+
+    with wrapping(STEP / 1000) as server:
+        through, direct = arrivals([server, Bare(server.status()["pods"][0]["url"])], 300, lambda: None)
+    lags = [min((late - early for early in direct), key=abs) for late in through[10:-10]]
+    add("wrap adds to a token, median, ms", median(lags))
+    add("wrap adds to a token, p99, ms", quantiles(lags, n=100)[-1])
+
+    # The fake has one core, so its step is long enough for it to keep up.
+    with wrapping(4 * STEP / 1000) as server:
+        before = cpu_seconds(server.process.pid)
+        tokens = load(binaries, server.url, streams=1000, max_tokens=200)["output_tokens"]
+        add("1,000 streams: tokens for each second of wrap's CPU", tokens / (cpu_seconds(server.process.pid) - before))
+
+    for streams, tokens, step in [(5000, 15, 1), (200, 1000, 0.02), (200, 4000, 0.02)]:
+        with wrapping(step) as server:
+            load(binaries, server.url, streams=8, requests=8, prompt_tokens=16, max_tokens=2)
+            before = memory(server.process.pid)
+            load(binaries, server.url, rate=1000, requests=streams, prompt_tokens=16, max_tokens=tokens)
+            each = (memory(server.process.pid) - before) * 1024 / streams
+            add(f"{streams:,} streams of {tokens:,} tokens: KiB for each in wrap", each)
+
+
 def moves(binaries: Path, add: Callable[[str, float], None]) -> None:
     ways = {
         "an early move": (signal.SIGTERM, "--moves-at-once=4"),
@@ -130,7 +167,7 @@ def overload(binaries: Path, add: Callable[[str, float], None]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (runtime, footprint, delay, moves, overload)}
+    parts = {part.__name__: part for part in (runtime, footprint, delay, wrap, moves, overload)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, required=True, help="the folder that holds lastword's programs")
     parser.add_argument("--repeats", type=int, default=3)
@@ -138,7 +175,7 @@ def main() -> None:
     args, figures = parser.parse_args(), Figures()
     for name in args.only * args.repeats:
         print(name, file=sys.stderr)
-        parts[name](args.bin, lambda measure, value: figures.add(measure, "sim", value))
+        parts[name](args.bin, lambda measure, value: figures.add(measure, "No model", value))
     print(figures.table())
 
 

@@ -1,6 +1,7 @@
 """Runs seeded schedules of kills, freezes, drains, hang-ups and signals against the real binaries on `sim`.
 
-One in three has a gateway in front of several pods, and in one in four the workers take seconds to load.
+One in five has a gateway in front of fake vLLMs, and a third of the rest one in front of our own pods. In one in four
+the workers take seconds to load.
 
 A seed fixes what is done and when. How that interleaves with the server is up to the machine, so a failing seed may
 need several runs to fail again.
@@ -18,18 +19,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
+import chaos_engines
 import chaos_gateway
 import chaos_pod
 import stand_ins
 from chaos_requests import check_answer
+from engines import Engine, fake_vllm, running
 from harness import Server, serving
 
 SLOW_LOAD = 2
 
 
-def run_schedule(seed: int, reference: Server, slow_program: str) -> Counter[str] | str:
+def run_schedule(seed: int, sim: Server, vllm: Engine, slow_program: str) -> Counter[str] | str:
     """Returns a tally of what happened, or else the report of a failure."""
     kind, is_slow = chaos_gateway if seed % 3 == 2 else chaos_pod, seed % 4 == 3
+    kind, reference = (chaos_engines, vllm) if seed % 5 == 4 else (kind, sim)
     flags, steps = kind.draw(seed)
     with ThreadPoolExecutor(len(steps)) as pool, ExitStack() as stack:
         trial = kind.Trial(flags, slow_program if is_slow else "lastword", stack)
@@ -49,11 +53,12 @@ def run_schedule(seed: int, reference: Server, slow_program: str) -> Counter[str
 def run_schedules(seeds: Iterable[int], jobs: int) -> Iterator[Counter[str] | str]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        serving(devices="sim:0ms") as reference,
+        serving(devices="sim:0ms") as sim,
+        running(fake_vllm("--step=0")) as vllm,
         ThreadPoolExecutor(jobs) as pool,
     ):
         slow_program = stand_ins.slow_to_load(Path(folder), SLOW_LOAD)
-        yield from pool.map(lambda seed: run_schedule(seed, reference, slow_program), seeds)
+        yield from pool.map(lambda seed: run_schedule(seed, sim, vllm, slow_program), seeds)
 
 
 def main() -> int:

@@ -7,6 +7,7 @@ import time
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
+from engines import Engine
 from harness import Call, Json, Server
 
 
@@ -80,7 +81,7 @@ def ask(address: str, step: Step) -> Seen:
     return seen
 
 
-def check_answer(seen: Seen, reference: Server) -> None:
+def check_answer(seen: Seen, reference: Server | Engine) -> None:
     if not seen.texts and seen.end != "whole":
         return
     calm = ask(reference.api, Step(0, "request", body=seen.step.body | {"stream": False}))

@@ -8,15 +8,27 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from engine_cuts import gather, path_of, same, without_call_ids
-from harness import ROOT, Call, Json, Reply, Server, clean_environment, is_running, wait_until
+from engine_cuts import chat, gather, path_of, same, without_call_ids
+from harness import ROOT, Call, Json, Reply, Server, clean_environment, descendants, is_running, wait_until
 
 FAKE_VLLM = [sys.executable, str(ROOT / "perf/fake_vllm")]
 FAKES = [sys.executable, str(ROOT / "tests/fake_engines.py")]
+# As the fake's `faults.py` has them.
+VLLM_FAULTS = {
+    "SIGTERM": signal.SIGTERM,
+    "kill -9": signal.SIGKILL,
+    "core killed": signal.SIGUSR1,
+    "abort": signal.SIGUSR2,
+    "core hangs": signal.SIGHUP,
+    "silence": signal.SIGQUIT,
+}
+CHAT = "/v1/chat/completions"
+LONG = chat("Hi", max_tokens=150)
 
 
 def real(engine: str, *flags: str) -> list[str]:
@@ -30,13 +42,20 @@ def real(engine: str, *flags: str) -> list[str]:
     return [launcher, engine, "{port}", *flags]
 
 
+def vllm_core(ancestor: int) -> int:
+    (core,) = (pid for pid in descendants(ancestor) if b"EngineCore" in Path(f"/proc/{pid}/cmdline").read_bytes())
+    return core
+
+
 class Engine:
     """A server that lastword does not own."""
 
     def __init__(self, command: Sequence[str], port: int, env: Mapping[str, str]) -> None:
         self.api, self.port = f"127.0.0.1:{port}", port
         line = [word.replace("{port}", str(port)) for word in command]
-        self.process = subprocess.Popen(line, env=clean_environment() | dict(env), process_group=0)
+        self.process = subprocess.Popen(
+            line, env=clean_environment() | dict(env), stdout=sys.__stderr__, process_group=0
+        )
 
     def request(self, method: str, path: str, body: Json | None = None) -> Reply:
         with closing(self.send(path, body, method)) as call:

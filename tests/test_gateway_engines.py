@@ -9,20 +9,9 @@ import pytest
 
 from conftest import Start
 from engine_cuts import CASES, chat
-from engines import FAKES, Answer, Engine, assert_undisturbed, fake_vllm
+from engines import CHAT, FAKES, LONG, VLLM_FAULTS, Answer, Engine, assert_undisturbed, fake_vllm
 from harness import Front, Serve, Server, wait_until
 
-CHAT = "/v1/chat/completions"
-LONG = chat("Hi", max_tokens=150)
-# As the fake's `faults.py` has them.
-FAULTS = {
-    "SIGTERM": signal.SIGTERM,
-    "kill -9": signal.SIGKILL,
-    "core killed": signal.SIGUSR1,
-    "abort": signal.SIGUSR2,
-    "core hangs": signal.SIGHUP,
-    "silence": signal.SIGQUIT,
-}
 QUICK = {"silence_timeout": "500ms", "token_timeout": "500ms"}
 
 
@@ -47,7 +36,7 @@ def test_status_says_what_each_pod_is_and_can_promise(start: Start, serve: Serve
     assert "continue_plain_text" in gateway.control("status").stdout
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", VLLM_FAULTS)
 @pytest.mark.parametrize("plugin", ["on", "off"])
 def test_every_way_that_vllm_ends_means_continue_elsewhere(start: Start, front: Front, plugin: str, fault: str) -> None:
     first, second = (start(fake_vllm(f"--plugin={plugin}", "--prefill=1")) for _ in range(2))
@@ -57,7 +46,7 @@ def test_every_way_that_vllm_ends_means_continue_elsewhere(start: Start, front: 
         whole = [pool.submit(gateway.request, "POST", CHAT, LONG) for _ in range(2)]
         gateway.wait_for_status(in_flight=2)
         answers = [Answer(gateway, body) for body in bodies]
-        first.process.send_signal(FAULTS[fault])
+        first.process.send_signal(VLLM_FAULTS[fault])
         list(pool.map(assert_undisturbed, answers, [second] * 6, bodies))
         expected = second.request("POST", CHAT, LONG).json()["choices"]
         assert [reply.result().json()["choices"] for reply in whole] == [expected] * 2

@@ -50,14 +50,25 @@ def test_bash_completes_a_flag() -> None:
     assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == "--grace-period\n"
 
 
+def test_the_portable_program_runs_with_no_library_at_all(tmp_path: Path) -> None:
+    if not (program := ROOT / "target/portable/lastword").exists():
+        pytest.skip("it has not been built: run `./dev portable`")
+    shutil.copy(program, tmp_path)
+    in_an_empty_root = [tool("unshare"), "--map-root-user", f"--root={tmp_path}"]
+    if subprocess.run([*in_an_empty_root[:2], "true"]).returncode:
+        pytest.skip("this user cannot change the root")
+    assert subprocess.check_output([*in_an_empty_root, "/lastword", "--version"]).startswith(b"lastword ")
+
+
 def test_the_manual_lists_every_flag_with_its_default() -> None:
     manual = (ROOT / "docs/configuration.md").read_text()
-    listed = dict(re.findall(r"^\| `(--[a-z-]+)[^`]*` \| (?:`([^`]+)`)?", manual, re.MULTILINE))
-    actual = {}
+    listed = set(re.findall(r"^\| `(--[a-z-]+)[^`]*` \| (?:`([^`]+)`)?", manual, re.MULTILINE))
+    actual = set()
     for command in ("serve", "wrap", "gateway", "status", "drain", "undrain", "shutdown"):
         for entry in re.split(r"\n +(?=--[a-z])", run("lastword", command, "--help").stdout)[1:]:
             # A default that follows the variable is a value. One before it is a description.
-            actual[entry.split()[0]] = "".join(re.findall(r"\[env: \S+\] \[default: (\S+)\]", " ".join(entry.split())))
+            default = "".join(re.findall(r"\[env: \S+\] \[default: (\S+)\]", " ".join(entry.split())))
+            actual.add((entry.split()[0], default))
     assert listed == actual
 
 

@@ -14,9 +14,8 @@ import pytest
 from collector import Collector
 from conftest import Start, Wrap
 from engine_cuts import chat, chunks_of, gather, stream
-from engines import FAKE_VLLM, FAKES, Answer, assert_undisturbed, fake_vllm, wait_gone
+from engines import CHAT, FAKE_VLLM, FAKES, LONG, VLLM_FAULTS, Answer, assert_undisturbed, fake_vllm, wait_gone
 from harness import Front, Server, descendants, is_running, run, tool, wait_until
-from test_gateway_engines import CHAT, FAULTS, LONG
 
 PLUGIN = fake_vllm("--plugin=on")
 # It ignores SIGTERM, as do a child in a session of its own and an orphan.
@@ -68,7 +67,7 @@ def test_at_the_deadline_an_answer_is_handed_back(wrap: Wrap) -> None:
     assert first.logs("Shutdown complete")[0]["handed_off"] == 1
 
 
-@pytest.mark.parametrize("fault", [*FAULTS, "frozen", "keeper killed"])
+@pytest.mark.parametrize("fault", [*VLLM_FAULTS, "frozen", "keeper killed"])
 def test_an_engine_that_crashes_or_hangs_is_restarted_and_its_streams_go_on(
     wrap: Wrap, start: Start, fault: str
 ) -> None:
@@ -80,7 +79,7 @@ def test_an_engine_that_crashes_or_hangs_is_restarted_and_its_streams_go_on(
     whole, answer = server.send(CHAT, LONG), Answer(server, body)
     os.kill(
         old[0] if fault == "keeper killed" else engine_pid(server),
-        FAULTS.get(fault, signal.SIGSTOP if fault == "frozen" else signal.SIGKILL),
+        VLLM_FAULTS.get(fault, signal.SIGSTOP if fault == "frozen" else signal.SIGKILL),
     )
     assert_undisturbed(answer, reference, body)
     assert whole.reply().json()["choices"] == reference.request("POST", CHAT, LONG).json()["choices"]
@@ -90,7 +89,7 @@ def test_an_engine_that_crashes_or_hangs_is_restarted_and_its_streams_go_on(
 
 def test_a_hung_engine_is_found_with_no_stream_to_watch(wrap: Wrap) -> None:
     server = wrap(PLUGIN, stall_timeout="1500ms")
-    os.kill(engine_pid(server), FAULTS["core hangs"])
+    os.kill(engine_pid(server), VLLM_FAULTS["core hangs"])
     assert server.request("POST", CHAT, LONG).status == 200
     assert "no progress" in server.logs("Worker lost")[0]["reason"]
 

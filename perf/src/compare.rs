@@ -41,6 +41,9 @@ pub struct Args {
     /// Requests at a time
     #[arg(long, default_value = "16")]
     streams: NonZeroUsize,
+    /// Compare each choice as a client would join it, and not chunk by chunk
+    #[arg(long)]
+    joined: bool,
     /// Also write the counts to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -81,7 +84,7 @@ pub async fn run(args: Args) -> Result<bool> {
     ensure!(!cases.is_empty(), "{} has no case", args.cases.display());
     let connect = |url| Client::new(url, args.api_key.clone(), true, PATIENCE);
     let (reference, client) = (connect(&args.reference)?, connect(&args.url)?);
-    let expected = stream::iter(&cases).map(|case| ask(&reference, case)).buffered(args.streams.get());
+    let expected = stream::iter(&cases).map(|case| ask(&reference, case, args.joined)).buffered(args.streams.get());
     let expected: Vec<_> = expected
         .try_collect()
         .await
@@ -90,7 +93,8 @@ pub async fn run(args: Args) -> Result<bool> {
 
     let (began, mut report) = (Instant::now(), Report::default());
     let turns = stream::iter((0..cases.len()).cycle().take(args.requests));
-    let mut answers = turns.map(async |at| (at, ask(&client, &cases[at]).await)).buffer_unordered(args.streams.get());
+    let mut answers =
+        turns.map(async |at| (at, ask(&client, &cases[at], args.joined).await)).buffer_unordered(args.streams.get());
     while let Some((at, answer)) = answers.next().await {
         let (count, fault) = match answer {
             Ok(answer) if answer == expected[at] => (&mut report.whole, None),
@@ -111,7 +115,7 @@ pub async fn run(args: Args) -> Result<bool> {
     Ok(whole == requests)
 }
 
-async fn ask(client: &Client, case: &Case) -> Result<Answer, End> {
+async fn ask(client: &Client, case: &Case, joined: bool) -> Result<Answer, End> {
     let response = client.post(&case.path, &case.body).await?;
     let (mut answer, mut ids) = (Answer::default(), BTreeSet::new());
     let mut take = |data: &[u8]| {
@@ -135,7 +139,28 @@ async fn ask(client: &Client, case: &Case) -> Result<Answer, End> {
     } else {
         take(&response.bytes().await.map_err(|error| End::Cut(root_cause(error)))?).map_err(End::Cut)?;
     }
+    if joined {
+        for chunks in answer.choices.values_mut() {
+            *chunks = vec![chunks.drain(..).fold(Value::Null, join)];
+        }
+    }
     Ok(Answer { ids: ids.len(), ..answer })
+}
+
+fn join(total: Value, part: Value) -> Value {
+    match (total, part) {
+        (Value::Object(mut total), Value::Object(part)) => {
+            for (name, value) in part {
+                let entry = total.entry(name).or_insert(Value::Null);
+                *entry = join(entry.take(), value);
+            }
+            total.into()
+        }
+        (Value::String(total), Value::String(part)) => (total + &part).into(),
+        (Value::Array(total), Value::Array(part)) => [total, part].concat().into(),
+        (total, Value::Null) => total,
+        (_, part) => part,
+    }
 }
 
 /// They are drawn afresh for each request.

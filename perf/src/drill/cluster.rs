@@ -113,8 +113,11 @@ impl Cluster {
                 args.run(&["scale", &self.workload, &format!("--replicas={replicas}")], "").await?;
             }
             Action::Drain => {
-                args.run(&["exec", &pod, "--", "lastword", "drain", "--wait"], "").await?;
-                args.run(&["exec", &pod, "--", "lastword", "undrain"], "").await?;
+                // In an engine's own image, it is not on the path.
+                let command = args.get(&format!("pod/{pod}")).await?["spec"]["containers"][0]["command"][0].take();
+                let program = command.as_str().filter(|it| it.ends_with("lastword")).unwrap_or("lastword");
+                args.run(&["exec", &pod, "--", program, "drain", "--wait"], "").await?;
+                args.run(&["exec", &pod, "--", program, "undrain"], "").await?;
             }
         }
         Ok(())

@@ -70,6 +70,7 @@ impl World {
 
     fn note(&mut self, event: Event) {
         match event {
+            Event::InUse(..) => unreachable!("only a wrapper is told"),
             Event::Tick => self.now = self.now.max(self.pod.next_deadline().expect("offered only when there is one")),
             Event::Loaded { workers } => self.processes = vec![Process::Absent; workers],
             Event::Arrive(..) => self.left.requests -= 1,

@@ -182,11 +182,11 @@ fn begun_answers_are_held_beyond_the_limit_and_go_first() {
     world.probe(0);
     let (new, refused) = (world.arrive(), world.arrive());
     world.relays.push(Default::default());
-    let arrival = Arrival { streamed: true, rank: Rank::Begun };
+    let arrival = Arrival { streamed: true, rank: Rank::Begun, kind: CallKind::Generation };
     assert_eq!(world.router.handle(Event::Arrive(2, arrival), world.now), []);
     assert_eq!(world.relays[refused].inbox, [Command::End(Ending::TooManyHeld)]);
 
-    let ready = Probe::Ready { model: "model".into(), load: 0, capacity: 1, steps: 0 };
+    let ready = Probe::Ready { model: "model".into(), load: 0, capacity: 1, steps: 0, protocol: Protocol::Native };
     let opened = |id, rank| Effect::Request(id, Command::Open(1, 0, Purpose::Answer(rank)));
     assert_eq!(
         world.router.handle(Event::Probed(0, ready), world.now)[1..],
