@@ -104,7 +104,7 @@ def serving(
     """A server with every worker ready, on ports of its own, with no withdraw delay."""
     line = [str(binaries / "lastword"), command]
     line += ["--withdraw-delay", "0", "--port", "0", "--admin-port", "0", "--log-format", "json", *flags]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(line, env=env, stderr=log) as process:
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(line, env=env, stdout=log, stderr=log) as process:
         server = Server(process, Path(log.name))
         try:
             wait_until(server.is_ready, "the workers to be ready")

@@ -47,7 +47,8 @@ class Seen:
 
     def add(self, chunk: Json) -> None:
         assert self.end == "unanswered", f"{chunk} came after the end"
-        self.usage = chunk.get("usage")
+        # vLLM leaves out null fields in a stream, and not in a whole response.
+        self.usage = {name: value for name, value in chunk.get("usage", {}).items() if value is not None} or None
         if "error" in chunk:
             self.end = chunk["error"]["code"]
         for choice in chunk.get("choices", []):

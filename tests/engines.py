@@ -54,7 +54,7 @@ class Engine:
         self.api, self.port = f"127.0.0.1:{port}", port
         line = [word.replace("{port}", str(port)) for word in command]
         self.process = subprocess.Popen(
-            line, env=clean_environment() | dict(env), stdout=sys.__stderr__, process_group=0
+            line, env=clean_environment() | dict(env), stdout=subprocess.DEVNULL, process_group=0
         )
 
     def request(self, method: str, path: str, body: Json | None = None) -> Reply:

@@ -166,7 +166,8 @@ class Server:
             [*through, *command_line(program, command, **flags), *(["--", *map(str, engine)] if engine else [])],
             env=clean_environment() | dict(env or {}),
             stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             errors="replace",
             process_group=0,
         )
@@ -189,9 +190,9 @@ class Server:
         self._opened.close()
 
     def _read_log(self) -> None:
-        assert self.process.stderr is not None
-        with self.process.stderr as stderr:
-            for line in stderr:
+        assert self.process.stdout is not None
+        with self.process.stdout as log:
+            for line in log:
                 self.lines.append(line)
                 # pytest shows this when a test fails.
                 print(line, end="")

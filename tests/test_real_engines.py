@@ -22,7 +22,9 @@ PATIENT = {"stall_timeout": "2m"}
 
 @pytest.fixture(scope="module")
 def vllm() -> Iterator[Server]:
-    with wrapping(real("vllm", "--enable-auto-tool-choice", "--tool-call-parser=hermes"), **PATIENT) as server:
+    # So few tokens in a step that a prefill ends in the middle of the given ones.
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser=hermes", "--max-num-batched-tokens=48"]
+    with wrapping(real("vllm", *flags), **PATIENT) as server:
         assert server.wait_for_log("Worker ready")["promise"] == "continue"
         yield server
 
@@ -52,7 +54,7 @@ def test_the_plug_in_refuses_tokens_that_cannot_be_the_answers(
     assert vllm.metric("lastword_worker_restarts_total") == 0
 
 
-def test_a_warm_up_leaves_the_answer_so_far_in_the_prefix_cache(vllm: Server) -> None:
+def test_a_warm_up_and_a_move_use_the_prefix_cache_beyond_the_prompt(vllm: Server) -> None:
     def cached_tokens() -> float:
         with closing(http.client.HTTPConnection(vllm.status()["pods"][0]["url"].removeprefix("http://"))) as engine:
             engine.request("GET", "/metrics")
@@ -61,10 +63,13 @@ def test_a_warm_up_leaves_the_answer_so_far_in_the_prefix_cache(vllm: Server) ->
 
     # The CPU's blocks hold 128 tokens, and the first is full only with the answer.
     body = SMOL | {"prompt": list(range(100, 222)), "max_tokens": 12, "ignore_eos": True, "stream": True, "seed": 1}
-    string = "".join(piece for piece, _ in stream(vllm.api, body)[:10])
+    whole = stream(vllm.api, body)
+    string = "".join(piece for piece, _ in whole[:10])
     before, headers = cached_tokens(), {"Lastword-Resume": "1", "Lastword-Move": "warm-up"}
     assert vllm.request("POST", "/v1/completions", body | {"resume": string}, headers).text.endswith("data: [DONE]\n\n")
     assert cached_tokens() - before == 128
+    assert chunks_of(stream(vllm.api, body | {"resume": string})) == chunks_of(whole[10:])
+    assert vllm.metric("lastword_worker_restarts_total") == 0
 
 
 def test_streams_go_on_after_the_engine_core_is_killed_and_no_process_is_left(vllm: Server) -> None:

@@ -31,6 +31,8 @@ def start_with_tokens(original: Callable[..., None], self: Any, *args: Any, **kw
     original(self, *args, **kwargs)
     if tokens := own_tokens(self):
         self.append_output_token_ids(tokens)
+        # As for a preempted request. With them, the scheduler asserts that a cache hit ends within the prompt.
+        self.prefill_stats = None
         self.trace_headers = {**(self.trace_headers or {}), RECEIPT: "1"}
 
 

@@ -46,6 +46,8 @@ struct Found {
     is_same: bool,
     refuses_connections: bool,
     is_unknown: bool,
+    /// Its `/metrics`, if the last probe read that.
+    metrics: Option<Bytes>,
 }
 
 impl Endpoint {
@@ -59,6 +61,10 @@ impl Endpoint {
 
     pub fn server(&self) -> Option<Arc<Server>> {
         self.found.lock().server.clone()
+    }
+
+    pub fn probed_metrics(&self) -> Option<Bytes> {
+        self.found.lock().metrics.clone()
     }
 
     pub fn refuses_connections(&self) -> bool {
@@ -130,7 +136,11 @@ impl Endpoint {
         for kind in likely.into_iter().chain(KINDS) {
             loop {
                 match kind.examine(&pages, &self.hints) {
-                    Ok(Some(finding)) => return Ok(Some((kind, finding))),
+                    Ok(Some(finding)) => {
+                        let metrics = pages.0.remove("/metrics").filter(|page| page.status.is_success());
+                        self.found.lock().metrics = metrics.map(|page| page.body);
+                        return Ok(Some((kind, finding)));
+                    }
                     Ok(None) => break,
                     Err(Unread(path)) => {
                         let page = self.read(&format!("{}{path}", self.url)).await?;
@@ -145,6 +155,10 @@ impl Endpoint {
     /// A page that is too long counts as empty.
     pub async fn read(&self, url: &str) -> reqwest::Result<Page> {
         let mut request = self.prober.get(url);
+        // An idle connection holds up Triton's exit, and gets 200 from it all the while.
+        if self.same_server().is_none_or(|server| server.profile.protocol == Protocol::Foreign) {
+            request = request.header(header::CONNECTION, "close");
+        }
         if let Some(key) = &self.hints.api_key {
             request = request.bearer_auth(key);
         }

@@ -203,12 +203,15 @@ impl Engine {
 /// In the background, so that a scrape never waits for the engine.
 async fn read_metrics(endpoint: Arc<Endpoint>, url: String, core: Data<Core>, worker: WorkerId) {
     loop {
-        let page = if endpoint.server().is_some() { endpoint.read(&url).await.ok() } else { None };
-        match page {
-            // It has none, and need not log a 404 each second.
-            Some(page) if page.status.is_client_error() || page.status == 501 => return,
-            Some(page) if page.status.is_success() => core.board.update_process(worker, |it| it.metrics = page.body),
-            _ => {}
+        if let Some(page) = endpoint.probed_metrics() {
+            core.board.update_process(worker, |process| process.metrics = page);
+        } else if endpoint.server().is_some() {
+            match endpoint.read(&url).await {
+                Ok(page) if page.status.is_success() => core.board.update_process(worker, |it| it.metrics = page.body),
+                // It has none, and need not log a 404 each second.
+                Ok(page) if page.status.is_client_error() || page.status == 501 => return,
+                _ => {}
+            }
         }
         tokio::time::sleep(READ_METRICS_EVERY).await;
     }
