@@ -53,6 +53,8 @@ CASES = {
     "n=3": chat(STORY, n=3, stop=[",", " of"]),
     "stop strings": {"prompt": "one two three four five", "max_tokens": 16, "temperature": 0, "stop": ["eight nine"]},
     "split characters": {"prompt": "🐈" * 8, "max_tokens": 12, "temperature": 0},
+    # vLLM then sends two tokens in a chunk, as it also does under load.
+    "merged chunks": {"prompt": "🐈" * 8, "max_tokens": 14, "temperature": 0, "stream_interval": 2},
     "logprobs": {"prompt": "The keeper of the", "max_tokens": 8, "temperature": 0, "logprobs": 1},
     "two prompts": {"prompt": ["The sea", "A stone"], "n": 2, "max_tokens": 5, "seed": 3},
     "schema": chat(
@@ -137,6 +139,23 @@ def chunks_of(events: Iterable[Event]) -> list[Json]:
     return [data for _, data in events if data]
 
 
+def keeps_json(expected: Json, answer: Json) -> bool:
+    """Whether the content and the arguments of tool calls are JSON wherever the uncut run's are."""
+
+    def parses(whole: Json) -> bool:
+        try:
+            for delta in (choice["delta"] for choice in whole["choices"].values()):
+                calls = delta.get("tool_calls", {}).values()
+                for text in [call["function"]["arguments"] for call in calls] or [delta.get("content", "")]:
+                    json.loads(text)
+        except ValueError:
+            return False
+        return True
+
+    is_cut_by_length = any(choice["finish_reason"] == "length" for choice in answer["choices"].values())
+    return is_cut_by_length or parses(answer) or not parses(expected)
+
+
 def judge(whole: list[Event], cut: int, rest: list[Event]) -> str:
     expected, answer = gather(chunks_of(whole)), gather(chunks_of(whole[:cut] + rest))
     if "error" in answer:
@@ -147,7 +166,7 @@ def judge(whole: list[Event], cut: int, rest: list[Event]) -> str:
         choice["finish_reason"] in ("stop", "length", "tool_calls") for choice in answer["choices"].values()
     )
     is_one = answer["ids"] == expected["ids"] and answer["usage"][0] == expected["usage"][0]
-    return "different" if is_finished and is_one else f"wrong: {answer}"
+    return "different" if is_finished and is_one and keeps_json(expected, answer) else f"wrong: {answer}"
 
 
 def places(count: int, most: int) -> list[int]:

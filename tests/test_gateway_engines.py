@@ -172,3 +172,13 @@ def test_an_answer_that_can_only_be_replayed_stays_on_a_draining_pod(start: Star
     gateway.wait_for_log("Pod changed", health="Leaving")
     assert answer.finish()["usage"][1] == 400
     assert gateway.metric("lastword_moves_total") == 0
+
+
+def test_a_begun_answer_goes_to_a_pod_with_the_plug_in_if_there_is_one(start: Start, front: Front, vacant: int) -> None:
+    first, second = (start(fake_vllm("--plugin=on", "--unrepeatable")) for _ in range(2))
+    gateway = front(first, second, f"127.0.0.1:{vacant}")
+    answers = [Answer(gateway, LONG | {"max_tokens": 400, "n": 2}) for _ in range(6)]
+    start(fake_vllm("--unrepeatable"), vacant)
+    gateway.wait_for_metric("lastword_gateway_pods_ready", 3)
+    first.process.kill()
+    assert [answer.finish()["usage"][1] for answer in answers] == [800] * 6

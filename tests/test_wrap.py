@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from collector import Collector
 from conftest import Start, Wrap
 from engine_cuts import chat, chunks_of, gather, stream
 from engines import CHAT, FAKE_VLLM, FAKES, LONG, VLLM_FAULTS, Answer, assert_undisturbed, fake_vllm, wait_gone
-from harness import Front, Server, descendants, is_running, run, tool, wait_until
+from harness import Front, Json, Server, descendants, is_running, run, tool, wait_until
 
 PLUGIN = fake_vllm("--plugin=on")
 # It ignores SIGTERM, as do a child in a session of its own and an orphan.
@@ -87,11 +88,29 @@ def test_an_engine_that_crashes_or_hangs_is_restarted_and_its_streams_go_on(
     assert not any(map(is_running, old))
 
 
-def test_a_hung_engine_is_found_with_no_stream_to_watch(wrap: Wrap) -> None:
+@pytest.mark.parametrize(("path", "body"), [(CHAT, LONG), ("/v1/embeddings", {"input": "a b"})])
+def test_a_hung_engine_is_found_with_no_stream_to_watch(wrap: Wrap, path: str, body: Json) -> None:
     server = wrap(PLUGIN, stall_timeout="1500ms")
     os.kill(engine_pid(server), VLLM_FAULTS["core hangs"])
-    assert server.request("POST", CHAT, LONG).status == 200
+    assert server.request("POST", path, body).status == 200
     assert "no progress" in server.logs("Worker lost")[0]["reason"]
+
+
+def test_a_pause_of_wrap_itself_is_not_blamed_on_the_engine(wrap: Wrap) -> None:
+    server = wrap(PLUGIN, stall_timeout="1500ms")
+    answer = Answer(server, LONG | {"max_tokens": 700})
+    server.process.send_signal(signal.SIGSTOP)
+    time.sleep(2.5)
+    server.process.send_signal(signal.SIGCONT)
+    assert answer.finish()["usage"][1] == 700
+    assert not server.logs("Worker lost")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
+def test_an_engine_that_listens_beyond_loopback_is_warned_of(wrap: Wrap, host: str) -> None:
+    assert any("reached from outside" in line for line in wrap(fake_vllm(f"--host={host}")).lines) == (
+        host == "0.0.0.0"
+    )
 
 
 def test_a_long_answer_that_is_not_streamed_is_no_stall(wrap: Wrap, front: Front) -> None:

@@ -38,6 +38,7 @@ class Routes:
             "/v1/embeddings": self.embed,
             "/v1/responses": self.responses,
             "/tokenize": self.tokenize,
+            "/detokenize": self.detokenize,
             "/sleep": lambda connection, _: connection.respond(200),
             "/v1/load_lora_adapter": lambda connection, _: connection.respond(200),
         }
@@ -114,6 +115,10 @@ class Routes:
         ids = params.render(body, self.flags.system_prompt) if "messages" in body else model.tokenize(body["prompt"])
         answer = {"count": len(ids), "max_model_len": self.flags.max_model_len, "tokens": ids, "token_strs": None}
         connection.respond(200, marked(answer))
+
+    def detokenize(self, connection: Connection, body: Json) -> None:
+        text = b"".join(model.VOCABULARY[token] for token in body["tokens"]).decode(errors="replace")
+        connection.respond(200, marked({"prompt": text}))
 
     def find_model(self, body: Json) -> tuple[str, str]:
         """The name to answer with, and what stands for the weights."""

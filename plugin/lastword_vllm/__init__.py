@@ -8,6 +8,7 @@ vLLM has no public hook for this, so the plug-in wraps private methods. If they 
 """
 
 import logging
+import os
 
 from .patches import Misfit, Patches
 
@@ -38,5 +39,8 @@ def check_version() -> None:
     import vllm
     from packaging.version import Version
 
+    # That front end would pass a client's tokens to the engine core unchecked.
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
+        raise Misfit("it uses the Rust front end")
     if Version(vllm.__version__).release < OLDEST:
         raise Misfit(f"it is {vllm.__version__}, and the plug-in needs {OLDEST[0]}.{OLDEST[1]} or later")

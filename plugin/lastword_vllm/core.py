@@ -10,7 +10,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from .patches import Patches
 
-# The front end puts one choice's checked tokens here, and removes any that a client put here.
+# The front end puts one choice's checked tokens here, in a dict, which no client's `vllm_xargs` can hold.
 OWN_TOKENS = "lastword_own_tokens"
 # A request's trace headers come back with each of its outputs, which lets the core say that it has the plug-in too.
 RECEIPT = "lastword-continued"
@@ -23,7 +23,8 @@ def install(patches: Patches) -> None:
 
 def own_tokens(request: Any) -> list[int]:
     extra = request.sampling_params.extra_args if request.sampling_params else None
-    tokens: list[int] = (extra or {}).get(OWN_TOKENS, [])
+    checked = (extra or {}).get(OWN_TOKENS)
+    tokens: list[int] = checked["ids"] if isinstance(checked, dict) else []
     return tokens
 
 

@@ -33,7 +33,7 @@ def try_out() -> None:
     known = {"request_id": "a", "external_req_id": "a", "prompt_token_ids": [1], "sampling_params": params}
     request = EngineCoreRequest(**dict.fromkeys(required) | known)
     processor, queue = OutputProcessor(None, collect_stats=False), RequestOutputCollector(params.output_kind, "a")
-    processor.lastword_vocab_size = 8
+    processor.lastword_limits = given.Limits(vocab_size=8, context=8)
     processor.add_request(request, None, queue=queue)
 
     in_core = Request.from_engine_core_request(request, None)

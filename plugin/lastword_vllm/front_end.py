@@ -32,7 +32,9 @@ def install(patches: Patches) -> None:
 def start(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     # The tokenizer may know more ids than the model has embeddings for.
-    self.output_processor.lastword_vocab_size = self.model_config.get_vocab_size()
+    self.output_processor.lastword_limits = given.Limits(
+        self.model_config.get_vocab_size(), self.model_config.max_model_len
+    )
     announce()
 
 
@@ -59,15 +61,13 @@ def add_request(
 ) -> None:
     params = request.sampling_params
     extra = (params.extra_args if params else None) or {}
-    if given.TOKENS not in extra and OWN_TOKENS not in extra:
-        return original(self, request, prompt, parent_req, request_index, queue)
-    tokens = []
     # Offline, there is no stream to continue.
-    if given.TOKENS in extra and queue is not None:
-        tokens = given.tokens_of(request, request_index, parent_req.n if parent_req else 1, self.lastword_vocab_size)
+    if given.TOKENS not in extra or queue is None:
+        return original(self, request, prompt, parent_req, request_index, queue)
+    tokens = given.tokens_of(request, request_index, parent_req.n if parent_req else 1, self.lastword_limits)
     # A copy, because the choices of one request may share theirs.
     request.sampling_params = for_core = copy.copy(params)
-    for_core.extra_args = {name: value for name, value in extra.items() if name not in (given.TOKENS, OWN_TOKENS)}
+    for_core.extra_args = {name: value for name, value in extra.items() if name != given.TOKENS}
     original(self, request, prompt, parent_req, request_index, queue)
 
     if WARM_UP in extra:
@@ -75,7 +75,7 @@ def add_request(
     else:
         has_ended = replay(self, request, tokens, queue)
     if tokens and not has_ended:
-        for_core.extra_args[OWN_TOKENS] = tokens
+        for_core.extra_args[OWN_TOKENS] = {"ids": tokens}
         self.request_states[request.request_id].lastword_awaits_receipt = True
     if has_ended or WARM_UP in extra:
         # vLLM sends the core every choice. One that has ended makes a token there, which nothing here waits for.

@@ -2,7 +2,7 @@
 
 import json
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.core.sched.utils import check_stop
@@ -11,12 +11,17 @@ from vllm.v1.request import RequestStatus
 TOKENS = "lastword_tokens"
 
 
+class Limits(NamedTuple):
+    vocab_size: int
+    context: int
+
+
 def refuse(cause: str) -> Exception:
     error: Exception = VLLMValidationError(f"{TOKENS} {cause}", parameter="vllm_xargs")
     return error
 
 
-def tokens_of(request: Any, choice: int, choices: int, vocab_size: int) -> list[int]:
+def tokens_of(request: Any, choice: int, choices: int, limits: Limits) -> list[int]:
     params = request.sampling_params
     try:
         lists = json.loads(params.extra_args[TOKENS])
@@ -26,11 +31,15 @@ def tokens_of(request: Any, choice: int, choices: int, vocab_size: int) -> list[
         tokens: list[int] = lists[choice]
     except (TypeError, ValueError, LookupError, RecursionError):
         raise refuse("must be JSON text with a list of token ids for each choice") from None
-    if not isinstance(tokens, list) or not all(type(it) is int and 0 <= it < vocab_size for it in tokens):
+    if not isinstance(tokens, list) or not all(type(it) is int and 0 <= it < limits.vocab_size for it in tokens):
         raise refuse("holds something other than this model's token ids")
     ends = {params.eos_token_id, *(params.stop_token_ids or [])}
     if len(tokens) > params.max_tokens or not ends.isdisjoint(tokens[:-1]):
         raise refuse("goes on past the end of the answer")
+    # Most routes have already cut `max_tokens` to fit. Those for speech have not.
+    prompt = request.prompt_embeds if request.prompt_token_ids is None else request.prompt_token_ids
+    if tokens and len(prompt) + min(len(tokens) + 1, params.max_tokens) > limits.context:
+        raise refuse("does not fit in the context")
     return tokens
 
 
@@ -46,6 +55,6 @@ def ending(params: Any, tokens: list[int]) -> tuple[Any, Any]:
         status=RequestStatus.RUNNING,
         stop_reason=None,
     )
-    # The API server has already cut `max_tokens` to what the context has room for.
+    # `tokens_of` has seen to the context, so only `max_tokens` can be the limit here.
     check_stop(request, params.max_tokens)
     return RequestStatus.get_finished_reason(request.status), request.stop_reason

@@ -53,7 +53,7 @@ impl Service for Gateway {
     const DESCRIPTORS_PER_REQUEST: usize = 2;
 
     fn routes(&self, config: &mut ServiceConfig) {
-        let front = forward::Front { dispatcher: self.dispatcher.clone(), takes_moves: false };
+        let front = forward::Front { dispatcher: self.dispatcher.clone(), is_wrap: false };
         forward::routes(config, front, &self.options.other_servers.pass_route);
     }
 

@@ -107,8 +107,8 @@ impl Route {
                 cx.upstream(&asked).succeed();
                 self.end(Ending::As(asked.id), cx);
             }
-            News::Refused(Refusal::Diverged) => self.end(Ending::As(asked.id), cx),
-            News::Refused(Refusal::Faulty) => self.note_fault(cx),
+            News::Refused(_) if self.arrival.kind == CallKind::Once => self.end(Ending::As(asked.id), cx),
+            News::Refused(fault @ (Refusal::Faulty | Refusal::Diverged)) => self.note_fault(fault, cx),
             News::Refused(Refusal::Invalid | Refusal::ServerError) if !self.committed => {
                 self.end(Ending::As(asked.id), cx);
             }
@@ -124,6 +124,9 @@ impl Route {
             }
             News::Failed(cause) => self.lose_source(cause, cx),
             News::CatchingUp => self.note_work(cx),
+            News::KeepAlive if asked.signs.keep_alives => {
+                self.state = State::Finding(Attempt { heard_at: cx.now, ..asked })
+            }
             News::KeepAlive | News::Tokens(_) | News::Aborted => {}
         }
     }
@@ -135,8 +138,8 @@ impl Route {
         match news {
             News::Tokens(count) => self.take_tokens(count, cx),
             News::CatchingUp => self.note_work(cx),
-            News::Finished | News::Aborted | News::Refused(Refusal::Diverged) => self.end(ending, cx),
-            News::Refused(Refusal::Faulty) => self.note_fault(cx),
+            News::Finished | News::Aborted => self.end(ending, cx),
+            News::Refused(fault @ (Refusal::Faulty | Refusal::Diverged)) => self.note_fault(fault, cx),
             News::Failed(cause) => self.lose_source(cause, cx),
             News::KeepAlive | News::Accepted(_) | News::Refused(_) => {}
         }
@@ -147,6 +150,7 @@ impl Route {
         if let Some(source) = self.source_mut() {
             source.restart_clocks(cx.now);
             cx.upstream(source).worked_at = cx.now;
+            cx.upstream(source).succeed();
         }
     }
 

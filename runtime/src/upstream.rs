@@ -19,6 +19,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use bytes::Bytes;
 pub use call::{Call, CallBody, Traits};
 pub use checkpoint::Checkpoint;
+pub use chunks::aborted;
+pub use lastword::is_not_admitted;
 use lastword_protocol::sse;
 pub use pages::{Page, Pages, Unread};
 use reqwest::{StatusCode, header::HeaderMap};
@@ -36,10 +38,10 @@ pub trait Kind: Sync {
     /// The request that goes on from a checkpoint, or the refusal that it is sure to meet.
     fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked;
 
-    /// The path and body of a request that a sound server cannot fail. It tells a 500 that is a call's own fault from
-    /// that of a dying server. With none, the probe has to do.
-    fn canary(&self, _: &Call) -> Option<(&'static str, String)> {
-        None
+    /// The paths and bodies of small requests that reach the model. A sound server fails none, though it may lack a
+    /// route. With none, the probe has to do.
+    fn canaries(&self, _model: Option<&str>) -> Vec<(&'static str, String)> {
+        Vec::new()
     }
 }
 
@@ -84,6 +86,8 @@ pub enum Promise {
 pub type Asked = Result<Request, Box<Response>>;
 
 pub struct Request {
+    /// In place of the call's own.
+    pub path: Option<&'static str>,
     /// In place of the call's own of these names.
     pub headers: Vec<(&'static str, &'static str)>,
     /// In parts, so that a large body is not copied for each attempt.
@@ -98,6 +102,11 @@ pub trait Decoder: Send {
 
     /// Reads what came in place of a stream.
     fn read_whole(&mut self, response: Response) -> Result<Item, Garbled>;
+
+    /// At a clean end of the body with no `[DONE]`. Returns whether the answer is whole all the same.
+    fn ends_well(&mut self, _: &mut Vec<Token>) -> bool {
+        false
+    }
 
     /// Whether the stream is known to go on from the checkpoint. Until then, a planned move keeps its source.
     fn has_caught_up(&self) -> bool {
@@ -167,7 +176,8 @@ impl Finding {
     }
 
     fn ready(profile: Profile, load: usize, capacity: usize, steps: u64) -> Self {
-        let probe = Probe::Ready { model: profile.model.clone(), load, capacity, steps, protocol: profile.protocol };
+        let (protocol, replays) = (profile.protocol, profile.promise != Promise::Continue);
+        let probe = Probe::Ready { model: profile.model.clone(), load, capacity, steps, protocol, replays };
         Self { probe, profile: Some(profile) }
     }
 }
@@ -197,7 +207,7 @@ impl Response {
         Self { status, headers: HeaderMap::new(), body }
     }
 
-    fn error(status: StatusCode, code: &str, message: impl ToString) -> Self {
+    pub fn error(status: StatusCode, code: &str, message: impl ToString) -> Self {
         let kind = if status.is_server_error() { "server_error" } else { "invalid_request_error" };
         let error = json!({"error": {"message": message.to_string(), "type": kind, "param": null, "code": code}});
         Self::json(status, error.to_string().into())

@@ -77,7 +77,7 @@ impl Service for Wrapper {
     const DESCRIPTORS_PER_REQUEST: usize = 2;
 
     fn routes(&self, config: &mut ServiceConfig) {
-        let front = forward::Front { dispatcher: self.dispatcher.clone(), takes_moves: true };
+        let front = forward::Front { dispatcher: self.dispatcher.clone(), is_wrap: true };
         forward::routes(config, front, &self.options.other_servers.pass_route);
     }
 

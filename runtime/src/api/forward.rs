@@ -35,8 +35,8 @@ use crate::{
 
 pub struct Front {
     pub dispatcher: Arc<Dispatcher>,
-    /// Whether callers may say that they are moving a request here. A gateway's clients could jump its queue so.
-    pub takes_moves: bool,
+    /// Only there may callers say that they are moving a request. A gateway's clients could jump its queue so.
+    pub is_wrap: bool,
 }
 
 /// What is read of a body. The upstream checks the rest.
@@ -60,14 +60,14 @@ async fn forward(
         return no_such_route(request).await;
     }
     let (span, mut caller) = (telemetry::request_span(&request), Caller::of(&request));
-    if !front.takes_moves {
+    if !front.is_wrap {
         (caller.rank, caller.only_warm_up) = (Rank::New, false);
     }
     let body = Body::read(&core, &request, payload, caller.rank).await?;
     core.may_admit(caller.rank)?;
     let method = Method::from_bytes(request.method().as_str().as_bytes()).map_err(ApiError::internal)?;
     let handling = match handling {
-        Handling::Generate if front.dispatcher.has_only_other_engines() => Handling::Pure,
+        Handling::Generate if front.is_wrap || front.dispatcher.has_only_other_engines() => Handling::Pure,
         Handling::Generate => Handling::Generation,
         other => other,
     };
@@ -105,8 +105,10 @@ impl Contents {
             let fields = body.raw_fields()?;
             let resume: Option<String> = fields.get("resume").and_then(|value| serde_json::from_str(value.get()).ok());
             contents.checkpoint = Checkpoint::new(resume.unwrap_or_default().trim().into());
-            // vLLM takes all three.
-            contents.streamed = fields.get("stream").is_some_and(|it| ["true", "1", r#""true""#].contains(&it.get()));
+            // vLLM takes both, in quotes too.
+            contents.streamed = fields
+                .get("stream")
+                .is_some_and(|it| ["true", "1"].contains(&&*it.get().trim_matches('"').to_lowercase()));
             (contents.body, contents.traits) = (CallBody::index(&body.bytes, &fields), Traits::of(route, &fields));
         } else if handling == Handling::Inference {
             contents.is_in_a_sequence = memchr::memmem::find(&body.bytes, b"\"sequence_id\"").is_some();

@@ -35,6 +35,7 @@ struct Shared {
     listed: HashMap<String, UpstreamId>,
     /// Upstreams that the router has found stuck, until somebody asks.
     stuck: BTreeSet<UpstreamId>,
+    has_only_other_engines: bool,
     next_upstream: UpstreamId,
 }
 
@@ -53,6 +54,7 @@ impl Dispatcher {
             endpoints: HashMap::new(),
             listed: HashMap::new(),
             stuck: BTreeSet::new(),
+            has_only_other_engines: false,
             // It seeds an upstream's jitter, which should differ between gateways.
             next_upstream: rand::random::<u32>().into(),
         };
@@ -105,10 +107,16 @@ impl Dispatcher {
         self.shared.lock().stuck.remove(&id)
     }
 
-    /// Whether some upstreams are known, and none of them has our own engine.
+    /// Whether none of the upstreams has our own engine. While none is known, the last that were decide.
     pub fn has_only_other_engines(&self) -> bool {
-        let servers: Vec<_> = self.shared.lock().endpoints.values().filter_map(|it| it.server()).collect();
-        !servers.is_empty() && servers.iter().all(|server| server.profile.protocol != Protocol::Native)
+        self.shared.lock().has_only_other_engines
+    }
+
+    fn note_engines(&self) {
+        let mut shared = self.shared.lock();
+        let servers = shared.endpoints.values().filter_map(|endpoint| endpoint.server());
+        let only_others = servers.map(|server| server.profile.protocol != Protocol::Native).min();
+        shared.has_only_other_engines = only_others.unwrap_or(shared.has_only_other_engines);
     }
 
     /// Replaces the list of upstreams.
@@ -141,7 +149,11 @@ impl Dispatcher {
 
     async fn keep_probing(self: Arc<Self>, id: UpstreamId, endpoint: Arc<Endpoint>) {
         loop {
-            self.feed(Event::Probed(id, endpoint.probe().await));
+            let (was_known, probe) = (endpoint.server().is_some(), endpoint.probe().await);
+            if !was_known {
+                self.note_engines();
+            }
+            self.feed(Event::Probed(id, probe));
             let Some(view) = self.view(id) else { break };
             let server = endpoint.server();
             let profile = server.as_ref().map(|server| &server.profile);
@@ -160,6 +172,8 @@ impl Dispatcher {
         let mut shared = self.shared.lock();
         shared.endpoints.remove(&id);
         shared.stuck.remove(&id);
+        drop(shared);
+        self.note_engines();
     }
 
     async fn keep_ticking(self: Arc<Self>) {

@@ -172,23 +172,23 @@ impl Endpoint {
         Ok(Page { status: response.status(), body: body.into() })
     }
 
-    /// Whether a server that has just failed this call can serve another.
-    pub async fn is_sound(&self, kind: &dyn Kind, call: &Call) -> bool {
-        if let Some((path, body)) = kind.canary(call) {
-            let mut request =
+    /// Whether the server can serve a request now. One that has just failed a call is asked as that call's client.
+    pub async fn is_sound(&self, failed: Option<&Call>) -> bool {
+        let Some(server) = self.server() else { return false };
+        for (path, body) in server.kind.canaries(failed.and_then(|call| call.traits.model.as_deref())) {
+            let request =
                 self.client.post(format!("{}{path}", self.url)).header(header::CONTENT_TYPE, "application/json");
-            if let Some(key) = call.headers.get(header::AUTHORIZATION) {
-                request = request.header(header::AUTHORIZATION, key);
-            }
+            let request = match (failed.and_then(|call| call.headers.get(header::AUTHORIZATION)), &self.hints.api_key) {
+                (Some(key), _) => request.header(header::AUTHORIZATION, key),
+                (None, Some(key)) => request.bearer_auth(key),
+                (None, None) => request,
+            };
             let response = request.body(body).timeout(CANARY_TIMEOUT).send().await;
             if !response.is_ok_and(|response| !response.status().is_server_error()) {
                 return false;
             }
         }
-        matches!(
-            self.examine(Some(self.server().map_or(KINDS[0], |it| it.kind))).await,
-            Ok(Some((_, Finding { profile: Some(_), .. })))
-        )
+        matches!(self.examine(Some(server.kind)).await, Ok(Some((_, Finding { profile: Some(_), .. }))))
     }
 
     fn log(&self, profile: &Profile) {

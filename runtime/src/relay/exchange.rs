@@ -107,7 +107,7 @@ pub fn open(
     });
     let server = exchange.server.clone();
     let first = if call.kind != CallKind::Generation && server.profile.protocol != Protocol::Native {
-        exchange.build(&[], vec![call.body.bytes.clone()])
+        exchange.build(None, &[], vec![call.body.bytes.clone()])
     } else {
         match server.kind.request(&server.profile, call, from, purpose) {
             Ok(request) => exchange.prepare(request),
@@ -133,15 +133,15 @@ impl Exchange {
     fn prepare(&mut self, request: Request) -> Step {
         (self.decoder, self.reader) = (Some(request.decoder), sse::Reader::default());
         (self.tail, self.tail_bytes) = (Vec::new(), 0);
-        self.build(&request.headers, request.body)
+        self.build(request.path, &request.headers, request.body)
     }
 
-    fn build(&self, own_headers: &[(&'static str, &'static str)], body: Vec<Bytes>) -> Step {
+    fn build(&self, path: Option<&str>, own_headers: &[(&'static str, &'static str)], body: Vec<Bytes>) -> Step {
         let mut headers = self.call.headers.clone();
         for &(name, value) in own_headers {
             headers.insert(name, HeaderValue::from_static(value));
         }
-        let url = format!("{}{}", self.endpoint.url, self.call.path);
+        let url = format!("{}{}", self.endpoint.url, path.unwrap_or(&self.call.path));
         let mut request = self.endpoint.client.request(self.call.method.clone(), url).headers(headers);
         let length: usize = body.iter().map(Bytes::len).sum();
         if length > 0 || !self.call.method.is_safe() {
@@ -208,11 +208,17 @@ impl Exchange {
     }
 
     async fn read(&mut self, mut chunks: Chunks) -> Result<Step, Fault> {
-        let Some(Ok(chunk)) = chunks.next().await else { return Ok(self.fail(Cause::Lost)) };
-        self.reader.push(&chunk);
-        drop(chunk);
+        let Ok(chunk) = chunks.next().await.transpose() else { return Ok(self.fail(Cause::Lost)) };
         let (mut tokens, mut news) = (Vec::new(), Received::KeepAlive);
-        let last = self.take_events(&mut tokens, &mut news).await;
+        let last = if let Some(chunk) = chunk {
+            self.reader.push(&chunk);
+            drop(chunk);
+            self.take_events(&mut tokens, &mut news).await
+        } else if self.reader.buffered() == 0 && self.decoder.as_mut().is_some_and(|it| it.ends_well(&mut tokens)) {
+            Ok(Some(Item::Done))
+        } else {
+            return Ok(self.fail(Cause::Lost));
+        };
         if !tokens.is_empty() || matches!(last, Ok(None | Some(Item::Done))) {
             self.accept_if_caught_up();
             self.has_tokens |= !tokens.is_empty();
@@ -275,7 +281,7 @@ impl Exchange {
     }
 
     async fn is_sound(&self) -> bool {
-        self.endpoint.is_sound(self.server.kind, &self.call).await
+        self.endpoint.is_sound(Some(&self.call)).await
     }
 
     async fn decode<T: Send + 'static>(
@@ -312,6 +318,11 @@ impl Exchange {
             Fault::OverBudget => (Cause::OverBudget, "the gateway's memory for responses is used up"),
         };
         warn!(pod = self.endpoint.url, reason, "A pod's response cannot be used");
+        // Another engine's shapes may never be what we expect, and asking again would then have no end.
+        if cause == Cause::Garbled && self.server.profile.protocol == Protocol::Foreign && !self.has_tokens {
+            let error = Response::error(StatusCode::INTERNAL_SERVER_ERROR, "engine_error", reason);
+            return self.end(Received::Faulty(Box::new(error)));
+        }
         self.fail(cause)
     }
 

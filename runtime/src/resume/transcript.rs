@@ -80,6 +80,8 @@ pub struct Choice {
     pub is_finished: bool,
     /// The last tokens gave no text, so the engine was holding some back: half a character, say.
     pub holds_text_back: bool,
+    /// The last tokens came together, so the same may be true of the very last.
+    pub may_hold_text_back: bool,
 }
 
 /// Has the string's checksum so far, once it has begun.
@@ -106,7 +108,7 @@ impl Transcript {
     fn add(&mut self, delta: Delta) {
         let choice = self.choices.entry(delta.choice).or_default();
         if !delta.ids.is_empty() {
-            choice.holds_text_back = delta.texts.is_empty();
+            (choice.holds_text_back, choice.may_hold_text_back) = (delta.texts.is_empty(), delta.ids.len() > 1);
         }
         choice.ids.extend(delta.ids);
         for (field, text) in delta.texts {

@@ -24,6 +24,7 @@ pub struct Attempt {
     pub on_trial: bool,
     /// A pod that keeps losing its workers under a request does its own blaming, so one attempt gets one strike.
     pub struck: bool,
+    pub opened_at: Time,
     pub heard_at: Time,
     /// Since when a token has been due.
     pub due_since: Time,
@@ -65,6 +66,7 @@ impl Attempt {
             paced: false,
             on_trial: false,
             struck: false,
+            opened_at: now,
             heard_at: now,
             due_since: now,
         }
@@ -120,7 +122,8 @@ impl Attempt {
     }
 
     pub fn usage(&self) -> (UpstreamId, Usage) {
-        let unanswered = (self.stage == AttemptStage::Sent).into();
+        // A whole response comes only at its end, and the upstream must not be kept from others until then.
+        let unanswered = (self.stage == AttemptStage::Sent && self.signs.tokens).into();
         (
             self.upstream,
             Usage { attempts: 1, unanswered, prefilling: self.paced.into(), on_trial: self.on_trial.into() },

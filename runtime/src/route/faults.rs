@@ -1,7 +1,7 @@
 //! What a request does when its upstream fails it or goes quiet, and what is then held against it.
 
 use super::{
-    Attempt, AttemptStage, CallKind, Cause, Command, Context, Effect, Ending, Health, Protocol, Route, State,
+    Attempt, AttemptStage, CallKind, Cause, Command, Context, Effect, Ending, Health, Protocol, Refusal, Route, State,
     UpstreamId, Witness, backoff,
 };
 
@@ -50,7 +50,7 @@ impl Route {
             self.trouble.searching_since = cx.now;
         } else if !source.signs.tokens {
             // A whole response may have been in the making all this time, which was then no wait for an upstream.
-            self.trouble.searching_since += cx.now - source.heard_at;
+            self.trouble.searching_since += cx.now - source.opened_at;
         }
         match std::mem::replace(&mut self.state, State::Held) {
             State::Moving(_, planned) => self.hurry(*planned, cx),
@@ -58,11 +58,11 @@ impl Route {
         }
     }
 
-    /// An upstream that can serve others has failed it.
-    pub(super) fn note_fault(&mut self, cx: &mut Context) {
+    /// An upstream that can serve others has failed it. A replay is slow, so one that differs is not tried there again.
+    pub(super) fn note_fault(&mut self, fault: Refusal, cx: &mut Context) {
         let Some(source) = self.source().cloned() else { return };
         self.trouble.faults += 1;
-        if self.trouble.faults >= FAULTS {
+        if self.trouble.faults >= FAULTS || (fault == Refusal::Diverged && self.choose(cx, |_| true).is_none()) {
             self.end(Ending::As(source.id), cx);
         } else {
             self.leave(&source, Cause::Aborted, cx);
@@ -78,8 +78,9 @@ impl Route {
         let (is_reading, kind, stalls) = (self.is_reading_source(), self.arrival.kind, self.trouble.stalls);
         let Some(source) = self.source_mut().filter(|_| is_reading) else { return };
         let upstream = &cx.fleet[&source.upstream];
-        if source.is_stalled(0, cx.limits, cx.now) {
-            // One prefill must not keep an upstream to itself for ever.
+        let is_unseen = !source.signs.tokens && cx.now >= source.opened_at + cx.limits.token_timeout;
+        if is_unseen || source.is_stalled(0, cx.limits, cx.now) {
+            // One prefill, or one answer that is not streamed, must not keep an upstream to itself for ever.
             source.on_trial = false;
         }
         // Another engine does not say how many places it has.
@@ -91,8 +92,8 @@ impl Route {
         // Stalled where nothing is moving, with nobody else to take it, it is as good as held.
         let hold_began = cx.now.saturating_sub(cx.limits.hold_timeout);
         // Without a count of steps, a quiet engine may be busy with an answer that is not streamed.
-        let is_sure = source.stage == AttemptStage::Generating || upstream.counts_steps();
-        let is_watched = upstream.protocol == Protocol::Foreign && kind == CallKind::Generation;
+        let is_sure = (source.stage == AttemptStage::Generating && source.signs.tokens) || upstream.counts_steps();
+        let is_watched = upstream.protocol == Protocol::Foreign && kind != CallKind::Once;
         if is_watched && is_sure && source.is_stuck(0, upstream, cx.limits, cx.now) {
             cx.effects.push(Effect::Stuck(source.upstream));
         }

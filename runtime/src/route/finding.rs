@@ -1,6 +1,8 @@
 //! The search for an upstream: in rounds, with a back-off between them, and never where it has been refused for good.
 
-use super::{Attempt, Command, Context, Ending, Purpose, Refusal, Route, Signs, State, Upstream, UpstreamId, backoff};
+use super::{
+    Attempt, Command, Context, Ending, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId, backoff,
+};
 
 impl Route {
     /// Asks the next upstream of this round. When none is left, the request is refused or held.
@@ -24,10 +26,13 @@ impl Route {
         self.trouble.retry_at = cx.now + backoff::delay(self.trouble.rounds, self.id);
     }
 
-    /// The least full of the upstreams that may have this request and pass the test.
+    /// The least full of the upstreams that may have this request and pass the test. For a begun answer, those
+    /// that need no replay come first.
     pub(super) fn choose(&self, cx: &Context, passes: impl Fn(&Upstream) -> bool) -> Option<UpstreamId> {
         let fit = cx.fleet.iter().filter(|(id, it)| passes(it) && it.is_open(cx.now) && self.may_use(**id, it));
-        fit.min_by(|(_, a), (_, b)| a.fullness().total_cmp(&b.fullness())).map(|(id, _)| *id)
+        let is_risky = |upstream: &Upstream| upstream.replays && self.rank() == Rank::Begun;
+        fit.min_by(|(_, a), (_, b)| is_risky(a).cmp(&is_risky(b)).then(a.fullness().total_cmp(&b.fullness())))
+            .map(|(id, _)| *id)
     }
 
     pub(super) fn may_use(&self, id: UpstreamId, upstream: &Upstream) -> bool {

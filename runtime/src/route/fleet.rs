@@ -11,6 +11,7 @@ pub struct Upstream {
     pub listed: bool,
     pub cordoned: bool,
     pub protocol: Protocol,
+    pub replays: bool,
     pub health: Health,
     /// When it last became ready or changed its model. It may be another process than before then.
     pub ready_since: Time,
@@ -61,6 +62,7 @@ impl Upstream {
             listed: true,
             cordoned: false,
             protocol: Protocol::default(),
+            replays: false,
             health: Health::Unready,
             ready_since: now,
             model: None,
@@ -87,14 +89,14 @@ impl Upstream {
         }
         self.doubted = false;
         self.health = match probe {
-            Probe::Ready { model, load, capacity, steps, protocol } => {
+            Probe::Ready { model, load, capacity, steps, protocol, replays } => {
                 if steps != self.steps {
                     (self.steps, self.worked_at) = (steps, now);
                 }
                 if self.health != Health::Ready || self.model.as_ref() != Some(&model) {
                     self.ready_since = now;
                 }
-                (self.model, self.capacity, self.protocol) = (Some(model), capacity, protocol);
+                (self.model, self.capacity, self.protocol, self.replays) = (Some(model), capacity, protocol, replays);
                 self.others_load = load.saturating_sub(self.usage.attempts);
                 // vLLM passes its probes all through a drain.
                 if self.listed && !self.cordoned { Health::Ready } else { Health::Leaving }

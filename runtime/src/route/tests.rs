@@ -186,7 +186,14 @@ fn begun_answers_are_held_beyond_the_limit_and_go_first() {
     assert_eq!(world.router.handle(Event::Arrive(2, arrival), world.now), []);
     assert_eq!(world.relays[refused].inbox, [Command::End(Ending::TooManyHeld)]);
 
-    let ready = Probe::Ready { model: "model".into(), load: 0, capacity: 1, steps: 0, protocol: Protocol::Native };
+    let ready = Probe::Ready {
+        model: "model".into(),
+        load: 0,
+        capacity: 1,
+        steps: 0,
+        protocol: Protocol::Native,
+        replays: false,
+    };
     let opened = |id, rank| Effect::Request(id, Command::Open(1, 0, Purpose::Answer(rank)));
     assert_eq!(
         world.router.handle(Event::Probed(0, ready), world.now)[1..],

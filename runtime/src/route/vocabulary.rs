@@ -81,6 +81,8 @@ pub enum Probe {
         /// Any count that changes while it is working, or 0 if it has none.
         steps: u64,
         protocol: Protocol,
+        /// Whether it may have to generate a begun answer again, which can fail.
+        replays: bool,
     },
     /// Draining or shutting down.
     Leaving,

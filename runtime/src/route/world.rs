@@ -130,6 +130,7 @@ impl World {
                 capacity: self.capacity,
                 steps: self.steps,
                 protocol: self.protocol,
+                replays: false,
             },
         };
         self.feed(Event::Probed(server as UpstreamId, probe));

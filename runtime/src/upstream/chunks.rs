@@ -10,7 +10,7 @@ mod fields;
 use std::collections::BTreeMap;
 
 use choice::{Progress, Verdict};
-pub use endings::{Chunk, WarmUp, Whole, read_event, read_in_place_of_stream};
+pub use endings::{Chunk, WarmUp, Whole, aborted, read_event, read_in_place_of_stream};
 use lastword_protocol::sse;
 use serde_json::value::RawValue;
 
@@ -141,10 +141,7 @@ impl Decoder for Chunks {
         match read_event(event)? {
             Ok(chunk) if chunk.choices.is_empty() => Ok(Item::Tail(self.write(chunk.fields, &[])?)),
             Ok(chunk) => self.take_chunk(chunk, tokens),
-            Err(Item::Done) if self.is_finished() => {
-                self.release(tokens);
-                Ok(Item::Done)
-            }
+            Err(Item::Done) if self.ends_well(tokens) => Ok(Item::Done),
             Err(Item::Done) => Err(Garbled("the stream ended before its answer did")),
             Err(item) => Ok(item),
         }
@@ -152,6 +149,13 @@ impl Decoder for Chunks {
 
     fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
         read_in_place_of_stream(response)
+    }
+
+    fn ends_well(&mut self, tokens: &mut Vec<Token>) -> bool {
+        if self.is_finished() {
+            self.release(tokens);
+        }
+        self.is_finished()
     }
 
     fn has_caught_up(&self) -> bool {

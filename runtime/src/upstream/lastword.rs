@@ -68,6 +68,8 @@ struct Events {
     needs_data: bool,
     has_tail: bool,
     generates: bool,
+    /// `wrap` answers 200 after a few seconds, even while its engine is still replaying.
+    awaits_replay: bool,
 }
 
 impl Kind for Lastword {
@@ -94,7 +96,7 @@ impl Kind for Lastword {
         })))
     }
 
-    fn request(&self, _: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked {
+    fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked {
         let mut headers =
             vec![(resume::HEADER, "1"), ("accept", "text/event-stream"), ("content-type", "application/json")];
         match purpose {
@@ -109,8 +111,9 @@ impl Kind for Lastword {
             needs_data: answers && (from.resume.is_empty() || !call.streamed),
             has_tail: false,
             generates: call.kind == CallKind::Generation,
+            awaits_replay: answers && server.promise != Promise::Continue && !from.resume.is_empty(),
         };
-        Ok(Request { headers, body: call.body.with_resume(&from.resume), decoder: Box::new(events) })
+        Ok(Request { path: None, headers, body: call.body.with_resume(&from.resume), decoder: Box::new(events) })
     }
 }
 
@@ -118,11 +121,17 @@ impl Decoder for Events {
     fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
         let (status, is_json) = (response.status, json::parse::<IgnoredAny>(&response.body).is_ok());
         match status.as_u16() {
+            // It has tried its engine several times, so rounds until the hold timeout would be in vain.
+            500 if is_json && self.awaits_replay && !is_diverged(&response) => Ok(Item::Interrupted(response)),
             400.. if is_json => Ok(error(response)),
             400.. => Ok(Item::ForeignError(status)),
             200..300 if is_json && !self.generates => Ok(Item::Response(response)),
             _ => Err(Garbled("the response is neither an answer nor an error")),
         }
+    }
+
+    fn has_caught_up(&self) -> bool {
+        !self.awaits_replay
     }
 
     fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
@@ -144,10 +153,12 @@ impl Decoder for Events {
                 let resume = text(&piece)?.to_owned();
                 self.follower.follow(&resume).map_err(|_| Garbled("an event is missing, repeated or damaged"))?;
                 let choices = data.as_ref().map_or(Ok(Vec::new()), |data| self.take_chunk(data))?;
+                self.awaits_replay = false;
                 tokens.push(Token { resume, data, choices });
                 Ok(Item::Nothing)
             }
             (None, None, Some(data)) if data == "[DONE]" => {
+                self.awaits_replay = false;
                 let is_whole = self.unfinished.is_empty() && !self.needs_data;
                 if is_whole { Ok(Item::Done) } else { Err(Garbled("the stream ended before its answer did")) }
             }
@@ -174,10 +185,20 @@ impl Events {
     }
 }
 
+/// Whether a server of ours has turned the call away before it could run.
+pub fn is_not_admitted(response: &Response) -> bool {
+    response.status == StatusCode::SERVICE_UNAVAILABLE
+        && matches!(code(&response.body).as_deref(), Some("loading" | "no_worker" | "admission_closed"))
+}
+
 fn code(body: &[u8]) -> Option<String> {
     Some(serde_json::from_slice::<Failure>(body).ok()?.error.code)
 }
 
 fn error(response: Response) -> Item {
-    if code(&response.body).as_deref() == Some(CANNOT_CONTINUE) { Item::Diverged } else { Item::Response(response) }
+    if is_diverged(&response) { Item::Diverged } else { Item::Response(response) }
+}
+
+fn is_diverged(response: &Response) -> bool {
+    code(&response.body).as_deref() == Some(CANNOT_CONTINUE)
 }

@@ -58,12 +58,12 @@ impl Kind for OpenAi {
         Ok(request(call, edits, Chunks::new(transcript, Options::default())))
     }
 
-    fn canary(&self, call: &Call) -> Option<(&'static str, String)> {
+    fn canaries(&self, model: Option<&str>) -> Vec<(&'static str, String)> {
         let mut body = json!({"prompt": "a", "max_tokens": 1});
-        if let Some(model) = &call.traits.model {
-            body["model"] = model.as_str().into();
+        if let Some(model) = model {
+            body["model"] = model.into();
         }
-        Some(("/v1/completions", body.to_string()))
+        vec![("/v1/completions", body.to_string())]
     }
 }
 
@@ -107,5 +107,5 @@ pub fn warm_up_for_replay(call: &Call, transcript: &Transcript, mut edits: Edits
 pub fn request(call: &Call, edits: Edits, decoder: impl super::Decoder + 'static) -> Request {
     // `curl -d` sends another type, which vLLM would refuse.
     let headers = vec![("content-type", "application/json")];
-    Request { headers, body: call.body.for_another_engine(edits), decoder: Box::new(decoder) }
+    Request { path: None, headers, body: call.body.for_another_engine(edits), decoder: Box::new(decoder) }
 }

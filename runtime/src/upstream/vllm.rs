@@ -7,8 +7,8 @@ use lastword_protocol::sse;
 use serde_json::{Value, json};
 
 use super::{
-    Asked, Call, Checkpoint, Decoder, Finding, Garbled, Hints, Item, Kind, Pages, Profile, Promise, Response, Token,
-    Unread,
+    Asked, Call, Checkpoint, Decoder, Finding, Garbled, Hints, Item, Kind, Pages, Profile, Promise, Request, Response,
+    Token, Unread,
     call::Edits,
     chunks::{self, Chunks, Options, PromptCheck, WarmUp},
     http,
@@ -22,12 +22,15 @@ use crate::{
         self,
         transcript::{Choice, Field, Transcript},
     },
-    route::{CallKind, Probe, Purpose},
+    route::{Probe, Purpose},
 };
 
 const RUNNING: &str = "vllm:num_requests_running";
 /// The plug-in's way of taking tokens. One that speaks another is passed over.
 const PLUGIN_PROTOCOL: &str = "1";
+
+/// Enough to hold a whole character.
+const CHARACTER_TOKENS: usize = 8;
 
 pub struct Vllm;
 
@@ -46,6 +49,9 @@ struct OrElse {
 
 /// Learns the prompt's ids from a request for one token, which also leaves the prompt in the prefix cache.
 struct FindPrompt(Answer);
+
+/// Learns whether the tokens end on a whole character. If not, vLLM would give wrong text after them.
+struct CheckEnd(Answer);
 
 impl Kind for Vllm {
     fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
@@ -87,13 +93,9 @@ impl Kind for Vllm {
         if server.promise == Promise::Continue { answer.by_plugin() } else { answer.by_ids() }
     }
 
-    fn canary(&self, call: &Call) -> Option<(&'static str, String)> {
-        // A server of embeddings has no route for completions.
-        if call.kind == CallKind::Generation {
-            OpenAi.canary(call)
-        } else {
-            Some(("/tokenize", r#"{"prompt":"a"}"#.into()))
-        }
+    fn canaries(&self, _: Option<&str>) -> Vec<(&'static str, String)> {
+        // A server has one route or the other, by its model.
+        [OpenAi.canaries(None), vec![("/pooling", r#"{"input":"a"}"#.into())]].concat()
     }
 }
 
@@ -105,7 +107,7 @@ impl Answer {
             return self.by_replay();
         }
         if self.transcript.is_empty() {
-            return self.as_it_is(edits);
+            return self.afresh(edits);
         }
         let ids_of = |index| self.transcript.choices.get(&index).map_or(&[][..], |choice| &choice.ids);
         let tokens: Vec<_> = (0..call.traits.choices).map(ids_of).collect();
@@ -124,9 +126,16 @@ impl Answer {
 
     /// Stock vLLM takes the tokens as part of the prompt. That is the same answer only for plain text.
     fn by_ids(self) -> Asked {
-        if self.plain_text().is_none() {
-            return self.by_replay();
+        let Some(choice) = self.plain_text() else { return self.by_replay() };
+        if !choice.may_hold_text_back {
+            return self.find_prompt();
         }
+        let body = json!({"tokens": choice.ids[choice.ids.len().saturating_sub(CHARACTER_TOKENS)..]}).to_string();
+        let request = openai::request(&self.call.clone(), Edits::new(), CheckEnd(self));
+        Ok(Request { path: Some("/detokenize"), body: vec![body.into()], ..request })
+    }
+
+    fn find_prompt(self) -> Asked {
         let (call, mut edits) = (self.call.clone(), self.edits());
         edits.extend(call.traits.limit_to(1));
         Ok(openai::request(&call, edits, FindPrompt(self)))
@@ -145,7 +154,7 @@ impl Answer {
         } else {
             ("prompt", json!(ids))
         });
-        if let Some(least) = call.body.get("min_tokens").and_then(|it| it.as_u64()) {
+        if let Some(least) = call.traits.min_tokens {
             let least = if self.purpose == Purpose::WarmUp { 0 } else { least.saturating_sub(given as u64) };
             edits.push(("min_tokens", least.into()));
         }
@@ -170,7 +179,7 @@ impl Answer {
     }
 
     /// No seed is added where none is needed, because one turns off vLLM's fastest sampler for the whole batch.
-    fn as_it_is(self, edits: Edits) -> Asked {
+    fn afresh(self, edits: Edits) -> Asked {
         if self.purpose == Purpose::WarmUp {
             return openai::warm_up_for_replay(&self.call, &self.transcript, edits);
         }
@@ -180,7 +189,7 @@ impl Answer {
 
     /// The one choice, if its tokens so far are all that stock vLLM needs to go on.
     fn plain_text(&self) -> Option<&Choice> {
-        let choice = self.transcript.choices.get(&0)?;
+        let choice = self.transcript.choices.get(&0).filter(|_| self.transcript.choices.len() == 1)?;
         let is_whole_text = !choice.holds_text_back && choice.texts.keys().eq([&Field::Text]);
         (self.call.traits.is_plain && !self.transcript.lacks_ids && is_whole_text && !choice.is_finished)
             .then_some(choice)
@@ -266,6 +275,25 @@ impl Decoder for FindPrompt {
 
     fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
         chunks::read_in_place_of_stream(response)
+    }
+
+    fn has_caught_up(&self) -> bool {
+        false
+    }
+}
+
+impl Decoder for CheckEnd {
+    fn decode(&mut self, _: sse::Event, _: &mut Vec<Token>) -> Result<Item, Garbled> {
+        Err(Garbled("a stream came in place of a whole response"))
+    }
+
+    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+        if response.status.is_server_error() {
+            return Ok(Item::Interrupted(response));
+        }
+        let body: Value = serde_json::from_slice(&response.body).unwrap_or_default();
+        let is_whole = body["prompt"].as_str().is_some_and(|text| !text.ends_with(char::REPLACEMENT_CHARACTER));
+        Ok(instead(if is_whole { self.0.clone().find_prompt() } else { self.0.clone().by_replay() }))
     }
 
     fn has_caught_up(&self) -> bool {

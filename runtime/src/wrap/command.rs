@@ -18,7 +18,7 @@ pub struct Launch {
     pub words: Vec<String>,
     /// For `CUDA_VISIBLE_DEVICES`, unless that is to stay as it is.
     pub cards: Option<String>,
-    pub url: String,
+    pub port: u16,
     pub metrics_url: String,
 }
 
@@ -65,7 +65,7 @@ impl Command {
         Ok(Launch {
             words: self.words.iter().map(fill).collect(),
             cards: cards.map(|cards| cards.join(",")),
-            url: format!("http://127.0.0.1:{port}"),
+            port: listeners[0].1,
             metrics_url: format!(
                 "http://127.0.0.1:{}/metrics",
                 if self.mentions(METRICS_PORT) { &metrics } else { &port }

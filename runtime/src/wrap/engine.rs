@@ -2,15 +2,18 @@
 //! the router see of the process.
 
 use std::{
+    io,
+    net::TcpListener,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use actix::{Actor, AsyncContext, Context, Handler, SpawnHandle, StreamHandler, WrapFuture};
+use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, SpawnHandle, StreamHandler, WrapFuture};
 use actix_web::web::Data;
 use anyhow::Result;
 use bytes::Bytes;
 use lastword_protocol::Release;
+use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use super::{
@@ -42,9 +45,11 @@ pub struct Engine {
 
 struct Life {
     keeper: Keeper,
+    port: u16,
     upstream: UpstreamId,
     endpoint: Arc<Endpoint>,
     metrics: SpawnHandle,
+    canary: Option<SpawnHandle>,
     stage: Stage,
     /// Since it was started, and then since it was last seen ready. In ticks, so that a pause of this process is not
     /// blamed on the engine.
@@ -73,7 +78,7 @@ impl Engine {
     fn spawn(&mut self, ctx: &mut Context<Self>) -> Result<()> {
         let (launch, dispatcher) = (self.wrapper.command.launch(self.id)?, &self.wrapper.dispatcher);
         let (keeper, news) = Keeper::start(&launch, !self.wrapper.options.no_plugin)?;
-        let upstream = dispatcher.add(launch.url).inspect_err(|_| keeper.kill())?;
+        let upstream = dispatcher.add(format!("http://127.0.0.1:{}", launch.port)).inspect_err(|_| keeper.kill())?;
         let endpoint = dispatcher.endpoint(upstream).expect("it is listed");
         ctx.add_stream(news);
         let metrics =
@@ -81,9 +86,11 @@ impl Engine {
         let stage = Stage::Starting;
         self.life = Some(Life {
             keeper,
+            port: launch.port,
             upstream,
             endpoint,
             metrics,
+            canary: None,
             stage,
             unready_ticks: 0,
             is_cordoned: false,
@@ -92,7 +99,7 @@ impl Engine {
         Ok(())
     }
 
-    fn watch(&mut self) {
+    fn watch(&mut self, ctx: &mut Context<Self>) {
         let Some(life) = &mut self.life else { return };
         if matches!(life.stage, Stage::Releasing { kill_at: Some(time) } if Instant::now() >= time) {
             warn!(worker = self.id, "The engine has not obeyed SIGTERM, so it is killed");
@@ -106,6 +113,8 @@ impl Engine {
         // Triton closes its port and finishes its calls.
         let drains = life.endpoint.server().is_some_and(|server| server.profile.promise == Promise::Drain);
         let has_closed = !drains && life.endpoint.refuses_connections() && unready_for >= CLOSED_PORT;
+        // Not at once: after a pause of this process, the next probe may find it well.
+        let is_silent = view.health == Health::Silent && unready_for >= CLOSED_PORT;
         match life.stage {
             Stage::Starting if is_ready => self.ready(),
             Stage::Starting if unready_for >= options.start_timeout => {
@@ -113,16 +122,38 @@ impl Engine {
             }
             Stage::Serving if view.health == Health::NoWorker => self.lose("its health check says that it is dead"),
             Stage::Serving if has_closed => self.lose("it closed its port"),
-            Stage::Serving if view.health == Health::Silent || unready_for >= options.stall_timeout => {
+            Stage::Serving if is_silent || unready_for >= options.stall_timeout => {
                 self.lose("it was not ready for the stall timeout");
             }
-            Stage::Serving if self.wrapper.dispatcher.take_stuck(life.upstream) => {
-                self.lose("it made no progress for the stall timeout");
+            Stage::Serving if life.canary.is_none() && self.wrapper.dispatcher.take_stuck(life.upstream) => {
+                self.send_canary(view, ctx);
             }
             Stage::Serving => self.follow_drain(view),
             Stage::Starting | Stage::Releasing { .. } | Stage::Dying => {}
         }
         self.update(|process| (process.relayed, process.steps) = (view.attempts, view.worked_at.as_millis() as u64));
+    }
+
+    /// A quiet engine may only be holding a long tool call back, so it is restarted only if it fails a new request too.
+    fn send_canary(&mut self, before: View, ctx: &mut Context<Self>) {
+        let Some(life) = &mut self.life else { return };
+        let (endpoint, upstream, patience) = (life.endpoint.clone(), life.upstream, self.wrapper.options.stall_timeout);
+        let canary = async move {
+            let is_sound = timeout(patience, endpoint.is_sound(None)).await.unwrap_or(false);
+            if is_sound {
+                sleep(patience).await;
+            }
+            is_sound
+        };
+        life.canary = Some(ctx.spawn(actix::fut::wrap_future(canary).map(move |is_sound, this: &mut Self, _| {
+            let Some(life) = this.life.as_mut().filter(|life| life.stage == Stage::Serving) else { return };
+            life.canary = None;
+            this.wrapper.dispatcher.take_stuck(upstream);
+            let has_worked = this.wrapper.dispatcher.view(upstream).is_none_or(|now| now.worked_at > before.worked_at);
+            if !is_sound && !has_worked {
+                this.lose("it made no progress for the stall timeout");
+            }
+        })));
     }
 
     fn ready(&mut self) {
@@ -133,6 +164,13 @@ impl Engine {
         self.core.fingerprint.get_or_init(|| server.profile.model.to_string());
         self.core.engine.get_or_init(|| http::Engine { name: engine.clone(), promise });
         info!(worker = self.id, device = self.wrapper.command.device_name(self.id), engine, promise, "Worker ready");
+        // Another address of this machine has the port free, unless the engine listens on them all.
+        if TcpListener::bind(("127.0.0.2", life.port)).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) {
+            warn!(
+                worker = self.id,
+                "The engine and its admin routes can be reached from outside. Tell it to listen on 127.0.0.1"
+            );
+        }
         self.core.supervisor.do_send(Event::InUse(self.id, true));
         self.report(Report::Ready);
     }
@@ -181,7 +219,9 @@ impl Engine {
             self.lose("its keeper was killed");
         }
         let Some(life) = self.life.take() else { return };
-        ctx.cancel_future(life.metrics);
+        for task in [life.metrics].into_iter().chain(life.canary) {
+            ctx.cancel_future(task);
+        }
         self.update(|process| (process.pid, process.relayed, process.metrics) = (None, 0, Bytes::new()));
         if let Stage::Releasing { .. } = life.stage {
             // With no process left, the driver holds nothing for it.
@@ -213,7 +253,7 @@ async fn read_metrics(endpoint: Arc<Endpoint>, url: String, core: Data<Core>, wo
                 _ => {}
             }
         }
-        tokio::time::sleep(READ_METRICS_EVERY).await;
+        sleep(READ_METRICS_EVERY).await;
     }
 }
 
@@ -221,7 +261,7 @@ impl Actor for Engine {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.run_interval(WATCH_EVERY, |this, _| this.watch());
+        ctx.run_interval(WATCH_EVERY, Self::watch);
     }
 }
 

@@ -50,7 +50,7 @@ impl Responder {
             match output {
                 Output::End(end) => return Ok(self.at_once(*end)),
                 Output::Committed(headers) if self.kind != CallKind::Generation => {
-                    return Ok(self.as_it_comes(&headers, outputs));
+                    return Ok(self.passed_stream(&headers, outputs));
                 }
                 Output::Committed(_) | Output::Tokens(_) => {}
             }
@@ -70,7 +70,7 @@ impl Responder {
     }
 
     /// Its format is not ours, so only a broken connection is sure to tell the client of a cut.
-    fn as_it_comes(self, headers: &HeaderMap, outputs: Receiver<Output>) -> HttpResponse {
+    fn passed_stream(self, headers: &HeaderMap, outputs: Receiver<Output>) -> HttpResponse {
         let (mut response, has_events) = (self.head(StatusCode::OK, headers), headers::has_type(headers, sse::TYPE));
         let parts = until_the_end(None, outputs).flat_map(move |output| {
             stream::iter(match output {

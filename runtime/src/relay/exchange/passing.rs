@@ -8,16 +8,17 @@ use super::{Chunks, Exchange, Fault, Received, Step};
 use crate::{
     relay::headers,
     route::{CallKind, Cause, Protocol},
-    upstream::{self, Token},
+    upstream::{self, Item, Token},
 };
 
 const STREAMS: [&str; 2] = ["text/event-stream", "application/x-ndjson"];
+/// As vLLM and SGLang write it. Inside a JSON string its quotes would be escaped.
+const ABORTED: &[u8] = br#""finish_reason":"abort""#;
 
 impl Exchange {
     pub(super) async fn receive_passed(&mut self, response: reqwest::Response) -> Result<Step, Fault> {
         let (status, may_repeat) = (response.status(), self.call.kind == CallKind::Repeatable);
-        // After a 502 or a 504, the call may have run.
-        if status == StatusCode::SERVICE_UNAVAILABLE || (may_repeat && upstream::is_unavailable(status)) {
+        if may_repeat && upstream::is_unavailable(status) {
             return Ok(self.fail(Cause::Refused));
         }
         if status == StatusCode::OK && STREAMS.iter().any(|it| headers::has_type(response.headers(), it)) {
@@ -25,10 +26,15 @@ impl Exchange {
             return Ok(Step::Pass(response.bytes_stream().boxed()));
         }
         let Some(whole) = self.read_whole(response).await? else { return Ok(self.fail(Cause::Lost)) };
-        // `wrap` has already made this test of its engine.
-        let is_in_doubt = status.is_server_error() && may_repeat && self.server.profile.protocol == Protocol::Foreign;
-        if is_in_doubt && !self.is_sound().await {
-            return Ok(self.fail(Cause::Aborted));
+        if self.server.profile.protocol == Protocol::Wrapped {
+            // `wrap` has made the tests below. Any other 503 than its own may come after the call has run.
+            if upstream::is_not_admitted(&whole) {
+                return Ok(self.fail(Cause::Refused));
+            }
+        } else if may_repeat && memchr::memmem::find(&whole.body, ABORTED).is_some() {
+            return Ok(self.conclude(upstream::aborted()).await);
+        } else if may_repeat && status.is_server_error() {
+            return Ok(self.conclude(Item::Interrupted(whole)).await);
         }
         Ok(self.end(Received::Response(Box::new(whole))))
     }

@@ -10,7 +10,7 @@ use super::{Edits, Fields};
 use crate::resume::{self, Digest};
 
 /// These do not tell the prompt from the output, or are adjusted. Any other field that is set may, known or not.
-const PLAIN: [&str; 24] = [
+const PLAIN: [&str; 25] = [
     "add_generation_prompt",
     "add_special_tokens",
     "cache_salt",
@@ -32,6 +32,7 @@ const PLAIN: [&str; 24] = [
     "seed",
     "skip_special_tokens",
     "stop_token_ids",
+    "stream_interval",
     "temperature",
     "top_k",
     "top_p",
@@ -52,7 +53,7 @@ pub struct Traits {
     pub max_tokens: Option<u64>,
     /// Whether that limit is in `max_completion_tokens`.
     has_newer_limit: bool,
-    has_min_tokens: bool,
+    pub min_tokens: Option<u64>,
     pub needs_seed: bool,
     /// One choice, which would be the same if its start were part of the prompt.
     pub is_plain: bool,
@@ -87,7 +88,8 @@ impl Traits {
     pub fn of(path: &str, fields: &Fields) -> Self {
         let is_set = |name: &str| fields.get(name).is_some_and(|value| !UNSET.contains(&value.get()));
         let is_given = |name: &str| fields.get(name).is_some_and(|value| value.get() != "null");
-        let number = |name| get::<f64>(fields, name);
+        // vLLM takes a number in quotes too.
+        let number = |name| get::<f64>(fields, name).or_else(|| get::<String>(fields, name)?.trim().parse().ok());
         let is_chat = path.ends_with("/chat/completions");
         let choices = (number("n").unwrap_or(1.0) * prompts(fields) as f64).clamp(1.0, MAX_CHOICES.into()) as u32;
         let has_newer_limit = is_chat && is_given("max_completion_tokens");
@@ -114,7 +116,7 @@ impl Traits {
             choices,
             max_tokens: limit.map(|limit| limit as u64).or((!is_chat).then_some(DEFAULT_COMPLETION_TOKENS)),
             has_newer_limit,
-            has_min_tokens: is_set("min_tokens"),
+            min_tokens: number("min_tokens").map(|least| least as u64),
             // llama-server's clients send -1 for "none".
             needs_seed: number("seed").is_none_or(|seed| seed == -1.0) && number("temperature") != Some(0.0),
             is_plain,
@@ -128,7 +130,7 @@ impl Traits {
     pub(in crate::upstream) fn limit_to(&self, tokens: u64) -> Edits {
         let mut edits =
             vec![(if self.has_newer_limit { "max_completion_tokens" } else { "max_tokens" }, tokens.into())];
-        if tokens == 1 && self.has_min_tokens {
+        if tokens == 1 && self.min_tokens.is_some() {
             edits.insert(0, ("min_tokens", 0.into()));
         }
         edits

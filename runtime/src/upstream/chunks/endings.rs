@@ -71,7 +71,7 @@ pub fn read_in_place_of_stream(response: Response) -> Result<Item, Garbled> {
     }
 }
 
-fn aborted() -> Item {
+pub fn aborted() -> Item {
     let message = "the engine aborted this request each time that it was tried";
     Item::Interrupted(Response::error(StatusCode::INTERNAL_SERVER_ERROR, "aborted", message))
 }
@@ -92,7 +92,7 @@ impl Decoder for Whole {
         if !response.status.is_success() {
             return read_in_place_of_stream(response);
         }
-        let choices = json::parse::<WholeAnswer>(&response.body)?.choices.ok_or(json::UNEXPECTED)?;
+        let choices = json::parse::<WholeAnswer>(&response.body)?.choices.unwrap_or_default();
         let is_cut = choices.into_iter().filter_map(|it| it.finish_reason).any(|reason| CUT_SHORT.contains(&&*reason));
         Ok(if is_cut { aborted() } else { Item::Response(response) })
     }
