@@ -35,7 +35,7 @@ pub trait Kind: Sync {
     /// `None` if the server is not of this kind. It is called again once a page that it lacks has been read.
     fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread>;
 
-    /// The request that goes on from a checkpoint, or the refusal that it is sure to meet.
+    /// The request that goes on from a checkpoint.
     fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked;
 
     /// The paths and bodies of small requests that reach the model. A sound server fails none, though it may lack a
@@ -83,7 +83,14 @@ pub enum Promise {
     Drain,
 }
 
-pub type Asked = Result<Request, Box<Response>>;
+pub type Asked = Result<Request, Needless>;
+
+/// Why there is no need to ask the server.
+pub enum Needless {
+    Refused(Box<Response>),
+    /// All that the client lacks is the data after the last token.
+    Finished(Vec<String>),
+}
 
 pub struct Request {
     /// In place of the call's own.
@@ -139,7 +146,7 @@ pub enum Item {
     /// The stream is not the answer that the client has a part of.
     Diverged,
     /// Hang up, and send this to the same upstream.
-    Instead(Request),
+    Instead(Asked),
 }
 
 pub struct Token {
@@ -192,6 +199,12 @@ impl Promise {
             Self::Replay => "replay",
             Self::Drain => "drain",
         }
+    }
+}
+
+impl From<Response> for Needless {
+    fn from(refusal: Response) -> Self {
+        Self::Refused(Box::new(refusal))
     }
 }
 

@@ -25,7 +25,7 @@ use crate::{
     budget::{self, Claim},
     offload, resume,
     route::{CallKind, Cause, Model, Protocol, Purpose},
-    upstream::{self, Call, Checkpoint, Decoder, Garbled, Item, Request, Response, Token},
+    upstream::{self, Asked, Call, Checkpoint, Decoder, Garbled, Item, Needless, Response, Token},
 };
 
 /// An error event holds a resume string.
@@ -109,10 +109,7 @@ pub fn open(
     let first = if call.kind != CallKind::Generation && server.profile.protocol != Protocol::Native {
         exchange.build(None, &[], vec![call.body.bytes.clone()])
     } else {
-        match server.kind.request(&server.profile, call, from, purpose) {
-            Ok(request) => exchange.prepare(request),
-            Err(refusal) => exchange.end(Received::Response(refusal)),
-        }
+        exchange.prepare(server.kind.request(&server.profile, call, from, purpose))
     };
     stream::unfold((exchange, first), async |(mut exchange, mut step)| {
         while exchange.news.is_empty() {
@@ -130,7 +127,15 @@ pub fn open(
 }
 
 impl Exchange {
-    fn prepare(&mut self, request: Request) -> Step {
+    fn prepare(&mut self, asked: Asked) -> Step {
+        let request = match asked {
+            Ok(request) => request,
+            Err(Needless::Refused(refusal)) => return self.end(Received::Response(refusal)),
+            Err(Needless::Finished(tail)) => {
+                self.news.push_back(Received::Accepted(Some(self.server.profile.model.clone()), Box::default()));
+                return self.end(Received::Done { tail: tail.into_iter().map(Bytes::from).collect() });
+            }
+        };
         (self.decoder, self.reader) = (Some(request.decoder), sse::Reader::default());
         (self.tail, self.tail_bytes) = (Vec::new(), 0);
         self.build(request.path, &request.headers, request.body)
@@ -253,7 +258,7 @@ impl Exchange {
 
     async fn conclude(&mut self, item: Item) -> Step {
         let last = match item {
-            Item::Instead(request) => return self.prepare(request),
+            Item::Instead(asked) => return self.prepare(asked),
             Item::Done => {
                 let mut tail = std::mem::take(&mut self.tail);
                 let last = tail.pop().map(|last| self.take_claim().attach(last));

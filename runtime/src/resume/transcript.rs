@@ -59,6 +59,8 @@ pub enum Record {
     Prompt(u32, Digest),
     /// Some text came without its token ids.
     IdsMissing,
+    /// The answer is whole, and these chunks, such as the usage, follow its last token.
+    End(Vec<String>),
 }
 
 /// All that a string says.
@@ -67,6 +69,7 @@ pub struct Transcript {
     pub origin: Origin,
     pub choices: BTreeMap<u32, Choice>,
     pub lacks_ids: bool,
+    pub end: Option<Vec<String>>,
     /// Goes on from the end of the string.
     pub writer: Writer,
 }
@@ -99,6 +102,7 @@ impl Transcript {
                 Record::Reasoning(id, text) => transcript.add(one(id, Field::Reasoning, text)),
                 Record::Delta(delta) => transcript.add(delta),
                 Record::Prompt(choice, digest) => transcript.choices.entry(choice).or_default().prompt = Some(digest),
+                Record::End(tail) => transcript.end = Some(tail),
                 Record::IdsMissing => transcript.lacks_ids = true,
             }
         }

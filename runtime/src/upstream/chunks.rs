@@ -52,19 +52,30 @@ pub struct Chunks {
     choices: BTreeMap<u32, Progress>,
     lacks_ids: bool,
     has_caught_up: bool,
-    /// New tokens of one choice wait until every choice has caught up. The very last waits for `[DONE]`, so that a cut
-    /// never leaves only the usage to fetch.
+    /// New tokens of one choice wait until every choice has caught up. The very last waits for `[DONE]`, and takes
+    /// the tail into the resume string, so that no answer is replayed only for its usage.
     held: Vec<Token>,
+    tail: Vec<String>,
     held_bytes: usize,
 }
 
 impl Chunks {
     pub fn new(transcript: Transcript, options: Options) -> Self {
         let has_caught_up = transcript.is_empty();
-        let Transcript { origin, choices, lacks_ids, writer } = transcript;
+        let Transcript { origin, choices, lacks_ids, writer, .. } = transcript;
         let is_replayed = !matches!(options.prompt, PromptCheck::WithAnswer { .. });
         let choices = choices.into_iter().map(|(index, had)| (index, Progress::after(had, is_replayed))).collect();
-        Self { options, origin, writer, choices, lacks_ids, has_caught_up, held: Vec::new(), held_bytes: 0 }
+        Self {
+            options,
+            origin,
+            writer,
+            choices,
+            lacks_ids,
+            has_caught_up,
+            held: Vec::new(),
+            tail: Vec::new(),
+            held_bytes: 0,
+        }
     }
 
     fn take_chunk(&mut self, mut chunk: Chunk, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
@@ -93,7 +104,7 @@ impl Chunks {
             let data = if shown.is_empty() { None } else { Some(self.write(chunk.fields, &shown)?) };
             let resume = self.writer.write(&self.origin, &records);
             self.held_bytes += resume.len() + data.as_ref().map_or(0, |data| data.len());
-            self.held.push(Token { resume, data, choices: ends });
+            self.held.push(Token { resume, data: data.map(Into::into), choices: ends });
         }
         self.has_caught_up = self.has_caught_up || !self.choices.values().any(|it| it.is_behind(self.lacks_ids));
         if self.held.is_empty() || !self.has_caught_up || self.is_finished() {
@@ -113,7 +124,7 @@ impl Chunks {
     }
 
     /// The chunk as the first upstream would have given it to this client.
-    fn write(&mut self, mut fields: Object, choices: &[Object]) -> Result<bytes::Bytes, Garbled> {
+    fn write(&mut self, mut fields: Object, choices: &[Object]) -> Result<String, Garbled> {
         for (name, first) in [("id", &mut self.origin.id), ("created", &mut self.origin.created)] {
             match (&first, fields.raw(name)) {
                 (_, now) if !self.writer.has_begun() => *first = now.map(String::from),
@@ -132,14 +143,18 @@ impl Chunks {
         if fields.0.contains_key("choices") {
             fields.set("choices", &choices);
         }
-        Ok(serde_json::to_vec(&fields).expect("it was read as JSON").into())
+        Ok(serde_json::to_string(&fields).expect("it was read as JSON"))
     }
 }
 
 impl Decoder for Chunks {
     fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
         match read_event(event)? {
-            Ok(chunk) if chunk.choices.is_empty() => Ok(Item::Tail(self.write(chunk.fields, &[])?)),
+            Ok(chunk) if chunk.choices.is_empty() => {
+                let data = self.write(chunk.fields, &[])?;
+                self.tail.push(data.clone());
+                Ok(Item::Tail(data.into()))
+            }
             Ok(chunk) => self.take_chunk(chunk, tokens),
             Err(Item::Done) if self.ends_well(tokens) => Ok(Item::Done),
             Err(Item::Done) => Err(Garbled("the stream ended before its answer did")),
@@ -152,10 +167,16 @@ impl Decoder for Chunks {
     }
 
     fn ends_well(&mut self, tokens: &mut Vec<Token>) -> bool {
-        if self.is_finished() {
-            self.release(tokens);
+        if !self.is_finished() {
+            return false;
         }
-        self.is_finished()
+        let end = self.writer.write(&self.origin, &[Record::End(std::mem::take(&mut self.tail))]);
+        match self.held.last_mut() {
+            Some(last) => last.resume += &end,
+            None => self.held.push(Token { resume: end, data: None, choices: Vec::new() }),
+        }
+        self.release(tokens);
+        true
     }
 
     fn has_caught_up(&self) -> bool {

@@ -6,7 +6,7 @@ use reqwest::StatusCode;
 use serde_json::json;
 
 use super::{
-    Asked, Call, Checkpoint, Finding, Hints, Kind, Pages, Profile, Promise, Request, Response, Unread,
+    Asked, Call, Checkpoint, Finding, Hints, Kind, Needless, Pages, Profile, Promise, Request, Response, Unread,
     call::Edits,
     chunks::{Chunks, Options, WarmUp, Whole},
     http,
@@ -68,7 +68,7 @@ impl Kind for OpenAi {
 }
 
 /// What the client has so far, once it is sure to be of this request and this server's model.
-pub fn open(server: &Profile, call: &Call, from: &Checkpoint) -> Result<Transcript, Box<Response>> {
+pub fn open(server: &Profile, call: &Call, from: &Checkpoint) -> Result<Transcript, Needless> {
     let adapter = call.traits.model.as_ref().and_then(|name| server.adapters.get(name));
     let model = resume::digest_of(&(&*server.model, adapter));
     // Nothing is ever delivered of an answer that is not streamed.
@@ -78,13 +78,14 @@ pub fn open(server: &Profile, call: &Call, from: &Checkpoint) -> Result<Transcri
             Origin { model, request: call.traits.digest, seed: rand::random::<u32>() >> 1, ..Origin::default() };
         return Ok(Transcript { origin, ..Transcript::default() });
     }
-    let mismatch = |cause: String| Box::new(Response::error(StatusCode::CONFLICT, "model_mismatch", cause));
-    let invalid = |cause: String| Box::new(Response::error(StatusCode::BAD_REQUEST, "invalid_resume", cause));
+    let mismatch = |cause: String| Needless::from(Response::error(StatusCode::CONFLICT, "model_mismatch", cause));
+    let invalid = |cause: String| Needless::from(Response::error(StatusCode::BAD_REQUEST, "invalid_resume", cause));
     match Transcript::read(&from.resume) {
         Err(fault @ Unreadable::OtherEngine) => Err(mismatch(fault.to_string())),
         Err(fault) => Err(invalid(fault.to_string())),
         Ok(it) if it.origin.model != model => Err(mismatch("resume is from another model".into())),
         Ok(it) if it.origin.request != call.traits.digest => Err(invalid(resume::OTHER_REQUEST.into())),
+        Ok(Transcript { end: Some(tail), .. }) => Err(Needless::Finished(tail)),
         Ok(it) => Ok(it),
     }
 }
