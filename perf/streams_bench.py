@@ -115,7 +115,7 @@ def wrap(binaries: Path, add: Callable[[str, float], None]) -> None:
         tokens = load(binaries, server.url, streams=1000, max_tokens=200)["output_tokens"]
         add("1,000 streams: tokens for each second of wrap's CPU", tokens / (cpu_seconds(server.process.pid) - before))
 
-    for streams, tokens, step in [(5000, 15, 1), (200, 1000, 0.02), (200, 4000, 0.02)]:
+    for streams, tokens, step in [(5000, 10, 1), (200, 1000, 0.01), (200, 3000, 0.01)]:
         with wrapping(step) as server:
             load(binaries, server.url, streams=8, requests=8, prompt_tokens=16, max_tokens=2)
             before = memory(server.process.pid)

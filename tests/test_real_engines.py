@@ -24,7 +24,7 @@ PATIENT = {"stall_timeout": "2m"}
 def vllm() -> Iterator[Server]:
     # So few tokens in a step that a prefill ends in the middle of the given ones.
     flags = ["--enable-auto-tool-choice", "--tool-call-parser=hermes", "--max-num-batched-tokens=48"]
-    with wrapping(real("vllm", *flags), **PATIENT) as server:
+    with wrapping(real("vllm", *flags), devices="cpu", **PATIENT) as server:
         assert server.wait_for_log("Worker ready")["promise"] == "continue"
         yield server
 

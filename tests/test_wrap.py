@@ -195,12 +195,12 @@ def test_each_process_gets_its_gpus_a_port_on_loopback_and_the_plug_in(wrap: Wra
         "LASTWORD_ADMIN_TOKEN": "x",
     }
     server = wrap(
-        [vllm, "serve", "m", "--host", "0.0.0.0", "--port", "8000"], devices="cuda:0 + cuda:2, cuda:1", env=env
+        [vllm, "serve", "m", "--host", "0.0.0.0", "--port", "8000"], devices="cuda:0 + cuda:2, cuda:1, cpu", env=env
     )
     workers = server.status()["workers"]
-    assert [worker["device"] for worker in workers] == ["cuda:0+cuda:2", "cuda:1"]
-    first, second = (environment(worker["pid"]) for worker in workers)
-    assert (first["CUDA_VISIBLE_DEVICES"], second["CUDA_VISIBLE_DEVICES"]) == ("4,GPU-6", "5")
+    assert [worker["device"] for worker in workers] == ["cuda:0+cuda:2", "cuda:1", "cpu"]
+    first, *others = (environment(worker["pid"]) for worker in workers)
+    assert [it["CUDA_VISIBLE_DEVICES"] for it in (first, *others)] == ["4,GPU-6", "5", "-1"]
     assert (first["VLLM_PLUGINS"], first["PYTHONPATH"].split(":")[1:]) == ("a,lastword", ["/theirs"])
     assert "LASTWORD_ADMIN_TOKEN" not in first
     assert re.search(

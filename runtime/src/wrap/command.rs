@@ -64,7 +64,8 @@ impl Command {
         let cards = self.groups.get(process).map(|cards| cards.iter().copied().map(card_name).collect::<Vec<_>>());
         Ok(Launch {
             words: self.words.iter().map(fill).collect(),
-            cards: cards.map(|cards| cards.join(",")),
+            // Not empty for none: vLLM takes that for a Ray worker that will get its GPU later, and then crashes.
+            cards: cards.map(|cards| if cards.is_empty() { "-1".into() } else { cards.join(",") }),
             port: listeners[0].1,
             metrics_url: format!(
                 "http://127.0.0.1:{}/metrics",
