@@ -30,7 +30,7 @@ class Drill:
     may_lose: bool = False
     # What it needs beyond a cluster and the small image. Such a drill runs only when it is named.
     needs: str = ""
-    # The engine in --values runs in a plain Deployment of its own, as it would without lastword.
+    # The engine in --values runs in a plain Deployment of its own, with no lastword at all.
     is_bare: bool = False
 
 
@@ -59,7 +59,6 @@ ACTIONS["upgrade"] = f"--run={HELM_UPGRADE} --set-string podAnnotations.rollout=
 A_REAL_VLLM = "engine.image, and an engine.command with {port} in it, in a JSON file of --values"
 VLLM = SHORT_GRACE | GATEWAY | {"mode": "cpu"}
 VLLM_LOAD = load(0.2, 100, 30, "--patience=5m")
-BEFORE_BARE = {"gateway": {"service": "vllm"}}
 
 DRILLS = {
     "short": Drill(ROUTINE | {"simStep": "100ms", "withdrawDelaySeconds": 3}, load(50, 20, 2)),
@@ -101,7 +100,6 @@ DRILLS = {
         load(100, 15, 8, f"--run={HELM_UPGRADE} --set model.id=new", "--sim-model=old", "--sim-model=new"),
     ),
     "vllm-bare": Drill({}, VLLM_LOAD, "deployment/vllm", may_lose=True, needs=A_REAL_VLLM, is_bare=True),
-    "vllm-gateway": Drill(BEFORE_BARE, VLLM_LOAD, "deployment/vllm", needs=A_REAL_VLLM, is_bare=True),
     "vllm-wrap": Drill(VLLM, VLLM_LOAD, needs=A_REAL_VLLM),
 }
 
@@ -113,13 +111,18 @@ def output(*line: str, given: str = "") -> str:
 def bare_vllm(value_files: list[Path]) -> str:
     """A Service and a Deployment of two pods with 3 s of grace. The last file of values must be JSON."""
     engine = json.loads(value_files[-1].read_text())["engine"]
-    container = {name: engine.get(name, []) for name in ("env", "volumeMounts")} | {
+    container = {
         "name": "vllm",
+        "env": engine.get("env", []),
+        "volumeMounts": [*engine.get("volumeMounts", []), {"name": "shm", "mountPath": "/dev/shm"}],
         "image": engine["image"],
         "command": [*(word.replace("{port}", "8000") for word in engine["command"]), "--host=0.0.0.0"],
         "readinessProbe": {"httpGet": {"path": "/health", "port": 8000}, "periodSeconds": 1, "timeoutSeconds": 3},
     }
-    pod = {"terminationGracePeriodSeconds": 3, "containers": [container], "volumes": engine.get("volumes", [])}
+    volumes = [*engine.get("volumes", []), {"name": "shm", "emptyDir": {"medium": "Memory"}}]
+    pod = {"terminationGracePeriodSeconds": 3, "containers": [container], "volumes": volumes}
+    # The Service would otherwise set VLLM_PORT, to a URL.
+    pod["enableServiceLinks"] = False
     labels, named = {"app": "vllm"}, {"metadata": {"name": "vllm"}}
     deployment = {"replicas": 2, "selector": {"matchLabels": labels}}
     deployment["template"] = {"metadata": {"labels": labels}, "spec": pod}
@@ -136,14 +139,14 @@ def release(drill: Drill, image: str, value_files: list[Path]) -> Iterator[str]:
     namespace = f"lastword-drill-{uuid.uuid4().hex[:6]}"
     repository, _, tag = image.rpartition(":")
     line = ["helm", "install", "lastword", str(ROOT / "helm"), f"--namespace={namespace}", "--values=-"]
-    line += [*(f"--values={path}" for path in value_files if not drill.is_bare), "--wait", "--timeout=10m"]
+    line += [*(f"--values={path}" for path in value_files), "--wait", "--timeout=10m"]
     values = drill.values | {"image": {"repository": repository, "tag": tag}}
     output("kubectl", "create", "namespace", namespace)
     try:
         if drill.is_bare:
             output("kubectl", "apply", f"--namespace={namespace}", "--filename=-", given=bare_vllm(value_files))
             output("kubectl", "rollout", "status", f"--namespace={namespace}", drill.workload)
-        if drill.values:
+        else:
             output(*line, given=json.dumps(values))
         yield namespace
     finally:

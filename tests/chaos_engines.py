@@ -5,10 +5,10 @@ import random
 import signal
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
-from chaos_requests import Seen, Step, ask, draw_request
+import chaos_gateway
+from chaos_requests import Seen, Step, draw_request
 from engines import FAKE_VLLM, VLLM_FAULTS, Engine, fake_vllm
 from harness import PATIENCE, Json, Server, descendants, is_running, wait_until
 from server import spare_address
@@ -31,7 +31,7 @@ def draw(seed: int) -> tuple[Json, list[Step]]:
     return {"pods": pods, "prefill": rng.choice([0, 2])}, sorted(steps, key=lambda step: step.at)
 
 
-class Trial:
+class Trial(chaos_gateway.Trial):
     def __init__(self, flags: Json, program: str, stack: ExitStack) -> None:
         self.kinds, self.stack = flags["pods"], stack
         self.flags = [f"--prefill={flags['prefill']}", f"--load-time={0 if program == 'lastword' else SLOW_LOAD}"]
@@ -58,20 +58,8 @@ class Trial:
         )
         return self.servers[-1]
 
-    def play(self, steps: list[Step], pool: ThreadPoolExecutor) -> list[Seen]:
-        self.gateway.wait_ready()
-        self.gateway.wait_for_metric("lastword_gateway_pods_ready", len(self.pods))
-        start, clients, upsets = time.monotonic(), [], {}
-        for step in steps:
-            time.sleep(max(0, start + step.at - time.monotonic()))
-            if step.action == "request":
-                clients.append(pool.submit(ask, self.gateway.api, step))
-            elif step.worker not in upsets or (upsets[step.worker].done() and not upsets[step.worker].result()):
-                upsets[step.worker] = pool.submit(self.upset, step)
-        seen = [client.result(PATIENCE) for client in clients]
-        for upset in upsets.values():
-            upset.result(PATIENCE)
-        return seen
+    def upset_again(self, step: Step) -> None:
+        """One fault at a time on each pod."""
 
     def upset(self, step: Step) -> None:
         pod = self.pods[step.worker]

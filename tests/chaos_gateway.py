@@ -42,6 +42,11 @@ class Trial:
         self.servers.append(self.stack.enter_context(Server(host=host, port=port, **self.flags)))
         return self.servers[-1]
 
+    def upset_again(self, step: Step) -> None:
+        """Two faults at once."""
+        if step.action == "kill worker":
+            self.kill_worker(self.pods[step.worker])
+
     def play(self, steps: list[Step], pool: ThreadPoolExecutor) -> list[Seen]:
         self.gateway.wait_ready()
         self.gateway.wait_for_metric("lastword_gateway_pods_ready", len(self.pods))
@@ -52,9 +57,8 @@ class Trial:
                 clients.append(pool.submit(ask, self.gateway.api, step))
             elif step.worker not in upsets or (upsets[step.worker].done() and not upsets[step.worker].result()):
                 upsets[step.worker] = pool.submit(self.upset, step)
-            elif step.action == "kill worker":
-                # Two faults at once.
-                self.kill_worker(self.pods[step.worker])
+            else:
+                self.upset_again(step)
         seen = [client.result(PATIENCE) for client in clients]
         for upset in upsets.values():
             upset.result(PATIENCE)

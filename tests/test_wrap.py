@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from collector import Collector
 from conftest import Start, Wrap
@@ -307,3 +308,11 @@ http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
     reply = server.request("POST", "/api/turn?a=b", "\ufeffabc".encode()[::-1])
     assert (reply.status, reply.headers["Content-Type"], reply.text) == (201, "image/png", "\ufeffabc")
     assert (tmp_path / "log").read_text().split() == ["/api/crash", "/api/turn?a=b"]
+
+
+def test_the_page_shows_the_engine_and_its_promise(wrap: Wrap) -> None:
+    server = wrap(fake_vllm())
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=tool("chromium")).new_page()
+        page.goto(f"http://{server.admin}/")
+        expect(page.locator("#pods tr")).to_contain_text("vllmcontinue_plain_text", timeout=60_000)
