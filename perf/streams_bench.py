@@ -55,7 +55,8 @@ def arrivals(servers: list[Server], tokens: int, midway: Callable[[], object]) -
             for key, _ in ready:
                 sock, own = key.data
                 own += [now] * (data := sock.recv(1 << 20)).count(b'"token_ids"')
-                if not data:
+                # An engine keeps its connection open.
+                if not data or b"[DONE]" in data:
                     selector.unregister(sock)
             if pending and min(map(len, times)) >= 10:
                 pending = False
