@@ -87,7 +87,7 @@ enum Pending {
 /// Dropping the receiver before the last item cancels the request.
 pub fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> mpsc::Receiver<Output> {
     let ((ticket, deadline), (client, outputs)) = (admitted, mpsc::channel(1));
-    let rank = if job.checkpoint.resume.is_empty() { job.rank } else { Rank::Begun };
+    let rank = if job.checkpoint.is_empty() { job.rank } else { Rank::Begun };
     let relay = Relay {
         registration: dispatcher
             .register(ticket.id, Arrival { streamed: job.call.streamed, rank, kind: job.call.kind }),
@@ -127,7 +127,7 @@ impl Relay {
                 Some(command) = self.registration.commands.recv() => if let Some(end) = self.carry_out(command) {
                     break end;
                 },
-                _ = deadline.recv() => break End::Shutdown { resume: std::mem::take(&mut self.job.checkpoint.resume) },
+                _ = deadline.recv() => break End::Shutdown { resume: self.job.checkpoint.resume() },
                 is_there = client_ready => if !is_there { return self.note_hang_up() },
                 (at, received) = poll_fn(|cx| next_received(&mut self.attempts, paused, cx)) => self.report(at, received),
             }
@@ -194,16 +194,15 @@ impl Relay {
             Command::KeepRefusal(id) => self.refusal = Some(self.take_end(id)),
             Command::NoteMove(cause) => self.note_move(cause),
             Command::End(ending) => {
-                let resume = std::mem::take(&mut self.job.checkpoint.resume);
                 return Some(match ending {
                     Ending::As(id) => match self.take_end(id) {
-                        End::Diverged { .. } => End::Diverged { resume },
+                        End::Diverged { .. } => End::Diverged { resume: self.job.checkpoint.resume() },
                         end => end,
                     },
                     Ending::Refused => self.refusal.take().expect("the router had one kept"),
                     Ending::TooManyHeld => End::TooManyHeld,
-                    Ending::NoUpstream => End::NoUpstream { resume },
-                    Ending::Poison(deaths) => End::Poison { deaths, resume },
+                    Ending::NoUpstream => End::NoUpstream { resume: self.job.checkpoint.resume() },
+                    Ending::Poison(deaths) => End::Poison { deaths, resume: self.job.checkpoint.resume() },
                     Ending::Broken => End::Broken,
                 });
             }
@@ -219,7 +218,7 @@ impl Relay {
         };
         if !self.job.takes_tokens && !self.checkpoint_is_full {
             // Any start of the string will do for an answer of which nothing has been delivered.
-            let length = self.job.checkpoint.resume.len() + tokens.iter().map(|it| it.resume.len()).sum::<usize>();
+            let length = self.job.checkpoint.len() + tokens.iter().map(|it| it.resume.len()).sum::<usize>();
             self.checkpoint_is_full = length > resume::MAX_BYTES || self.resume_claim.resize(length).is_err();
         }
         if self.checkpoint_is_full {

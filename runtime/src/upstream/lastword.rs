@@ -108,12 +108,12 @@ impl Kind for Lastword {
         let events = Events {
             follower: from.follower,
             unfinished: if answers { from.unfinished.clone() } else { BTreeSet::new() },
-            needs_data: answers && (from.resume.is_empty() || !call.streamed),
+            needs_data: answers && (from.is_empty() || !call.streamed),
             has_tail: false,
             generates: call.kind == CallKind::Generation,
-            awaits_replay: answers && server.promise != Promise::Continue && !from.resume.is_empty(),
+            awaits_replay: answers && server.promise != Promise::Continue && !from.is_empty(),
         };
-        Ok(Request { path: None, headers, body: call.body.with_resume(&from.resume), decoder: Box::new(events) })
+        Ok(Request { path: None, headers, body: call.body.with_resume(&from.resume()), decoder: Box::new(events) })
     }
 }
 

@@ -72,7 +72,7 @@ pub fn open(server: &Profile, call: &Call, from: &Checkpoint) -> Result<Transcri
     let adapter = call.traits.model.as_ref().and_then(|name| server.adapters.get(name));
     let model = resume::digest_of(&(&*server.model, adapter));
     // Nothing is ever delivered of an answer that is not streamed.
-    if from.resume.is_empty() || !call.streamed {
+    if from.is_empty() || !call.streamed {
         // 31 bits, since llama-server takes -1 for "none", and vLLM adds each choice's index.
         let origin =
             Origin { model, request: call.traits.digest, seed: rand::random::<u32>() >> 1, ..Origin::default() };
@@ -80,7 +80,7 @@ pub fn open(server: &Profile, call: &Call, from: &Checkpoint) -> Result<Transcri
     }
     let mismatch = |cause: String| Needless::from(Response::error(StatusCode::CONFLICT, "model_mismatch", cause));
     let invalid = |cause: String| Needless::from(Response::error(StatusCode::BAD_REQUEST, "invalid_resume", cause));
-    match Transcript::read(&from.resume) {
+    match Transcript::read(&from.resume()) {
         Err(fault @ Unreadable::OtherEngine) => Err(mismatch(fault.to_string())),
         Err(fault) => Err(invalid(fault.to_string())),
         Ok(it) if it.origin.model != model => Err(mismatch("resume is from another model".into())),
