@@ -1,16 +1,23 @@
 //! A JSON object whose members stay exactly as they were written, unless they are set.
 
+use std::fmt;
+
+use compact_str::CompactString;
 use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{MapAccess, Visitor},
+};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::Garbled;
 
 pub const UNEXPECTED: Garbled = Garbled("an event or a response is not the JSON that was expected");
 
-#[derive(Default, Serialize, Deserialize)]
+/// Several are read for each token, so short names are not allocated, and the hash is a fast one.
+#[derive(Default, Serialize)]
 #[serde(transparent)]
-pub struct Object(pub IndexMap<String, Box<RawValue>>);
+pub struct Object(pub IndexMap<CompactString, Box<RawValue>, ahash::RandomState>);
 
 /// As text first, because serde does not check the strings that it passes over.
 pub fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Garbled> {
@@ -45,5 +52,27 @@ impl Object {
     /// Returns whether it was there.
     pub fn remove(&mut self, name: &str) -> bool {
         self.0.shift_remove(name).is_some()
+    }
+}
+
+/// As the derived one, but with room for a chunk's members from the start.
+impl<'de> Deserialize<'de> for Object {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(IndexMap::with_capacity_and_hasher(7, ahash::RandomState::new())))
+    }
+}
+
+impl<'de> Visitor<'de> for Object {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<Self, A::Error> {
+        while let Some((name, value)) = members.next_entry()? {
+            self.0.insert(name, value);
+        }
+        Ok(self)
     }
 }

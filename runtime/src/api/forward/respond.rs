@@ -28,6 +28,8 @@ use crate::{
 const COMMIT_AFTER: Duration = Duration::from_secs(5);
 /// An error in a body discards what actix has buffered, so the last bytes get this long to leave.
 const LAST_BYTES: Duration = Duration::from_millis(100);
+/// Room for what an event has beside its values.
+const FIELD_NAMES: usize = 24;
 
 pub struct Responder {
     pub core: Data<Core>,
@@ -123,6 +125,7 @@ impl Responder {
             Some(Output::Committed(_)) => {}
             Some(Output::Tokens(tokens)) => {
                 for token in tokens.into_iter().filter(|token| resumable || token.data.is_some()) {
+                    out.reserve(token.resume.len() + token.data.as_ref().map_or(0, Bytes::len) + FIELD_NAMES);
                     if resumable {
                         sse::field(&mut out, resume::FIELD, token.resume.as_bytes());
                     }

@@ -133,7 +133,8 @@ impl Progress {
         }
         // vLLM sends such a chunk only for the sake of its ids.
         let is_empty = message.as_ref().is_some_and(|it| it.0.is_empty()) && !finishes && delta.logprobs == 0;
-        if let Some(message) = message {
+        let may_have_changed = self.earlier.is_some() || options.hides_reasoning;
+        if let Some(message) = message.filter(|_| may_have_changed) {
             choice.set("delta", &message);
         }
         Ok(Verdict::New { lacks_ids: !has_ids && !delta.texts.is_empty(), is_shown: !(hides_ids && is_empty), delta })

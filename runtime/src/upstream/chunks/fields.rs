@@ -1,5 +1,6 @@
 //! The parts of a choice that grow by appending: its strings, and its log-probabilities.
 
+use compact_str::CompactString;
 use serde_json::value::RawValue;
 
 use crate::{
@@ -12,12 +13,12 @@ pub type Trim<'a> = &'a mut dyn FnMut(Field, &str) -> usize;
 
 /// Shows `trim` each string of a delta that is not empty.
 pub fn trim_delta(delta: &mut Object, trim: Trim) -> Result<(), Garbled> {
-    let is_string = |name: &&String| *name != "role" && delta.0[*name].get().starts_with('"');
+    let is_string = |name: &&CompactString| *name != "role" && delta.0[*name].get().starts_with('"');
     for name in delta.0.keys().filter(is_string).cloned().collect::<Vec<_>>() {
         let field = match name.as_str() {
             "content" => Field::Text,
             "reasoning" => Field::Reasoning,
-            _ => Field::Other(name.clone()),
+            _ => Field::Other(name.to_string()),
         };
         trim_string(delta, &name, field, trim)?;
     }
@@ -75,7 +76,7 @@ pub fn trim_logprobs(choice: &mut Object, most: usize) -> Result<(usize, usize),
     let Some(mut logprobs) = choice.get::<Object>("logprobs")? else { return Ok((0, 0)) };
     let lists =
         logprobs.0.iter().filter_map(|(name, list)| Some((name.clone(), serde_json::from_str(list.get()).ok()?)));
-    let lists: Vec<(String, Vec<Box<RawValue>>)> = lists.collect();
+    let lists: Vec<(CompactString, Vec<Box<RawValue>>)> = lists.collect();
     let count = lists.iter().map(|(_, list)| list.len()).max().unwrap_or(0);
     let cut = count.min(most);
     if cut > 0 && cut == count {
