@@ -2,7 +2,7 @@
 #
 # Add the nodeSelector and tolerations of your spot pool. Keep the gateway off that pool with gateway.nodeSelector.
 gracePeriodSeconds: 15
-allowShortGrace: true
+allowShortServerGrace: true
 withdrawDelaySeconds: 3
 gateway:
   enabled: true

@@ -13,7 +13,7 @@ imagePullSecrets: []
 
 # Deployment, or StatefulSet for stable names behind a headless Service.
 workload: Deployment
-# The number of pods, unless autoscaling is on.
+# The number of pods, unless autoscaling is on. With scaleToZero, the number while there are requests.
 replicaCount: 2
 
 # gpu, cpu, or sim for a stand-in model that needs no GPU and no download.
@@ -111,6 +111,23 @@ maxQueue: 1024
 extraArgs: []
 # More environment variables, as in a container's `env`. An LD_LIBRARY_PATH here replaces gpu mode's own.
 extraEnv: []
+# More volumes for the server's pods, as in a pod's spec.
+extraVolumes: []
+# As in a container's spec. One at a path that the chart mounts replaces the chart's.
+extraVolumeMounts: []
+# They run before the server, to fetch weights, say. One with no securityContext gets the one below.
+initContainers: []
+
+# The server's pods' account, such as for a cloud's workload identity. The gateway has its own.
+serviceAccount:
+  # Make one.
+  create: false
+  # If empty, the release's NAME with `create`, and else the namespace's default account.
+  name: ""
+  # Only with `create`.
+  annotations: {}
+  # Mount its token for Kubernetes' API, which the server does not call.
+  automountToken: false
 
 # The pod's terminationGracePeriodSeconds and the server's --grace-period.
 gracePeriodSeconds: 90
@@ -118,8 +135,10 @@ gracePeriodSeconds: 90
 withdrawDelaySeconds: 10
 # Your longest answer, with its time in the queue. It only checks the grace, and limits no request.
 maxGenerationSeconds: 45
-# Accept a grace that is too short for the two above.
+# Accept a grace that is too short for the two above, the server's or the gateway's.
 allowShortGrace: false
+# The same, for the server's alone: behind a gateway, its answers move.
+allowShortServerGrace: false
 preStop:
   # Begin the shutdown from a preStop hook. Without it, SIGTERM begins the same one.
   enabled: true
@@ -146,6 +165,15 @@ gateway:
   service: ""
   # Replicas share nothing but the store at store.url.
   replicaCount: 2
+  autoscaling:
+    # Make a HorizontalPodAutoscaler, which replaces replicaCount. It needs metrics-server.
+    enabled: false
+    # The fewest pods.
+    minReplicas: 2
+    # The most pods.
+    maxReplicas: 8
+    # The use of CPU that it aims for, as a percentage of the request.
+    targetCPUUtilization: 80
   # Only responses in a shared store can move to another gateway, so this must outlast your longest answer.
   gracePeriodSeconds: 600
   image:
@@ -155,8 +183,22 @@ gateway:
     tag: ""
   # More words for `lastword gateway`.
   extraArgs: []
-  # The container's requests and limits.
+  # The container's requests and limits. If empty, it requests 250m of CPU and 128Mi of memory, and has no limit.
   resources: {}
+  # The account that may watch the Service's EndpointSlices.
+  serviceAccount:
+    # If false, `name` must be an existing account. The chart still binds its Role to it.
+    create: true
+    # NAME-gateway if empty.
+    name: ""
+    # Only with `create`.
+    annotations: {}
+  # As for the server's pods.
+  extraVolumes: []
+  # As for the server's pods.
+  extraVolumeMounts: []
+  # As for the server's pods.
+  initContainers: []
   # As in a pod's spec.
   priorityClassName: ""
   # As in a pod's spec.
@@ -185,8 +227,30 @@ ingress:
   tlsSecret: ""
   # These add to the chart's own, and win over them.
   annotations: {}
+  # Route every path with one rule. /metrics, which needs no key, is then public.
+  exposeMetrics: false
 
-# istio or linkerd keeps that mesh's sidecar up until the last answer has left. Otherwise none.
+httpRoute:
+  # Make an HTTPRoute for the Gateway API.
+  enabled: false
+  # The Gateways that it attaches to, such as [{name: public, namespace: gateways}].
+  parentRefs: []
+  # The listeners' own if empty.
+  hostnames: []
+  # The longest that a request may take, with its whole stream. 0s is no limit. Empty leaves the controller's default.
+  timeout: 0s
+  # Added to it.
+  annotations: {}
+
+networkPolicy:
+  # Make NetworkPolicies that limit who may call the pods. Behind a gateway, the servers then take no other client.
+  enabled: false
+  # Who may call the API, as in a rule's `from`. Include your ingress controller. Anyone if empty.
+  clients: []
+  # Who else may call every pod, as in a rule's `from`. If empty, the Prometheus Operator's pods in any namespace.
+  scrapers: []
+
+# istio or linkerd adds that mesh's sidecar, and keeps it up until the last answer has left. Otherwise none.
 mesh: none
 
 autoscaling:
@@ -196,10 +260,25 @@ autoscaling:
   minReplicas: 2
   # The most pods.
   maxReplicas: 8
-  # A metric of each pod.
+  # A metric of each pod. With scaleToZero, KEDA reads it from Prometheus, and no adapter is needed.
   metric: vllm:num_requests_waiting
   # The average that it aims for.
   target: 4
+
+scaleToZero:
+  # Make a KEDA ScaledObject that stops every server while there are no requests. It needs gateway.enabled.
+  enabled: false
+  # How long the servers stay after the last request. It must span several scrapes.
+  idleSeconds: 900
+  # The gateway's --hold-timeout, which a cold start must fit. If null, startupSeconds plus 300 for a node and the image.
+  holdSeconds: null
+  prometheus:
+    # The one that scrapes this release, such as http://prometheus-operated.monitoring:9090.
+    url: ""
+    # More of the metadata of KEDA's Prometheus scaler, such as {authModes: bearer}.
+    metadata: {}
+    # As in a trigger, such as {name: prometheus}.
+    authenticationRef: {}
 
 otlp:
   # A collector for traces and final metrics, such as http://collector:4318. Empty for none.
@@ -212,12 +291,14 @@ podMonitor:
   enabled: false
   # A pod that has dropped requests waits only a few seconds for a scrape.
   interval: 2s
+  # With `mesh: istio`: scrape the sidecar's merged metrics. Under STRICT mTLS, Prometheus cannot call the API port.
+  throughSidecar: false
   # Labels that your Prometheus selects it by.
   labels: {}
 alerts:
-  # Make a PrometheusRule with the alerts for shutdowns and the store.
+  # Make a PrometheusRule with the alerts for losses, outages, shutdowns and the store.
   enabled: false
-  # Label matchers for this release's series. The PodMonitor's job if empty.
+  # Label matchers for this release's series, which scaleToZero uses too. The PodMonitor's job if empty.
   selector: ""
   # Labels that your Prometheus selects it by.
   labels: {}

@@ -10,6 +10,12 @@ import yaml
 
 from harness import ROOT, Json, tool
 
+ON = {"enabled": True}
+VLLM: Json = {"image": "vllm/vllm-openai:v0.35.0", "command": ["vllm", "serve", "Qwen/Qwen3-8B"]}
+ROUTE: Json = ON | {"parentRefs": [{"name": "public", "namespace": "gateways"}]}
+ZERO: Json = ON | {"prometheus": {"url": "http://prometheus:9090"}}
+SCALES_TO_ZERO: Json = {"gateway": ON, "podMonitor": ON, "scaleToZero": ZERO}
+
 
 def helm(command: str, values: Json, *words: str) -> subprocess.CompletedProcess[str]:
     line = [tool("helm"), command, *words, str(ROOT / "helm"), "--values=-"]
@@ -21,6 +27,18 @@ def render(**values: object) -> dict[str, Json]:
     result = helm("template", values, "lastword", "--namespace=default")
     assert result.returncode == 0, result.stderr
     return {f"{it['kind']}/{it['metadata']['name']}": it for it in yaml.safe_load_all(result.stdout) if it}
+
+
+def refusal(**values: object) -> str:
+    """Why the chart does not take these values."""
+    result = helm("template", values, "lastword")
+    assert result.returncode != 0, "the values were accepted"
+    return result.stderr
+
+
+def pod_of(objects: dict[str, Json], name: str = "lastword") -> Json:
+    """The spec of a Deployment's pods."""
+    return objects[f"Deployment/{name}"]["spec"]["template"]["spec"]
 
 
 def render_notes(values: Json) -> str:

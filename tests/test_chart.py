@@ -1,19 +1,15 @@
 """The chart renders in each mode, and what it renders is what the server takes."""
 
-import json
 import re
-import subprocess
 from itertools import pairwise
-from pathlib import Path
 from shlex import quote
 
 import pytest
 import yaml
 
-from chart import helm, render
-from harness import ROOT, Json, Serve, Server, tool
+from chart import ON, ROUTE, SCALES_TO_ZERO, helm, render
+from harness import ROOT, Json, Serve, Server
 
-ON = {"enabled": True}
 MODES: dict[str, Json] = {
     "default": {},
     "cpu": {"mode": "cpu", "workersPerPod": 2},
@@ -25,7 +21,8 @@ MODES: dict[str, Json] = {
     "vllm": yaml.safe_load((ROOT / "helm/values-vllm.yaml").read_text()),
     "gateway-alone": {"gateway": {"service": "models/vllm"}, "ingress": ON, "dashboard": ON},
     "store": {"gateway": ON, "store": {"url": {"name": "redis"}, "retention": "1h", "maxResponse": "4MiB"}},
-    "istio": {"mesh": "istio"},
+    "istio": {"mesh": "istio", "gateway": ON},
+    "zero": SCALES_TO_ZERO | {"httpRoute": ROUTE, "networkPolicy": ON, "serviceAccount": {"create": True}},
     "linkerd": {"mesh": "linkerd"},
     "monitoring": {"podMonitor": ON, "alerts": ON, "dashboard": ON, "otlp": {"endpoint": "http://collector:4318"}},
     "volume": {"model": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}, "path": "llama"}},
@@ -109,8 +106,8 @@ def test_the_server_takes_the_rendered_arguments_and_environment() -> None:
 
 def test_the_gateway_takes_the_traffic_and_may_only_watch_endpoint_slices() -> None:
     objects = render(gateway=ON, ingress=ON, service={"type": "LoadBalancer"})
-    (route,) = objects["Ingress/lastword"]["spec"]["rules"][0]["http"]["paths"]
-    assert route["backend"]["service"]["name"] == "lastword-gateway"
+    paths = objects["Ingress/lastword"]["spec"]["rules"][0]["http"]["paths"]
+    assert {it["backend"]["service"]["name"] for it in paths} == {"lastword-gateway"}
     types = [objects[f"Service/{name}"]["spec"]["type"] for name in ("lastword", "lastword-gateway")]
     assert types == ["ClusterIP", "LoadBalancer"]
     (rule,) = objects["Role/lastword-gateway"]["rules"]
@@ -121,15 +118,3 @@ def test_keys_come_from_secrets() -> None:
     (container,) = pod(secrets={kind: {"name": "keys"} for kind in ("apiKey", "adminToken", "hfToken")})["containers"]
     found = {it["name"]: it["valueFrom"]["secretKeyRef"]["key"] for it in container["env"] if "valueFrom" in it}
     assert found == {"LASTWORD_API_KEY": "api-key", "LASTWORD_ADMIN_TOKEN": "admin-token", "HF_TOKEN": "token"}
-
-
-def test_each_dashboard_panel_is_a_valid_query_of_metrics_that_exist(sim: Server, tmp_path: Path) -> None:
-    (text,) = render(dashboard=ON)["ConfigMap/lastword-dashboard"]["data"].values()
-    queries = [panel["targets"][0]["expr"].replace("$__rate_interval", "1m") for panel in json.loads(text)["panels"]]
-    for name in re.findall(r"([\w:]+)\{", " ".join(queries)):
-        sim.metric(name)
-    rules = tmp_path / "rules.json"
-    group = {"name": "panels", "rules": [{"record": f"panel{at}", "expr": it} for at, it in enumerate(queries)]}
-    rules.write_text(json.dumps({"groups": [group]}))
-    checked = subprocess.run([tool("promtool"), "check", "rules", rules], capture_output=True, text=True)
-    assert "12 rules found" in checked.stdout, checked.stderr

@@ -6,11 +6,9 @@ import re
 import pytest
 import yaml
 
-from chart import helm, render, render_notes
+from chart import ON, VLLM, helm, render, render_notes
 from harness import Front, Json, Server
 
-ON = {"enabled": True}
-VLLM: Json = {"image": "vllm/vllm-openai:v0.35.0", "command": ["vllm", "serve", "Qwen/Qwen3-8B"]}
 CLAIM = {"persistentVolumeClaim": {"claimName": "models"}}
 
 
@@ -118,7 +116,7 @@ def test_a_stock_image_can_write_where_it_needs_to_and_keeps_its_own_search_path
         model={"volume": CLAIM, "cacheVolume": {"hostPath": {"path": "/hub"}}}, secrets={"hfToken": {"name": "hf"}}
     )
     env = {it["name"]: it.get("value") for it in spec["containers"][0]["env"]}
-    assert (env["HOME"], env["HF_HOME"], env["LASTWORD_HOST"]) == ("/cache", "/cache/huggingface", "0.0.0.0")
+    assert (env["HOME"], env["HF_HOME"], env["LASTWORD_HOST"]) == ("/cache", "/cache/huggingface", "::")
     assert env.keys() >= {"USER", "LOGNAME", "HF_TOKEN"}
     assert not env.keys() & {"PATH", "LD_LIBRARY_PATH"}
     assert mounted(spec) == {
@@ -150,9 +148,11 @@ def test_the_engines_variables_and_mounts_replace_the_charts() -> None:
     assert (mounted(spec)["/tmp"], mounted(spec)["/cache"]) == (CLAIM, {"emptyDir": {}})
 
 
-def test_an_engine_changes_nothing_but_the_servers_pods() -> None:
+def test_an_engine_changes_nothing_but_the_servers_pods_and_the_name_that_the_gateway_is_given() -> None:
     values = dict.fromkeys(["gateway", "ingress", "autoscaling", "podMonitor", "alerts", "dashboard"], ON)
     plain, wrapped = render(**values), render(**values, engine=VLLM | {"env": [{"name": "A", "value": "b"}]})
+    args = plain["Deployment/lastword-gateway"]["spec"]["template"]["spec"]["containers"][0]["args"]
+    assert args.pop().startswith("--served-model-name=")
     assert [name for name in plain | wrapped if plain.get(name) != wrapped.get(name)] == ["Deployment/lastword"]
 
 
@@ -164,8 +164,8 @@ def test_the_gateway_alone_makes_no_server() -> None:
     assert objects.keys() == {f"{kind}/lastword-gateway" for kind in kinds} | others
     template = objects["Deployment/lastword-gateway"]["spec"]["template"]
     assert template["spec"]["containers"][0]["args"] == ["gateway", "--service=default/vllm"]
-    (route,) = objects["Ingress/lastword"]["spec"]["rules"][0]["http"]["paths"]
-    assert route["backend"]["service"]["name"] == "lastword-gateway"
+    paths = objects["Ingress/lastword"]["spec"]["rules"][0]["http"]["paths"]
+    assert {it["backend"]["service"]["name"] for it in paths} == {"lastword-gateway"}
     scraped = objects["PodMonitor/lastword"]["spec"]["selector"]["matchLabels"]
     assert scraped.items() <= template["metadata"]["labels"].items()
 

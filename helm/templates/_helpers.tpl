@@ -1,3 +1,8 @@
+{{/*
+`helm upgrade --reuse-values` gives a release none of the defaults that are newer than its chart. So the templates read
+each such value as one that may be missing, and repeat its default.
+*/}}
+
 {{/* Short enough to take a suffix, and a StatefulSet's revision hash. */}}
 {{- define "lastword.name" -}}
 {{- $default := contains "lastword" .Release.Name | ternary .Release.Name (printf "%s-lastword" .Release.Name) -}}
@@ -12,7 +17,8 @@
 {{/* The most pods that there can be behind that Service, outside a rollout. */}}
 {{- define "lastword.frontReplicas" -}}
 {{- if or .Values.gateway.enabled .Values.gateway.service -}}
-  {{- int .Values.gateway.replicaCount -}}
+  {{- $autoscaling := .Values.gateway.autoscaling | default dict -}}
+  {{- empty $autoscaling.enabled | ternary .Values.gateway.replicaCount ($autoscaling.maxReplicas | default 8) | int -}}
 {{- else -}}
   {{- .Values.autoscaling.enabled | ternary .Values.autoscaling.maxReplicas .Values.replicaCount | int -}}
 {{- end -}}
@@ -47,18 +53,23 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- sub (mul . 800) (mul . 100 | max 800 | min 5000) -}}
 {{- end }}
 
-{{/* Takes a dict of root, grace and the name of the value that set it. */}}
+{{/* Takes a dict of root, grace, the name of the value that set it, and waiver: the name of one that skips the check. */}}
 {{- define "lastword.checkGrace" -}}
 {{- $values := .root.Values -}}
 {{- $needed := add $values.withdrawDelaySeconds $values.maxGenerationSeconds 5 -}}
-{{- if and (not $values.allowShortGrace) (lt (include "lastword.deadline" .grace | int) (mul $needed 1000 | int)) -}}
+{{- if and (not $values.allowShortGrace) (not (get $values .waiver)) (lt (include "lastword.deadline" .grace | int) (mul $needed 1000 | int)) -}}
   {{- $least := 0 -}}
   {{- range untilStep (int $needed) (mul $needed 2 | int) 1 -}}
     {{- if and (not $least) (ge (include "lastword.deadline" . | int) (mul $needed 1000 | int)) }}{{ $least = . }}{{ end -}}
   {{- end -}}
   {{- $deadline := divf (include "lastword.deadline" .grace) 1000 -}}
-  {{- fail (printf "%s is %d, so a shutdown cuts requests after %v s, but withdrawDelaySeconds + maxGenerationSeconds + 5 is %d s. The smallest grace that fits is %d. Set that, or allowShortGrace." .name (int .grace) $deadline $needed $least) -}}
+  {{- fail (printf "%s is %d, so a shutdown cuts requests after %v s, but withdrawDelaySeconds + maxGenerationSeconds + 5 is %d s. The smallest grace that fits is %d. Set that, or %s." .name (int .grace) $deadline $needed $least .waiver) -}}
 {{- end -}}
+{{- end }}
+
+{{/* Takes a grace. An autoscaler removes one pod at a time, and lets it finish first. */}}
+{{- define "lastword.scalingBehavior" -}}
+{scaleDown: {policies: [{type: Pods, value: 1, periodSeconds: {{ min . 1800 }}}]}}
 {{- end }}
 
 {{- define "lastword.devices" -}}
@@ -79,6 +90,23 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- else -}}
   {{- toString . -}}
 {{- end -}}
+{{- end }}
+
+{{/* Takes (list FLAG WORDS). Gives each value that the words give that flag, as a JSON list. */}}
+{{- define "lastword.flagValues" -}}
+{{- $flag := first . -}}
+{{- $found := list -}}
+{{- $previous := "" -}}
+{{- range last . -}}
+  {{- $word := include "lastword.word" . -}}
+  {{- if eq $previous $flag -}}
+    {{- $found = append $found $word -}}
+  {{- else if hasPrefix (print $flag "=") $word -}}
+    {{- $found = trimPrefix (print $flag "=") $word | append $found -}}
+  {{- end -}}
+  {{- $previous = $word -}}
+{{- end -}}
+{{- toJson $found -}}
 {{- end }}
 
 {{/* Takes (list FIELD ITEMS). Of the items that share that field's value, only the last stays. */}}

@@ -1,14 +1,13 @@
 {{/*
 A pod that shuts down by lastword's cascade. Takes a dict of root, component, grace, image, args, resources, and
-place, which holds the scheduling values. With engine too, it runs in that engine's image.
+own, which holds the component's own values. With engine too, it runs in that engine's image.
 */}}
 {{- define "lastword.pod" -}}
 {{- $values := .root.Values -}}
 {{- $isServer := eq .component "server" -}}
 {{- $image := printf "%s:%s" .image.repository (.image.tag | default .root.Chart.AppVersion | toString) -}}
 {{- $program := empty .engine | ternary "lastword" "/lastword/lastword" -}}
-{{- $istio := dict "proxy.istio.io/config" (toJson (dict "holdApplicationUntilProxyStarts" true "terminationDrainDuration" (printf "%ds" (int .grace)) "proxyMetadata" (dict "EXIT_ON_ZERO_ACTIVE_CONNECTIONS" "true"))) -}}
-{{- $linkerd := dict "linkerd.io/inject" "enabled" "config.alpha.linkerd.io/proxy-enable-native-sidecar" "true" "config.linkerd.io/shutdown-grace-period" (printf "%ds" (int .grace)) -}}
+{{- $storage := include "lastword.storage" . | fromYaml -}}
 metadata:
   labels:
     {{- include "lastword.labels" (list .root .component) | nindent 4 }}
@@ -18,20 +17,19 @@ metadata:
     {{- end }}
   annotations:
     kubectl.kubernetes.io/default-container: lastword
-    {{- with merge dict $values.podAnnotations (get (dict "istio" $istio "linkerd" $linkerd "none" dict) $values.mesh) }}
+    {{- with merge dict $values.podAnnotations (include "lastword.meshAnnotations" . | fromYaml) }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:
   terminationGracePeriodSeconds: {{ int .grace }}
   # A Service's variables, such as LASTWORD_PORT, would look like flags.
   enableServiceLinks: false
-  {{- if $isServer }}
-  automountServiceAccountToken: false
-  {{- else }}
-  serviceAccountName: {{ include "lastword.front" .root }}
+  {{- with include "lastword.accountName" (list .root .component) }}
+  serviceAccountName: {{ quote . }}
   {{- end }}
+  automountServiceAccountToken: {{ or (not $isServer) ($values.serviceAccount).automountToken false }}
   securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
-  {{- range $name, $value := merge (pick .place "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity") (pick $values "imagePullSecrets") }}
+  {{- range $name, $value := merge (pick .own "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity") (pick $values "imagePullSecrets") }}
   {{- with $value }}
   {{ $name }}: {{ toJson . }}
   {{- end }}
@@ -44,8 +42,10 @@ spec:
       labelSelector:
         matchLabels: {{- include "lastword.selector" (list .root .component) | nindent 10 }}
   {{- end }}
-  {{- if .engine }}
+  {{- if or .engine .own.initContainers }}
   initContainers:
+  {{- end }}
+  {{- if .engine }}
     - name: copy-lastword
       image: {{ quote $image }}
       imagePullPolicy: {{ $values.image.pullPolicy }}
@@ -54,6 +54,9 @@ spec:
       securityContext: {{- toYaml $values.securityContext | nindent 8 }}
       volumeMounts:
         - {name: lastword-program, mountPath: /lastword}
+  {{- end }}
+  {{- range .own.initContainers }}
+    - {{ hasKey . "securityContext" | ternary . (merge (dict "securityContext" $values.securityContext) .) | toJson }}
   {{- end }}
   containers:
     - name: lastword
@@ -97,21 +100,46 @@ spec:
       {{- end }}
       resources: {{ toJson .resources }}
       securityContext: {{- toYaml $values.securityContext | nindent 8 }}
-  {{- if .engine }}
-  {{- $storage := include "lastword.engineStorage" .root | fromYaml }}
-      volumeMounts: {{- include "lastword.lastWins" (list "mountPath" $storage.mounts) | nindent 8 }}
-  volumes: {{- toYaml $storage.volumes | nindent 4 }}
-  {{- else if $isServer }}
-      volumeMounts:
-        - {name: cache, mountPath: /cache}
-        {{- if $values.model.volume }}
-        - {name: model, mountPath: /model, readOnly: true}
-        {{- end }}
-  volumes:
-    - {{ merge (dict "name" "cache") ($values.model.cacheVolume | default (dict "emptyDir" dict)) | toJson }}
-    {{- with $values.model.volume }}
-    - {{ merge (dict "name" "model") . | toJson }}
-    {{- end }}
+      {{- with $storage.mounts }}
+      volumeMounts: {{- toYaml . | nindent 8 }}
+      {{- end }}
+  {{- with $storage.volumes }}
+  volumes: {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+
+{{/* Takes the same dict as the pod. Gives its mounts and volumes. */}}
+{{- define "lastword.storage" -}}
+{{- $storage := dict "mounts" list "volumes" list -}}
+{{- if .engine -}}
+  {{- $storage = include "lastword.engineStorage" .root | fromYaml -}}
+{{- else if eq .component "server" -}}
+  {{- $storage = include "lastword.serverStorage" .root.Values.model | fromYaml -}}
+{{- end -}}
+{{- $mounts := concat $storage.mounts (.own.extraVolumeMounts | default list) -}}
+{{- $volumes := concat $storage.volumes (.own.extraVolumes | default list) -}}
+{{- $names := list -}}
+{{- range $volumes -}}
+  {{- if has .name $names -}}
+    {{- fail (printf "The %s's pods would have two volumes named %s. Give yours another name." $.component .name) -}}
+  {{- end -}}
+  {{- $names = append $names .name -}}
+{{- end -}}
+mounts: {{- include "lastword.lastWins" (list "mountPath" $mounts) | nindent 2 }}
+volumes: {{ toJson $volumes }}
+{{- end }}
+
+{{/* Takes the model's values. */}}
+{{- define "lastword.serverStorage" -}}
+mounts:
+  - {name: cache, mountPath: /cache}
+  {{- if .volume }}
+  - {name: model, mountPath: /model, readOnly: true}
+  {{- end }}
+volumes:
+  - {{ merge (dict "name" "cache") (.cacheVolume | default (dict "emptyDir" dict)) | toJson }}
+  {{- with .volume }}
+  - {{ merge (dict "name" "model") . | toJson }}
   {{- end }}
 {{- end }}
 
@@ -119,7 +147,7 @@ spec:
 {{- define "lastword.env" -}}
 {{- $values := .root.Values -}}
 {{- $isServer := eq .component "server" -}}
-- {name: LASTWORD_HOST, value: 0.0.0.0}
+- {name: LASTWORD_HOST, value: "::"}
 - {name: LASTWORD_LOG_FORMAT, value: json}
 - {name: LASTWORD_GRACE_PERIOD, value: {{ int .grace }}s}
 - {name: LASTWORD_WITHDRAW_DELAY, value: {{ int $values.withdrawDelaySeconds }}s}

@@ -1,6 +1,6 @@
 {{- if or .Values.gateway.enabled .Values.gateway.service -}}
 {{- $gateway := .Values.gateway -}}
-{{- include "lastword.checkGrace" (dict "root" . "grace" $gateway.gracePeriodSeconds "name" "gateway.gracePeriodSeconds") -}}
+{{- include "lastword.checkGrace" (dict "root" . "grace" $gateway.gracePeriodSeconds "name" "gateway.gracePeriodSeconds" "waiver" "allowShortGrace") -}}
 {{- $name := include "lastword.front" . -}}
 {{- $self := list . "gateway" -}}
 {{- $backend := include "lastword.backend" . -}}
@@ -11,7 +11,6 @@
 {{- $isAway := ne $backendNamespace .Release.Namespace -}}
 {{- /* Neither part can hold a dot, so releases of two namespaces never get the same name. */ -}}
 {{- $role := $isAway | ternary (printf "%s.%s" $name .Release.Namespace) $name -}}
-{{- $args := list "gateway" (printf "--service=%s" $backend) -}}
 {{- $image := dict "repository" ($gateway.image.repository | default .Values.image.repository) "tag" ($gateway.image.tag | default .Values.image.tag) -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -19,22 +18,20 @@ metadata:
   name: {{ $name }}
   labels: {{- include "lastword.labels" $self | nindent 4 }}
 spec:
+  {{- if not ($gateway.autoscaling).enabled }}
   replicas: {{ int $gateway.replicaCount }}
+  {{- end }}
   selector:
     matchLabels: {{- include "lastword.selector" $self | nindent 6 }}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
     {{- include "lastword.pod" (dict "root" . "component" "gateway" "grace" $gateway.gracePeriodSeconds
-      "image" $image "args" (concat $args $gateway.extraArgs) "resources" $gateway.resources "place" $gateway) | nindent 4 }}
+      "image" $image "args" (include "lastword.gatewayArgs" . | fromJsonArray)
+      "resources" (include "lastword.gatewayResources" . | fromJson) "own" $gateway) | nindent 4 }}
 ---
 {{ include "lastword.serviceAndBudget" (append $self $name) }}
----
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: {{ $name }}
-  labels: {{- include "lastword.labels" $self | nindent 4 }}
+{{- include "lastword.account" $self }}
 ---
 # EndpointSlices have generated names, so this cannot be narrowed to one Service's.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -58,5 +55,5 @@ metadata:
   labels: {{- include "lastword.labels" $self | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $role }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ include "lastword.accountName" $self | quote }}, namespace: {{ quote .Release.Namespace }}}
 {{- end }}

@@ -7,7 +7,7 @@
   {{- fail "gateway.service installs only a gateway, so engine.image would not run. For a gateway in front of engine.image, set gateway.enabled instead." -}}
 {{- end -}}
 {{- if not .Values.gateway.service -}}
-{{- include "lastword.checkGrace" (dict "root" . "grace" .Values.gracePeriodSeconds "name" "gracePeriodSeconds") -}}
+{{- include "lastword.checkGrace" (dict "root" . "grace" .Values.gracePeriodSeconds "name" "gracePeriodSeconds" "waiver" "allowShortServerGrace") -}}
 {{- $name := include "lastword.name" . -}}
 {{- $self := list . "server" -}}
 {{- $model := .Values.model -}}
@@ -30,7 +30,7 @@ metadata:
   name: {{ $name }}
   labels: {{- include "lastword.labels" $self | nindent 4 }}
 spec:
-  {{- if not .Values.autoscaling.enabled }}
+  {{- if not (or .Values.autoscaling.enabled (.Values.scaleToZero).enabled) }}
   replicas: {{ int .Values.replicaCount }}
   {{- end }}
   selector:
@@ -50,10 +50,11 @@ spec:
   {{- end }}
   template:
     {{- include "lastword.pod" (dict "root" . "component" "server" "grace" .Values.gracePeriodSeconds
-      "image" .Values.image "args" $args "resources" $resources "place" .Values
+      "image" .Values.image "args" $args "resources" $resources "own" .Values
       "engine" (empty $engine.image | ternary dict $engine)) | nindent 4 }}
 ---
 {{ include "lastword.serviceAndBudget" (append $self $name) }}
+{{- include "lastword.account" $self }}
 {{- if eq .Values.workload "StatefulSet" }}
 ---
 apiVersion: v1
