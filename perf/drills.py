@@ -5,6 +5,7 @@ It needs helm and kubectl, and must run where ClusterIPs route. It exits with 1 
 
 import argparse
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from server import Json, require, wait_until
+import experiment
+from server import CheckFailed, Json, require, wait_until
 
 ROOT = Path(__file__).resolve().parent.parent
 HELM_UPGRADE = 'helm upgrade lastword "$CHART" --namespace "$NAMESPACE" --reuse-values'
@@ -32,6 +34,8 @@ class Drill:
     needs: str = ""
     # The engine in --values runs in a plain Deployment of its own, with no lastword at all.
     is_bare: bool = False
+    # The tool and the fault, if one of `perf/experiments` is what disturbs the pods.
+    chaos: tuple[str, str] | None = None
 
 
 def load(rate: float, tokens: int, lead: float, *more: str) -> list[str]:
@@ -59,6 +63,13 @@ ACTIONS["upgrade"] = f"--run={HELM_UPGRADE} --set-string podAnnotations.rollout=
 A_REAL_VLLM = "engine.image, and an engine.command with {port} in it, in a JSON file of --values"
 VLLM = SHORT_GRACE | GATEWAY | {"mode": "cpu"}
 VLLM_LOAD = load(0.2, 100, 30, "--patience=5m")
+
+
+def experiment_drill(tool: str, fault: str) -> Drill:
+    command = f'{shlex.join([sys.executable, experiment.__file__, tool, fault])} --namespace "$NAMESPACE"'
+    needs = f"{experiment.TOOLS[tool].name} in the cluster"
+    return Drill(MOVING, load(100, 15, 8, f"--run={command}"), needs=needs, chaos=(tool, fault))
+
 
 DRILLS = {
     "short": Drill(ROUTINE | {"simStep": "100ms", "withdrawDelaySeconds": 3}, load(50, 20, 2)),
@@ -99,6 +110,7 @@ DRILLS = {
         PUBLISHED | GATEWAY | {"model": {"id": "old", "servedName": "sim"}},
         load(100, 15, 8, f"--run={HELM_UPGRADE} --set model.id=new", "--sim-model=old", "--sim-model=new"),
     ),
+    **{f"{tool}-{fault}": experiment_drill(tool, fault) for tool in experiment.TOOLS for fault in experiment.FAULTS},
     "vllm-bare": Drill({}, VLLM_LOAD, "deployment/vllm", may_lose=True, needs=A_REAL_VLLM, is_bare=True),
     "vllm-wrap": Drill(VLLM, VLLM_LOAD, needs=A_REAL_VLLM),
 }
@@ -187,7 +199,11 @@ def run(name: str, drill: Drill, args: argparse.Namespace) -> Json:
     with ExitStack() as stack:
         namespace = stack.enter_context(release(drill, args.image, args.values))
         service = "lastword-gateway" if "gateway" in drill.values else "vllm" if drill.is_bare else "lastword"
-        url = output("kubectl", "get", "service", service, "-n", namespace, "-o=jsonpath={.spec.clusterIP}") + ":8000"
+        if drill.chaos:
+            # Chaos Mesh can be set to leave a namespace alone unless it opts in. This one is the drill's own.
+            output("kubectl", "annotate", "namespace", namespace, "chaos-mesh.org/inject=enabled")
+        ip = output("kubectl", "get", "service", service, "-n", namespace, "-o=jsonpath={.spec.clusterIP}")
+        url = experiment.address(ip, 8000)
         url = stack.enter_context(nginx(url)) if drill.behind_nginx else url
         line = ["env", f"CHART={ROOT / 'helm'}", f"NAMESPACE={namespace}", str(args.bin / "lastword-perf"), "drill"]
         line += [f"--namespace={namespace}", f"--workload={drill.workload}", f"--url={url}", "--timeout=15m"]
@@ -213,6 +229,12 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.drills) - set(DRILLS):
         parser.error(f"there is no drill {min(unknown)}")
+    try:
+        for name in args.drills:
+            if chaos := DRILLS[name].chaos:
+                experiment.require_installed(*chaos)
+    except CheckFailed as error:
+        sys.exit(f"{name} cannot run: {error}")
     args.out.mkdir(parents=True, exist_ok=True)
 
     print("| Drill | Requests | A second | Cut | 5xx | Refused | Corrupt | Success | Longest shutdown | |")
