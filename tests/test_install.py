@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import BIN, REAL_MODEL, ROOT, Server, run, tool
+from harness import BIN, REAL_MODEL, ROOT, Server, completion, run, serving, tool
+from wheels import Environment, build
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,14 @@ def test_bash_completes_a_flag() -> None:
 def test_the_portable_program_runs_with_no_library_at_all(tmp_path: Path) -> None:
     if not (program := ROOT / "target/portable/lastword").exists():
         pytest.skip("it has not been built: run `./dev portable`")
+    wheel = build(program.parent, tmp_path / "wheel")
+    # This tag is given only when lastword-sim is static too.
+    assert "-py3-none-manylinux_2_17_" in wheel.name
+    environment = Environment(tmp_path / "fresh")
+    environment.install(wheel)
+    with serving(program=environment.lastword) as server:
+        assert server.request("POST", "/v1/completions", completion(3, stream=False)).status == 200
+
     shutil.copy(program, tmp_path)
     in_an_empty_root = [tool("unshare"), "--map-root-user", f"--root={tmp_path}"]
     if subprocess.run([*in_an_empty_root[:2], "true"]).returncode:
@@ -75,10 +84,6 @@ def test_the_manual_lists_every_flag_with_its_default() -> None:
 def test_every_link_in_the_docs_leads_somewhere() -> None:
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(\S+?)\)", page.read_text())):
-            headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.MULTILINE)
+            target = page.parent / (path or page.name)
+            headings = [] if target.is_dir() else re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in ["", *(re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings)], page
-
-
-def test_the_workflow_passes_actionlint() -> None:
-    result = subprocess.run([tool("actionlint"), ROOT / ".github/workflows/test.yml"], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (0, "")

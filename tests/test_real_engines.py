@@ -7,14 +7,16 @@ import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from conftest import Wrap
 from engine_cuts import CASES, chat, chunks_of, cut_everywhere, gather, stream
 from engines import Answer, assert_undisturbed, real, vllm_core, wrapping
-from harness import Json, Server, descendants, is_running, wait_until
+from harness import BIN, Json, Server, descendants, is_running, wait_until
 from sdks.programs import tool_round
+from wheels import Environment, build
 
 SMOL = {"model": "smol"}
 # A step on a crowded CPU can take seconds.
@@ -22,12 +24,23 @@ PATIENT = {"stall_timeout": "2m"}
 
 
 @pytest.fixture(scope="module")
-def vllm() -> Iterator[Server]:
+def vllm(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+    """Under the `wrap` of the wheel, as vLLM's users install it. vLLM takes too long to start to have a second one."""
     # So few tokens in a step that a prefill ends in the middle of the given ones.
     flags = ["--enable-auto-tool-choice", "--tool-call-parser=hermes", "--max-num-batched-tokens=48"]
-    with wrapping(real("vllm", *flags), devices="cpu", **PATIENT) as server:
+    command = real("vllm", *flags)
+    fresh = Environment(tmp_path_factory.mktemp("fresh"))
+    fresh.install(build(BIN, tmp_path_factory.mktemp("wheel")))
+    # vLLM finds the wheel's plug-in beside the one that `wrap` gives it, as when they share an environment.
+    env = {"PYTHONPATH": str(fresh.site_packages)}
+    with wrapping(command, program=fresh.lastword, env=env, devices="cpu", **PATIENT) as server:
         assert server.wait_for_log("Worker ready")["promise"] == "continue"
         yield server
+
+
+def test_the_wheel_in_a_fresh_environment_wraps_real_vllm(vllm: Server) -> None:
+    assert Path(f"/proc/{vllm.process.pid}/exe").resolve().parent.with_name("pyvenv.cfg").exists()
+    assert set(cut_everywhere(vllm.api, vllm.api, CASES["plain text"] | SMOL, 2)) == {"equal"}
 
 
 @pytest.mark.parametrize("case", ["penalties", "n=3", "stop strings", "split characters", "two prompts", "tool call"])
