@@ -20,7 +20,7 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,id=lastword,target=/cache \
     export CARGO_BUILD_BUILD_DIR=/cache \
-    && cargo build --release --locked --no-default-features -p lastword-worker \
+    && cargo rustc --release --locked --no-default-features -p lastword-worker --bin lastword-sim -- -C target-feature=+crt-static \
     && cargo rustc --release --locked -p lastword -- -C target-feature=+crt-static
 
 FROM torch AS build
@@ -29,7 +29,8 @@ COPY . .
 RUN --mount=type=cache,id=lastword,target=/cache \
     CARGO_BUILD_BUILD_DIR=/cache LIBTORCH=/opt/libtorch/torch cargo build --release --locked -p lastword-worker
 
-# `--build-context programs=target/portable` packs programs that are already built.
+# `--build-context programs=target/portable` packs programs that are already built. `--target programs --output DIR`
+# takes them out, as a release does for the wheel.
 FROM scratch AS programs
 COPY --from=build-small /src/target/release/lastword /src/target/release/lastword-sim /
 
@@ -37,8 +38,9 @@ FROM ${BASE_IMAGE} AS base
 RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends ca-certificates \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
     && install -d -o 65532 -g 65532 /cache
+# `::` is every address, IPv6 and IPv4.
 # /cache takes the hub's downloads and CUDA's compiled kernels. Nothing else is written.
-ENV LASTWORD_HOST=0.0.0.0 HOME=/cache HF_HOME=/cache/huggingface
+ENV LASTWORD_HOST=:: HOME=/cache HF_HOME=/cache/huggingface
 USER 65532:65532
 EXPOSE 8000
 ENTRYPOINT ["lastword"]
