@@ -4,6 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
@@ -31,6 +32,4 @@ jobs:
         run: |
           rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
           sudo apt-get update -qq && sudo apt-get install -y -qq --no-install-recommends nginx-light prometheus redis-server
-          go install github.com/rhysd/actionlint/cmd/actionlint@latest
-          echo "$HOME/go/bin" >> "$GITHUB_PATH"
       - run: ./dev test
