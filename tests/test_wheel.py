@@ -70,9 +70,10 @@ def test_its_client_continues_a_stream_whose_server_is_killed(fresh: Environment
     assert example.returncode == 0
 
 
-def test_vllm_finds_the_plug_in(fresh: Environment) -> None:
-    done = subprocess.run([fresh.bin / "python", "-I", "-c", LOAD_PLUGINS], capture_output=True, text=True, check=True)
-    assert done.stderr.count(CALLED) == 1
+@pytest.mark.parametrize(("env", "calls"), [({}, 1), ({"LASTWORD_NO_PLUGIN": "true"}, 0)])
+def test_a_bare_vllm_loads_the_plug_in_unless_told_not_to(fresh: Environment, env: dict[str, str], calls: int) -> None:
+    done = subprocess.run([fresh.bin / "python", "-c", LOAD_PLUGINS], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count(CALLED)) == (0, calls)
 
 
 @pytest.mark.parametrize(("no_plugin", "calls"), [(None, 1), (True, 0)])
