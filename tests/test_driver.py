@@ -109,3 +109,11 @@ def test_the_workers_declarations_are_those_of_nvidias_headers(tmp_path: Path) -
     for (name, arguments), header in zip(declared.items(), headers, strict=True):
         types = re.sub(r"\w+:|mut |const |\s", "", arguments).split(",")
         assert [RUST_TYPES[it] for it in types] == header.split(), name
+
+
+def test_only_a_worker_on_a_gpu_loads_cudas_kernels(serve: Serve, model: Path, tmp_path: Path) -> None:
+    pid = serve(model=model, devices="cpu").status()["workers"][0]["pid"]
+    loaded = set(re.findall(r"/(lib\w+)[^/]*\.so", Path(f"/proc/{pid}/maps").read_text()))
+    assert {name for name in loaded if re.search("cu|nccl|nv", name)} == {"libc10_cuda", "libcudart", "libcupti"}
+    # The stub's card is no use to CUDA's runtime, which the worker tries once it has found all that it calls.
+    assert "CUDA runtime cannot start" in refusal(model, driver(tmp_path, [H100]), "cuda:0", tmp_path / "log")

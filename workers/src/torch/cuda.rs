@@ -35,6 +35,11 @@ pub trait Gpu: Sized + 'static {
     type Fence;
     const DEVICE: Device;
 
+    /// Comes before any call to libtorch.
+    fn load_libraries() -> Result<()> {
+        Ok(())
+    }
+
     fn open() -> Result<Self>;
 
     fn card(&self) -> &Card;

@@ -38,6 +38,9 @@ pub fn read_config(folder: &Path) -> Result<ModelConfig> {
 }
 
 pub fn load<G: Gpu>(spec: &LoadSpec, user: impl User) -> Result<()> {
+    if matches!(spec.device, lastword_protocol::Device::Cuda(_)) {
+        G::load_libraries().with_context(|| format!("cannot use {}", spec.device))?;
+    }
     let _no_grad = tch::no_grad_guard();
     // The standard library counts a cgroup's CPU limit, which libtorch does not.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);

@@ -6,14 +6,25 @@
 #include <c10/core/impl/alloc_cpu.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
+#include <dlfcn.h>
 #include <malloc.h>
 #include <omp.h>
 
 #include <atomic>
 
-namespace at::cuda {
-void clearCublasWorkspaces();
-}
+using Graph = at::cuda::CUDAGraph;
+
+// All that is called in libtorch_cuda.so. It is not linked, because it needs gigabytes of libraries that a worker on
+// the CPU has no use for. A method takes its object as a first argument.
+static struct {
+  c10::MempoolId_t (*graph_pool_handle)();
+  void (*clear_cublas_workspaces)();
+  void (*construct)(Graph*, bool keep_graph);
+  void (*destruct)(Graph*);
+  void (*capture_begin)(Graph*, c10::MempoolId_t, cudaStreamCaptureMode);
+  void (*capture_end)(Graph*);
+  void (*replay)(Graph*);
+} torch_cuda;
 
 template <class Work>
 static const char* guarded(Work work) {
@@ -60,6 +71,25 @@ void lw_on_threads(int threads, void (*work)(const void*, int), const void* cont
   work(context, omp_get_thread_num());
 }
 
+// It must come before any other call to libtorch, which looks for CUDA only once.
+const char* lw_load_cuda() {
+  return guarded([] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_GLOBAL);
+    if (!library) throw std::runtime_error(dlerror());
+    auto find = [&](auto& function, const char* name) {
+      function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(dlsym(library, name));
+      if (!function) throw std::runtime_error(dlerror());
+    };
+    find(torch_cuda.graph_pool_handle, "_ZN2at4cuda17graph_pool_handleEv");
+    find(torch_cuda.clear_cublas_workspaces, "_ZN2at4cuda21clearCublasWorkspacesEv");
+    find(torch_cuda.construct, "_ZN2at4cuda9CUDAGraphC1Eb");
+    find(torch_cuda.destruct, "_ZN2at4cuda9CUDAGraphD1Ev");
+    find(torch_cuda.capture_begin, "_ZN2at4cuda9CUDAGraph13capture_beginESt4pairIyyE21cudaStreamCaptureMode");
+    find(torch_cuda.capture_end, "_ZN2at4cuda9CUDAGraph11capture_endEv");
+    find(torch_cuda.replay, "_ZN2at4cuda9CUDAGraph6replayEv");
+  });
+}
+
 // Capture is refused on the default stream, so all work moves to a pooled one.
 const char* lw_use_side_stream(void** out) {
   return guarded([&] {
@@ -70,21 +100,26 @@ const char* lw_use_side_stream(void** out) {
 }
 
 // Graphs never run at once, so they all take their scratch memory from one pool.
-const char* lw_capture_begin(at::cuda::CUDAGraph** out) {
+const char* lw_capture_begin(Graph** out) {
   return guarded([&] {
-    static auto pool = at::cuda::graph_pool_handle();
-    *out = new at::cuda::CUDAGraph();
-    (*out)->capture_begin(pool);
+    static auto pool = torch_cuda.graph_pool_handle();
+    auto graph = static_cast<Graph*>(operator new(sizeof(Graph)));
+    torch_cuda.construct(graph, false);
+    *out = graph;
+    torch_cuda.capture_begin(graph, pool, cudaStreamCaptureModeGlobal);
   });
 }
-const char* lw_capture_end(at::cuda::CUDAGraph* graph) { return guarded([&] { graph->capture_end(); }); }
-const char* lw_replay(at::cuda::CUDAGraph* graph) { return guarded([&] { graph->replay(); }); }
-void lw_graph_free(at::cuda::CUDAGraph* graph) { delete graph; }
+const char* lw_capture_end(Graph* graph) { return guarded([&] { torch_cuda.capture_end(graph); }); }
+const char* lw_replay(Graph* graph) { return guarded([&] { torch_cuda.replay(graph); }); }
+void lw_graph_free(Graph* graph) {
+  if (graph) torch_cuda.destruct(graph);
+  operator delete(graph);
+}
 
 // cuBLAS keeps its workspaces in libtorch's allocator, so they go first.
 const char* lw_empty_cache(bool workspaces, int64_t* reserved) {
   return guarded([&] {
-    if (workspaces) at::cuda::clearCublasWorkspaces();
+    if (workspaces) torch_cuda.clear_cublas_workspaces();
     c10::cuda::CUDACachingAllocator::emptyCache();
     *reserved = c10::cuda::CUDACachingAllocator::getDeviceStats(0).reserved_bytes[0].current;
   });

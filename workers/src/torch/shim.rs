@@ -25,6 +25,7 @@ unsafe extern "C" {
     #[cfg(test)]
     pub safe fn lw_host_take_peak() -> u64;
     pub fn lw_on_threads(threads: c_int, work: unsafe extern "C" fn(*const c_void, c_int), context: *const c_void);
+    pub safe fn lw_load_cuda() -> Status;
     pub fn lw_use_side_stream(out: *mut Ptr) -> Status;
     pub fn lw_capture_begin(out: *mut Ptr) -> Status;
     pub fn lw_capture_end(graph: Ptr) -> Status;

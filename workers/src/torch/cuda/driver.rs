@@ -6,7 +6,7 @@ use std::{
     ptr::null_mut,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tch::{Device, Kind, Tensor};
 
 use super::{Card, Gpu, Memory, Prefill, Source, library::*, nvrtc};
@@ -42,6 +42,12 @@ impl Gpu for Cuda {
     type Graph = Graph;
     type Fence = Handle;
     const DEVICE: Device = Device::Cuda(0);
+
+    fn load_libraries() -> Result<()> {
+        // A fault of the driver's is the one to name first.
+        Card::first()?;
+        shim::lw_load_cuda().result().context("libtorch's CUDA libraries are missing: run `pip install torch==2.11.0`")
+    }
 
     fn open() -> Result<Self> {
         let card = Card::first()?;
