@@ -41,7 +41,14 @@ impl Program {
             _ => &["lastword-worker"],
         };
         let found = names.iter().map(|name| this.with_file_name(name)).find(|path| path.is_file());
-        let path = found.with_context(|| format!("there is no {} beside {}", names[0], this.display()))?;
+        let advice = match device {
+            Device::Sim(_) => "docs/install.md says how to get it",
+            _ => {
+                "the wheel and the small image do not have our engine. Use `lastword wrap` with another engine, try \
+                 `--devices sim`, or see docs/install.md"
+            }
+        };
+        let path = found.with_context(|| format!("there is no {} beside {}: {advice}", names[0], this.display()))?;
         let library_path =
             if path.ends_with("lastword-sim") { None } else { super::libtorch::library_path(&path).await? };
         Ok(Self { path, library_path })

@@ -50,6 +50,10 @@ pub fn run(words: &[String], with_plugin: bool) -> Result<()> {
 
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).stdin(Stdio::null()).process_group(0);
+    if !with_plugin {
+        // Our wheel installs it in the engine's environment.
+        command.env("LASTWORD_NO_PLUGIN", "true");
+    }
     let plugin = with_plugin.then(|| plugin::give(&mut command));
     if let Some(Err(error)) = &plugin {
         report(&mut socket, Report::NoPlugin(format!("{error:#}")));
