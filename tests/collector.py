@@ -1,13 +1,19 @@
 """An OTLP receiver on loopback, over HTTP or gRPC, that keeps what it decodes."""
 
+import base64
+import gzip
+import json
+import ssl
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import grpc
+from google.protobuf import json_format
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import KeyValue
@@ -20,6 +26,20 @@ def attributes(pairs: Iterable[KeyValue]) -> dict[str, Any]:
     return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in pairs}
 
 
+class Tls(NamedTuple):
+    """The collector shows the certificate, and asks its clients for one from the same authority."""
+
+    authority: Path
+    certificate: Path
+    key: Path
+
+
+def _with_base64_ids(fields: dict[str, Any]) -> dict[str, Any]:
+    """OTLP's JSON has ids in hex, where protobuf's own has them in base64."""
+    ids = fields.keys() & {"traceId", "spanId", "parentSpanId"}
+    return fields | {name: base64.b64encode(bytes.fromhex(fields[name])).decode() for name in ids}
+
+
 class Collector:
     """`env` points a server at it. A silent one takes each export and never answers."""
 
@@ -27,15 +47,19 @@ class Collector:
         self.env: dict[str, str] = {}
         self.traces: list[ExportTraceServiceRequest] = []
         self.metrics: list[ExportMetricsServiceRequest] = []
+        self.headers: dict[str, Mapping[str, str]] = {}
         self.may_answer = threading.Event()
         if not silent:
             self.may_answer.set()
 
-    def receive(self, signal: str, body: bytes) -> bytes:
-        if signal == "traces":
-            self.traces.append(ExportTraceServiceRequest.FromString(body))
+    def receive(self, signal: str, body: bytes, headers: Mapping[str, str]) -> bytes:
+        kind = ExportTraceServiceRequest if signal == "traces" else ExportMetricsServiceRequest
+        if headers.get("content-type") == "application/json":
+            export = json_format.ParseDict(json.loads(body, object_hook=_with_base64_ids), kind())
         else:
-            self.metrics.append(ExportMetricsServiceRequest.FromString(body))
+            export = kind.FromString(body)
+        self.headers[signal] = headers
+        getattr(self, signal).append(export)
         self.may_answer.wait()
         # A response that reports no rejection encodes to nothing.
         return b""
@@ -59,11 +83,13 @@ class Collector:
 
 
 @contextmanager
-def _over_http(collector: Collector) -> Iterator[int]:
+def _over_http(collector: Collector, tls: Tls | None) -> Iterator[int]:
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             signal = {"/v1/traces": "traces", "/v1/metrics": "metrics"}[self.path]
-            collector.receive(signal, self.rfile.read(int(self.headers["Content-Length"])))
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
+            collector.receive(signal, body, {name.lower(): value for name, value in self.headers.items()})
             self.send_response(200)
             self.send_header("Content-Type", "application/x-protobuf")
             self.send_header("Content-Length", "0")
@@ -73,6 +99,11 @@ def _over_http(collector: Collector) -> Iterator[int]:
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=tls.authority)
+            context.verify_mode = ssl.CERT_REQUIRED
+            context.load_cert_chain(tls.certificate, tls.key)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         thread = threading.Thread(target=server.serve_forever, args=[0.02])
         thread.start()
         try:
@@ -83,15 +114,22 @@ def _over_http(collector: Collector) -> Iterator[int]:
 
 
 @contextmanager
-def _over_grpc(collector: Collector) -> Iterator[int]:
+def _over_grpc(collector: Collector, tls: Tls | None) -> Iterator[int]:
     def service(name: str, signal: str) -> grpc.GenericRpcHandler:
-        export = grpc.unary_unary_rpc_method_handler(lambda body, _: collector.receive(signal, body))
+        export = grpc.unary_unary_rpc_method_handler(
+            lambda body, call: collector.receive(signal, body, dict(call.invocation_metadata()))
+        )
         return grpc.method_handlers_generic_handler(f"opentelemetry.proto.collector.{name}", {"Export": export})
 
     with ThreadPoolExecutor(8) as pool:
         services = [service("trace.v1.TraceService", "traces"), service("metrics.v1.MetricsService", "metrics")]
         server = grpc.server(pool, services)
-        port = server.add_insecure_port("127.0.0.1:0")
+        if tls:
+            authority, certificate, key = (path.read_bytes() for path in tls)
+            credentials = grpc.ssl_server_credentials([(key, certificate)], authority, require_client_auth=True)
+            port = server.add_secure_port("127.0.0.1:0", credentials)
+        else:
+            port = server.add_insecure_port("127.0.0.1:0")
         server.start()
         try:
             yield port
@@ -100,10 +138,10 @@ def _over_grpc(collector: Collector) -> Iterator[int]:
 
 
 @contextmanager
-def collecting(protocol: str = "http/protobuf", silent: bool = False) -> Iterator[Collector]:
+def collecting(protocol: str = "http/protobuf", silent: bool = False, tls: Tls | None = None) -> Iterator[Collector]:
     collector = Collector(silent)
-    with (_over_grpc if protocol == "grpc" else _over_http)(collector) as port:
-        collector.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{port}"
+    with (_over_grpc if protocol == "grpc" else _over_http)(collector, tls) as port:
+        collector.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
         collector.env["OTEL_EXPORTER_OTLP_PROTOCOL"] = protocol
         try:
             yield collector

@@ -1,6 +1,7 @@
 //! Logs, metrics and traces. Prompts and answers are never handed to this module.
 
 pub mod engines;
+mod exporters;
 mod log;
 mod metrics;
 mod otlp;

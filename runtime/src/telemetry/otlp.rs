@@ -13,7 +13,6 @@ use opentelemetry::{
     metrics::{Meter, MeterProvider},
     trace::TracerProvider,
 };
-use opentelemetry_otlp::{MetricExporter, SpanExporter, WithTonicConfig, tonic_types::transport::ClientTlsConfig};
 use opentelemetry_sdk::{
     Resource,
     metrics::SdkMeterProvider,
@@ -22,6 +21,8 @@ use opentelemetry_sdk::{
 use prometheus::proto::{MetricFamily, MetricType};
 use tokio::runtime::Runtime;
 use tracing::warn;
+
+use super::exporters::Signal;
 
 /// The longest that a silent collector delays an exit which has time to spare.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -37,45 +38,21 @@ pub struct Otlp {
     _runtime: Option<&'static Runtime>,
 }
 
-struct Signal {
-    /// gRPC over TLS, which trusts no certificate unless told to.
-    secure_grpc: bool,
-}
-
-impl Signal {
-    /// The SDK reads neither of the switches, and with no endpoint would aim at localhost.
-    fn from_env(name: &str) -> Option<Self> {
-        let var = |name: &str| env::var(name).ok().map(|value| value.trim().to_lowercase()).filter(|v| !v.is_empty());
-        let setting =
-            |what| var(&format!("OTEL_EXPORTER_OTLP_{name}_{what}")).or(var(&format!("OTEL_EXPORTER_OTLP_{what}")));
-        let off = var("OTEL_SDK_DISABLED").is_some_and(|value| value == "true")
-            || var(&format!("OTEL_{name}_EXPORTER")).is_some_and(|value| !value.contains("otlp"));
-        let endpoint = setting("ENDPOINT").filter(|_| !off)?;
-        Some(Self { secure_grpc: endpoint.starts_with("https:") && setting("PROTOCOL").is_some_and(|p| p == "grpc") })
-    }
-}
-
 impl Otlp {
     pub fn from_env() -> Result<Self> {
-        let (traces, metrics) = (Signal::from_env("TRACES"), Signal::from_env("METRICS"));
+        let (traces, metrics) = (Signal::from_env("TRACES")?, Signal::from_env("METRICS")?);
         if traces.is_none() && metrics.is_none() {
             return Ok(Self::default());
         }
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let runtime = &*Box::leak(Box::new(runtime));
         let _entered = runtime.enter();
-        let tls = || ClientTlsConfig::new().with_native_roots();
         let provider = |signal: &Signal| -> Result<_> {
-            let builder = SpanExporter::builder();
-            let exporter =
-                if signal.secure_grpc { builder.with_tonic().with_tls_config(tls()).build() } else { builder.build() };
-            Ok(SdkTracerProvider::builder().with_resource(resource()).with_batch_exporter(exporter?))
+            Ok(SdkTracerProvider::builder().with_resource(resource()).with_batch_exporter(signal.span_exporter()?))
         };
         let meters = |signal: Signal| -> Result<_> {
-            let builder = MetricExporter::builder();
-            let exporter =
-                if signal.secure_grpc { builder.with_tonic().with_tls_config(tls()).build() } else { builder.build() };
-            Ok(SdkMeterProvider::builder().with_resource(resource()).with_periodic_exporter(exporter?).build())
+            let builder = SdkMeterProvider::builder().with_resource(resource());
+            Ok(builder.with_periodic_exporter(signal.metric_exporter()?).build())
         };
         let traces = || traces.as_ref().map(provider).transpose();
         Ok(Self {
