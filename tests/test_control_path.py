@@ -50,7 +50,7 @@ def test_a_blocked_standard_error_costs_only_log_lines() -> None:
         try:
             wait_until(lambda: get("/health/ready")[0] == 200, "readiness")
             # Each refusal is logged.
-            assert {get("/v1/status")[0] for _ in range(5000)} == {403}
+            assert {get("/v1/status")[0] for _ in range(18_000)} == {403}
             assert "lastword_log_lines_dropped_total 0\n" not in get("/metrics")[1]
             with closing(Call(f"{host}:{port}", "POST", COMPLETIONS, completion(50), {})) as call:
                 assert len(list(call.chunks())) == 50

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Server, completion, tool, undisturbed
+from harness import Server, completion, tool, undisturbed, wait_until
 
 
 def authority(path: Path) -> Path:
@@ -25,15 +25,23 @@ def authority(path: Path) -> Path:
 @pytest.fixture
 def cluster(sim: Server, tmp_path: Path) -> Iterator[tuple[str, Path]]:
     over = threading.Event()
-    endpoints = [{"addresses": ["127.0.0.1"]}, {"addresses": ["127.0.0.2"], "conditions": {"terminating": True}}]
+    pod = {"targetRef": {"uid": "one pod"}}
+    endpoints = [pod | {"addresses": ["127.0.0.1"]}, {"addresses": ["127.0.0.2"], "conditions": {"terminating": True}}]
     ports = [{"name": "other", "port": 1}, {"name": "http", "port": int(sim.api.rpartition(":")[2])}]
-    slices = [{"metadata": {"name": "pods"}, "addressType": "IPv4", "endpoints": endpoints, "ports": ports}]
-    slices += [{"metadata": {"name": "empty"}, "addressType": "IPv4", "endpoints": None, "ports": None}]
+
+    def made(name: str, family: str, endpoints: object, ports: object = ports) -> dict[str, object]:
+        return {"metadata": {"name": name}, "addressType": family, "endpoints": endpoints, "ports": ports}
+
+    twin = made("twin", "IPv6", [pod | {"addresses": ["::1"]}])
+    services = {
+        "llm": [twin, made("pods", "IPv4", endpoints), made("empty", "IPv4", None, None)],
+        "six": [made("six", "IPv6", [{"addresses": ["::1"]}])],
+    }
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
-            wanted = "/namespaces/ours/endpointslices" in self.path and "service-name%3Dllm" in self.path
-            self.send_response(200 if wanted else 404)
+            slices = next((it for name, it in services.items() if f"service-name%3D{name}" in self.path), None)
+            self.send_response(200 if slices and "/namespaces/ours/endpointslices" in self.path else 404)
             body = json.dumps({"metadata": {"resourceVersion": "1"}, "items": slices}).encode()
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -51,12 +59,12 @@ def cluster(sim: Server, tmp_path: Path) -> Iterator[tuple[str, Path]]:
         server.shutdown()
 
 
-def gateway(url: str, trusted: Path) -> Server:
+def gateway(url: str, trusted: Path, service: str = "ours/llm") -> Server:
     cluster = {"server": url, "certificate-authority-data": base64.b64encode(trusted.read_bytes()).decode()}
     config = {"clusters": [{"name": "it", "cluster": cluster}], "current-context": "it"}
     config |= {"contexts": [{"name": "it", "context": {"cluster": "it"}}]}
     trusted.with_suffix(".json").write_text(json.dumps(config))
-    return Server("gateway", service="ours/llm", env={"KUBECONFIG": str(trusted.with_suffix(".json"))})
+    return Server("gateway", service=service, env={"KUBECONFIG": str(trusted.with_suffix(".json"))})
 
 
 def test_it_finds_the_pods_of_a_service(cluster: tuple[str, Path], sim: Server) -> None:
@@ -64,6 +72,12 @@ def test_it_finds_the_pods_of_a_service(cluster: tuple[str, Path], sim: Server) 
         front.wait_ready()
         assert undisturbed(front, completion(5)) == undisturbed(sim, completion(5))
         assert [line["pod"] for line in front.logs("Pod changed")] == [f"http://{sim.api}"]
+
+
+def test_it_joins_the_pods_of_several_services(cluster: tuple[str, Path], sim: Server) -> None:
+    urls = {f"http://{sim.api}", f"http://[::1]:{sim.api.rpartition(':')[2]}"}
+    with gateway(*cluster, service="ours/llm, ours/six") as front:
+        wait_until(lambda: {pod["url"] for pod in front.status()["pods"]} == urls, "the pods of both")
 
 
 def test_it_refuses_a_certificate_other_than_the_trusted_one(cluster: tuple[str, Path], tmp_path: Path) -> None:

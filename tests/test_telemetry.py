@@ -215,6 +215,8 @@ def test_serving_metrics_add_up_to_what_clients_were_told(serve: Serve) -> None:
         "time_to_first_token_seconds_count": 2,
         "e2e_request_latency_seconds_count": 2,
         "request_queue_time_seconds_count": 2,
+        "request_time_per_output_token_seconds_count": 2,
+        "request_max_num_generation_tokens_sum": answer,
         "num_preemptions_total": 0,
     }
     assert {name: server.metric(f"vllm:{name}", model_name="sim") for name in expected} == expected
@@ -225,7 +227,13 @@ def test_serving_metrics_add_up_to_what_clients_were_told(serve: Serve) -> None:
         for name in ("time_to_first_token", "inter_token_latency", "e2e_request_latency")
     )
     assert 0.009 * answer <= first_tokens + gaps <= wholes
-    for gauge in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"):
+    prefill, decode, both = (
+        server.metric(f"vllm:request_{it}_time_seconds_sum") for it in ("prefill", "decode", "inference")
+    )
+    assert 0 < prefill <= first_tokens and decode == pytest.approx(gaps) and both == pytest.approx(prefill + decode)
+    blocks = server.wait_for_log("Worker ready")["kv_cache_tokens"] // 16
+    assert server.metric("vllm:cache_config_info", block_size="16", num_gpu_blocks=str(blocks)) == 1
+    for gauge in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "gpu_cache_usage_perc"):
         server.wait_for_metric(f"vllm:{gauge}", 0)
 
 

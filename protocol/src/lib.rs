@@ -22,3 +22,5 @@ pub type Token = u32;
 
 /// Sent first, so that a worker left over from another release is refused by name.
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
+/// Tokens in a block of the KV cache. The CPU attention kernel reads a block's keys as one vector, so this is its width.
+pub const KV_BLOCK: usize = 16;

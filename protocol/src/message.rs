@@ -90,6 +90,8 @@ pub struct Emitted {
     pub id: SeqId,
     pub token: Token,
     pub logprobs: Option<Logprobs>,
+    /// How many of the sequence's tokens the prefix cache had when it first ran on this worker.
+    pub cached: usize,
 }
 
 /// Log-probabilities under the model's own distribution, before any penalty or temperature.

@@ -10,7 +10,7 @@ use clap::{
 };
 use lastword_protocol::{DType, Device, KernelLevel};
 pub use values::base_url;
-use values::{at_least, backend, device_groups, devices, duration, path, route, secret, share, size};
+use values::{at_least, backend, device_groups, devices, duration, name, path, route, secret, share, size};
 
 /// An LLM server that loses no request when its GPU, worker or pod goes away
 #[derive(Parser)]
@@ -144,9 +144,12 @@ pub struct Gateway {
     /// The servers' API ports
     #[arg(long, value_name = "URL,URL", value_delimiter = ',', value_parser = backend)]
     pub backends: Vec<String>,
-    /// A Kubernetes Service, whose EndpointSlices list the servers
-    #[arg(long, value_name = "NAMESPACE/NAME")]
-    pub service: Option<String>,
+    /// Kubernetes Services, whose EndpointSlices list the servers
+    #[arg(long, value_name = "NAMESPACE/NAME,...", action = ArgAction::Set, value_delimiter = ',', value_parser = name)]
+    pub service: Vec<String>,
+    /// Models to list, and to hold requests for, even if no server has been seen with them
+    #[arg(long, value_name = "NAME,NAME", value_delimiter = ',', value_parser = name)]
+    pub served_model_name: Vec<String>,
     /// How long a request may wait for a ready pod
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
     pub hold_timeout: Duration,
@@ -222,7 +225,7 @@ pub struct OtherServers {
 /// The listener, grace and key flags.
 #[derive(Args, Clone)]
 pub struct Common {
-    /// The address of the API port
+    /// The address of the API port. :: is every address, of IPv4 too
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
     /// The API port

@@ -50,11 +50,19 @@ impl Control {
             );
         }
         if !status.pods.is_empty() {
-            println!("\n{:<28} {:<10} {:>8}  {:<24} {:<20} MODEL", "POD", "HEALTH", "RUNNING", "ENGINE", "PROMISE");
+            let header = ["POD", "HEALTH", "RUNNING", "LOAD", "ENGINE", "PROMISE", "MODEL", "NAMES", "REASON"];
+            let rows = status.pods.iter().map(|it| {
+                let known = |text: &Option<String>| text.clone().unwrap_or("-".into());
+                let names = Some(it.names.join(",")).filter(|names| !names.is_empty());
+                let (running, load) = (it.running.to_string(), it.load.to_string());
+                let [engine, promise, model, names] = [&it.engine, &it.promise, &it.model, &names].map(known);
+                [it.url.clone(), it.health.clone(), running, load, engine, promise, model, names, it.reason.clone()]
+            });
+            print!("\n{}", table([header.map(String::from)].into_iter().chain(rows)));
         }
-        for it in &status.pods {
-            let [engine, promise, model] = [&it.engine, &it.promise, &it.model].map(|it| it.as_deref().unwrap_or("-"));
-            println!("{:<28} {:<10} {:>8}  {engine:<24} {promise:<20} {model}", it.url, it.health, it.running);
+        let is_served = |name: &&String| status.pods.iter().any(|it| it.health == "ready" && it.names.contains(name));
+        for name in status.models.iter().filter(|name| status.held.is_some() && !is_served(name)) {
+            println!("\nNo ready pod has the model {name:?}.");
         }
         for it in &status.workers {
             if let Some(reason) = &it.step_down {
@@ -136,5 +144,20 @@ fn summary(status: &Status) -> String {
     let clock = status.shutdown.as_ref().map_or(String::new(), |clock| {
         format!(", {:.1} s into a shutdown whose deadline is {:.1} s", clock.elapsed_seconds, clock.deadline_seconds)
     });
-    format!("{}: {ready}, {} in flight, {} queued{clock}", status.phase, status.in_flight, status.queued)
+    let pods =
+        status.held.map_or(String::new(), |held| match status.pods.iter().filter(|it| it.health == "ready").count() {
+            0 => format!(", {held} held. NO POD IS READY"),
+            ready => format!(", {held} held, {ready} of {} pods ready", status.pods.len()),
+        });
+    format!("{}: {ready}, {} in flight, {} queued{clock}{pods}", status.phase, status.in_flight, status.queued)
+}
+
+/// A pod chooses its own names, so nothing in a cell may steer the terminal.
+fn table<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = rows.map(|row| row.map(|cell| cell.replace(char::is_control, "?"))).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0) + 2;
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line =
+        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect::<String>();
+    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
 }

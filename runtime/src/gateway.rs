@@ -1,6 +1,6 @@
 //! `lastword gateway`: holds clients' connections in front of pods, and continues an answer when its pod goes.
 //!
-//! It knows no model.
+//! Of a model it knows only the name and the fingerprint.
 
 mod discovery;
 mod kubernetes;
@@ -42,7 +42,8 @@ pub fn run(options: cli::Gateway) -> ! {
             max_moving: core.connections.spare,
         };
         let ready_paths = options.other_servers.ready_path.clone();
-        let hints = Hints { ready_paths, model_version: String::new(), api_key: common.api_key.clone() };
+        let model_names = options.served_model_name.clone();
+        let hints = Hints { ready_paths, model_version: String::new(), model_names, api_key: common.api_key.clone() };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
         Gateway { options: Arc::new(options), dispatcher }
     })

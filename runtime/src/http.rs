@@ -8,6 +8,7 @@ mod guard;
 pub mod large;
 mod listeners;
 pub mod probes;
+pub mod records;
 pub mod sse;
 
 use std::sync::{Arc, OnceLock};
@@ -15,7 +16,6 @@ use std::sync::{Arc, OnceLock};
 use actix::Addr;
 pub use connections::Connections;
 pub use listeners::Listeners;
-use tracing::Span;
 
 use self::error::ApiError;
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
     },
     cli::Common,
     pod::{Rank, Refusal},
-    telemetry::{Metrics, Scrapes},
+    telemetry::{Metrics, Record, Scrapes},
 };
 
 pub struct Core {
@@ -54,8 +54,8 @@ impl Core {
         admits.map_err(|refusal| self.refuse(refusal))
     }
 
-    pub async fn admit(&self, work: Option<Work>, span: Span) -> Result<(Ticket, Commands), ApiError> {
-        Ticket::request(&self.supervisor, work, span).await.map_err(|refusal| self.refuse(refusal))
+    pub async fn admit(&self, work: Option<Work>, record: Record) -> Result<(Ticket, Commands), ApiError> {
+        Ticket::request(&self.supervisor, work, record).await.map_err(|refusal| self.refuse(refusal))
     }
 
     /// The same 429 as for a full queue, since a client should do the same about it.

@@ -28,7 +28,7 @@ use crate::{
     pod::{Cause, Clock, Event, Limits, Outcome, Phase, Pod, Refusal, Role},
     store::Source,
     system::{self, Signals},
-    telemetry::{self, Labels, LogFormat, Metrics, Scrapes, Subject},
+    telemetry::{self, Labels, LogFormat, Metrics, Record, Scrapes, Subject},
 };
 
 const LOST_REQUESTS: i32 = 3;
@@ -137,9 +137,10 @@ async fn live(
     let linger = board.instant(clock.linger()).into();
     let took = board.now() - clock.began;
     core.metrics.shutdown_duration.observe(took.as_secs_f64());
-    let _ = timeout_at(linger, core.scrapes.seen_by_all(outcomes.dropped)).await;
+    let _ = timeout_at(linger, core.scrapes.seen_by_all(core.metrics.losses())).await;
     let _ = timeout_at(linger, listeners.close()).await;
 
+    Record::write_all_open();
     let no_worker = (recorder.cause() == Some(Cause::Fatal)).then(|| board.load_failure());
     recorder.conclude(board.now() - clock.began);
     Ok(Ending { outcomes, fatal: failure.get().cloned().or(no_worker), took })

@@ -3,6 +3,7 @@
 //!
 //! Each relay is a task of its own, so a client that stops reading holds up no move and no deadline.
 
+mod catalog;
 mod dispatcher;
 mod endpoint;
 mod exchange;
@@ -24,22 +25,23 @@ use futures_util::{StreamExt, stream::LocalBoxStream};
 pub use output::{End, Output};
 use reqwest::{StatusCode, header::HeaderMap};
 use tokio::sync::mpsc;
-use tracing::info;
 
 use crate::{
     actors::ticket::{Commands, Ticket},
     budget::{self, Claim},
     pod::Outcome,
     resume,
-    route::{Arrival, AttemptId, CallKind, Cause, Command, Ending, Event, News, Purpose, Rank, Refusal},
-    telemetry::SPANS_ONLY,
-    upstream::{Call, Checkpoint, Token},
+    route::{AttemptId, CallKind, Command, Ending, Event, News, Purpose, Rank, Refusal},
+    telemetry::{Place, Tokens},
+    upstream::{Call, Checkpoint, Token, note_summary},
 };
 
 pub struct Job {
     pub call: Arc<Call>,
     pub checkpoint: Checkpoint,
     pub rank: Rank,
+    /// Whether only upstreams that have the model that it names may be asked.
+    pub goes_by_name: bool,
     /// A gateway is about to move the answer here, and wants only its context computed.
     pub only_warm_up: bool,
     /// Whether the client gets each token. If not, it gets only the end.
@@ -66,11 +68,12 @@ struct Relay {
     committed: bool,
     /// Of the last upstream to accept, until the client's response begins.
     headers: Option<Box<HeaderMap>>,
-    moves: i64,
+    has_read_a_chunk: bool,
 }
 
 struct Attempt {
     id: AttemptId,
+    pod: Arc<str>,
     received: LocalBoxStream<'static, Received>,
     /// What the router has been told of and has yet to decide on. Nothing more is read meanwhile.
     pending: Option<Pending>,
@@ -89,8 +92,7 @@ pub fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher
     let ((ticket, deadline), (client, outputs)) = (admitted, mpsc::channel(1));
     let rank = if job.checkpoint.is_empty() { job.rank } else { Rank::Begun };
     let relay = Relay {
-        registration: dispatcher
-            .register(ticket.id, Arrival { streamed: job.call.streamed, rank, kind: job.call.kind }),
+        registration: dispatcher.register(ticket.id, &job, rank),
         job,
         ticket,
         attempts: Vec::with_capacity(1),
@@ -103,7 +105,7 @@ pub fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher
         client_paused: false,
         committed: false,
         headers: None,
-        moves: 0,
+        has_read_a_chunk: false,
     };
     actix::spawn(Box::new(relay).run(deadline));
     outputs
@@ -182,17 +184,29 @@ impl Relay {
             Command::Open(id, upstream, purpose) => {
                 let endpoint = self.registration.dispatcher.endpoint(upstream)?;
                 let purpose = if self.job.only_warm_up { Purpose::WarmUp } else { purpose };
+                let pod = endpoint.url.clone();
                 let received = exchange::open(endpoint, &self.job.call, &self.job.checkpoint, purpose).boxed_local();
-                self.attempts.push(Attempt { id, received, pending: None, has_delivered: false, past_checkpoint: 0 });
+                self.attempts.push(Attempt {
+                    id,
+                    pod,
+                    received,
+                    pending: None,
+                    has_delivered: false,
+                    past_checkpoint: 0,
+                });
+                self.note_place();
             }
-            Command::Close(id) => self.attempts.retain(|attempt| attempt.id != id),
+            Command::Close(id) => {
+                self.attempts.retain(|attempt| attempt.id != id);
+                self.note_place();
+            }
             Command::Commit => {
                 self.committed = true;
                 self.outbox.push_back(Output::Committed(self.headers.take().unwrap_or_default()));
             }
             Command::Deliver(id) => self.deliver(id),
             Command::KeepRefusal(id) => self.refusal = Some(self.take_end(id)),
-            Command::NoteMove(cause) => self.note_move(cause),
+            Command::NoteMove(cause) => self.ticket.record.moved(cause.name()),
             Command::End(ending) => {
                 return Some(match ending {
                     Ending::As(id) => match self.take_end(id) {
@@ -216,6 +230,7 @@ impl Relay {
         let Some(Pending::Tokens(tokens)) = attempt.pending.take() else {
             unreachable!("the router was told of tokens")
         };
+        tokens.iter().for_each(|token| self.note_token(token));
         if !self.job.takes_tokens && !self.checkpoint_is_full {
             // Any start of the string will do for an answer of which nothing has been delivered.
             let length = self.job.checkpoint.len() + tokens.iter().map(|it| it.resume.len()).sum::<usize>();
@@ -243,11 +258,23 @@ impl Relay {
         self.attempts.iter_mut().find(|attempt| attempt.id == id).expect("the router names only open attempts")
     }
 
-    fn note_move(&mut self, cause: Cause) {
-        self.moves += 1;
-        self.registration.dispatcher.metrics.moves.with_label_values(&[cause.name()]).inc();
-        self.ticket.span.record("lastword.moves", self.moves);
-        info!(target: SPANS_ONLY, parent: &self.ticket.span, cause = cause.name(), "moved");
+    /// The oldest attempt is the source, and any other a move's target.
+    fn note_place(&self) {
+        self.ticket.record.runs_on(self.attempts.first().map(|attempt| Place::Pod(attempt.pod.clone())));
+    }
+
+    fn note_token(&mut self, token: &Token) {
+        let record = &self.ticket.record;
+        if token.count > 0 {
+            record.generated(token.count.into());
+        }
+        if let Some(input) = token.prompt_tokens {
+            record.tokens(Tokens { input: Some(input.into()), ..Tokens::default() });
+        }
+        if let Some(data) = token.data.as_ref().filter(|_| !self.has_read_a_chunk) {
+            self.has_read_a_chunk = true;
+            note_summary(data, record);
+        }
     }
 
     /// Gives the client what it has room for, and tells the router when that stops or starts the reading.
@@ -267,9 +294,9 @@ impl Relay {
     async fn finish(self: Box<Self>, end: End, mut deadline: Commands) {
         let Self { job, mut ticket, registration, attempts, client, mut outbox, committed, .. } = *self;
         let at_deadline = if job.resumable { Outcome::HandedOff } else { Outcome::Dropped };
+        end.note(&ticket.record, job.resumable);
         drop((job, registration, attempts));
         let (outcome, is_cut) = (end.outcome(committed).unwrap_or(at_deadline), matches!(end, End::Shutdown { .. }));
-        end.log();
         outbox.push_back(Output::End(Box::new(end)));
         let mut hand_over = std::pin::pin!(async {
             for output in outbox {

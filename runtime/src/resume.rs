@@ -20,6 +20,10 @@ pub const FIELD: &str = "resume";
 pub const STATUS_FIELD: &str = "status";
 /// On each answer, the fingerprint of the model that gives it.
 pub const MODEL_HEADER: &str = "lastword-model";
+/// Beside a response of our own engine: how many tokens its prompts have.
+pub const PROMPT_TOKENS_HEADER: &str = "lastword-prompt-tokens";
+/// On every call from a gateway.
+pub const GATEWAY_HEADER: &str = "lastword-gateway";
 /// From a gateway: `BEGUN` or `WARM_UP`.
 pub const MOVE_HEADER: &str = "lastword-move";
 /// Another pod had taken the request, so it goes before new ones even if it has no token yet.

@@ -4,6 +4,7 @@
 //! has the states of one request, and `finding`, `moving` and `faults` the ways between them. `router` has what
 //! requests must share.
 
+mod affinity;
 mod attempt;
 mod backoff;
 mod faults;

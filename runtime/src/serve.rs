@@ -44,7 +44,8 @@ pub fn run(mut options: Serve) -> ! {
     let name = options.served_model_name.clone().unwrap_or(options.model.clone());
     let (common, metrics) =
         (options.common.clone(), lifecycle::metrics(Subject::Model(&name), &[Move::Crash.name(), Move::Drain.name()]));
-    lifecycle::run(&common, Role::Engine(limits), metrics, |_| {
+    lifecycle::run(&common, Role::Engine(limits), metrics, |core| {
+        core.board.set_model_names(vec![name.clone()]);
         // Worker and request actors share a thread, so that a token crosses none between them.
         let api = openai::Api::new(name, !options.no_prefix_cache, Arbiter::new().handle());
         Server { options: Arc::new(options), api: Data::new(api) }

@@ -12,6 +12,7 @@ mod lastword;
 mod models;
 mod openai;
 mod pages;
+mod summary;
 mod vllm;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -25,8 +26,10 @@ use lastword_protocol::sse;
 pub use pages::{Page, Pages, Unread};
 use reqwest::{StatusCode, header::HeaderMap};
 use serde_json::json;
+use sha2::{Digest as _, Sha256};
+pub use summary::note_summary;
 
-use crate::route::{Model, Probe, Protocol, Purpose};
+use crate::route::{Key, Model, Probe, Protocol, Purpose};
 
 /// In the order that they are tried. Each later one would claim some servers of the earlier ones.
 pub const KINDS: [&dyn Kind; 4] = [&lastword::Lastword, &vllm::Vllm, &openai::OpenAi, &http::Http];
@@ -52,6 +55,8 @@ pub struct Hints {
     pub ready_paths: Vec<String>,
     /// Tells new weights from old ones of the same name.
     pub model_version: String,
+    /// Models to hold requests for, though no server may have been seen with them.
+    pub model_names: Vec<String>,
     /// For probes. A request carries its client's own.
     pub api_key: Option<String>,
 }
@@ -68,6 +73,8 @@ pub struct Profile {
     pub promise: Promise,
     pub protocol: Protocol,
     pub model: Model,
+    /// What requests may call it, and its adapters. Empty if it does not say.
+    pub names: Vec<String>,
     /// Where each LoRA adapter was loaded from, by its name.
     pub adapters: BTreeMap<String, String>,
     /// It would not list its models without a key, so one model may pass for another.
@@ -149,11 +156,16 @@ pub enum Item {
     Instead(Asked),
 }
 
+#[derive(Default)]
 pub struct Token {
     /// What the resume string grows by.
     pub resume: String,
     /// The chunk for the client, if the token calls for one.
     pub data: Option<Bytes>,
+    /// How many of the model's tokens it stands for. A chunk of text with no ids counts as one.
+    pub count: u32,
+    /// The length of the prompt, if it is told here.
+    pub prompt_tokens: Option<u32>,
     /// The choices in that chunk, each with whether it finishes there.
     choices: Vec<(usize, bool)>,
 }
@@ -177,6 +189,10 @@ pub fn is_unavailable(status: StatusCode) -> bool {
     (502..=504).contains(&status.as_u16())
 }
 
+pub fn key_of(text: impl AsRef<[u8]>) -> Key {
+    Key::from_le_bytes(*Sha256::digest(text).first_chunk().expect("it has 32 bytes"))
+}
+
 impl Finding {
     fn unready(probe: Probe) -> Self {
         Self { probe, profile: None }
@@ -184,7 +200,17 @@ impl Finding {
 
     fn ready(profile: Profile, load: usize, capacity: usize, steps: u64) -> Self {
         let (protocol, replays) = (profile.protocol, profile.promise != Promise::Continue);
-        let probe = Probe::Ready { model: profile.model.clone(), load, capacity, steps, protocol, replays };
+        let mut names: Vec<_> = profile.names.iter().map(key_of).collect();
+        names.sort_unstable();
+        let probe = Probe::Ready {
+            model: profile.model.clone(),
+            names: names.into(),
+            load,
+            capacity,
+            steps,
+            protocol,
+            replays,
+        };
         Self { probe, profile: Some(profile) }
     }
 }
@@ -211,7 +237,7 @@ impl From<Response> for Needless {
 impl Token {
     /// A part of a response that is passed on as it is.
     pub fn raw(bytes: Bytes) -> Self {
-        Self { resume: String::new(), data: Some(bytes), choices: Vec::new() }
+        Self { data: Some(bytes), ..Self::default() }
     }
 }
 

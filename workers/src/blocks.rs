@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use lastword_protocol::Token;
 
-/// Tokens in a block. The CPU attention kernel reads a block's keys as one vector, so this is its width.
-pub const BLOCK: usize = 16;
+pub const BLOCK: usize = lastword_protocol::KV_BLOCK;
 
 /// What a full block holds: its tokens, and the id of the prefix before it.
 ///

@@ -110,7 +110,7 @@ impl Scheduler {
             let Some(Sampled { token, logprobs }) = drawn.remove(&seq.id) else { return true };
             seq.unseen -= 1;
             seq.push(token);
-            self.news.emitted.push(Emitted { id: seq.id, token, logprobs });
+            self.news.emitted.push(Emitted { id: seq.id, token, logprobs, cached: seq.cached.unwrap_or(0) });
             publish(seq, &mut self.blocks);
             let over = seq.is_finished() || seq.fault.is_some();
             self.news.failed.extend(seq.fault.take().map(|fault| (seq.id, fault)));
@@ -201,6 +201,7 @@ impl Scheduler {
         }
         seq.blocks.extend((0..needed).filter_map(|_| self.blocks.allocate()));
         seq.computed = shared * BLOCK;
+        seq.cached.get_or_insert(seq.computed);
         seq.published = (shared, prefix);
         self.news.prefix_queries += seq.tokens.len() as u64;
         self.news.prefix_hits += seq.computed as u64;

@@ -27,6 +27,8 @@ pub struct Seq {
     pub blocks: Vec<u32>,
     /// Positions whose keys and values are in the cache, or will be when the launched steps have run.
     pub computed: usize,
+    /// What the prefix cache gave it at first. After a preemption it finds its own work there.
+    pub cached: Option<usize>,
     /// How many leading blocks the prefix cache knows, and the id of the prefix that they make.
     pub published: (usize, PrefixId),
     /// Tokens drawn by steps that have not been collected, and the index of the latest in its step.
@@ -52,6 +54,7 @@ impl From<Sequence> for Seq {
             warm_up,
             blocks: Vec::new(),
             computed: 0,
+            cached: None,
             published: (0, ROOT),
             unseen: 0,
             drawn_at: 0,

@@ -18,6 +18,8 @@ pub struct Board {
     snapshot: RwLock<Snapshot>,
     processes: Mutex<Vec<Process>>,
     upstreams: Mutex<BTreeMap<u64, PodStatus>>,
+    model_names: Mutex<Vec<String>>,
+    held: Mutex<Option<usize>>,
     phase: watch::Sender<Phase>,
 }
 
@@ -45,6 +47,7 @@ pub struct Process {
     pub uuid: Option<String>,
     pub pid: Option<u32>,
     pub gauges: Gauges,
+    pub kv_cache_tokens: usize,
     /// That ran a sequence, over all its lives.
     pub steps: u64,
     /// Why it last could not load the model.
@@ -79,14 +82,28 @@ pub struct Status {
     /// A gateway's pods, or the processes of a wrapped engine.
     #[serde(default)]
     pub pods: Vec<PodStatus>,
+    /// Requests that wait for one of those. `serve` has none.
+    pub held: Option<usize>,
+    /// The names that it serves, or holds requests for.
+    #[serde(default)]
+    pub models: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PodStatus {
     pub url: String,
     pub health: String,
+    /// Why it has that health.
+    #[serde(default)]
+    pub reason: String,
+    /// This process's requests.
     pub running: usize,
-    /// These three are known once it has been ready.
+    /// Everybody's, as of the last probe.
+    #[serde(default)]
+    pub load: usize,
+    /// The rest are known once it has been ready.
+    #[serde(default)]
+    pub names: Vec<String>,
     pub engine: Option<String>,
     pub promise: Option<String>,
     pub model: Option<String>,
@@ -139,6 +156,8 @@ impl Board {
             snapshot: RwLock::new(Snapshot::of(pod, Outcomes::default())),
             processes: Mutex::default(),
             upstreams: Mutex::default(),
+            model_names: Mutex::default(),
+            held: Mutex::default(),
             phase: watch::Sender::new(pod.phase()),
         }
     }
@@ -185,6 +204,18 @@ impl Board {
         };
     }
 
+    pub fn set_held(&self, held: usize) {
+        *self.held.lock() = Some(held);
+    }
+
+    pub fn set_model_names(&self, names: Vec<String>) {
+        *self.model_names.lock() = names;
+    }
+
+    pub fn model_names(&self) -> Vec<String> {
+        self.model_names.lock().clone()
+    }
+
     pub fn processes(&self) -> Vec<Process> {
         self.processes.lock().clone()
     }
@@ -214,6 +245,7 @@ impl Board {
             waiting: pod.queued + gauges().map(|it| it.waiting as usize).sum::<usize>(),
             // From 0.0, because the sum of no floats is -0.0.
             kv_usage: (gauges().fold(0.0, |sum, it| sum + it.kv_usage) / workers_ready.max(1) as f64).min(1.0),
+            kv_cache_tokens: processes.iter().map(|it| it.kv_cache_tokens).sum(),
         }
     }
 
@@ -243,6 +275,8 @@ impl Board {
             }),
             workers: snapshot.slots.iter().zip(self.processes()).map(worker).collect(),
             pods: self.upstreams.lock().values().cloned().collect(),
+            held: *self.held.lock(),
+            models: self.model_names(),
         }
     }
 }

@@ -9,6 +9,8 @@ use crate::{pod::Cut, text::Finish};
 
 /// A client that falls this far behind is cut off, which bounds what is kept for it.
 const MAX_LAG: Duration = Duration::from_secs(60);
+/// The code of the error for `Interruption::Grammar`.
+pub const GRAMMAR_FAILED: &str = "generation_failed";
 
 /// Dropping it before the last item cancels the request.
 pub struct Generation {
@@ -31,6 +33,8 @@ pub struct Piece {
     pub logprobs: Option<Box<Logprobs>>,
     pub text: String,
     pub finish: Option<Finish>,
+    /// How much of the prompt came from the prefix cache. Only the first token of a prompt's first choice says.
+    pub cached_tokens: usize,
 }
 
 pub enum Interruption {

@@ -77,9 +77,6 @@ impl Recorder {
                 self.metrics.drain_timeouts.inc();
                 warn!(in_flight = pod.in_flight(), "The deadline has passed, so what is left is cut");
             }
-            Effect::Request(_, RequestCommand::Cut(Cut::Poison)) => {
-                error!(code = "worker_crashed", outcome = "failed", "Request given up")
-            }
             Effect::Count(_, outcome) => {
                 self.outcomes.add(outcome);
                 self.metrics.outcomes.with_label_values(&[outcome.name()]).inc();

@@ -12,11 +12,11 @@ use actix::{
 use futures_util::stream;
 use lastword_protocol::{Emitted, SeqId, grammar::GrammarError};
 use tokio::sync::{mpsc, oneshot};
-use tracing::{info, warn};
+use tracing::{error, warn};
 
 use super::{
     board::Board,
-    generation::{Generation, Interruption, Output, Piece},
+    generation::{GRAMMAR_FAILED, Generation, Interruption, Output, Piece},
     lease::Lease,
     ticket::{Commands, Ticket, WorkerHandle},
     timings::Timings,
@@ -25,7 +25,7 @@ use super::{
 use crate::{
     budget::Claim,
     pod::{Cut, Event, Outcome, RequestCommand, RequestId},
-    telemetry::{Metrics, SPANS_ONLY},
+    telemetry::{Metrics, Place},
     text::{Answer, Finish},
     warm_up::Round,
 };
@@ -47,6 +47,8 @@ pub struct Request {
 
 pub struct Job {
     pub answers: Vec<Answer>,
+    /// The answers to one prompt stand together.
+    pub choices_per_prompt: usize,
     /// Whether the caller asked for what it needs to continue elsewhere.
     pub resumable: bool,
     /// A gateway is about to move the answer here, and wants no more than its context cached.
@@ -73,7 +75,7 @@ impl Request {
         let (ticket, mut commands) = admitted;
         let ((outbox, outputs), (receipt, closed)) = (mpsc::unbounded_channel(), oneshot::channel());
         Self::start_in_arbiter(on, move |ctx| {
-            let timings = Timings::new(metrics, job.arrived, job.answers.len());
+            let timings = Timings::new(metrics, ticket.record.clone(), job.arrived, job.answers.len());
             let request = Self { job, ticket: Some(ticket), lease: None, warm_up: None, outbox, timings };
             ctx.add_stream(stream::poll_fn(move |cx| commands.poll_recv(cx)));
             ctx.spawn(closed.into_actor(&request).map(|receipt, this, ctx| this.closed(receipt.is_ok(), ctx)));
@@ -82,7 +84,7 @@ impl Request {
         Generation { outputs, receipt: Some(receipt), delivered: false }
     }
 
-    fn take_token(&mut self, Emitted { id, token, logprobs }: Emitted) {
+    fn take_token(&mut self, Emitted { id, token, logprobs, cached }: Emitted) {
         let (choice, Some(lease)) = (id.choice as usize, &mut self.lease) else { return };
         let Some(answer) = self.job.answers.get_mut(choice).filter(|answer| answer.finish().is_none()) else { return };
         let text = answer.push(token);
@@ -91,10 +93,23 @@ impl Request {
             // The worker knows of every other reason.
             lease.worker.address.do_send(Stop::Choice(id));
         }
-        self.timings.token(choice, answer.prompt().len());
+        let prompt_len = answer.prompt().len();
+        // The other choices of a prompt find what its first has computed.
+        let tells_of_cache = self.timings.token(choice, prompt_len) && choice % self.job.choices_per_prompt == 0;
+        let cached_tokens = if tells_of_cache { cached.min(prompt_len) } else { 0 };
+        if tells_of_cache {
+            self.timings.found_cached(cached_tokens);
+        }
         lease.tokens += 1;
         let is_first = lease.tokens == 1;
-        self.send(Output::Piece(Piece { choice, token, logprobs: logprobs.map(Box::new), text, finish }));
+        self.send(Output::Piece(Piece {
+            choice,
+            token,
+            logprobs: logprobs.map(Box::new),
+            text,
+            finish,
+            cached_tokens,
+        }));
         if is_first {
             self.report(Event::Progressed);
         }
@@ -146,9 +161,18 @@ impl Request {
             Cut::Deadline | Cut::Stranded => Outcome::Dropped,
             Cut::NoWorker | Cut::Poison => Outcome::Failed,
         };
-        // The recorder logs the other two.
-        if matches!(why, Cut::Stranded | Cut::NoWorker) {
-            warn!(code = "no_worker", outcome = outcome.name(), "Request lost");
+        let (record, name) = (&self.timings.record, outcome.name());
+        record.error(why.code());
+        match why {
+            Cut::Stranded | Cut::NoWorker => {
+                warn!(request_id = record.id(), code = "no_worker", outcome = name, "Request lost");
+            }
+            Cut::Poison => error!(request_id = record.id(), code = why.code(), outcome = name, "Request given up"),
+            // The recorder logs it once for all.
+            Cut::Deadline => {}
+        }
+        if why == Cut::NoWorker && self.job.resumable {
+            record.excuse();
         }
         if self.unfinished() == 0 {
             ctx.run_later(LAST_READ, move |this, ctx| this.settle(outcome, ctx));
@@ -176,7 +200,7 @@ impl Request {
     fn settle(&mut self, outcome: Outcome, ctx: &mut Context<Self>) {
         if let Some(mut ticket) = self.ticket.take() {
             ticket.outcome = outcome;
-            self.timings.ended(outcome, &self.job.answers, &ticket.span);
+            self.timings.ended(outcome, &self.job.answers);
         }
         self.vacate();
         ctx.stop();
@@ -222,18 +246,18 @@ impl StreamHandler<RequestCommand<WorkerHandle>> for Request {
             RequestCommand::Cut(why) => self.cut(why, ctx),
             _ if self.unfinished() == 0 || self.ticket.is_none() => {}
             RequestCommand::Place(worker) if !self.job.only_warm_up => {
+                self.timings.placed(worker.id);
                 self.lease = Some(Lease::generate(&self.job.answers, worker, ctx.address()));
-                self.timings.placed();
             }
             RequestCommand::Place(worker) | RequestCommand::WarmUp(worker) => {
+                if self.job.only_warm_up {
+                    self.timings.record.runs_on(Some(Place::Worker(worker.id)));
+                }
                 self.start_warm_up(worker, Round::first(self.tokens()), ctx);
             }
             RequestCommand::Unplace(why) => {
                 self.vacate();
                 self.timings.moved(why);
-                if let Some(ticket) = self.ticket.as_ref().filter(|ticket| !ticket.span.is_disabled()) {
-                    info!(target: SPANS_ONLY, parent: &ticket.span, cause = why.name(), "moved");
-                }
             }
         }
     }
@@ -258,6 +282,8 @@ impl Handler<GrammarFailed> for Request {
         let is_wanted = self.job.answers.get(id.choice as usize).is_some_and(|answer| answer.finish().is_none());
         if is_wanted && self.lease.as_ref().is_some_and(|lease| lease.id == id.lease) {
             self.send(Output::End(Err(Interruption::Grammar(error))));
+            self.timings.record.error(GRAMMAR_FAILED);
+            self.timings.record.excuse();
             self.settle(Outcome::Failed, ctx);
         }
     }

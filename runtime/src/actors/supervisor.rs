@@ -6,7 +6,6 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle};
 use tokio::sync::{mpsc, oneshot};
-use tracing::Span;
 
 use super::{
     affinity::{Affinity, Prefixes},
@@ -15,7 +14,10 @@ use super::{
     ticket::{Admission, Ticket, Work, WorkerAddress, WorkerHandle},
     worker::Worker,
 };
-use crate::pod::{Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time, WorkerCommand};
+use crate::{
+    pod::{Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time, WorkerCommand},
+    telemetry::Record,
+};
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
@@ -39,7 +41,7 @@ pub struct Supervisor {
 struct Member {
     commands: mpsc::UnboundedSender<RequestCommand<WorkerHandle>>,
     prefixes: Prefixes,
-    span: Span,
+    record: Record,
 }
 
 impl Message for Event {
@@ -64,7 +66,7 @@ pub struct Wrapped(pub Vec<Recipient<WorkerCommand>>);
 #[rtype("()")]
 pub(super) struct Arrive {
     pub work: Option<Work>,
-    pub span: Span,
+    pub record: Record,
     pub reply: oneshot::Sender<Admission>,
 }
 
@@ -89,7 +91,7 @@ impl Supervisor {
         let effects = self.pod.handle(event, self.board.now())?;
         for effect in effects {
             if let Some((recorder, _)) = &mut self.recorder {
-                recorder.record(effect, &self.pod, self.requests.values().map(|member| &member.span));
+                recorder.record(effect, &self.pod, self.requests.values().map(|member| member.record.span()));
             }
             self.carry_out(effect, ctx);
         }
@@ -120,10 +122,7 @@ impl Supervisor {
             Effect::Count(id, outcome) => {
                 self.outcomes.add(outcome);
                 if let Some(member) = self.requests.remove(&id) {
-                    member.span.record("lastword.outcome", outcome.name());
-                    if matches!(outcome, Outcome::Dropped | Outcome::Failed) {
-                        member.span.record("otel.status_code", "error");
-                    }
+                    member.record.ended(outcome.name(), matches!(outcome, Outcome::Dropped | Outcome::Failed));
                 }
             }
             Effect::Enter(phase) => {
@@ -199,7 +198,7 @@ impl Handler<Wrapped> for Supervisor {
 impl Handler<Arrive> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Arrive { work, span, reply }: Arrive, ctx: &mut Context<Self>) {
+    fn handle(&mut self, Arrive { work, record, reply }: Arrive, ctx: &mut Context<Self>) {
         let id = self.next_id;
         self.next_id += 1;
         let demand = work.as_ref().map(|work| Demand {
@@ -209,12 +208,14 @@ impl Handler<Arrive> for Supervisor {
         });
         let ((commands, inbox), prefixes) =
             (mpsc::unbounded_channel(), work.map(|work| work.prefixes).unwrap_or_default());
-        self.requests.insert(id, Member { commands, prefixes, span: span.clone() });
+        self.requests.insert(id, Member { commands, prefixes, record: record.clone() });
         let admitted = self.feed(Event::Arrive(id, demand), ctx);
         if admitted.is_err() {
             self.requests.remove(&id);
+        } else {
+            record.runs_on(None);
         }
-        let ticket = |()| (Ticket { id, supervisor: ctx.address(), span, outcome: Outcome::Cancelled }, inbox);
+        let ticket = |()| (Ticket { id, supervisor: ctx.address(), record, outcome: Outcome::Cancelled }, inbox);
         let _ = reply.send(admitted.map(ticket));
     }
 }

@@ -4,19 +4,21 @@ use std::sync::Arc;
 
 use actix::Addr;
 use tokio::sync::{mpsc, oneshot};
-use tracing::Span;
 
 pub use super::affinity::Prefixes;
 use super::{
     supervisor::{Arrive, Supervisor},
     worker::Worker,
 };
-use crate::pod::{Event, Outcome, Rank, Refusal, RequestCommand, RequestId, WorkerId};
+use crate::{
+    pod::{Event, Outcome, Rank, Refusal, RequestCommand, RequestId, WorkerId},
+    telemetry::Record,
+};
 
 pub struct Ticket {
     pub id: RequestId,
     pub(super) supervisor: Addr<Supervisor>,
-    pub span: Span,
+    pub record: Record,
     /// What is counted when the ticket is dropped.
     pub outcome: Outcome,
 }
@@ -40,11 +42,11 @@ pub type Commands = mpsc::UnboundedReceiver<RequestCommand<WorkerHandle>>;
 pub type Admission = Result<(Ticket, Commands), Refusal>;
 
 impl Ticket {
-    pub async fn request(supervisor: &Addr<Supervisor>, work: Option<Work>, span: Span) -> Admission {
+    pub async fn request(supervisor: &Addr<Supervisor>, work: Option<Work>, record: Record) -> Admission {
         // The supervisor makes the ticket. If the caller has left by then, the ticket is dropped with the reply, and so
         // the request is still counted out.
         let (reply, admission) = oneshot::channel();
-        supervisor.do_send(Arrive { work, span, reply });
+        supervisor.do_send(Arrive { work, record, reply });
         admission.await.unwrap_or(Err(Refusal::ShuttingDown))
     }
 

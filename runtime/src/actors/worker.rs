@@ -220,7 +220,9 @@ impl Worker {
             worker = self.id, device = %self.spec.device, card, uuid, dtype, kernels = kernels.map(KernelLevel::name),
             kv_cache_tokens, load_times = parts.join(", "), "Worker ready"
         );
-        self.update(|process| (process.uuid, process.kernels) = (uuid, kernels));
+        self.update(|process| {
+            (process.uuid, process.kernels, process.kv_cache_tokens) = (uuid, kernels, kv_cache_tokens)
+        });
         self.report(Report::Ready);
     }
 
@@ -273,7 +275,7 @@ impl Worker {
 
     fn unlink(&mut self) {
         self.link = None;
-        self.update(|process| process.gauges = Default::default());
+        self.update(|process| (process.gauges, process.kv_cache_tokens) = Default::default());
     }
 
     fn tick(&self) -> Duration {

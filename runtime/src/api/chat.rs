@@ -13,7 +13,6 @@ use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use serde::Deserialize;
 use serde_json::Value;
 pub use stream::{Progress, Stream};
-use tracing::Span;
 
 use super::{caller::Caller, forward, openai};
 use crate::{
@@ -22,10 +21,11 @@ use crate::{
         Core,
         body::{Body, MEMORY},
         error::ApiError,
+        records::record_of,
     },
     offload,
     pod::Rank,
-    telemetry,
+    telemetry::{self, Opening, Record},
 };
 
 const CHAT: &str = "/v1/chat/completions";
@@ -47,7 +47,7 @@ pub struct Chat {
 #[derive(Clone)]
 pub struct Origin {
     headers: HeaderMap,
-    span: Span,
+    pub record: Record,
     pub caller: Caller,
 }
 
@@ -58,14 +58,17 @@ struct Counted {
 
 impl Origin {
     pub fn of(core: &Core, request: &HttpRequest) -> Self {
-        let span = telemetry::request_span(request);
-        let headers = forward::headers(core, request, &span);
-        Self::new(headers, core.api_key_of(request), span)
+        let record = record_of(request);
+        Self::new(forward::headers(core, request, &record), core.api_key_of(request), record)
     }
 
     /// For an answer that goes on with no client.
-    pub fn of_takeover(api_key: Option<&str>) -> Self {
-        Self::new(HeaderMap::new(), api_key, telemetry::takeover_span())
+    pub fn of_takeover(core: &Core, route: &str, api_key: Option<&str>) -> Self {
+        let span = telemetry::takeover_span(route);
+        let opening = Opening { id: Record::new_id(), method: None, path: route, span, is_from_gateway: false };
+        let (record, mut headers) = (Record::open(opening, core.metrics.clone()), HeaderMap::new());
+        forward::identify(&mut headers, &record);
+        Self::new(headers, api_key, record)
     }
 
     /// So that it goes before new requests.
@@ -74,7 +77,7 @@ impl Origin {
         self
     }
 
-    fn new(mut headers: HeaderMap, api_key: Option<&str>, span: Span) -> Self {
+    fn new(mut headers: HeaderMap, api_key: Option<&str>, record: Record) -> Self {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         if let Some(bearer) = api_key.and_then(|key| HeaderValue::try_from(format!("Bearer {key}")).ok()) {
             headers.insert(AUTHORIZATION, bearer);
@@ -82,7 +85,7 @@ impl Origin {
         // Resumable, since an error event then has its status.
         let caller =
             Caller { resumable: true, can_go_on: false, takes_events: false, rank: Rank::New, only_warm_up: false };
-        Self { headers, span, caller }
+        Self { headers, record, caller }
     }
 }
 
@@ -137,14 +140,14 @@ impl Chat {
     }
 
     async fn call(&self, path: &'static str, body: Body, origin: Origin) -> Result<HttpResponse, ApiError> {
-        let (core, Origin { headers, span, caller }) = (self.core.clone(), origin);
+        let (core, Origin { headers, record, caller }) = (self.core.clone(), origin);
         let response = match &self.engine {
             Engine::Own(api) if path == TOKENIZE => openai::tokenize(api.clone(), body).await?,
-            Engine::Own(api) => openai::answer(openai::Route::Chat, core, api.clone(), body, caller, span).await?,
+            Engine::Own(api) => openai::answer(openai::Route::Chat, core, api.clone(), body, caller, record).await?,
             Engine::Relayed(front) => {
                 let incoming = forward::Incoming { method: reqwest::Method::POST, path: path.into(), headers, body };
                 let handling = if path == CHAT { forward::Handling::Generation } else { forward::Handling::Pure };
-                forward::relay(handling, core, front, incoming, caller, span).await?
+                forward::relay(handling, core, front, incoming, caller, record).await?
             }
         };
         match response.status() {

@@ -1,5 +1,6 @@
 //! The routes of the gateway and of `wrap`. Each request is handed to a relay, and `respond` writes out what that gives.
 
+mod models;
 mod respond;
 mod routes;
 
@@ -16,7 +17,7 @@ use reqwest::{
 use respond::Responder;
 pub(super) use routes::Handling;
 pub use routes::routes;
-use tracing::Span;
+use serde::Deserialize;
 
 use super::caller::Caller;
 use crate::{
@@ -24,12 +25,14 @@ use crate::{
         Core,
         body::Body,
         error::{ApiError, no_such_route},
+        records::{REQUEST_ID, record_of},
     },
     offload,
     pod::Rank,
     relay::{self, Dispatcher, Job, headers},
+    resume,
     route::CallKind,
-    telemetry,
+    telemetry::{self, Record},
     upstream::{Call, CallBody, Checkpoint, Traits},
 };
 
@@ -57,6 +60,11 @@ struct Contents {
     is_in_a_sequence: bool,
 }
 
+#[derive(Deserialize)]
+struct Named {
+    model: Option<String>,
+}
+
 async fn forward(
     handling: Handling,
     core: Data<Core>,
@@ -67,24 +75,24 @@ async fn forward(
     if routes::climbs(request.path()) {
         return Ok(no_such_route(request).await);
     }
-    let (span, mut caller) = (telemetry::request_span(&request), Caller::of(&request));
+    let (record, mut caller) = (record_of(&request), Caller::of(&request));
     if !front.is_wrap {
         (caller.rank, caller.only_warm_up) = (Rank::New, false);
     }
     let body = Body::read(&core, &request, payload, caller.rank).await?;
     let method = Method::from_bytes(request.method().as_str().as_bytes()).map_err(ApiError::internal)?;
     let path = request.uri().path_and_query().map_or(request.path(), |path| path.as_str()).into();
-    let incoming = Incoming { method, path, headers: headers(&core, &request, &span), body };
-    relay(handling, core, &front, incoming, caller, span).await
+    let incoming = Incoming { method, path, headers: headers(&core, &request, &record), body };
+    relay(handling, core, &front, incoming, caller, record).await
 }
 
 pub(super) async fn relay(
     handling: Handling,
     core: Data<Core>,
     front: &Front,
-    Incoming { method, path, headers, body }: Incoming,
+    Incoming { method, path, mut headers, body }: Incoming,
     caller: Caller,
-    span: Span,
+    record: Record,
 ) -> Result<HttpResponse, ApiError> {
     core.may_admit(caller.rank)?;
     let handling = match handling {
@@ -101,17 +109,26 @@ pub(super) async fn relay(
         Handling::Pure | Handling::Inference | Handling::Unknown => CallKind::Repeatable,
     };
     let Contents { body, checkpoint, streamed, traits, .. } = contents;
+    traits.model.as_ref().inspect(|name| record.model(name));
+    if caller.only_warm_up {
+        record.warm_up();
+    }
+    if !front.is_wrap {
+        headers.insert(resume::GATEWAY_HEADER, HeaderValue::from_static("1"));
+    }
     let call = Arc::new(Call { method, path, headers, body, kind, streamed, traits });
     let as_events = kind == CallKind::Generation && (streamed || caller.takes_events);
     let job = Job {
         call,
         checkpoint,
         rank: caller.rank,
+        // The processes of one wrapped engine all have the same model.
+        goes_by_name: !front.is_wrap,
         only_warm_up: caller.only_warm_up && as_events,
         takes_tokens: as_events || kind != CallKind::Generation,
         resumable: caller.can_go_on,
     };
-    let outputs = relay::launch(job, core.admit(None, span).await?, front.dispatcher.clone());
+    let outputs = relay::launch(job, core.admit(None, record).await?, front.dispatcher.clone());
     let responder = Responder { core, caller, kind, hold_timeout: front.dispatcher.limits.hold_timeout };
     if as_events { Ok(responder.events(outputs).await) } else { responder.whole(outputs).await }
 }
@@ -130,22 +147,34 @@ impl Contents {
             (contents.body, contents.traits) = (CallBody::index(&body.bytes, &fields), Traits::of(route, &fields));
         } else if handling == Handling::Inference {
             contents.is_in_a_sequence = memchr::memmem::find(&body.bytes, b"\"sequence_id\"").is_some();
+        } else {
+            contents.traits.model = serde_json::from_slice::<Named>(&body.bytes).ok().and_then(|it| it.model);
         }
         contents.body.bytes = body.claim.attach(body.bytes);
         Ok(contents)
     }
 }
 
-/// The client's own, with our span in place of its own if we record one.
-pub(super) fn headers(core: &Core, request: &HttpRequest, span: &Span) -> HeaderMap {
+/// The client's own, and ours.
+pub(super) fn headers(core: &Core, request: &HttpRequest, record: &Record) -> HeaderMap {
     let mut headers =
         headers::passed_on(request.headers().iter().map(|(name, value)| (name.as_str(), value.as_bytes())));
     // The key may have come as `x-api-key`, which engines do not read.
-    let bearer = core.options.api_key.iter().map(|key| ("authorization".into(), format!("Bearer {key}")));
-    for (name, value) in telemetry::trace_headers(span).into_iter().chain(bearer) {
-        if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
-            headers.insert(name, value);
-        }
+    if let Some(key) = &core.options.api_key {
+        set(&mut headers, "authorization", &format!("Bearer {key}"));
     }
+    identify(&mut headers, record);
     headers
+}
+
+/// Adds the request's id, and our span in place of the client's if we record one.
+pub(super) fn identify(headers: &mut HeaderMap, record: &Record) {
+    set(headers, REQUEST_ID, record.id());
+    telemetry::trace_headers(record.span()).iter().for_each(|(name, value)| set(headers, name, value));
+}
+
+fn set(headers: &mut HeaderMap, name: &str, value: &str) {
+    if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
+        headers.insert(name, value);
+    }
 }

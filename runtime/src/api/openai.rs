@@ -27,7 +27,6 @@ use actix_web::{
 };
 use serde::Serialize;
 use serde_json::Value;
-use tracing::Span;
 
 use self::{
     plan::Plan,
@@ -45,11 +44,13 @@ use crate::{
         body::{self, Body},
         error::{ApiError, resource},
         large,
+        records::record_of,
     },
     model::Model,
     offload,
     pod::{Rank, Refusal},
-    resume, telemetry,
+    resume,
+    telemetry::{Record, Tokens},
 };
 
 const RESUME_KEY: &[u8] = b"\"resume\"";
@@ -162,10 +163,10 @@ async fn generate(
     request: HttpRequest,
     payload: Payload,
 ) -> Result<HttpResponse, ApiError> {
-    let (span, caller) = (telemetry::request_span(&request), Caller::of(&request));
+    let (record, caller) = (record_of(&request), Caller::of(&request));
     // Read first: a refusal that leaves the body unread closes the connection under the sender.
     let body = Body::read(&core, &request, payload, caller.rank).await?;
-    answer(route, core, api, body, caller, span).await
+    answer(route, core, api, body, caller, record).await
 }
 
 pub(super) async fn answer(
@@ -174,9 +175,10 @@ pub(super) async fn answer(
     api: Data<Api>,
     body: Body,
     caller: Caller,
-    span: Span,
+    record: Record,
 ) -> Result<HttpResponse, ApiError> {
     let arrived = Instant::now();
+    record.model(&api.name);
     // Under overload most requests end here. Only one that may resume an answer is worth parsing first.
     if body.bytes.len() <= offload::SMALL && !body.bytes.windows(RESUME_KEY.len()).any(|part| part == RESUME_KEY) {
         core.may_admit(caller.rank)?;
@@ -188,13 +190,18 @@ pub(super) async fn answer(
         grammar.check(&core, api.model()?).await?;
     }
 
-    span.record("gen_ai.response.id", writer.id());
-    span.record("gen_ai.usage.input_tokens", writer.prompt_tokens() as i64);
+    let (prompt_tokens, resumed) = (writer.prompt_tokens(), answers.iter().map(|it| it.tokens().len() as u64).sum());
+    record.response_id(writer.id());
+    record.tokens(Tokens { input: Some(prompt_tokens as u64), cached: None, output: Some(resumed) });
+    if caller.only_warm_up {
+        record.warm_up();
+    }
     let sequences = answers.iter().filter(|answer| answer.finish().is_none()).count();
     let work = (sequences > 0).then(|| Work { sequences, rank, prefixes: Prefixes::of(answers[0].prompt()) });
-    let admitted = core.admit(work, span).await?;
+    let admitted = core.admit(work, record).await?;
     let job = Job {
         answers,
+        choices_per_prompt: writer.choices_per_prompt,
         resumable: caller.can_go_on,
         only_warm_up: caller.only_warm_up,
         has_prefix_cache: api.has_prefix_cache,
@@ -205,6 +212,9 @@ pub(super) async fn answer(
     let generation = Request::launch(job, admitted, &api.arbiter, core.metrics.clone());
     let mut response = HttpResponse::Ok();
     response.insert_header((resume::MODEL_HEADER, core.fingerprint.get().map_or("", String::as_str)));
+    if caller.takes_events {
+        response.insert_header((resume::PROMPT_TOKENS_HEADER, prompt_tokens));
+    }
     if streamed || caller.takes_events || caller.only_warm_up {
         Ok(deliver::events(response, generation, writer, caller))
     } else {

@@ -110,6 +110,7 @@ impl Call {
         let skipped = self.number("starting_after", -1..=i64::from(u32::MAX))?.map_or(0, |after| after + 1);
         let log = Log::read(&self.api, self.key).await?;
         let origin = Origin::of(&self.api.chat.core, &self.http);
+        origin.record.response_id(&self.id.to_string());
         if is_streamed {
             return Ok(Follower::of_log(self.api, self.key, origin, log, skipped as u64)?.respond());
         }

@@ -102,3 +102,7 @@ pub fn route(text: &str) -> Result<String, String> {
     let is_plain = |route: &String| !route.trim_end_matches('*').contains(['{', '}', '*', '?']);
     path(text).ok().filter(is_plain).ok_or("expected a path such as /predict, which may end in *".into())
 }
+
+pub fn name(text: &str) -> Result<String, String> {
+    Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a name in the list is empty".into())
+}

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, fmt};
 
 use actix_web::{
-    HttpRequest, HttpResponse, HttpResponseBuilder, ResponseError,
+    HttpMessage, HttpRequest, HttpResponse, HttpResponseBuilder, ResponseError,
     http::{StatusCode, header},
 };
 use lastword_protocol::grammar::GrammarError;
@@ -13,8 +13,9 @@ use tokio::task::JoinError;
 use utoipa::ToSchema;
 
 use crate::{
-    actors::generation::Interruption,
+    actors::generation::{GRAMMAR_FAILED, Interruption},
     pod::{Cut, Refusal},
+    telemetry::Record,
 };
 
 #[derive(Debug)]
@@ -67,6 +68,9 @@ impl ApiError {
 
     /// In the shape of the API that was called.
     pub fn response_to(&self, request: &HttpRequest) -> HttpResponse {
+        if let Some(record) = request.extensions().get::<Record>() {
+            record.error(&self.code);
+        }
         let other = request.app_data::<OtherShape>().filter(|shape| request.path().starts_with(shape.prefix));
         response(self.status).json(other.map_or_else(|| self.to_json(), |shape| (shape.to_json)(self)))
     }
@@ -103,22 +107,20 @@ impl From<Interruption> for ApiError {
     fn from(interruption: Interruption) -> Self {
         let (unavailable, failed) = (StatusCode::SERVICE_UNAVAILABLE, StatusCode::INTERNAL_SERVER_ERROR);
         match interruption {
-            Interruption::Cut(Cut::Deadline | Cut::Stranded) => {
-                Self::new(unavailable, "shutdown", "the server shut down before the answer was finished")
+            Interruption::Cut(cut @ (Cut::Deadline | Cut::Stranded)) => {
+                Self::new(unavailable, cut.code(), "the server shut down before the answer was finished")
             }
-            Interruption::Cut(Cut::NoWorker) => {
-                Self::new(unavailable, "no_worker", "no worker could finish the answer")
+            Interruption::Cut(cut @ Cut::NoWorker) => {
+                Self::new(unavailable, cut.code(), "no worker could finish the answer")
             }
-            Interruption::Cut(Cut::Poison) => Self::new(
+            Interruption::Cut(cut @ Cut::Poison) => Self::new(
                 failed,
-                "worker_crashed",
+                cut.code(),
                 "workers kept crashing when they ran this request, also when it was tried alone",
             ),
-            Interruption::Grammar(GrammarError(cause)) => Self::new(
-                StatusCode::BAD_REQUEST,
-                "generation_failed",
-                format!("the grammar cannot be followed: {cause}"),
-            ),
+            Interruption::Grammar(GrammarError(cause)) => {
+                Self::new(StatusCode::BAD_REQUEST, GRAMMAR_FAILED, format!("the grammar cannot be followed: {cause}"))
+            }
             Interruption::SlowReader => {
                 Self::new(StatusCode::REQUEST_TIMEOUT, "slow_reader", "the client fell a minute behind its answer")
             }

@@ -1,7 +1,7 @@
 //! Opens the API and admin ports, and closes them last.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs},
     time::Duration,
 };
 
@@ -14,11 +14,12 @@ use actix_web::{
     web::{self, Data, ServiceConfig},
 };
 use anyhow::{Context, Result};
+use nix::errno::Errno;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::sync::watch;
 use tracing::info;
 
-use super::{Core, admin, error, guard, probes};
+use super::{Core, admin, error, guard, probes, records};
 use crate::{offload, pod::Phase};
 
 /// Longer than any common proxy keeps a connection (Envoy: an hour), since a server that closes first causes 502s.
@@ -46,7 +47,9 @@ impl Listeners {
 
         let api = start(api, offload::half_the_cores(), for_requests + spare, core, &connections, move |config| {
             admin::routes(config, guard::Door::Api);
-            config.service(web::scope("").wrap(from_fn(guard::api)).configure(routes.clone()));
+            config.service(
+                web::scope("").wrap(from_fn(guard::api)).wrap(from_fn(records::keep)).configure(routes.clone()),
+            );
         })?;
         let admin = start(admin, 1, spare, core, &connections, |config| {
             admin::routes(config, guard::Door::Admin);
@@ -65,8 +68,21 @@ impl Listeners {
 
 fn bind(address: impl ToSocketAddrs) -> Result<TcpListener> {
     // `localhost` names both families, and more clients try IPv4.
-    let address = address.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).context("the name has no address")?;
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    bind_to(address.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).context("the name has no address")?)
+}
+
+fn bind_to(address: SocketAddr) -> Result<TcpListener> {
+    let is_everywhere = address.ip() == Ipv6Addr::UNSPECIFIED;
+    let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
+        // One image and one chart then serve clusters of either family, also where the kernel has no IPv6.
+        Err(error) if is_everywhere && error.raw_os_error() == Some(Errno::EAFNOSUPPORT as i32) => {
+            return bind_to((Ipv4Addr::UNSPECIFIED, address.port()).into());
+        }
+        socket => socket?,
+    };
+    if is_everywhere {
+        socket.set_only_v6(false)?;
+    }
     socket.set_reuse_address(true)?;
     // Accepted sockets inherit these.
     socket.set_tcp_nodelay(true)?;

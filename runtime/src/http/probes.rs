@@ -22,6 +22,8 @@ pub struct Readiness {
     pub status: String,
     /// The model's fingerprint.
     pub model: String,
+    /// What requests may call it, and its adapters.
+    pub names: Vec<String>,
     /// Sequences that have places or wait for them.
     pub load: usize,
     /// The places of the workers that take requests now.
@@ -50,6 +52,7 @@ pub async fn ready(core: Data<Core>) -> Result<HttpResponse, ApiError> {
     Ok(HttpResponse::Ok().json(Readiness {
         status: "ready".into(),
         model: core.fingerprint.get().cloned().unwrap_or_default(),
+        names: core.board.model_names(),
         load,
         capacity,
         steps: core.board.steps(),
@@ -67,11 +70,11 @@ pub async fn live(core: Data<Core>) -> Result<HttpResponse, ApiError> {
 
 async fn metrics(core: Data<Core>, request: HttpRequest) -> Result<HttpResponse, ApiError> {
     // Read first, so that the page shows at least this many.
-    let dropped = core.metrics.dropped.get();
+    let losses = core.metrics.losses();
     let mut page =
         TextEncoder.encode_to_string(&core.metrics.gather(&core.board.readings())).map_err(ApiError::internal)?;
     engines::append(&mut page, &core.board.processes().into_iter().map(|it| it.metrics).collect::<Vec<_>>());
     let scraper = (request.peer_addr().map(|peer| peer.ip()), request.headers().get(header::USER_AGENT));
-    core.scrapes.record(scraper, dropped);
+    core.scrapes.record(scraper, losses);
     Ok(HttpResponse::Ok().content_type(TEXT_FORMAT).body(page))
 }

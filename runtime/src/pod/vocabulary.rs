@@ -257,3 +257,14 @@ impl Outcome {
         }
     }
 }
+
+impl Cut {
+    /// Of the error that the client gets.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Deadline | Self::Stranded => "shutdown",
+            Self::NoWorker => "no_worker",
+            Self::Poison => "worker_crashed",
+        }
+    }
+}

@@ -1,7 +1,7 @@
 //! Feeds events to the router, from every thread, and passes its effects on. It also owns the probes and the ticks.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
     time::Instant,
 };
@@ -10,12 +10,18 @@ use parking_lot::Mutex;
 use tokio::{sync::mpsc, time::timeout};
 use tracing::{info, warn};
 
-use super::endpoint::Endpoint;
+use super::{
+    Job,
+    catalog::Catalog,
+    endpoint::{Endpoint, Server},
+};
 use crate::{
     actors::board::{Board, PodStatus},
-    route::{Arrival, Command, Effect, Event, Limits, Protocol, RequestId, Router, UpstreamId, View},
+    route::{
+        Arrival, Command, Effect, Event, Health, Limits, Probe, Protocol, Rank, RequestId, Router, UpstreamId, View,
+    },
     telemetry::Metrics,
-    upstream::Hints,
+    upstream::{Call, Hints, key_of},
 };
 
 pub struct Dispatcher {
@@ -33,6 +39,7 @@ struct Shared {
     relays: HashMap<RequestId, mpsc::UnboundedSender<Command>>,
     endpoints: HashMap<UpstreamId, Arc<Endpoint>>,
     listed: HashMap<String, UpstreamId>,
+    catalog: Catalog,
     /// Upstreams that the router has found stuck, until somebody asks.
     stuck: BTreeSet<UpstreamId>,
     has_only_other_engines: bool,
@@ -53,11 +60,13 @@ impl Dispatcher {
             relays: HashMap::new(),
             endpoints: HashMap::new(),
             listed: HashMap::new(),
+            catalog: Catalog::new(&hints.model_names),
             stuck: BTreeSet::new(),
             has_only_other_engines: false,
             // It seeds an upstream's jitter, which should differ between gateways.
             next_upstream: rand::random::<u32>().into(),
         };
+        board.set_model_names(shared.catalog.names());
         let (hints, shared) = (Arc::new(hints), Mutex::new(shared));
         let dispatcher = Arc::new(Self { limits, metrics, board, hints, epoch: Instant::now(), shared });
         actix::spawn(dispatcher.clone().keep_ticking());
@@ -74,21 +83,27 @@ impl Dispatcher {
             match effect {
                 Effect::Request(id, command) => drop(shared.relays[&id].send(command)),
                 Effect::Probe(id) => shared.endpoints[&id].probe_now.notify_one(),
-                Effect::HealthChanged(id, health) => info!(pod = shared.endpoints[&id].url, ?health, "Pod changed"),
+                Effect::HealthChanged(id, health) => {
+                    info!(pod = &*shared.endpoints[&id].url, ?health, reason = shared.reason(id), "Pod changed");
+                }
                 Effect::Stuck(id) => drop(shared.stuck.insert(id)),
                 Effect::Paused(pause) => self.metrics.move_pause.observe(pause.as_secs_f64()),
             }
         }
         self.metrics.gateway.held.set(shared.router.held() as f64);
+        self.board.set_held(shared.router.held());
         if changes_fleet {
             self.metrics.gateway.pods_ready.set(shared.router.ready_upstreams() as f64);
         }
     }
 
-    pub fn register(self: Arc<Self>, id: RequestId, arrival: Arrival) -> Registration {
+    pub fn register(self: Arc<Self>, id: RequestId, job: &Job, rank: Rank) -> Registration {
         let (sender, commands) = mpsc::unbounded_channel();
         let mut shared = self.shared.lock();
         shared.relays.insert(id, sender);
+        let Call { streamed, kind, ref traits, .. } = *job.call;
+        let name = traits.model.as_ref().filter(|name| job.goes_by_name && shared.catalog.knows(name)).map(key_of);
+        let arrival = Arrival { streamed, rank, kind, name, conversation: traits.conversation };
         self.feed_locked(&mut shared, Event::Arrive(id, arrival));
         drop(shared);
         Registration { id, dispatcher: self, commands }
@@ -101,6 +116,24 @@ impl Dispatcher {
 
     pub fn view(&self, id: UpstreamId) -> Option<View> {
         self.shared.lock().router.view(id)
+    }
+
+    pub fn model_names(&self) -> Vec<String> {
+        self.shared.lock().catalog.names()
+    }
+
+    /// Whether the name is known, and no ready upstream has it.
+    pub fn is_away(&self, name: &str) -> bool {
+        let shared = self.shared.lock();
+        shared.catalog.knows(name) && !shared.ready().any(|(_, it)| it.profile.names.iter().any(|it| it == name))
+    }
+
+    /// Ready upstreams, no two of which have the same model and names.
+    pub fn one_of_each_model(&self) -> Vec<Arc<Endpoint>> {
+        let shared = self.shared.lock();
+        let kinds =
+            shared.ready().map(|(endpoint, it)| ((it.profile.names.clone(), it.profile.model.clone()), endpoint));
+        kinds.collect::<BTreeMap<_, _>>().into_values().cloned().collect()
     }
 
     pub fn take_stuck(&self, id: UpstreamId) -> bool {
@@ -142,25 +175,35 @@ impl Dispatcher {
         shared.next_upstream += 1;
         let id = shared.next_upstream;
         shared.endpoints.insert(id, endpoint.clone());
-        self.feed_locked(&mut shared, Event::Listed(id));
+        self.feed_locked(&mut shared, Event::Listed(id, key_of(&*endpoint.url)));
         actix::spawn(self.clone().keep_probing(id, endpoint));
         Ok(id)
     }
 
     async fn keep_probing(self: Arc<Self>, id: UpstreamId, endpoint: Arc<Endpoint>) {
+        let mut had = Vec::new();
         loop {
             let (was_known, probe) = (endpoint.server().is_some(), endpoint.probe().await);
             if !was_known {
                 self.note_engines();
             }
-            self.feed(Event::Probed(id, probe));
-            let Some(view) = self.view(id) else { break };
             let server = endpoint.server();
             let profile = server.as_ref().map(|server| &server.profile);
+            let names = profile.map(|it| it.names.clone()).unwrap_or_default();
+            if matches!(probe, Probe::Ready { .. }) {
+                self.note_names(&std::mem::replace(&mut had, names.clone()), &names);
+            } else {
+                had.clear();
+            }
+            self.feed(Event::Probed(id, probe));
+            let Some(view) = self.view(id) else { break };
             let status = PodStatus {
-                url: endpoint.url.clone(),
+                url: endpoint.url.to_string(),
                 health: view.health.name().into(),
+                reason: self.shared.lock().reason(id),
                 running: view.attempts,
+                load: view.load,
+                names,
                 engine: profile.map(|it| it.engine.clone()),
                 promise: profile.map(|it| it.promise.name().into()),
                 model: profile.map(|it| it.model.to_string()),
@@ -168,6 +211,7 @@ impl Dispatcher {
             self.board.set_upstream(id, Some(status));
             let _ = timeout(endpoint.probe_interval(), endpoint.probe_now.notified()).await;
         }
+        info!(pod = &*endpoint.url, "Pod removed");
         self.board.set_upstream(id, None);
         let mut shared = self.shared.lock();
         shared.endpoints.remove(&id);
@@ -176,11 +220,34 @@ impl Dispatcher {
         self.note_engines();
     }
 
+    fn note_names(&self, had: &[String], names: &[String]) {
+        let catalog = &mut self.shared.lock().catalog;
+        catalog.note(had, names, self.epoch.elapsed());
+        self.board.set_model_names(catalog.names());
+    }
+
     async fn keep_ticking(self: Arc<Self>) {
         loop {
             self.feed(Event::Tick);
             let wait = self.shared.lock().router.next_tick();
             tokio::time::sleep(wait).await;
+        }
+    }
+}
+
+impl Shared {
+    fn ready(&self) -> impl Iterator<Item = (&Arc<Endpoint>, Arc<Server>)> {
+        let is_ready = |id: &UpstreamId| self.router.view(*id).is_some_and(|view| view.health == Health::Ready);
+        self.endpoints.iter().filter(move |(id, _)| is_ready(id)).filter_map(|(_, it)| Some((it, it.server()?)))
+    }
+
+    /// Why an upstream has the health that it has.
+    fn reason(&self, id: UpstreamId) -> String {
+        match self.router.view(id) {
+            Some(View { health: Health::Leaving, is_withdrawn: true, .. }) => {
+                "it is terminating, or has been taken out of service".into()
+            }
+            _ => self.endpoints[&id].reason(),
         }
     }
 }

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use reqwest::header;
+use reqwest::{
+    RequestBuilder,
+    header::{self, HeaderValue},
+};
 use tokio::sync::Notify;
 use tracing::{info, warn};
 
@@ -24,7 +27,7 @@ const PROBE_OTHERS_EVERY: Duration = Duration::from_secs(1);
 const CANARY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Endpoint {
-    pub url: String,
+    pub url: Arc<str>,
     pub client: reqwest::Client,
     /// Cuts the wait for the next probe short.
     pub probe_now: Notify,
@@ -39,6 +42,9 @@ pub struct Server {
     pub profile: Profile,
 }
 
+/// `None` if it is of no known kind.
+type Examined = reqwest::Result<Option<(&'static dyn Kind, Finding)>>;
+
 #[derive(Default)]
 struct Found {
     server: Option<Arc<Server>>,
@@ -46,6 +52,8 @@ struct Found {
     is_same: bool,
     refuses_connections: bool,
     is_unknown: bool,
+    /// What the last probe found, in words.
+    reason: String,
     /// Its `/metrics`, if the last probe read that.
     metrics: Option<Bytes>,
 }
@@ -56,7 +64,7 @@ impl Endpoint {
         // With no pool, a connection that breaks is one that the request did reach.
         let client = builder().pool_max_idle_per_host(0).connect_timeout(CONNECT_TIMEOUT).build()?;
         let prober = builder().timeout(probe_timeout).build()?;
-        Ok(Self { url, client, probe_now: Notify::new(), prober, hints, found: Mutex::default() })
+        Ok(Self { url: url.into(), client, probe_now: Notify::new(), prober, hints, found: Mutex::default() })
     }
 
     pub fn server(&self) -> Option<Arc<Server>> {
@@ -65,6 +73,10 @@ impl Endpoint {
 
     pub fn probed_metrics(&self) -> Option<Bytes> {
         self.found.lock().metrics.clone()
+    }
+
+    pub fn reason(&self) -> String {
+        self.found.lock().reason.clone()
     }
 
     pub fn refuses_connections(&self) -> bool {
@@ -95,6 +107,7 @@ impl Endpoint {
         let examined = self.examine(was.as_ref().map(|server| server.kind)).await;
         let mut found = self.found.lock();
         found.refuses_connections = examined.as_ref().is_err_and(|error| error.is_connect() && !error.is_timeout());
+        found.reason = describe(&examined, was.is_some());
         let probe = match examined {
             Ok(Some((kind, Finding { probe, profile: Some(profile) }))) => {
                 if found.server.as_ref().is_none_or(|server| server.profile != profile) {
@@ -114,7 +127,7 @@ impl Endpoint {
             Ok(None) => {
                 if !found.is_unknown && found.server.is_none() {
                     warn!(
-                        pod = self.url,
+                        pod = &*self.url,
                         "A server of no known kind answers here. If it is the right one, give --ready-path"
                     );
                 }
@@ -128,10 +141,7 @@ impl Endpoint {
         probe
     }
 
-    async fn examine(
-        &self,
-        likely: Option<&'static dyn Kind>,
-    ) -> reqwest::Result<Option<(&'static dyn Kind, Finding)>> {
+    async fn examine(&self, likely: Option<&'static dyn Kind>) -> Examined {
         let mut pages = Pages::default();
         for kind in likely.into_iter().chain(KINDS) {
             loop {
@@ -152,15 +162,22 @@ impl Endpoint {
         Ok(None)
     }
 
-    /// A page that is too long counts as empty.
     pub async fn read(&self, url: &str) -> reqwest::Result<Page> {
-        let mut request = self.prober.get(url);
+        let request = self.prober.get(url);
+        self.fetch(if let Some(key) = &self.hints.api_key { request.bearer_auth(key) } else { request }).await
+    }
+
+    /// With a client's key, and not with ours.
+    pub async fn read_as(&self, path: &str, key: Option<&HeaderValue>) -> reqwest::Result<Page> {
+        let request = self.prober.get(format!("{}{path}", self.url));
+        self.fetch(if let Some(key) = key { request.header(header::AUTHORIZATION, key) } else { request }).await
+    }
+
+    /// A page that is too long counts as empty.
+    async fn fetch(&self, mut request: RequestBuilder) -> reqwest::Result<Page> {
         // An idle connection holds up Triton's exit, and gets 200 from it all the while.
         if self.same_server().is_none_or(|server| server.profile.protocol == Protocol::Foreign) {
             request = request.header(header::CONNECTION, "close");
-        }
-        if let Some(key) = &self.hints.api_key {
-            request = request.bearer_auth(key);
         }
         let (mut response, mut body) = (request.send().await?, Vec::new());
         while let Some(chunk) = response.chunk().await? {
@@ -192,13 +209,40 @@ impl Endpoint {
     }
 
     fn log(&self, profile: &Profile) {
-        let Profile { engine, promise, model, .. } = profile;
-        info!(pod = self.url, engine, promise = promise.name(), model = &**model, "Pod identified");
+        let Profile { engine, promise, model, names, .. } = profile;
+        info!(
+            pod = &*self.url,
+            engine,
+            promise = promise.name(),
+            model = &**model,
+            names = names.join(","),
+            "Pod identified"
+        );
         if profile.hides_models {
             warn!(
-                pod = self.url,
+                pod = &*self.url,
                 "A pod lists its models only with a key, so they cannot be told apart. Give it as --api-key"
             );
         }
     }
+}
+
+fn describe(examined: &Examined, was_ready: bool) -> String {
+    let words = match examined {
+        Ok(Some((_, finding))) => match finding.probe {
+            Probe::Ready { .. } => "it passes its probes",
+            Probe::Leaving => "it is draining or shutting down",
+            Probe::NoWorker => "it has no working engine",
+            Probe::Loading if was_ready => "it says that it is not ready",
+            Probe::Loading => "it is loading",
+            Probe::Unreachable | Probe::Unclear => "a proxy answers in its place, with 502, 503 or 504",
+        },
+        Ok(None) => "a server of no known kind answers",
+        Err(error) if error.is_timeout() => "a probe got no answer in time",
+        Err(error) => {
+            let cause = anyhow::Chain::new(error).last().map(ToString::to_string).unwrap_or_default();
+            return format!("a probe failed: {cause}");
+        }
+    };
+    words.into()
 }

@@ -63,6 +63,8 @@ struct Exchange {
     acceptance: Option<Received>,
     is_accepted: bool,
     has_tokens: bool,
+    /// From a header, until it goes with the first token.
+    prompt_tokens: Option<u32>,
     tail: Vec<Bytes>,
     tail_bytes: usize,
     claim: Claim,
@@ -100,6 +102,7 @@ pub fn open(
         acceptance: None,
         is_accepted: false,
         has_tokens: false,
+        prompt_tokens: None,
         tail: Vec::new(),
         tail_bytes: 0,
         claim: budget::RESPONSES.claim(),
@@ -174,6 +177,8 @@ impl Exchange {
                 Protocol::Foreign => Some(self.server.profile.model.clone()),
                 _ => response.headers().get(resume::MODEL_HEADER).and_then(|it| Some(it.to_str().ok()?.into())),
             };
+            self.prompt_tokens =
+                response.headers().get(resume::PROMPT_TOKENS_HEADER).and_then(|it| it.to_str().ok()?.parse().ok());
             self.acceptance = Some(Received::Accepted(model, Box::new(self.headers_of(&response))));
             self.accept_if_caught_up();
             return Ok(Step::Read(response.bytes_stream().boxed()));
@@ -224,6 +229,9 @@ impl Exchange {
         } else {
             return Ok(self.fail(Cause::Lost));
         };
+        if let Some(first) = tokens.first_mut() {
+            first.prompt_tokens = first.prompt_tokens.or(self.prompt_tokens.take());
+        }
         if !tokens.is_empty() || matches!(last, Ok(None | Some(Item::Done))) {
             self.accept_if_caught_up();
             self.has_tokens |= !tokens.is_empty();
@@ -322,7 +330,8 @@ impl Exchange {
             Fault::Garbled(reason) => (Cause::Garbled, reason),
             Fault::OverBudget => (Cause::OverBudget, "the gateway's memory for responses is used up"),
         };
-        warn!(pod = self.endpoint.url, reason, "A pod's response cannot be used");
+        let request_id = self.call.headers.get("x-request-id").and_then(|id| id.to_str().ok());
+        warn!(request_id, pod = &*self.endpoint.url, reason, "A pod's response cannot be used");
         // Another engine's shapes may never be what we expect, and asking again would then have no end.
         if cause == Cause::Garbled && self.server.profile.protocol == Protocol::Foreign && !self.has_tokens {
             let error = Response::error(StatusCode::INTERNAL_SERVER_ERROR, "engine_error", reason);

@@ -5,8 +5,9 @@ use reqwest::{StatusCode, header::HeaderMap};
 use tracing::warn;
 
 use crate::{
-    pod::Outcome,
-    upstream::{CANNOT_CONTINUE, Response, Token},
+    pod::{Cut, Outcome},
+    telemetry::Record,
+    upstream::{CANNOT_CONTINUE, Response, Token, note_summary},
 };
 
 pub enum Output {
@@ -65,15 +66,36 @@ impl End {
         Some(if failed { Outcome::Failed } else { Outcome::Completed })
     }
 
-    pub(super) fn log(&self) {
+    /// Logs a loss, and tells the request's record how it ends.
+    pub(super) fn note(&self, record: &Record, caller_can_go_on: bool) {
+        let (request_id, outcome) = (record.id(), "failed");
+        let lost = |code| {
+            warn!(request_id, code, outcome, "Request lost");
+            record.error(code);
+        };
         match self {
-            Self::Poison { deaths, .. } => {
-                warn!(code = "too_many_moves", outcome = "failed", deaths, "Request given up")
+            Self::Done { tail } => tail.iter().for_each(|data| note_summary(data, record)),
+            Self::Response(response) => {
+                note_summary(&response.body, record);
+                if response.status.is_client_error() {
+                    record.excuse();
+                }
             }
-            Self::NoUpstream { .. } => warn!(code = "no_pod", outcome = "failed", "Request lost"),
-            Self::Diverged { .. } => warn!(code = CANNOT_CONTINUE, outcome = "failed", "Request lost"),
-            Self::Broken => warn!(code = "pod_lost", outcome = "failed", "Request lost"),
-            _ => {}
+            Self::ForeignError(_) => record.error("bad_upstream"),
+            Self::TooManyHeld => record.error("queue_full"),
+            Self::Poison { deaths, .. } => {
+                warn!(request_id, code = "too_many_moves", outcome, deaths, "Request given up");
+                record.error("too_many_moves");
+            }
+            Self::NoUpstream { .. } => {
+                lost("no_pod");
+                if caller_can_go_on {
+                    record.excuse();
+                }
+            }
+            Self::Diverged { .. } => lost(CANNOT_CONTINUE),
+            Self::Broken => lost("pod_lost"),
+            Self::Shutdown { .. } => record.error(Cut::Deadline.code()),
         }
     }
 }

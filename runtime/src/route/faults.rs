@@ -36,8 +36,8 @@ impl Route {
         if !may_repeat {
             return self.end(Ending::Broken, cx);
         }
-        self.command(Command::Close(source.id), cx);
         self.command(Command::NoteMove(cause), cx);
+        self.command(Command::Close(source.id), cx);
         self.trouble.tried.push(source.upstream);
         if self.committed {
             self.moved_at.get_or_insert(cx.now);

@@ -1,7 +1,8 @@
 //! The search for an upstream: in rounds, with a back-off between them, and never where it has been refused for good.
 
 use super::{
-    Attempt, Command, Context, Ending, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId, backoff,
+    Attempt, Command, Context, Ending, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId, affinity,
+    backoff,
 };
 
 impl Route {
@@ -36,20 +37,24 @@ impl Route {
         self.trouble.retry_at = cx.now + backoff::delay(self.trouble.rounds, self.id);
     }
 
-    /// The least full of the upstreams that may have this request and pass the test. For a begun answer, those
-    /// that need no replay come first.
+    /// Of the upstreams that may have this request and pass the test, its conversation's own, or else the least full.
+    /// For a begun answer, those that need no replay come first.
     pub(super) fn choose(&self, cx: &Context, passes: impl Fn(&Upstream) -> bool) -> Option<UpstreamId> {
         let fit = cx.fleet.iter().filter(|(id, it)| passes(it) && it.is_open(cx.now) && self.may_use(**id, it));
-        let is_risky = |upstream: &Upstream| upstream.replays && self.rank() == Rank::Begun;
-        fit.min_by(|(_, a), (_, b)| is_risky(a).cmp(&is_risky(b)).then(a.fullness().total_cmp(&b.fullness())))
-            .map(|(id, _)| *id)
+        let mut fit: Vec<_> = fit.map(|(id, upstream)| (*id, upstream)).collect();
+        if self.rank() == Rank::Begun && fit.iter().any(|(_, upstream)| !upstream.replays) {
+            fit.retain(|(_, upstream)| !upstream.replays);
+        }
+        let least_full = || fit.iter().min_by(|(_, a), (_, b)| a.fullness().total_cmp(&b.fullness())).map(|it| it.0);
+        self.arrival.conversation.and_then(|key| affinity::home(key, &fit)).or_else(least_full)
     }
 
     pub(super) fn may_use(&self, id: UpstreamId, upstream: &Upstream) -> bool {
         let has_refused = self.refused_by.iter().any(|&(by, at)| by == id && at >= upstream.ready_since);
         let is_source = self.source().is_some_and(|source| source.upstream == id);
         let has_model = self.model.is_none() || self.model == upstream.model;
-        has_model && !has_refused && !is_source && !self.trouble.tried.contains(&id)
+        let has_name = self.arrival.name.is_none_or(|name| upstream.may_have(name));
+        has_model && has_name && !has_refused && !is_source && !self.trouble.tried.contains(&id)
     }
 
     pub(super) fn ask(&mut self, upstream: UpstreamId, cx: &mut Context) {

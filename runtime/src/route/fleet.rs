@@ -1,13 +1,14 @@
 //! What is known of each upstream: its health, its load, and whether it has been failing.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Effect, Health, Model, Probe, Protocol, RequestId, Time, UpstreamId, backoff};
+use super::{Effect, Health, Key, Model, Probe, Protocol, RequestId, Time, UpstreamId, backoff};
 
 pub type Fleet = BTreeMap<UpstreamId, Upstream>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Upstream {
+    pub address: Key,
     pub listed: bool,
     pub cordoned: bool,
     pub protocol: Protocol,
@@ -16,6 +17,7 @@ pub struct Upstream {
     /// When it last became ready or changed its model. It may be another process than before then.
     pub ready_since: Time,
     pub model: Option<Model>,
+    names: Arc<[Key]>,
     pub usage: Usage,
     /// Requests whose connections broke here before their first token. The next probe shows whether that was a death.
     pub witnesses: Vec<Witness>,
@@ -57,8 +59,9 @@ pub struct Witness {
 }
 
 impl Upstream {
-    pub fn new(now: Time) -> Self {
+    pub fn new(address: Key, now: Time) -> Self {
         Self {
+            address,
             listed: true,
             cordoned: false,
             protocol: Protocol::default(),
@@ -66,6 +69,7 @@ impl Upstream {
             health: Health::Unready,
             ready_since: now,
             model: None,
+            names: Arc::default(),
             usage: Usage::default(),
             witnesses: Vec::new(),
             token_at: None,
@@ -89,14 +93,15 @@ impl Upstream {
         }
         self.doubted = false;
         self.health = match probe {
-            Probe::Ready { model, load, capacity, steps, protocol, replays } => {
+            Probe::Ready { model, names, load, capacity, steps, protocol, replays } => {
                 if steps != self.steps {
                     (self.steps, self.worked_at) = (steps, now);
                 }
-                if self.health != Health::Ready || self.model.as_ref() != Some(&model) {
+                if self.health != Health::Ready || self.model.as_ref() != Some(&model) || self.names != names {
                     self.ready_since = now;
                 }
                 (self.model, self.capacity, self.protocol, self.replays) = (Some(model), capacity, protocol, replays);
+                self.names = names;
                 self.others_load = load.saturating_sub(self.usage.attempts);
                 // vLLM passes its probes all through a drain.
                 if self.listed && !self.cordoned { Health::Ready } else { Health::Leaving }
@@ -113,6 +118,9 @@ impl Upstream {
         if self.health != Health::Ready {
             // Its health now keeps requests away, and explains the failures.
             (self.failures, self.retry_at) = (0, now);
+        }
+        if !matches!(self.health, Health::Ready | Health::Leaving) {
+            self.others_load = 0;
         }
         died
     }
@@ -150,7 +158,19 @@ impl Upstream {
 
     /// The share of its places that are taken. Above 1, requests queue.
     pub fn fullness(&self) -> f64 {
-        self.others_load.saturating_add(self.usage.attempts) as f64 / self.capacity.max(1) as f64
+        self.load() as f64 / self.places() as f64
+    }
+
+    pub fn load(&self) -> usize {
+        self.others_load.saturating_add(self.usage.attempts)
+    }
+
+    pub fn places(&self) -> usize {
+        self.capacity.max(1)
+    }
+
+    pub fn may_have(&self, name: Key) -> bool {
+        self.names.is_empty() || self.names.binary_search(&name).is_ok()
     }
 }
 

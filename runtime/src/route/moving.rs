@@ -147,8 +147,8 @@ impl Route {
             (News::Accepted(model), Step::Switching { since, .. }) => {
                 let (source, mut target, cause) = (source.clone(), planned.target.clone(), planned.cause);
                 target.accept(model, cx.now);
-                self.command(Command::Close(source.id), cx);
                 self.command(Command::NoteMove(cause), cx);
+                self.command(Command::Close(source.id), cx);
                 if cause == Cause::Stalled {
                     self.trouble.stalls += 1;
                     cx.fail(&source);

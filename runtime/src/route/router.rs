@@ -65,8 +65,8 @@ impl Router {
         let out = &mut effects;
         match event {
             Event::Tick => self.tick(now, out),
-            Event::Listed(id) => {
-                self.fleet.insert(id, Upstream::new(now));
+            Event::Listed(id, address) => {
+                self.fleet.insert(id, Upstream::new(address, now));
             }
             Event::Unlisted(id) => self.mark(id, now, out, |upstream| upstream.listed = false),
             Event::Cordoned(id, cordoned) => self.mark(id, now, out, |upstream| upstream.cordoned = cordoned),
@@ -297,7 +297,13 @@ impl Router {
     /// `None` once it is no longer listed and has no request left.
     pub fn view(&self, id: UpstreamId) -> Option<View> {
         let upstream = self.fleet.get(&id)?;
-        Some(View { health: upstream.health, attempts: upstream.usage.attempts, worked_at: upstream.worked_at })
+        Some(View {
+            health: upstream.health,
+            is_withdrawn: !upstream.listed || upstream.cordoned,
+            attempts: upstream.usage.attempts,
+            load: upstream.load(),
+            worked_at: upstream.worked_at,
+        })
     }
 
     pub fn ready_upstreams(&self) -> usize {

@@ -1,9 +1,10 @@
 //! The router's choices and times, on a virtual clock.
 
+mod choosing;
 mod other_engines;
 
 use super::{
-    world::{Server, World},
+    world::{STREAM, Server, World},
     *,
 };
 
@@ -201,12 +202,13 @@ fn begun_answers_are_held_beyond_the_limit_and_go_first() {
     world.probe(0);
     let (new, refused) = (world.arrive(), world.arrive());
     world.relays.push(Default::default());
-    let arrival = Arrival { streamed: true, rank: Rank::Begun, kind: CallKind::Generation };
+    let arrival = Arrival { rank: Rank::Begun, ..STREAM };
     assert_eq!(world.router.handle(Event::Arrive(2, arrival), world.now), []);
     assert_eq!(world.relays[refused].inbox, [Command::End(Ending::TooManyHeld)]);
 
     let ready = Probe::Ready {
         model: "model".into(),
+        names: [].into(),
         load: 0,
         capacity: 1,
         steps: 0,

@@ -9,6 +9,8 @@ pub type UpstreamId = u64;
 pub type AttemptId = u32;
 /// A model's fingerprint.
 pub type Model = Arc<str>;
+/// A hash that is the same in every gateway: of a model's name, of a conversation or of an address.
+pub type Key = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Limits {
@@ -26,7 +28,8 @@ pub struct Limits {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Event {
     Tick,
-    Listed(UpstreamId),
+    /// With its address.
+    Listed(UpstreamId, Key),
     /// It counts as leaving, and is forgotten once it has no request.
     Unlisted(UpstreamId),
     /// Whether it counts as leaving, whatever its probes say.
@@ -47,6 +50,9 @@ pub struct Arrival {
     pub streamed: bool,
     pub rank: Rank,
     pub kind: CallKind,
+    /// The model that it asks for, if some upstream is known to have it or to have had it. With none, each is asked.
+    pub name: Option<Key>,
+    pub conversation: Option<Key>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,6 +82,8 @@ pub enum Probe {
     /// Load and capacity are in sequences, from every gateway.
     Ready {
         model: Model,
+        /// Sorted. Empty if it does not say.
+        names: Arc<[Key]>,
         load: usize,
         capacity: usize,
         /// Any count that changes while it is working, or 0 if it has none.
@@ -169,7 +177,7 @@ pub enum Command {
     Deliver(AttemptId),
     /// Keep this attempt's refusal, in place of any other, in case no upstream takes the request.
     KeepRefusal(AttemptId),
-    /// For metrics and traces.
+    /// For logs, metrics and traces. It comes before the `Close` of the attempt that is left.
     NoteMove(Cause),
     /// The last command, always.
     End(Ending),
@@ -210,7 +218,10 @@ pub enum Health {
 #[derive(Clone, Copy, Debug)]
 pub struct View {
     pub health: Health,
+    /// It has been unlisted or cordoned, whatever its probes say.
+    pub is_withdrawn: bool,
     pub attempts: usize,
+    pub load: usize,
     pub worked_at: Time,
 }
 

@@ -4,6 +4,9 @@ use std::collections::VecDeque;
 
 use super::*;
 
+pub const STREAM: Arrival =
+    Arrival { streamed: true, rank: Rank::New, kind: CallKind::Generation, name: None, conversation: None };
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct World {
     pub router: Router,
@@ -16,6 +19,8 @@ pub struct World {
     pub capacity: usize,
     pub steps: u64,
     pub protocol: Protocol,
+    /// Of each server's model, if they say.
+    pub names: Vec<Key>,
 }
 
 /// What an upstream truly does, whatever the router believes.
@@ -77,9 +82,10 @@ impl World {
             capacity: 256,
             steps: 0,
             protocol: Protocol::Native,
+            names: Vec::new(),
         };
         for server in 0..world.servers.len() {
-            world.feed(Event::Listed(server as UpstreamId));
+            world.feed(Event::Listed(server as UpstreamId, lastword_protocol::mix(server as Key)));
             world.probe(server);
         }
         world
@@ -102,7 +108,7 @@ impl World {
     }
 
     pub fn arrive(&mut self) -> usize {
-        self.arrive_as(Arrival { streamed: true, rank: Rank::New, kind: CallKind::Generation })
+        self.arrive_as(STREAM)
     }
 
     pub fn arrive_as(&mut self, arrival: Arrival) -> usize {
@@ -126,6 +132,7 @@ impl World {
             Server::Dead => Probe::Unreachable,
             _ => Probe::Ready {
                 model: "model".into(),
+                names: self.names.get(server).copied().into_iter().collect(),
                 load: 0,
                 capacity: self.capacity,
                 steps: self.steps,

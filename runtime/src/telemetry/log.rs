@@ -11,8 +11,8 @@ use tracing_subscriber::{EnvFilter, Layer, Registry, fmt};
 
 use super::SPANS_ONLY;
 
-/// While this many lines wait, new ones are dropped.
-const MAX_WAITING_LINES: usize = 4096;
+/// While this many lines wait, new ones are dropped. A deadline can end every request at once, each with a line.
+const MAX_WAITING_LINES: usize = 16_384;
 
 static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
 

@@ -1,8 +1,8 @@
 //! Every metric's name, in one place. Serving metrics take vLLM's, so that its dashboards and autoscalers work.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use lastword_protocol::{KernelLevel, StepReport};
+use lastword_protocol::{KV_BLOCK, KernelLevel, StepReport};
 use parking_lot::Mutex;
 use prometheus::{
     Gauge, GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, core::Collector,
@@ -18,6 +18,8 @@ const WRITE_BUCKETS: &[f64] = &[0.0001, 0.00025, 0.0005, 0.001, 0.002, 0.005, 0.
 const REQUEST_BUCKETS: &[f64] =
     &[0.1, 0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0, 60.0, 120.0, 240.0, 480.0, 960.0];
 const LENGTH_BUCKETS: &[f64] = &[1e0, 2e0, 5e0, 1e1, 2e1, 5e1, 1e2, 2e2, 5e2, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5];
+/// Those that lastword itself gives. Any other's series starts when an engine first gives it.
+const STATUSES: &[&str] = &["200", "400", "401", "404", "408", "409", "413", "429", "499", "500", "502", "503", "507"];
 
 pub struct Metrics {
     registry: Registry,
@@ -25,6 +27,8 @@ pub struct Metrics {
     scraped: Mutex<Scraped>,
     pub shutdown_duration: Histogram,
     pub dropped: IntCounter,
+    pub lost: IntCounter,
+    responses: IntCounterVec,
     pub drain_timeouts: IntCounter,
     pub outcomes: IntCounterVec,
     pub refused: IntCounterVec,
@@ -63,6 +67,11 @@ pub struct Serving {
     pub token_gap: Histogram,
     pub latency: Histogram,
     pub queue_time: Histogram,
+    pub prefill_time: Histogram,
+    pub decode_time: Histogram,
+    pub inference_time: Histogram,
+    pub time_per_token: Histogram,
+    pub longest_answer: Histogram,
     pub prompt_length: Histogram,
     pub answer_length: Histogram,
 }
@@ -97,6 +106,8 @@ pub struct Readings {
     pub running: usize,
     pub waiting: usize,
     pub kv_usage: f64,
+    /// Of the workers that are up.
+    pub kv_cache_tokens: usize,
 }
 
 /// What is set at each scrape.
@@ -111,7 +122,8 @@ struct Scraped {
     stepped_down: GaugeVec,
     running: Gauge,
     waiting: Gauge,
-    kv_usage: Gauge,
+    kv_usage: [Gauge; 2],
+    cache_config: GaugeVec,
 }
 
 struct Maker<'a> {
@@ -138,11 +150,18 @@ impl Metrics {
             stepped_down: workers.gauges(
                 "lastword_workers_stepped_down",
                 "Workers on plainer kernels than they were allowed.",
-                "kernels",
+                &["kernels"],
             ),
             running: vllm.gauge("vllm:num_requests_running", "Sequences in the workers' batches."),
             waiting: vllm.gauge("vllm:num_requests_waiting", "Requests waiting for a place or for KV blocks."),
-            kv_usage: vllm.gauge("vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1."),
+            // The second is its older name, which older routers and dashboards read.
+            kv_usage: ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"]
+                .map(|name| vllm.gauge(name, "Share of the KV cache in use, from 0 to 1.")),
+            cache_config: vllm.gauges(
+                "vllm:cache_config_info",
+                "The KV cache's size.",
+                &["block_size", "num_gpu_blocks"],
+            ),
         };
         let serving = Serving {
             worker_restarts: workers.counter("lastword_worker_restarts_total", "Workers started again after a fault."),
@@ -169,6 +188,27 @@ impl Metrics {
                 "Time to a first placement.",
                 REQUEST_BUCKETS,
             ),
+            prefill_time: vllm.histogram(
+                "vllm:request_prefill_time_seconds",
+                "Placement to first token.",
+                REQUEST_BUCKETS,
+            ),
+            decode_time: vllm.histogram("vllm:request_decode_time_seconds", "First token to last.", REQUEST_BUCKETS),
+            inference_time: vllm.histogram(
+                "vllm:request_inference_time_seconds",
+                "Placement to last token.",
+                REQUEST_BUCKETS,
+            ),
+            time_per_token: vllm.histogram(
+                "vllm:request_time_per_output_token_seconds",
+                "An answer's mean time between tokens.",
+                TOKEN_BUCKETS,
+            ),
+            longest_answer: vllm.histogram(
+                "vllm:request_max_num_generation_tokens",
+                "Tokens in a request's longest answer.",
+                LENGTH_BUCKETS,
+            ),
             prompt_length: vllm.histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", LENGTH_BUCKETS),
             answer_length: vllm.histogram("vllm:request_generation_tokens", "Tokens in an answer.", LENGTH_BUCKETS),
         };
@@ -185,8 +225,12 @@ impl Metrics {
             taken_over: own.counter("lastword_responses_taken_over_total", "Responses taken up from the store."),
             failed: own.counter("lastword_responses_failed_total", "Stored responses that failed or were lost."),
         };
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        own.gauge("lastword_start_time_seconds", "When the process started, in Unix time.").set(now.as_secs_f64());
         Self {
             store,
+            lost: own.counter("lastword_requests_lost_total", "Requests that were taken and not seen through."),
+            responses: own.counters("lastword_http_responses_total", "Responses of API routes.", "status", STATUSES),
             scraped: Mutex::new(scraped),
             shutdown_duration: own.histogram(SHUTDOWN_DURATION, "How long the shutdown took.", SHUTDOWN_BUCKETS),
             dropped: own.counter("requests_dropped_total", "Requests that a shutdown cut and did not hand off."),
@@ -211,6 +255,15 @@ impl Metrics {
         }
     }
 
+    pub(super) fn count_response(&self, status: u16) {
+        self.responses.with_label_values(&[status.to_string()]).inc();
+    }
+
+    /// A count that rises with anything that a scraper must see before the exit.
+    pub fn losses(&self) -> u64 {
+        self.dropped.get() + self.lost.get()
+    }
+
     pub fn step(&self, step: &StepReport) {
         self.serving.preemptions.inc_by(step.preemptions.into());
         self.serving.prefix_queries.inc_by(step.prefix_queries);
@@ -232,7 +285,12 @@ impl Metrics {
         scraped.workers_ready.set(now.workers_ready as f64);
         scraped.running.set(now.running as f64);
         scraped.waiting.set(now.waiting as f64);
-        scraped.kv_usage.set(now.kv_usage);
+        scraped.kv_usage.iter().for_each(|gauge| gauge.set(now.kv_usage));
+        scraped.cache_config.reset();
+        scraped
+            .cache_config
+            .with_label_values(&[KV_BLOCK, now.kv_cache_tokens / KV_BLOCK].map(|it| it.to_string()))
+            .set(1.0);
         self.registry.gather()
     }
 }
@@ -242,8 +300,8 @@ impl Maker<'_> {
         self.add(Gauge::with_opts(self.opts(name, help)))
     }
 
-    fn gauges(&self, name: &str, help: &str, label: &str) -> GaugeVec {
-        self.add(GaugeVec::new(self.opts(name, help), &[label]))
+    fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> GaugeVec {
+        self.add(GaugeVec::new(self.opts(name, help), labels))
     }
 
     fn counter(&self, name: &str, help: &str) -> IntCounter {

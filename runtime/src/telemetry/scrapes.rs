@@ -1,4 +1,4 @@
-//! Who has been scraping, so that a pod which dropped requests can wait until each of them has seen it.
+//! Who has been scraping, so that a pod which lost requests can wait until each of them has seen it.
 
 use std::{
     collections::HashMap,
@@ -21,22 +21,22 @@ pub struct Scrapes {
 
 struct Scrape {
     at: Instant,
-    dropped: u64,
+    losses: u64,
 }
 
 impl Scrapes {
-    pub fn record(&self, scraper: impl Hash, dropped: u64) {
+    pub fn record(&self, scraper: impl Hash, losses: u64) {
         let scraper = self.hasher.hash_one(scraper);
         self.latest.send_modify(|latest| {
             latest.retain(|_, scrape| scrape.at.elapsed() < RECENT);
             if latest.len() < MAX_SCRAPERS || latest.contains_key(&scraper) {
-                latest.insert(scraper, Scrape { at: Instant::now(), dropped });
+                latest.insert(scraper, Scrape { at: Instant::now(), losses });
             }
         });
     }
 
-    pub async fn seen_by_all(&self, dropped: u64) {
-        let has_seen = |scrape: &Scrape| scrape.dropped >= dropped || scrape.at.elapsed() >= RECENT;
+    pub async fn seen_by_all(&self, losses: u64) {
+        let has_seen = |scrape: &Scrape| scrape.losses >= losses || scrape.at.elapsed() >= RECENT;
         let _ = self.latest.subscribe().wait_for(|latest| latest.values().all(has_seen)).await;
     }
 }

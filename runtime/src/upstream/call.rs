@@ -1,5 +1,6 @@
 //! The client's request, as each upstream gets it.
 
+mod conversation;
 mod traits;
 
 use std::{collections::HashMap, ops::Range};

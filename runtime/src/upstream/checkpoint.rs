@@ -72,7 +72,7 @@ mod tests {
         for size in (0..3000).map(|at| if at == 700 { 3 * PAGE_BYTES } else { at % 40 }) {
             let resume = format!(".{size}{}", "a".repeat(size));
             whole += &resume;
-            checkpoint.advance(&Token { resume, data: None, choices: Vec::new() });
+            checkpoint.advance(&Token { resume, ..Token::default() });
         }
         assert_eq!((checkpoint.len(), checkpoint.resume()), (whole.len(), whole));
         assert!(checkpoint.pages.iter().map(String::capacity).sum::<usize>() < checkpoint.len() * 21 / 20);

@@ -80,10 +80,15 @@ impl Chunks {
 
     fn take_chunk(&mut self, mut chunk: Chunk, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
         let (mut records, mut shown, mut ends) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut count, mut prompt_tokens) = (0, None);
         for mut choice in std::mem::take(&mut chunk.choices) {
             let index = choice.get("index")?.unwrap_or(0);
             let progress = self.choices.entry(index).or_default();
-            if !progress.check_prompt(index, chunk.prompt_ids(&choice)?, self.options.prompt, &mut records) {
+            let prompt = chunk.prompt_ids(&choice)?;
+            if !matches!(self.options.prompt, PromptCheck::WithAnswer { .. }) {
+                prompt_tokens = prompt_tokens.or(prompt.as_ref().map(|ids| ids.len() as u32));
+            }
+            if !progress.check_prompt(index, prompt, self.options.prompt, &mut records) {
                 return Ok(Item::Diverged);
             }
             match progress.take(index, &mut choice, self.options)? {
@@ -94,6 +99,7 @@ impl Chunks {
                         self.lacks_ids = true;
                         records.push(Record::IdsMissing);
                     }
+                    count += delta.ids.len() as u32 + u32::from(lacks_ids);
                     ends.push((index as usize, delta.finishes));
                     records.push(delta.into());
                     shown.extend(is_shown.then_some(choice));
@@ -104,7 +110,7 @@ impl Chunks {
             let data = if shown.is_empty() { None } else { Some(self.write(chunk.fields, &shown)?) };
             let resume = self.writer.write(&self.origin, &records);
             self.held_bytes += resume.len() + data.as_ref().map_or(0, |data| data.len());
-            self.held.push(Token { resume, data: data.map(Into::into), choices: ends });
+            self.held.push(Token { resume, data: data.map(Into::into), count, prompt_tokens, choices: ends });
         }
         self.has_caught_up = self.has_caught_up || !self.choices.values().any(|it| it.is_behind(self.lacks_ids));
         if self.held.is_empty() || !self.has_caught_up || self.is_finished() {
@@ -173,7 +179,7 @@ impl Decoder for Chunks {
         let end = self.writer.write(&self.origin, &[Record::End(std::mem::take(&mut self.tail))]);
         match self.held.last_mut() {
             Some(last) => last.resume += &end,
-            None => self.held.push(Token { resume: end, data: None, choices: Vec::new() }),
+            None => self.held.push(Token { resume: end, ..Token::default() }),
         }
         self.release(tokens);
         true

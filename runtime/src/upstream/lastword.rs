@@ -28,6 +28,8 @@ pub struct Lastword;
 #[derive(Deserialize)]
 struct Readiness {
     model: String,
+    #[serde(default)]
+    names: Vec<String>,
     load: usize,
     capacity: usize,
     #[serde(default)]
@@ -75,13 +77,14 @@ struct Events {
 impl Kind for Lastword {
     fn examine(&self, pages: &Pages, _: &Hints) -> Result<Option<Finding>, Unread> {
         let page = pages.get("/health/ready")?;
-        if let Some(Readiness { model, load, capacity, steps, engine, promise }) = page.json() {
+        if let Some(Readiness { model, names, load, capacity, steps, engine, promise }) = page.json() {
             let named = |name: String| Promise::ALL.into_iter().find(|it| it.name() == name).unwrap_or(Promise::Drain);
             let profile = Profile {
                 protocol: if engine.is_some() { Protocol::Wrapped } else { Protocol::Native },
                 engine: engine.map_or("lastword".into(), |engine| format!("{engine:.40} (wrapped)")),
                 promise: promise.map_or(Promise::Continue, named),
                 model: model.into(),
+                names,
                 adapters: BTreeMap::new(),
                 hides_models: false,
             };
@@ -154,7 +157,7 @@ impl Decoder for Events {
                 self.follower.follow(&resume).map_err(|_| Garbled("an event is missing, repeated or damaged"))?;
                 let choices = data.as_ref().map_or(Ok(Vec::new()), |data| self.take_chunk(data))?;
                 self.awaits_replay = false;
-                tokens.push(Token { resume, data, choices });
+                tokens.push(Token { resume, data, count: 1, prompt_tokens: None, choices });
                 Ok(Item::Nothing)
             }
             (None, None, Some(data)) if data == "[DONE]" => {

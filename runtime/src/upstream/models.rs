@@ -17,6 +17,8 @@ pub struct Models {
     pub owner: Option<String>,
     /// All that is said of the base models.
     pub names: BTreeSet<String>,
+    /// Those of them that a request may give.
+    pub served_as: BTreeSet<String>,
     adapters: BTreeMap<String, String>,
     is_hidden: bool,
 }
@@ -52,6 +54,7 @@ impl Models {
                 models.adapters.insert(card.id, card.root.unwrap_or_default());
                 continue;
             }
+            models.served_as.extend(card.aliases.iter().flatten().chain([&card.id]).cloned());
             let sizes = ["n_params", "size"].into_iter().filter_map(|name| Some(card.meta.get(name)?.to_string()));
             models.names.extend(sizes.chain(card.aliases.unwrap_or_default()).chain(card.root).chain([card.id]));
         }
@@ -70,6 +73,7 @@ impl Models {
             promise,
             protocol: Protocol::Foreign,
             model: model.into(),
+            names: self.served_as.into_iter().chain(self.adapters.keys().cloned()).collect(),
             adapters: self.adapters,
             hides_models: self.is_hidden,
         }

@@ -8,7 +8,7 @@ use actix_web::{
     web::{self, Data, ServiceConfig},
 };
 
-use super::{Front, forward};
+use super::{Front, forward, models};
 use crate::http::{error::resource, probes};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,7 +50,8 @@ const POSTS: [&str; 22] = [
     "/encode",
 ];
 const TRITON_MODEL: &str = "/v2/models/{name}{version:(?:/versions/[^/]+)?}";
-const GETS: [&str; 4] = ["/v1/models", "/v1/models/{name:.+}", "/openapi.json", "/v2"];
+const GETS: [&str; 2] = ["/openapi.json", "/v2"];
+const ONE_MODEL: &str = "/v1/models/{name:.+}";
 
 pub fn routes(config: &mut ServiceConfig, front: Arc<Front>, operators_own: &[String]) {
     let to = |route: Route, handling| {
@@ -58,6 +59,11 @@ pub fn routes(config: &mut ServiceConfig, front: Arc<Front>, operators_own: &[St
     };
     let post = |path: &str, handling| resource(path, "POST").route(to(web::post(), handling));
     let get = |path: &str| resource(path, "GET").route(to(web::get(), Handling::Pure));
+    let models = if front.is_wrap {
+        vec![get(models::PATH), get(ONE_MODEL)]
+    } else {
+        vec![resource(models::PATH, "GET").get(models::list), resource(ONE_MODEL, "GET").get(models::one)]
+    };
     config
         .app_data(Data::from(front))
         .service(post("/v1/chat/completions", Handling::Generation))
@@ -71,6 +77,7 @@ pub fn routes(config: &mut ServiceConfig, front: Arc<Front>, operators_own: &[St
         // TensorFlow Serving's.
         .service(post("/v1/models/{name:.+:(?:predict|classify|regress)}", Handling::Pure).guard(guard::Post()))
         .service(Vec::from(POSTS.map(|path| post(path, Handling::Pure))))
+        .service(models)
         .service(Vec::from(GETS.map(get)));
     for path in operators_own {
         let pattern =

@@ -71,7 +71,7 @@ pub fn replay(
             top.truncate(wanted);
             Box::new(Logprobs { chosen, top })
         });
-        writer.recall(Piece { choice, token, logprobs, text, finish: answer.finish() }, delivered);
+        writer.recall(Piece { choice, token, logprobs, text, finish: answer.finish(), cached_tokens: 0 }, delivered);
     }
     writer.resume(reader.into_trail());
     Ok(())

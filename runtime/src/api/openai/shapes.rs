@@ -21,11 +21,18 @@ pub struct Envelope<'a> {
     pub prompt_token_ids: Option<Vec<u32>>,
 }
 
-#[derive(Clone, Copy, Serialize, ToSchema)]
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
 pub struct Usage {
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
     pub total_tokens: usize,
+    pub prompt_tokens_details: PromptDetails,
+}
+
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+pub struct PromptDetails {
+    /// Prompt tokens that came from the prefix cache.
+    pub cached_tokens: usize,
 }
 
 #[derive(Serialize, ToSchema)]

@@ -41,6 +41,7 @@ pub struct Form {
 pub struct Writer {
     form: Form,
     drafts: Vec<Draft>,
+    pub choices_per_prompt: usize,
     usage: Usage,
     trail: Trail,
 }
@@ -86,7 +87,8 @@ impl Writer {
         };
         let drafts = prompts.iter().flat_map(|rules| std::iter::repeat_n(rules, n)).map(draft).collect();
         let prompt_tokens = prompts.iter().map(|rules| rules.prompt.len()).sum();
-        Self { form, drafts, trail, usage: Usage { prompt_tokens, completion_tokens: 0, total_tokens: prompt_tokens } }
+        let usage = Usage { prompt_tokens, total_tokens: prompt_tokens, ..Usage::default() };
+        Self { form, drafts, choices_per_prompt: n, trail, usage }
     }
 
     /// Takes in a new token, and writes the event that it calls for, if any.
@@ -157,12 +159,13 @@ impl Writer {
         }
     }
 
-    fn add(&mut self, Piece { choice, token, logprobs, text, finish }: Piece) {
+    fn add(&mut self, Piece { choice, token, logprobs, text, finish, cached_tokens }: Piece) {
         let draft = &mut self.drafts[choice];
         draft.scored.extend(logprobs.map(|logprobs| Scored { token, logprobs: *logprobs, offset: draft.characters }));
         draft.tokens.extend(self.form.token_ids.then_some(token));
         draft.finish = finish;
         draft.add_text(&text);
+        self.usage.prompt_tokens_details.cached_tokens += cached_tokens;
         self.usage.completion_tokens += 1;
         self.usage.total_tokens += 1;
     }

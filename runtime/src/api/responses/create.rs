@@ -39,6 +39,7 @@ pub async fn create(api: Rc<Responses>, http: HttpRequest, payload: Payload) -> 
     let body = Body::read(&api.chat.core, &http, payload, Rank::New).await?;
     api.chat.core.may_admit(Rank::New)?;
     let (plan, origin) = (plan(&api, &http, body).await?, Origin::of(&api.chat.core, &http));
+    origin.record.response_id(&plan.head.id.to_string());
     if plan.entry.is_some() {
         // So that no work is done for an answer that could not be kept.
         api.store.check().await?;
@@ -79,6 +80,7 @@ async fn plan(api: &Responses, http: &HttpRequest, body: Body) -> Result<Plan, A
 
 /// Nobody learns the id of such a response before its end, so it is stored once, whole.
 async fn run(api: &Responses, plan: Plan, origin: Origin) -> Result<HttpResponse, ApiError> {
+    let record = origin.record.clone();
     let progress = Progress { resume: String::new(), changes: api.chat.whole(plan.chat, origin).await? };
     if let Some(mut entry) = plan.entry {
         entry.records.push(stored::encode(1, &progress).into());
@@ -86,6 +88,7 @@ async fn run(api: &Responses, plan: Plan, origin: Origin) -> Result<HttpResponse
         let give_up_at = Instant::now() + PATIENCE;
         while let Err(fault) = api.store.create(plan.key, State::Finished, &entry).await {
             if Instant::now() >= give_up_at {
+                record.lose();
                 return Err(fault.into());
             }
             tokio::time::sleep(RETRY_EVERY).await;
@@ -112,7 +115,8 @@ async fn start(api: Rc<Responses>, plan: Plan, origin: Origin) -> Result<HttpRes
     let lease = api.store.create(key, state, &entry).await?;
 
     let (client, direct) = is_streamed.then(mpsc::unbounded_channel).unzip();
-    let holder = Holder { api: api.clone(), lease, client, mode, size: size_of_entry(&entry), stall: None };
+    let record = origin.record.clone();
+    let holder = Holder { api: api.clone(), record, lease, client, mode, size: size_of_entry(&entry), stall: None };
     actix::spawn(holder.run(answer));
     match direct {
         Some(direct) => Ok(Follower::of_holder(api, key, origin, head, direct).respond()),

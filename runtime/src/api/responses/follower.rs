@@ -79,6 +79,7 @@ impl Follower {
             let goes_on = match follower.fill().await {
                 Ok(()) => !follower.events.has_ended(),
                 Err(error) => {
+                    follower.origin.record.error(&error.code);
                     follower.events.interrupt(error);
                     false
                 }

@@ -13,6 +13,7 @@ use crate::{
     http::error::ApiError,
     pod::Phase,
     store::{Fault, Key, Lease, Lost},
+    telemetry::Record,
 };
 
 /// A response fails once every process that has taken it over for this long has been unable to go on.
@@ -23,6 +24,7 @@ pub type Delivery = Result<Vec<Change>, Box<ApiError>>;
 
 pub struct Holder {
     pub api: Rc<Responses>,
+    pub record: Record,
     pub lease: Lease,
     /// The stream that made the response, for as long as it stays.
     pub client: Option<mpsc::UnboundedSender<Delivery>>,
@@ -127,12 +129,15 @@ impl Holder {
                 return Stop::Paused(Some(error));
             }
             Some(Stall { since: None }) if may_pass => {
-                warn!(code = %error.code, "Response taken over and put back");
+                warn!(request_id = self.record.id(), code = %error.code, "Response taken over and put back");
                 Change::Stalled(now)
             }
             Some(_) if matches!(error.status.as_u16(), 401 | 403) => return Stop::Parked,
             _ => {
-                note_failure(&self.api, &error.code);
+                note_failure(&self.api, &self.record, &error.code);
+                if may_pass || error.status.is_server_error() {
+                    self.record.lose();
+                }
                 failure(&error)
             }
         };
@@ -140,7 +145,7 @@ impl Holder {
     }
 
     async fn stop(self, stop: Stop) -> Stay {
-        let Self { api, lease, client, .. } = self;
+        let Self { api, record, lease, client, .. } = self;
         let mut error = None;
         match stop {
             Stop::Ended => lease.finish().await,
@@ -150,22 +155,24 @@ impl Holder {
                 error = cause;
             }
             // The client goes on from the store.
-            Stop::Lost(Lost::Fenced) => info!("Response cancelled, taken over or gone from the store"),
-            Stop::Lost(Lost::Damaged) => discard(&api, lease.key, "response_damaged").await,
+            Stop::Lost(Lost::Fenced) => {
+                info!(request_id = record.id(), "Response cancelled, taken over or gone from the store")
+            }
+            Stop::Lost(Lost::Damaged) => discard(&api, &record, lease.key, "response_damaged").await,
             // Running responses fill it, and none could go on while all of them stay.
             Stop::Lost(Lost::Store(Fault::Full)) if !api.store.is_shared => {
-                discard(&api, lease.key, "store_full").await;
+                discard(&api, &record, lease.key, "store_full").await;
                 let message = "running responses have filled the store, so this one was given up";
                 error = Some(ApiError::new(StatusCode::INSUFFICIENT_STORAGE, "store_full", message));
             }
             Stop::Lost(Lost::Store(fault)) => {
-                warn!(cause = %fault, "Response paused until the store is back");
+                warn!(request_id = record.id(), cause = %fault, "Response paused until the store is back");
                 error = Some(fault.into());
                 // Otherwise its rest would be made anew, and could differ from what its client has.
                 actix::spawn(async move {
                     let key = lease.key;
                     if !lease.verify().await {
-                        discard(&api, key, "response_damaged").await;
+                        discard(&api, &record, key, "response_damaged").await;
                     }
                 });
             }
@@ -184,13 +191,15 @@ impl Holder {
     }
 }
 
-async fn discard(api: &Responses, key: Key, code: &str) {
-    note_failure(api, code);
+async fn discard(api: &Responses, record: &Record, key: Key, code: &str) {
+    note_failure(api, record, code);
+    record.lose();
     let _ = api.store.delete(key).await;
 }
 
-fn note_failure(api: &Responses, code: &str) {
-    warn!(code, "Response failed");
+fn note_failure(api: &Responses, record: &Record, code: &str) {
+    warn!(request_id = record.id(), code, "Response failed");
+    record.error(code);
     api.chat.core.metrics.store.failed.inc();
 }
 

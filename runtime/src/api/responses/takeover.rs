@@ -28,7 +28,7 @@ const REST: Duration = Duration::from_secs(3);
 /// All that is needed to go on.
 struct Taken {
     holder: Holder,
-    id: Id,
+    origin: Origin,
     chat: Body,
     translator: Translator,
 }
@@ -37,8 +37,8 @@ struct Taken {
 pub fn ask_for(api: &Rc<Responses>, key: Key, origin: Origin) {
     let api = api.clone();
     actix::spawn(async move {
-        if let Ok(Some(taken)) = take(&api, key).await {
-            taken.run(origin).await;
+        if let Ok(Some(taken)) = take(&api, key, |_| origin).await {
+            taken.run().await;
         }
     });
 }
@@ -59,15 +59,14 @@ pub async fn sweep(api: Rc<Responses>) {
         keys.retain(|key| can_take(&api) && !resting.borrow().contains_key(key));
         keys.truncate(AT_ONCE);
         let mut has_taken = false;
-        for (key, taken) in join_all(keys.into_iter().map(async |key| (key, take(&api, key).await))).await {
-            let (api, resting) = (api.clone(), resting.clone());
+        let origin = |id, key| Origin::of_takeover(&api.chat.core, super::PATH, owners_key(&api, id, key));
+        let takes = keys.into_iter().map(async |key| (key, take(&api, key, |id| origin(id, key)).await));
+        for (key, taken) in join_all(takes).await {
+            let resting = resting.clone();
             has_taken |= matches!(taken, Ok(Some(_)));
             actix::spawn(async move {
                 let stay = match taken {
-                    Ok(Some(taken)) => {
-                        let origin = Origin::of_takeover(owners_key(&api, taken.id, key));
-                        taken.run(origin).await
-                    }
+                    Ok(Some(taken)) => taken.run().await,
                     Ok(None) => Stay::Over,
                     Err(_) => Stay::CutShort,
                 };
@@ -92,7 +91,7 @@ fn owners_key(api: &Responses, id: Id, key: Key) -> Option<&str> {
 }
 
 /// After an error the lease is left to lapse.
-async fn take(api: &Rc<Responses>, key: Key) -> Result<Option<Taken>, ApiError> {
+async fn take(api: &Rc<Responses>, key: Key, origin: impl FnOnce(Id) -> Origin) -> Result<Option<Taken>, ApiError> {
     let Some(permit) = api.chat.core.connections.take_permit().filter(|_| can_take(api)) else { return Ok(None) };
     let Some(lease) = api.store.take_over(key).await? else { return Ok(None) };
     let log = match Log::read(api, key).await {
@@ -109,21 +108,24 @@ async fn take(api: &Rc<Responses>, key: Key) -> Result<Option<Taken>, ApiError> 
     let mut translator = Translator::default();
     log.changes.iter().for_each(|change| translator.note(change));
     let since = if let Some(Change::Stalled(since)) = log.changes.last() { Some(*since) } else { None };
+    let origin = origin(log.head.id);
+    origin.record.response_id(&log.head.id.to_string());
     let holder = Holder {
         api: api.clone(),
+        record: origin.record.clone(),
         lease,
         client: None,
         mode: Mode::Background { _permit: permit },
         size,
         stall: Some(Stall { since }),
     };
-    Ok(Some(Taken { holder, id: log.head.id, chat, translator }))
+    Ok(Some(Taken { holder, origin, chat, translator }))
 }
 
 impl Taken {
-    async fn run(self, origin: Origin) -> Stay {
+    async fn run(self) -> Stay {
         let api = self.holder.api.clone();
-        match api.chat.stream(self.chat, holder::origin(&api, origin).begun(), self.translator).await {
+        match api.chat.stream(self.chat, holder::origin(&api, self.origin).begun(), self.translator).await {
             Ok(answer) => {
                 api.chat.core.metrics.store.taken_over.inc();
                 self.holder.run(answer).await

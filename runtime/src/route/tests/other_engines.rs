@@ -14,7 +14,7 @@ fn foreign(servers: usize, arrival: Arrival) -> World {
 }
 
 fn whole(kind: CallKind) -> Arrival {
-    Arrival { streamed: false, rank: Rank::New, kind }
+    Arrival { streamed: false, kind, ..STREAM }
 }
 
 fn stream() -> Arrival {

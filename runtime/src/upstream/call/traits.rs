@@ -6,8 +6,11 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 use sha2::{Digest as _, Sha256};
 
-use super::{Edits, Fields};
-use crate::resume::{self, Digest};
+use super::{Edits, Fields, conversation::conversation};
+use crate::{
+    resume::{self, Digest},
+    route::Key,
+};
 
 /// These do not tell the prompt from the output, or are adjusted. Any other field that is set may, known or not.
 const PLAIN: [&str; 25] = [
@@ -46,6 +49,7 @@ const DEFAULT_COMPLETION_TOKENS: u64 = 16;
 #[derive(Default)]
 pub struct Traits {
     pub model: Option<String>,
+    pub conversation: Option<Key>,
     /// Ties a resume string to the request.
     pub digest: Digest,
     pub is_chat: bool,
@@ -111,6 +115,7 @@ impl Traits {
             && !(choices > 1 || has_format || wants_logprobs || hides_reasoning || has_media(fields));
         Self {
             model: get(fields, "model"),
+            conversation: conversation(fields),
             digest: digest(path, fields),
             is_chat,
             choices,
@@ -137,7 +142,7 @@ impl Traits {
     }
 }
 
-fn get<'a, T: Deserialize<'a>>(fields: &Fields<'a>, name: &str) -> Option<T> {
+pub(super) fn get<'a, T: Deserialize<'a>>(fields: &Fields<'a>, name: &str) -> Option<T> {
     serde_json::from_str(fields.get(name)?.get()).ok()
 }
 

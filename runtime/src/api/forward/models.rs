@@ -1,0 +1,71 @@
+//! A gateway's `/v1/models`: what its pods list now, and the models whose pods are away.
+
+use actix_web::{
+    HttpRequest, HttpResponse,
+    http::{StatusCode, header::AUTHORIZATION},
+    web::{Data, Payload},
+};
+use serde_json::{Map, Value, json};
+
+use super::{Front, Handling, forward, headers};
+use crate::http::{
+    Core,
+    error::{self, ApiError},
+    records::record_of,
+};
+
+pub const PATH: &str = "/v1/models";
+
+/// One pod of each kind is asked, as this client, so that a card has all its fields and a pod's own key still guards it.
+pub async fn list(core: Data<Core>, front: Data<Front>, request: HttpRequest) -> HttpResponse {
+    let headers = headers(&core, &request, &record_of(&request));
+    let (mut list, mut refusal) = (Map::new(), None);
+    for endpoint in front.dispatcher.one_of_each_model() {
+        let Ok(page) = endpoint.read_as(PATH, headers.get(AUTHORIZATION.as_str())).await else { continue };
+        match (page.status.as_u16(), serde_json::from_slice(&page.body)) {
+            (200, Ok(more)) => merge(&mut list, more),
+            (401 | 403, _) => refusal = Some(page),
+            _ => {}
+        }
+    }
+    if let Some(page) = refusal.filter(|_| list.is_empty()) {
+        let status = StatusCode::from_u16(page.status.as_u16()).unwrap_or(StatusCode::UNAUTHORIZED);
+        return error::response(status).content_type("application/json").body(page.body);
+    }
+    let away: Vec<_> = front.dispatcher.model_names().iter().map(|name| card(name)).collect();
+    merge(&mut list, Map::from_iter([("object".into(), "list".into()), ("data".into(), away.into())]));
+    HttpResponse::Ok().json(list)
+}
+
+pub async fn one(
+    core: Data<Core>,
+    front: Data<Front>,
+    name: actix_web::web::Path<String>,
+    request: HttpRequest,
+    payload: Payload,
+) -> Result<HttpResponse, ApiError> {
+    if front.dispatcher.is_away(&name) {
+        return Ok(HttpResponse::Ok().json(card(&name)));
+    }
+    forward(Handling::Pure, core, front, request, payload).await
+}
+
+/// Lists are joined, with one card for an id. llama-server has a second list beside `data`.
+fn merge(list: &mut Map<String, Value>, more: Map<String, Value>) {
+    for (name, value) in more {
+        match (list.entry(name).or_insert_with(|| value.clone()), value) {
+            (Value::Array(cards), Value::Array(more)) => {
+                for card in more {
+                    if !cards.iter().any(|it| *it == card || (it["id"].is_string() && it["id"] == card["id"])) {
+                        cards.push(card);
+                    }
+                }
+            }
+            _ => continue,
+        }
+    }
+}
+
+fn card(name: &str) -> Value {
+    json!({"id": name, "object": "model", "created": 0, "owned_by": "lastword"})
+}

@@ -1,0 +1,308 @@
+//! What is known of one request. Whoever works on it adds to the record, and its log line is written when the last of
+//! them lets go.
+
+use std::{
+    collections::HashMap,
+    fmt::{self, Write},
+    sync::{Arc, LazyLock, Weak},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tracing::{Level, Span, event, info};
+
+use super::{Metrics, SPANS_ONLY, spans};
+
+/// `RUST_LOG=lastword::requests=warn` keeps only the lines of losses.
+const TARGET: &str = "lastword::requests";
+/// Of a path, a name or an id, which a client or an engine chose.
+const MAX_TEXT: usize = 200;
+/// Later moves are only counted. A request that is held may be refused thousands of times.
+const MOVES_TOLD: u32 = 32;
+/// nginx's status for a client that left before its response began.
+const CLIENT_LEFT: u16 = 499;
+
+/// By address. A client that has stopped reading keeps its record open until the exit.
+static OPEN: LazyLock<Mutex<HashMap<usize, Weak<Shared>>>> = LazyLock::new(Mutex::default);
+
+#[derive(Clone)]
+pub struct Record(Arc<Shared>);
+
+pub struct Opening<'a> {
+    pub id: String,
+    /// `None` for a stored response that goes on with no request.
+    pub method: Option<&'a str>,
+    pub path: &'a str,
+    pub span: Span,
+    /// The gateway may yet finish it elsewhere, so it is the one to count a loss.
+    pub is_from_gateway: bool,
+}
+
+/// Where a request runs.
+#[derive(Clone)]
+pub enum Place {
+    Pod(Arc<str>),
+    Worker(usize),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Tokens {
+    pub input: Option<u64>,
+    pub cached: Option<u64>,
+    pub output: Option<u64>,
+}
+
+struct Shared {
+    id: String,
+    method: Option<Box<str>>,
+    path: Box<str>,
+    span: Span,
+    is_from_gateway: bool,
+    metrics: Arc<Metrics>,
+    began: Instant,
+    facts: Mutex<Facts>,
+}
+
+#[derive(Default)]
+struct Facts {
+    response_id: Option<Box<str>>,
+    model: Option<Box<str>>,
+    status: Option<u16>,
+    is_sent: bool,
+    outcome: Option<&'static str>,
+    error: Option<Box<str>>,
+    is_warm_up: bool,
+    is_excused: bool,
+    is_lost: bool,
+    tokens: Tokens,
+    first_token: Option<Duration>,
+    place: Option<Place>,
+    waiting_since: Option<Instant>,
+    waited: Duration,
+    moves: u32,
+    moved_from: String,
+    is_written: bool,
+}
+
+impl Record {
+    pub fn open(Opening { id, method, path, span, is_from_gateway }: Opening, metrics: Arc<Metrics>) -> Self {
+        span.record("lastword.request_id", &id);
+        let (method, path, began, facts) = (method.map(cut), cut(path), Instant::now(), Mutex::default());
+        let shared = Arc::new(Shared { id, method, path, span, is_from_gateway, metrics, began, facts });
+        OPEN.lock().insert(Arc::as_ptr(&shared).addr(), Arc::downgrade(&shared));
+        Self(shared)
+    }
+
+    pub fn new_id() -> String {
+        format!("{:032x}", rand::random::<u128>())
+    }
+
+    /// For the exit.
+    pub fn write_all_open() {
+        let open: Vec<_> = OPEN.lock().values().filter_map(Weak::upgrade).collect();
+        open.iter().for_each(|shared| shared.write());
+    }
+
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    pub fn span(&self) -> &Span {
+        &self.0.span
+    }
+
+    /// The first stands: a stored response has its id before the chat that runs it has one.
+    pub fn response_id(&self, id: &str) {
+        self.0.facts.lock().response_id.get_or_insert_with(|| cut(id));
+    }
+
+    /// The first stands.
+    pub fn model(&self, name: &str) {
+        self.0.facts.lock().model.get_or_insert_with(|| cut(name));
+    }
+
+    pub fn warm_up(&self) {
+        self.0.facts.lock().is_warm_up = true;
+    }
+
+    pub fn responded(&self, status: u16) {
+        self.0.facts.lock().status = Some(status);
+        self.0.metrics.count_response(status);
+    }
+
+    /// The response's last byte has been given to the connection.
+    pub fn sent(&self) {
+        self.0.facts.lock().is_sent = true;
+    }
+
+    pub fn error(&self, code: &str) {
+        self.0.facts.lock().error = Some(cut(code));
+    }
+
+    /// Counts that are `None` stay as they were.
+    pub fn tokens(&self, Tokens { input, cached, output }: Tokens) {
+        let known = &mut self.0.facts.lock().tokens;
+        *known =
+            Tokens { input: input.or(known.input), cached: cached.or(known.cached), output: output.or(known.output) };
+    }
+
+    pub fn generated(&self, count: u64) {
+        let mut facts = self.0.facts.lock();
+        *facts.tokens.output.get_or_insert(0) += count;
+        facts.first_token.get_or_insert_with(|| self.0.began.elapsed());
+    }
+
+    /// With `None`, it waits for a place.
+    pub fn runs_on(&self, place: Option<Place>) {
+        let mut facts = self.0.facts.lock();
+        facts.stop_waiting();
+        facts.waiting_since = place.is_none().then(Instant::now);
+        facts.place = place;
+    }
+
+    /// It leaves the place that it runs on.
+    pub fn moved(&self, cause: &'static str) {
+        let mut facts = self.0.facts.lock();
+        let from = facts.place.as_ref().map_or("the queue".into(), Place::to_string);
+        let (seconds, tokens) = (self.0.began.elapsed().as_secs_f64(), facts.tokens.output.unwrap_or(0));
+        facts.moves += 1;
+        if facts.moves <= MOVES_TOLD {
+            let gap = if facts.moves > 1 { "; " } else { "" };
+            let _ = write!(facts.moved_from, "{gap}{from} ({cause} at {seconds:.3} s, after {tokens} tokens)");
+        }
+        drop(facts);
+        self.0.metrics.moves.with_label_values(&[cause]).inc();
+        if !self.0.span.is_disabled() {
+            info!(target: SPANS_ONLY, parent: &self.0.span, cause, from, "moved");
+        }
+    }
+
+    /// The failure that is about to end it is no loss: it is the request's own fault, or its caller can go on.
+    pub fn excuse(&self) {
+        self.0.facts.lock().is_excused = true;
+    }
+
+    pub fn ended(&self, outcome: &'static str, went_wrong: bool) {
+        let mut facts = self.0.facts.lock();
+        facts.stop_waiting();
+        facts.outcome = Some(outcome);
+        let is_excused = std::mem::take(&mut facts.is_excused);
+        drop(facts);
+        if went_wrong && !is_excused {
+            self.lose();
+        }
+    }
+
+    /// It counts at once, since the line may wait for a client.
+    pub fn lose(&self) {
+        if !self.0.is_from_gateway && !std::mem::replace(&mut self.0.facts.lock().is_lost, true) {
+            self.0.metrics.lost.inc();
+        }
+    }
+}
+
+impl Facts {
+    fn stop_waiting(&mut self) {
+        self.waited += self.waiting_since.take().map_or(Duration::ZERO, |since| since.elapsed());
+    }
+
+    /// A request that was not admitted has no outcome from the supervisor.
+    fn outcome(&self) -> &'static str {
+        match (self.outcome, self.status) {
+            (Some("cancelled") | None, _) if self.is_lost => "failed",
+            (Some(outcome), _) => outcome,
+            (None, Some(400..)) => "refused",
+            (None, _) if self.is_sent => "completed",
+            (None, _) => "cancelled",
+        }
+    }
+}
+
+impl Shared {
+    fn write(&self) {
+        let mut facts = self.facts.lock();
+        if std::mem::replace(&mut facts.is_written, true) {
+            return;
+        }
+        if self.method.is_some() && facts.status.is_none() {
+            self.metrics.count_response(CLIENT_LEFT);
+        }
+        if !self.span.is_disabled() {
+            self.fill_in_span(&facts);
+        }
+        let seconds = |time: Duration| time.as_micros() as f64 / 1e6;
+        let (pod, worker) = match &facts.place {
+            Some(Place::Pod(url)) => (Some(&**url), None),
+            Some(Place::Worker(worker)) => (None, Some(*worker)),
+            None => (None, None),
+        };
+        macro_rules! line {
+            ($level:expr) => {
+                event!(
+                    target: TARGET,
+                    $level,
+                    request_id = self.id,
+                    response_id = facts.response_id.as_deref(),
+                    trace_id = spans::trace_id(&self.span),
+                    method = self.method.as_deref(),
+                    route = &*self.path,
+                    status = self.method.as_ref().map(|_| facts.status.unwrap_or(CLIENT_LEFT)),
+                    model = facts.model.as_deref(),
+                    outcome = facts.outcome(),
+                    error = facts.error.as_deref(),
+                    lost = facts.is_lost.then_some(true),
+                    warm_up = facts.is_warm_up.then_some(true),
+                    input_tokens = facts.tokens.input,
+                    cached_tokens = facts.tokens.cached,
+                    output_tokens = facts.tokens.output,
+                    seconds = seconds(self.began.elapsed()),
+                    first_token_seconds = facts.first_token.map(seconds),
+                    waited_seconds = facts.outcome.map(|_| seconds(facts.waited)),
+                    moves = facts.outcome.map(|_| facts.moves),
+                    moved_from = (facts.moves > 0).then_some(&*facts.moved_from),
+                    pod,
+                    worker,
+                    "Request ended"
+                )
+            };
+        }
+        if facts.is_lost { line!(Level::WARN) } else { line!(Level::INFO) }
+    }
+
+    fn fill_in_span(&self, facts: &Facts) {
+        let (span, count) = (&self.span, |tokens: Option<u64>| tokens.map(|tokens| tokens as i64));
+        span.record("http.response.status_code", facts.status.map(i64::from))
+            .record("lastword.outcome", facts.outcome())
+            .record("lastword.moves", facts.outcome.map(|_| i64::from(facts.moves)))
+            .record("gen_ai.request.model", facts.model.as_deref())
+            .record("gen_ai.response.id", facts.response_id.as_deref())
+            .record("gen_ai.usage.input_tokens", count(facts.tokens.input))
+            .record("gen_ai.usage.output_tokens", count(facts.tokens.output));
+        // By OpenTelemetry's rules a 4xx is no error of a server's.
+        if let Some(status @ 500..) = facts.status {
+            span.record("otel.status_code", "error").record("error.type", status.to_string());
+        } else if matches!(facts.outcome(), "dropped" | "failed") {
+            span.record("otel.status_code", "error").record("error.type", facts.error.as_deref().unwrap_or("_OTHER"));
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        OPEN.lock().remove(&std::ptr::from_ref(self).addr());
+        self.write();
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pod(url) => f.write_str(url),
+            Self::Worker(worker) => write!(f, "worker {worker}"),
+        }
+    }
+}
+
+fn cut(text: &str) -> Box<str> {
+    text[..text.floor_char_boundary(MAX_TEXT)].into()
+}

@@ -1,0 +1,96 @@
+//! A request's span, with the attributes that OpenTelemetry's conventions ask of an HTTP server.
+
+use std::collections::HashMap;
+
+use actix_web::{
+    HttpRequest,
+    http::{Version, uri::Authority},
+};
+use opentelemetry::{propagation::TextMapPropagator, trace::TraceContextExt};
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use tracing::{Span, field::Empty};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+
+use super::SPANS_ONLY;
+
+const KNOWN_METHODS: [&str; 9] = ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE"];
+
+/// The headers that make a pod's span a child of this one. Empty when spans are off.
+pub fn trace_headers(span: &Span) -> HashMap<String, String> {
+    let mut headers = HashMap::new();
+    TraceContextPropagator::new().inject_context(&span.context(), &mut headers);
+    headers
+}
+
+pub(super) fn trace_id(span: &Span) -> Option<String> {
+    (!span.is_disabled()).then(|| span.context().span().span_context().trace_id().to_string())
+}
+
+/// For a stored response that goes on with no request.
+pub fn takeover_span(route: &str) -> Span {
+    let span = new_span("internal");
+    span.record("http.route", route);
+    span
+}
+
+/// Joined to the caller's `traceparent`.
+pub fn request_span(request: &HttpRequest) -> Span {
+    let span = new_span("server");
+    if span.is_disabled() {
+        return span;
+    }
+    let header = |name: &str| request.headers().get(name)?.to_str().ok();
+    let carried = |name: &str| Some((name.to_owned(), header(name)?.to_owned()));
+    let carrier: HashMap<_, _> = ["traceparent", "tracestate"].into_iter().filter_map(carried).collect();
+    let _ = span.set_parent(TraceContextPropagator::new().extract(&carrier));
+
+    let method = request.method().as_str();
+    let is_known = KNOWN_METHODS.contains(&method);
+    let host = header("host").and_then(|host| host.parse::<Authority>().ok());
+    let peer = request.peer_addr().map(|peer| peer.ip().to_canonical().to_string());
+    // The query is left out, since an engine's own route may take a prompt there.
+    span.record("http.request.method", if is_known { method } else { "_OTHER" })
+        .record("http.request.method_original", (!is_known).then_some(method))
+        .record("http.route", request.match_pattern())
+        .record("url.path", request.path())
+        .record("url.scheme", "http")
+        .record("network.protocol.version", if request.version() == Version::HTTP_10 { "1.0" } else { "1.1" })
+        .record("server.address", host.as_ref().map(|host| host.host().trim_matches(['[', ']'])))
+        .record("server.port", host.as_ref().and_then(Authority::port_u16).map(i64::from))
+        .record("client.address", peer.as_deref())
+        .record("network.peer.address", peer.as_deref())
+        .record("network.peer.port", request.peer_addr().map(|peer| i64::from(peer.port())))
+        .record("user_agent.original", header("user-agent"));
+    span
+}
+
+fn new_span(kind: &str) -> Span {
+    tracing::info_span!(
+        target: SPANS_ONLY,
+        parent: None,
+        "request",
+        otel.kind = kind,
+        otel.status_code = Empty,
+        "error.type" = Empty,
+        http.request.method = Empty,
+        http.request.method_original = Empty,
+        http.response.status_code = Empty,
+        http.route = Empty,
+        url.path = Empty,
+        url.scheme = Empty,
+        network.protocol.version = Empty,
+        network.peer.address = Empty,
+        network.peer.port = Empty,
+        server.address = Empty,
+        server.port = Empty,
+        client.address = Empty,
+        user_agent.original = Empty,
+        lastword.request_id = Empty,
+        lastword.outcome = Empty,
+        lastword.moves = Empty,
+        gen_ai.request.model = Empty,
+        gen_ai.response.id = Empty,
+        gen_ai.usage.input_tokens = Empty,
+        gen_ai.usage.output_tokens = Empty,
+    )
+}

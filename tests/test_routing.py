@@ -1,0 +1,116 @@
+"""Where the gateway sends a request: to its model, and back to the pod that has its conversation."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from conftest import Start, Wrap
+from engines import CHAT, fake_vllm
+from harness import Front, Json, Serve, Server, wait_until
+
+
+def ask(model: str, **fields: object) -> Json:
+    return {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 5} | fields
+
+
+def listed(gateway: Server) -> dict[str, Json]:
+    return {card.id: card.to_dict() for card in gateway.client.models.list()}
+
+
+def port_of(server: Server) -> str:
+    return server.api.rpartition(":")[2]
+
+
+def test_it_lists_every_model_and_asks_only_the_pods_that_have_it(
+    serve: Serve, start: Start, wrap: Wrap, front: Front
+) -> None:
+    ours = [serve(model="a"), serve(model="a"), serve(model="b")]
+    theirs = [start(fake_vllm("--served-model-name=c")), wrap(fake_vllm("--served-model-name=d"))]
+    gateway = front(*ours, *theirs)
+    assert [card.id for card in gateway.client.models.list()] == gateway.status()["models"] == list("abcd")
+    assert listed(gateway)["b"] == ours[2].request("GET", "/v1/models").json()["data"][0]
+    assert listed(gateway)["c"].keys() == theirs[0].request("GET", "/v1/models").json()["data"][0].keys()
+    for name in "abcd" * 3:
+        assert gateway.request("POST", CHAT, ask(name)).json()["model"] == name
+    assert gateway.request("POST", "/tokenize", {"model": "b", "prompt": "the"}).status == 200
+    assert [pod.metric("lastword_http_responses_total", status="404") for pod in (*ours, theirs[1])] == [0] * 4
+    assert gateway.request("POST", CHAT, ask("never seen")).status == 404
+
+
+@pytest.mark.parametrize("route", [CHAT, "/v1/messages", "/tokenize"])
+def test_a_request_is_held_for_a_model_whose_pods_are_away(serve: Serve, front: Front, route: str) -> None:
+    away = serve(model="b")
+    gateway = front(serve(model="a"), away)
+    away.process.kill()
+    gateway.wait_for_metric("lastword_gateway_pods_ready", 1)
+    call = gateway.send(route, ask("b"))
+    gateway.wait_for_status(held=1)
+    assert 'No ready pod has the model "b"' in gateway.control("status").stdout
+    assert list(listed(gateway)) == ["a", "b"]
+    assert gateway.client.models.retrieve("b").id == "b"
+    assert gateway.request("POST", CHAT, ask("a")).status == 200
+    serve(model="b", port=port_of(away))
+    assert call.reply().status == 200
+
+
+def test_a_named_model_is_listed_and_waited_for_before_any_pod_has_it(serve: Serve, front: Front, vacant: int) -> None:
+    assert listed(front(f"127.0.0.1:{vacant}")) == {}
+    gateway = front(serve(model="a"), f"127.0.0.1:{vacant}", served_model_name=" b, c")
+    assert list(listed(gateway)) == ["a", "b", "c"]
+    # A poller must not keep awake what scales to zero.
+    assert gateway.metric("lastword_requests_total") == 0
+    call = gateway.send(CHAT, ask("b"))
+    gateway.wait_for_status(held=1)
+    serve(model="b", port=vacant)
+    assert call.reply().json()["model"] == "b"
+
+
+def test_the_pods_own_key_still_guards_the_list(serve: Serve, front: Front) -> None:
+    gateway = front(serve(api_key="key"))
+    assert gateway.request("GET", "/v1/models").status == 401
+    assert gateway.request("GET", "/v1/models", headers={"Authorization": "Bearer key"}).json()["data"]
+
+
+@pytest.mark.parametrize("at_once", [1, 60])
+def test_second_turns_hit_the_cache_through_another_gateway(serve: Serve, front: Front, at_once: int) -> None:
+    pods = [serve(devices="sim:2ms"), serve(devices="sim:2ms")]
+    first, second = front(*pods), front(*reversed(pods))
+    # What all share is cached everywhere, so a hit must reach past it.
+    system = {"role": "system", "content": "the last word " * 20}
+
+    def turn(gateway: Server, messages: list[Json]) -> Json:
+        return gateway.request("POST", CHAT, {"messages": messages, "max_tokens": 40}).json()
+
+    def hits(chat: int) -> bool:
+        messages = [system, {"role": "user", "content": random.Random(chat).randbytes(40).hex()}]
+        answer = turn(first, messages)
+        later = turn(second, [*messages, answer["choices"][0]["message"], {"role": "user", "content": "And then?"}])
+        return bool(later["usage"]["prompt_tokens_details"]["cached_tokens"] > answer["usage"]["prompt_tokens"] - 16)
+
+    with ThreadPoolExecutor(at_once) as pool:
+        count = sum(pool.map(hits, range(60)))
+    wait_until(lambda: not any(pod.status()["in_flight"] for pod in pods), "the last to end")
+    shares = [pod.status()["outcomes"]["completed"] for pod in pods]
+    print(f"{count} of 60 second turns hit, and the pods served {shares}")
+    assert count >= 54
+    assert sum(shares) == 120 and max(shares) <= 90
+
+
+def test_usage_tells_what_came_from_the_cache(serve: Serve) -> None:
+    server, uncached = serve(), serve(no_prefix_cache=True)
+    body = {"messages": [{"role": "user", "content": "the last word " * 30}], "max_tokens": 3}
+
+    def cached(server: Server, **fields: object) -> int:
+        usage = server.client.chat.completions.create(model="sim", **body, **fields).usage
+        assert usage.prompt_tokens_details.cached_tokens < usage.prompt_tokens
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert cached(server, n=3) == 0
+    found = cached(server)
+    assert found > 64 and cached(server, n=3) == found
+    assert [cached(uncached), cached(uncached)] == [0, 0]
+    *_, last = server.send(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}}).chunks()
+    assert last["usage"]["prompt_tokens_details"] == {"cached_tokens": found}
+    response = server.client.responses.create(model="sim", input=body["messages"], max_output_tokens=16)
+    assert response.usage.input_tokens_details.cached_tokens == found
