@@ -28,6 +28,8 @@ pub enum Command {
     Wrap(Box<Wrap>),
     /// Stand in front of servers, and continue each answer on another when its own goes away
     Gateway(Box<Gateway>),
+    /// Stream an answer through a gateway while its servers are killed, and compare it with an undisturbed one
+    Demo(Demo),
     /// Show the phase, the workers and the requests in flight
     Status {
         #[command(flatten)]
@@ -209,6 +211,19 @@ pub struct Wrap {
     /// The engine's command. {port} in it becomes a free port, and so do {grpc_port} and {metrics_port}
     #[arg(last = true, required = true)]
     pub command: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Demo {
+    /// A Hugging Face model id or a folder [default: a stand-in that needs no download]
+    #[arg(long, value_name = "HUB_ID|DIR")]
+    pub model: Option<String>,
+    /// The same as --model
+    #[arg(value_name = "MODEL")]
+    pub positional_model: Option<String>,
+    /// For each of the two servers [default: cpu, or sim:25ms with no model]
+    #[arg(long)]
+    pub devices: Option<String>,
 }
 
 /// For a server of a kind that lastword does not know.

@@ -7,6 +7,7 @@ mod budget;
 mod cli;
 mod client;
 mod control;
+mod demo;
 mod gateway;
 mod grammar_check;
 mod http;
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         Command::Serve(options) => serve::run(*options),
         Command::Wrap(options) => wrap::run(*options),
         Command::Gateway(options) => gateway::run(*options),
+        Command::Demo(options) => demo::run(options),
         Command::Status { server, json } => control::run(&server, async |it| it.status(json).await),
         Command::Drain { server, terminating: true, .. } => control::run(&server, async |it| it.terminate().await),
         Command::Drain { server, worker, wait, .. } => control::run(&server, async |it| it.drain(worker, wait).await),
