@@ -6,6 +6,10 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 export LIBTORCH := `python3 -c 'import sysconfig; print(sysconfig.get_path("platlib"))'` / "torch"
 export CARGO_BUILD_BUILD_DIR := env("DEV_CACHE") / "build"
 bin := "target/release"
+has_gpu := if path_exists("/dev/nvidiactl") == "true" { "true" } else { path_exists("/dev/dxg") }
+# Whoever has a GPU, or has run `build` already, gets the programs that are fully optimised.
+profile := if has_gpu == "true" { "release" } else if path_exists(bin / "lastword") == "true" { "release" } else { "quick" }
+static := "--release --locked --target-dir target/static -- -C target-feature=+crt-static"
 # Selects the Rust tests that run on the real clock, and so must not be left waiting for the CPU.
 real_clock := "store::"
 portable_test := "tests/test_install.py::test_the_portable_program_runs_with_no_library_at_all"
@@ -15,25 +19,29 @@ default:
     @just --list --unsorted
 
 # Build and serve. Flags go to `lastword serve`
-serve *flags: build
-    @exec {{ bin }}/lastword serve "$@"
+serve *flags: server
+    @exec target/{{ profile }}/lastword serve "$@"
+
+# Stream an answer through a gateway while its servers are killed. Flags go to `lastword demo`
+demo *flags: server
+    @exec target/{{ profile }}/lastword demo "$@"
 
 # Leave the programs in target/release
-build: (install "build")
+build: libtorch
     cargo build --release --locked
 
-# Leave a statically linked lastword in target/portable, which runs in any Linux image
-portable: build
-    cargo rustc --release --locked --package lastword --target-dir target/static -- -C target-feature=+crt-static
-    @install -D --strip target/static/release/lastword target/portable/lastword
-    @install --strip {{ bin }}/lastword-sim target/portable
+# Leave lastword and lastword-sim in target/portable, linked statically so that they run in any Linux image
+portable:
+    cargo rustc --package lastword {{ static }}
+    cargo rustc --package lastword-worker --no-default-features --bin lastword-sim {{ static }}
+    @install -D --strip -t target/portable target/static/release/{lastword,lastword-sim}
 
 # Lint, then run every test
-test: lint build emulated-worker node-sdks rust-real-clock both-suites
+test: lint build emulated-worker tools node-sdks rust-real-clock both-suites
     pytest {{ portable_test }}
 
 # Check formatting, lints and types
-lint: (install "build") (install "test")
+lint: test-packages
     cargo fmt --check
     cargo clippy --release --locked --all-targets -- -D warnings
     ruff format --check
@@ -41,15 +49,16 @@ lint: (install "build") (install "test")
     mypy
 
 # Run the Python tests that the arguments select
-pytest *arguments: build emulated-worker node-sdks (install "test")
+pytest *arguments: build emulated-worker tools node-sdks test-packages
     pytest "$@"
 
-# Pack the programs into an archive in target/dist
-dist: build (install "test")
+# Leave an archive of the programs, and a wheel, in target/dist
+dist: build portable test-packages
     @.ci/dist {{ bin }} target/dist
+    @.ci/wheel target/portable target/dist
 
 # Run 1,000 seeded schedules of kills, freezes, drains, hang-ups and signals on sim and fake vLLMs, with and without gateways
-chaos *flags: build (install "test")
+chaos *flags: build test-packages
     PYTHONPATH=perf python tests/chaos.py "$@"
 
 # Send requests through a gateway on sim or fake vLLMs, with a fault about every second, and compare each answer. --responses soaks the store
@@ -57,11 +66,11 @@ soak *flags: build
     python perf/soak.py --bin {{ bin }} "$@"
 
 # Cut answers and send signals on the engines that REAL_ENGINES starts: any of plug-in, stock, llama-server and drills
-real-engines *runs: build (install "test")
+real-engines *runs: build test-packages
     PYTHONPATH=perf python tests/real_engines.py "$@"
 
 # Measure speed and memory beside llama.cpp, transformers and the memory floor
-bench *flags: build (install "test") (install "bench") llama-server
+bench *flags: build test-packages (install "bench") llama-server
     python perf/bench.py --bin {{ bin }} --llama-server "$DEV_CACHE/llama-server" "$@"
 
 # Measure what streams cost the runtime, the gateway and wrap, moves between pods, and overload, with no model
@@ -88,11 +97,11 @@ drills *flags: build
 gpu-check *flags: gpu-bundle
     #!/usr/bin/env bash
     set -euo pipefail
-    if [ $# = 0 ] && [ ! -e /dev/nvidiactl ] && [ ! -e /dev/dxg ]; then
+    if [ $# = 0 ] && ! {{ has_gpu }}; then
         echo "This machine has no NVIDIA GPU, so nothing was checked. \`./dev gpu-check --device cpu\` rehearses the check."
         exit 0
     fi
-    just install test
+    just test-packages
     python perf/gpu_check.py --bin {{ bin }} --report target/gpu-report.md "$@"
 
 # Pack that check for a GPU machine that has torch 2.11, transformers and no network
@@ -102,6 +111,11 @@ gpu-bundle: build
     @cp -r perf/*.py perf/peers target/gpu-check
     @tar -C target -czf target/gpu-check.tar.gz --exclude __pycache__ gpu-check
     @echo "For another machine: unpack target/gpu-check.tar.gz there, and in gpu-check/ run: python3 gpu_check.py --bin bin"
+
+[private]
+server: libtorch
+    cargo build --profile {{ profile }} --locked --bin lastword --bin lastword-worker --bin lastword-sim
+    @[ {{ profile }} = release ] || echo "In this quick build only the worker is optimised. Run \`./dev build\` before you measure or deploy." >&2
 
 # The Python tests mostly wait, and some go wrong if they are kept from the CPU. So they run one at a time, and work
 # that depends on no clock gets only the time that they leave idle.
@@ -127,6 +141,10 @@ rust-suite:
 rust-real-clock:
     cargo test --release --locked -- {{ real_clock }}
 
+[private]
+tools:
+    @.ci/tools
+
 # Without npm, the tests that need these are skipped.
 [private]
 node-sdks:
@@ -141,7 +159,7 @@ node-sdks:
 
 # Tests start it in place of lastword-worker. With no `--package`, it shares its dependencies with `cargo test`.
 [private]
-emulated-worker: (install "build")
+emulated-worker: libtorch
     cargo build --release --locked --example emulated-worker
 
 # Packaged builds are for old CPUs and many times slower, so the peer is built for this one.
@@ -159,7 +177,14 @@ llama-server:
     cp build/bin/llama-server "$DEV_CACHE"
 
 [private]
+libtorch: (install if has_gpu == "true" { "build" } else { "cpu" })
+
+[private]
+test-packages: (install "build") (install "test")
+
+[private]
 install group:
     @cmp -s requirements/{{ group }}.txt "$VIRTUAL_ENV/{{ group }}.txt" || { \
         echo "Installing requirements/{{ group }}.txt into $VIRTUAL_ENV" >&2; \
-        uv pip install -r requirements/{{ group }}.txt && cp requirements/{{ group }}.txt "$VIRTUAL_ENV"; }
+        uv pip install {{ if group == "cpu" { "--no-deps" } else { "" } }} -r requirements/{{ group }}.txt && \
+        cp requirements/{{ group }}.txt "$VIRTUAL_ENV"; }
