@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import time
 
 import pytest
 
@@ -114,6 +115,7 @@ def test_refusals_are_logged_and_counted_and_probes_are_not(serve: Serve, front:
     }
     for code, reply in replies.items():
         gateway.wait_for_log(ENDED, request_id=reply.headers["X-Request-Id"], status=reply.status, error=code)
+    assert replies["invalid_value"].json()["request_id"] == replies["invalid_value"].headers["X-Request-Id"]
     assert len({line["request_id"] for line in gateway.logs(ENDED)}) == len(gateway.logs(ENDED)) == 4
     counts = {
         status: gateway.metric("lastword_http_responses_total", status=status) for status in ("200", "401", "404")
@@ -190,3 +192,22 @@ def test_a_request_that_is_dropped_while_its_client_reads_nothing_still_has_its_
         server.process.terminate()
         assert server.wait_exit() == 3
     server.wait_for_log(ENDED, request_id="stuck", outcome="dropped", lost=True, error="shutdown")
+
+
+def test_an_exit_waits_for_a_slow_scraper_to_see_a_loss_and_not_for_one_that_has_gone(
+    front: Front, vacant: int
+) -> None:
+    # With an hour of grace, a wait for the scraper that has gone would outlast the test's patience.
+    gateway = front(f"127.0.0.1:{vacant}", hold_timeout=0, grace_period=3600)
+
+    def scrape() -> str:
+        return gateway.request("GET", "/metrics", headers={"User-Agent": "slow"}).text
+
+    scrape()
+    time.sleep(6)
+    scrape()
+    assert gateway.request("POST", COMPLETIONS, completion(2)).status == 503
+    gateway.process.terminate()
+    time.sleep(5)
+    assert f"{LOST} 1" in scrape()
+    assert gateway.wait_exit() == 0

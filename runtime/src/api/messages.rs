@@ -81,7 +81,7 @@ fn events(answer: Stream, reply: Reply) -> HttpResponse {
         match next {
             Ok(progress) => progress.changes.into_iter().for_each(|it| reply.write(it, answer.usage(), &mut out)),
             // The string would continue a chat's events, and not these.
-            Err(error) => sse::named_event(&mut out, "error", &reply::error(&ApiError { resume: None, ..error })),
+            Err(error) => sse::named_event(&mut out, "error", &reply::error(&ApiError { resume: None, ..error }, None)),
         }
         Some((out.into(), goes_on.then_some((answer, reply))))
     });

@@ -30,7 +30,8 @@ pub struct ApiError {
 /// An API whose errors have another shape puts this in the app's data.
 pub struct OtherShape {
     pub prefix: &'static str,
-    pub to_json: fn(&ApiError) -> Value,
+    /// It gets the request's id too.
+    pub to_json: fn(&ApiError, Option<&str>) -> Value,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -68,11 +69,10 @@ impl ApiError {
 
     /// In the shape of the API that was called.
     pub fn response_to(&self, request: &HttpRequest) -> HttpResponse {
-        if let Some(record) = request.extensions().get::<Record>() {
-            record.error(&self.code);
-        }
+        let record = request.extensions().get::<Record>().cloned();
+        let id = record.as_ref().inspect(|record| record.error(&self.code)).map(|record| record.id());
         let other = request.app_data::<OtherShape>().filter(|shape| request.path().starts_with(shape.prefix));
-        response(self.status).json(other.map_or_else(|| self.to_json(), |shape| (shape.to_json)(self)))
+        response(self.status).json(other.map_or_else(|| self.to_json(), |shape| (shape.to_json)(self, id)))
     }
 
     pub fn to_json(&self) -> Value {

@@ -154,7 +154,7 @@ fn event(out: &mut Vec<u8>, name: &str, mut data: Value) {
     sse::named_event(out, name, &data);
 }
 
-pub fn error(error: &ApiError) -> Value {
+pub fn error(error: &ApiError, request_id: Option<&str>) -> Value {
     let kind = match error.status.as_u16() {
         401 => "authentication_error",
         403 => "permission_error",
@@ -165,7 +165,8 @@ pub fn error(error: &ApiError) -> Value {
         500.. => "api_error",
         _ => "invalid_request_error",
     };
-    let mut json = json!({"type": "error", "error": {"type": kind, "message": error.message}, "request_id": null});
+    let mut json =
+        json!({"type": "error", "error": {"type": kind, "message": error.message}, "request_id": request_id});
     if let Some(resume) = &error.resume {
         json["error"]["resume"] = json!(resume);
     }
