@@ -82,7 +82,10 @@ def drill(fault: str, part: str, pool: ThreadPoolExecutor, wrapped: Server, spar
         os.kill(server_pid if part == "server" else vllm_core(server_pid), getattr(signal, fault))
 
     expected = list(pool.map(Answer.finish, begin(wrapped)))
-    with running(real("vllm")) as victim, Server("gateway", backends=f"{victim.api},{spare_api}") as gateway:
+    with (
+        running(real("vllm")) as victim,
+        Server("gateway", backends=f"{victim.api},{spare_api}", no_affinity=True) as gateway,
+    ):
         gateway.wait_for_metric("lastword_gateway_pods_ready", 2)
         # Twice as many, so that eight are on the victim.
         through, bare = pool.map(

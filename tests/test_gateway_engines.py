@@ -40,7 +40,7 @@ def test_status_says_what_each_pod_is_and_can_promise(start: Start, serve: Serve
 @pytest.mark.parametrize("plugin", ["on", "off"])
 def test_every_way_that_vllm_ends_means_continue_elsewhere(start: Start, front: Front, plugin: str, fault: str) -> None:
     first, second = (start(fake_vllm(f"--plugin={plugin}", "--prefill=1")) for _ in range(2))
-    gateway = front(first, second, **QUICK)
+    gateway = front(first, second, no_affinity=True, **QUICK)
     bodies = [LONG, LONG | {"n": 3, "frequency_penalty": 1}, LONG | {"stop": ["never said"]}] * 2
     with ThreadPoolExecutor() as pool:
         whole = [pool.submit(gateway.request, "POST", CHAT, LONG) for _ in range(2)]
@@ -177,7 +177,7 @@ def test_an_answer_that_can_only_be_replayed_stays_on_a_draining_pod(start: Star
 
 def test_a_begun_answer_goes_to_a_pod_with_the_plug_in_if_there_is_one(start: Start, front: Front, vacant: int) -> None:
     first, second = (start(fake_vllm("--plugin=on", "--unrepeatable")) for _ in range(2))
-    gateway = front(first, second, f"127.0.0.1:{vacant}")
+    gateway = front(first, second, f"127.0.0.1:{vacant}", no_affinity=True)
     answers = [Answer(gateway, LONG | {"max_tokens": 400, "n": 2}) for _ in range(6)]
     start(fake_vllm("--unrepeatable"), vacant)
     gateway.wait_for_metric("lastword_gateway_pods_ready", 3)

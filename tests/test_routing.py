@@ -94,7 +94,16 @@ def test_second_turns_hit_the_cache_through_another_gateway(serve: Serve, front:
     shares = [pod.status()["outcomes"]["completed"] for pod in pods]
     print(f"{count} of 60 second turns hit, and the pods served {shares}")
     assert count >= 54
-    assert sum(shares) == 120 and max(shares) <= 90
+    assert sum(shares) == 120
+    assert max(shares) <= 90
+
+
+def test_with_no_affinity_one_conversation_is_spread_by_load(serve: Serve, front: Front) -> None:
+    pods = [serve(devices="sim:20ms"), serve(devices="sim:20ms")]
+    gateway = front(*pods, no_affinity=True)
+    for _ in range(2):
+        next(gateway.send(CHAT, ask("sim", max_tokens=5000, stream=True)).chunks())
+    assert [pod.status()["in_flight"] for pod in pods] == [1, 1]
 
 
 def test_usage_tells_what_came_from_the_cache(serve: Serve) -> None:
@@ -108,7 +117,8 @@ def test_usage_tells_what_came_from_the_cache(serve: Serve) -> None:
 
     assert cached(server, n=3) == 0
     found = cached(server)
-    assert found > 64 and cached(server, n=3) == found
+    assert found > 64
+    assert cached(server, n=3) == found
     assert [cached(uncached), cached(uncached)] == [0, 0]
     *_, last = server.send(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}}).chunks()
     assert last["usage"]["prompt_tokens_details"] == {"cached_tokens": found}

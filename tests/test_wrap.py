@@ -131,7 +131,7 @@ def test_a_request_that_crashes_the_engine_is_given_up_and_others_go_on(wrap: Wr
 
 @pytest.mark.parametrize("plugin", ["on", "off"])
 def test_a_drained_workers_streams_move_before_it_is_stopped(wrap: Wrap, start: Start, plugin: str) -> None:
-    server = wrap(fake_vllm(f"--plugin={plugin}", "--prefill=1"), devices="cpu,cpu")
+    server = wrap(fake_vllm(f"--plugin={plugin}", "--prefill=1"), devices="cpu,cpu", no_affinity=True)
     body = LONG | {"max_tokens": 400}
     answers, whole = [Answer(server, body) for _ in range(4)], [server.send(CHAT, body) for _ in range(2)]
     server.wait_for_status(in_flight=6)
@@ -149,7 +149,7 @@ def test_a_drained_workers_streams_move_before_it_is_stopped(wrap: Wrap, start: 
 @pytest.mark.parametrize("fault", [signal.SIGTERM, signal.SIGKILL])
 def test_a_gateway_moves_answers_between_wrapped_pods(wrap: Wrap, start: Start, front: Front, fault: int) -> None:
     first, second = (wrap(PLUGIN, grace_period=3) for _ in range(2))
-    gateway, body = front(first, second), LONG | {"max_tokens": 300, "n": 2}
+    gateway, body = front(first, second, no_affinity=True), LONG | {"max_tokens": 300, "n": 2}
     assert gateway.wait_for_log("Pod identified")["engine"] == "vllm (wrapped)"
     answers, whole = [Answer(gateway, body) for _ in range(2)], [gateway.send(CHAT, body) for _ in range(2)]
     first.wait_for_status(in_flight=2)

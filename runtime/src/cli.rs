@@ -235,6 +235,9 @@ pub struct OtherServers {
     /// One more route to pass on, such as /predict or /api/*
     #[arg(long, value_name = "PATH", value_delimiter = ',', value_parser = route)]
     pub pass_route: Vec<String>,
+    /// Always choose the least full server, and not the one that has a conversation's start cached
+    #[arg(long)]
+    pub no_affinity: bool,
 }
 
 /// The listener, grace and key flags.

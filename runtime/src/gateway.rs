@@ -42,8 +42,13 @@ pub fn run(options: cli::Gateway) -> ! {
             max_moving: core.connections.spare,
         };
         let ready_paths = options.other_servers.ready_path.clone();
-        let model_names = options.served_model_name.clone();
-        let hints = Hints { ready_paths, model_version: String::new(), model_names, api_key: common.api_key.clone() };
+        let hints = Hints {
+            ready_paths,
+            model_version: String::new(),
+            model_names: options.served_model_name.clone(),
+            no_affinity: options.other_servers.no_affinity,
+            api_key: common.api_key.clone(),
+        };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
         Gateway { options: Arc::new(options), dispatcher }
     })

@@ -57,6 +57,8 @@ pub struct Hints {
     pub model_version: String,
     /// Models to hold requests for, though no server may have been seen with them.
     pub model_names: Vec<String>,
+    /// Requests go by load alone.
+    pub no_affinity: bool,
     /// For probes. A request carries its client's own.
     pub api_key: Option<String>,
 }

@@ -103,7 +103,8 @@ impl Dispatcher {
         shared.relays.insert(id, sender);
         let Call { streamed, kind, ref traits, .. } = *job.call;
         let name = traits.model.as_ref().filter(|name| job.goes_by_name && shared.catalog.knows(name)).map(key_of);
-        let arrival = Arrival { streamed, rank, kind, name, conversation: traits.conversation };
+        let conversation = traits.conversation.filter(|_| !self.hints.no_affinity);
+        let arrival = Arrival { streamed, rank, kind, name, conversation };
         self.feed_locked(&mut shared, Event::Arrive(id, arrival));
         drop(shared);
         Registration { id, dispatcher: self, commands }

@@ -29,7 +29,7 @@ pub fn conversation(fields: &Fields) -> Option<Key> {
         let asked = messages.iter().position(|it| it.role == "user").unwrap_or(0);
         let answered = messages[asked..].iter().position(|it| it.role == "assistant");
         let opening = &messages[..answered.map_or(messages.len(), |at| asked + at)];
-        return Some(key_of(&opening.iter().filter_map(|it| it.content).map(text_of).collect::<String>()));
+        return Some(key_of(opening.iter().filter_map(|it| it.content).map(text_of).collect::<String>()));
     }
     Some(key_of(fields.get("prompt")?.get().as_bytes().get(..PROMPT_START)?))
 }
