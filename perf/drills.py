@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import experiment
-from server import CheckFailed, Json, require, wait_until
+from server import CheckFailed, Json, address, require, wait_until
 
 ROOT = Path(__file__).resolve().parent.parent
 HELM_UPGRADE = 'helm upgrade lastword "$CHART" --namespace "$NAMESPACE" --reuse-values'
@@ -55,8 +55,9 @@ ON_THE_NODE = "to run on the pods' node, with ctr and nft"
 ONE_POD = 'kubectl get pods -n "$NAMESPACE" -l app.kubernetes.io/component=server -o jsonpath='
 KILL = f"""for at in 0 1; do id=$({ONE_POD}"{{.items[$at].status.containerStatuses[0].containerID}}")
     ctr --namespace k8s.io tasks kill --signal 9 "${{id#*//}}" && sleep 5 || exit; done"""
-PARTITION = f"""ip=$({ONE_POD}'{{.items[0].status.podIP}}') && trap 'nft delete table ip lastword' EXIT &&
-    nft "table ip lastword {{ chain cut {{ type filter hook prerouting priority -300; ip saddr $ip drop; }}; }}" &&
+PARTITION = f"""ip=$({ONE_POD}'{{.items[0].status.podIP}}') && trap 'nft delete table inet lastword' EXIT &&
+    case $ip in *:*) from="ip6 saddr $ip" ;; *) from="ip saddr $ip" ;; esac &&
+    nft "table inet lastword {{ chain cut {{ type filter hook prerouting priority -300; $from drop; }}; }}" &&
     sleep 20"""
 ACTIONS = {action: f"--action={action}" for action in ("delete", "evict", "scale-down", "drain")}
 ACTIONS["upgrade"] = f"--run={HELM_UPGRADE} --set-string podAnnotations.rollout=$$"
@@ -203,7 +204,7 @@ def run(name: str, drill: Drill, args: argparse.Namespace) -> Json:
             # Chaos Mesh can be set to leave a namespace alone unless it opts in. This one is the drill's own.
             output("kubectl", "annotate", "namespace", namespace, "chaos-mesh.org/inject=enabled")
         ip = output("kubectl", "get", "service", service, "-n", namespace, "-o=jsonpath={.spec.clusterIP}")
-        url = experiment.address(ip, 8000)
+        url = address(ip, 8000)
         url = stack.enter_context(nginx(url)) if drill.behind_nginx else url
         line = ["env", f"CHART={ROOT / 'helm'}", f"NAMESPACE={namespace}", str(args.bin / "lastword-perf"), "drill"]
         line += [f"--namespace={namespace}", f"--workload={drill.workload}", f"--url={url}", "--timeout=15m"]

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
-from server import CheckFailed, Json, metric, require
+from server import CheckFailed, Json, address, metric, require
 
 MANIFESTS = Path(__file__).resolve().parent / "experiments"
 LITMUS_IMAGE = "litmuschaos/go-runner:3.31.0"
@@ -208,10 +208,6 @@ def moves(gateways: list[Json], fault: Fault) -> int:
 def container(pod: Json) -> Json:
     """The status of lastword's container, which is empty until the pod has a node. A mesh adds others."""
     return next((it for it in pod["status"].get("containerStatuses", []) if it["name"] == "lastword"), {})
-
-
-def address(ip: str, port: int) -> str:
-    return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
 
 
 def poll(probe: Callable[[], object], seconds: float, patience: Patience) -> bool:

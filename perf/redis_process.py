@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from server import ENVIRONMENT, require, wait_until
+from server import ENVIRONMENT, address, require, wait_until
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Redis:
 
     @property
     def url(self) -> str:
-        return f"redis://:{self.password}@{self.host}:{self.port}"
+        return f"redis://:{self.password}@{address(self.host, self.port)}"
 
     def command(self, *words: str) -> str:
         line = ["redis-cli", "-h", self.host, "-p", str(self.port), *words]

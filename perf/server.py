@@ -125,3 +125,7 @@ def serving(
         finally:
             # The workers exit when their parent goes.
             process.kill()
+
+
+def address(ip: str, port: int) -> str:
+    return f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"

@@ -18,7 +18,7 @@ from drills import GATEWAY, ROOT, SIM, Drill, output, release
 from redis_process import redis
 from responses_check import Verdicts, check, essence
 from responses_client import Client
-from server import CheckFailed, Json, metric, require, serving, wait_until
+from server import CheckFailed, Json, address, metric, require, serving, wait_until
 
 TOKENS = 200
 VALUES = SIM | GATEWAY | {"simStep": "100ms", "store": {"url": {"name": "drill"}}}
@@ -32,11 +32,11 @@ def pods(namespace: str) -> list[Json]:
 
 def addresses(namespace: str, *components: str) -> list[str]:
     chosen = [it for it in pods(namespace) if it["metadata"]["labels"]["app.kubernetes.io/component"] in components]
-    return [f"{it['status']['podIP']}:8000" for it in chosen]
+    return [address(it["status"]["podIP"], 8000) for it in chosen]
 
 
 def total(replicas: list[str], name: str) -> int:
-    return round(sum(metric(address, name) for address in replicas))
+    return round(sum(metric(replica, name) for replica in replicas))
 
 
 def kill_all(namespace: str) -> None:
@@ -84,7 +84,7 @@ def drill(binaries: Path, image: str, count: int) -> Json:
         store = stack.enter_context(redis(node, 16379))
         namespace = stack.enter_context(release(Drill(VALUES, []), image, [], {"url": store.url, "api-key": key}))
         service = output("kubectl", "get", "service/lastword-gateway", "-n", namespace, "-o=jsonpath={.spec.clusterIP}")
-        service += ":8000"
+        service = address(service, 8000)
         servers, replicas = addresses(namespace, "server"), addresses(namespace, "server", "gateway")
         # The Service can route a moment after the install has returned, and this call waits for that.
         asyncio.run(Client(lambda: service, key, silence=1).ask("GET", "/v1/models"))
