@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from engines import Engine
-from harness import Call, Json, Server
+from harness import Call, Json, Server, without_cached
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Seen:
     def add(self, chunk: Json) -> None:
         assert self.end == "unanswered", f"{chunk} came after the end"
         # vLLM leaves out null fields in a stream, and not in a whole response.
-        self.usage = {name: value for name, value in chunk.get("usage", {}).items() if value is not None} or None
+        usage = without_cached(chunk.get("usage")) or {}
+        self.usage = {name: value for name, value in usage.items() if value is not None} or None
         if "error" in chunk:
             self.end = chunk["error"]["code"]
         for choice in chunk.get("choices", []):

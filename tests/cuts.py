@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from harness import Json, Server
+from harness import Json, Server, without_cached
 
 RESUMABLE = {"Lastword-Resume": "1", "Accept": "text/event-stream"}
 
@@ -30,7 +30,8 @@ def cuts(whole: list[tuple[str, Json | None]]) -> Iterator[tuple[str, list[Json]
 
 
 def by_choice(chunks: list[Json]) -> list[Json]:
-    """Choices may interleave differently from run to run, and nothing else may differ."""
+    """From run to run, only how the choices interleave and how much was cached may differ."""
+    chunks = [chunk | {"usage": without_cached(chunk["usage"])} if "usage" in chunk else chunk for chunk in chunks]
     return sorted(chunks, key=lambda chunk: chunk["choices"][0]["index"] if chunk["choices"] else 999)
 
 

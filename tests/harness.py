@@ -194,8 +194,9 @@ class Server:
         with self.process.stdout as log:
             for line in log:
                 self.lines.append(line)
-                # pytest shows this when a test fails.
-                print(line, end="")
+                # pytest shows this when a test fails. A line for each good request would bury the rest.
+                if '"outcome":"completed"' not in line:
+                    print(line, end="")
 
     def logs(self, message: str | None = None) -> list[Json]:
         """The JSON lines so far. Workers may write other lines between them."""
@@ -324,3 +325,8 @@ def holder(pods: list[Server]) -> Server:
 
 def last_error(call: Call) -> dict[str, str]:
     return json.loads(list(call.events())[-1])["error"]
+
+
+def without_cached(usage: Json | None) -> Json | None:
+    """The part of a usage that is the same in every run of a request."""
+    return usage and {name: usage[name] for name in usage.keys() - {"prompt_tokens_details", "input_tokens_details"}}

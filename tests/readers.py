@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 
-from harness import Call, Json, Server, wait_until
+from harness import Call, Json, Server, wait_until, without_cached
 from schemas import check_message, check_message_event, check_response, check_response_event
 
 RESPONSES, MESSAGES, CHAT = "/v1/responses", "/v1/messages", "/v1/chat/completions"
@@ -70,7 +70,7 @@ def assert_whole(events: list[Json]) -> Json:
 
 def essence(response: Json) -> object:
     """What two runs of one request have in common."""
-    return response["status"], outline(response), response["usage"]
+    return response["status"], outline(response), without_cached(response["usage"])
 
 
 def uncut(server: Server, body: Json) -> object:

@@ -20,7 +20,8 @@ def test_each_fault_is_marked_and_the_answer_is_the_same(model: list[str]) -> No
     assert done.returncode == 0, done.stdout + done.stderr
     marks = re.findall(r"\[(SIGTERM|kill -9 of \w+|moved to)[^\]]*\]", done.stdout)
     assert marks == ["SIGTERM", "moved to", "kill -9 of server", "moved to", "kill -9 of both", "moved to"]
-    assert "(pod_draining at" in done.stdout and done.stdout.count("(pod_lost at") >= 2
+    assert "(pod_draining at" in done.stdout
+    assert done.stdout.count("(pod_lost at") >= 2
     assert "All 200 tokens" in done.stdout.splitlines()[-1]
 
 

@@ -49,7 +49,8 @@ def test_one_id_tells_a_moved_requests_whole_way(serve: Serve, front: Front) -> 
     expected = {"method": "POST", "route": COMPLETIONS, "status": 200, "model": "sim", "outcome": "completed"}
     expected |= {"response_id": first_chunk["id"], "output_tokens": 600, "pod": f"http://{last.api}"}
     assert expected.items() <= line.items()
-    assert 0 < line["first_token_seconds"] < line["seconds"] and "lost" not in line
+    assert 0 < line["first_token_seconds"] < line["seconds"]
+    assert "lost" not in line
     (*first, before), (*second, later) = moves(line)
     assert [first, second] == [[f"http://{drained.api}", "pod_draining"], [f"http://{killed.api}", "pod_lost"]]
     assert 0 < before < later < 600
@@ -148,8 +149,10 @@ def test_a_clients_text_stays_text_in_the_line(serve: Serve) -> None:
         body = HELLO | {"model": "a\nforged \x1b[31m" + "x" * 5000}
         assert gateway.send(CHAT, body, {"X-Request-Id": '" lost=true'}, via=listening[1]).reply().status == 404
         line = wait_until(lambda: next((line for line in gateway.lines if ENDED in line), None), "its line")
-    assert r'request_id="\" lost=true"' in line and r"a\nforged" in line
-    assert "\x1b" not in line and len(line) < 1000
+    assert r'request_id="\" lost=true"' in line
+    assert r"a\nforged" in line
+    assert "\x1b" not in line
+    assert len(line) < 1000
 
 
 def test_a_loss_is_counted_once_by_the_process_that_the_client_called(wrap: Wrap, front: Front) -> None:

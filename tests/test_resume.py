@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from cuts import RESUMABLE, assert_resumes_at_every_token, cuts, events
+from cuts import RESUMABLE, assert_resumes_at_every_token, by_choice, cuts, events
 from engine_cuts import gather
 from harness import REAL_MODEL, ROOT, Json, Serve, Server, completion, serving, text_of, undisturbed
 
@@ -88,7 +88,7 @@ def test_a_shutdown_hands_back_a_string(
 
 def test_a_string_from_the_first_release_still_opens(other: Server) -> None:
     stored = json.loads((ROOT / "tests/stored/lw1.json").read_text())
-    assert list(other.send(COMPLETIONS, stored["request"]).chunks()) == stored["rest"]
+    assert by_choice(list(other.send(COMPLETIONS, stored["request"]).chunks())) == by_choice(stored["rest"])
 
 
 def test_a_string_is_refused_unless_it_is_whole_and_for_this_request_and_model(sim: Server, serve: Serve) -> None:

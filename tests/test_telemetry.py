@@ -230,7 +230,9 @@ def test_serving_metrics_add_up_to_what_clients_were_told(serve: Serve) -> None:
     prefill, decode, both = (
         server.metric(f"vllm:request_{it}_time_seconds_sum") for it in ("prefill", "decode", "inference")
     )
-    assert 0 < prefill <= first_tokens and decode == pytest.approx(gaps) and both == pytest.approx(prefill + decode)
+    assert 0 < prefill <= first_tokens
+    assert decode == pytest.approx(gaps)
+    assert both == pytest.approx(prefill + decode)
     blocks = server.wait_for_log("Worker ready")["kv_cache_tokens"] // 16
     assert server.metric("vllm:cache_config_info", block_size="16", num_gpu_blocks=str(blocks)) == 1
     for gauge in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "gpu_cache_usage_perc"):

@@ -124,6 +124,10 @@ async fn ask(client: &Client, case: &Case, joined: bool) -> Result<Answer, End> 
             return Err(error["message"].to_string());
         }
         ids.insert((chunk["id"].to_string(), chunk["created"].as_i64()));
+        if let Some(usage) = chunk.get_mut("usage").and_then(Value::as_object_mut) {
+            // It tells what the last pod had cached.
+            usage.remove("prompt_tokens_details");
+        }
         answer.usage.extend(chunk.get("usage").cloned());
         for choice in chunk["choices"].as_array_mut().into_iter().flatten() {
             answer
