@@ -116,7 +116,7 @@ class Client:
         writer = None
         try:
             async with asyncio.timeout(self.silence):
-                reader, writer = await asyncio.open_connection(host, port)
+                reader, writer = await asyncio.open_connection(host.strip("[]"), port)
                 writer.write(request.encode())
                 head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
             status = int(head.split()[1])
