@@ -12,6 +12,8 @@ import pytest
 from conftest import Start, Wrap
 from engines import CHAT, fake_vllm
 from harness import Front, Json, Serve, Server, completion, holder, last_error, wait_until
+from readers import RESPONSES, asking, wait_for_end
+from redis_server import running_redis
 
 COMPLETIONS, ENDED, LOST = "/v1/completions", "Request ended", "lastword_requests_lost_total"
 ID = {"X-Request-Id": "from the client"}
@@ -179,10 +181,47 @@ def test_an_answer_that_no_pod_takes_is_lost_unless_its_client_resumes(
     assert gateway.metric(LOST) == (not resumes)
 
 
+def test_a_caller_that_resumes_cannot_resume_an_embedding(front: Front, vacant: int) -> None:
+    gateway = front(f"127.0.0.1:{vacant}", hold_timeout=0)
+    assert gateway.request("POST", "/v1/embeddings", {"input": "Hi"}, {"Lastword-Resume": "1"}).status == 503
+    gateway.wait_for_metric(LOST, 1)
+
+
+def test_a_response_that_fails_before_it_is_stored_is_lost(front: Front, vacant: int) -> None:
+    with running_redis() as redis:
+        gateway = front(f"127.0.0.1:{vacant}", hold_timeout=0, store=redis.url)
+        gateway.wait_for_metric("lastword_store_up", 1)
+        assert gateway.request("POST", RESPONSES, asking(20, background=True), ID).status == 503
+        line_of(gateway, lost=True, error="no_pod")
+        assert gateway.metric(LOST) == 1
+
+
+def test_a_stored_response_that_only_waits_for_a_pod_is_no_loss(serve: Serve, front: Front) -> None:
+    pod = serve(devices="sim:10ms")
+    gateway = front(pod, hold_timeout="200ms")
+    made = gateway.request("POST", RESPONSES, asking(5000, background=True), ID).json()
+    pod.process.kill()
+    line_of(gateway, error="no_pod")
+    serve(devices="sim:0ms", port=pod.api.rpartition(":")[2])
+    assert wait_for_end(gateway, made)["usage"]["output_tokens"] == 5000
+    assert gateway.metric(LOST) == 0
+
+
+def test_the_line_does_not_wait_for_a_store_that_is_down(serve: Serve) -> None:
+    with running_redis() as redis:
+        server = serve(devices="sim:10ms", store=redis.url)
+        server.wait_for_metric("lastword_store_up", 1)
+        events = server.send(RESPONSES, asking(5000, stream=True), ID).events()
+        next(events)
+        redis.kill()
+        assert list(events)
+        line_of(server, status=200)
+
+
 def test_an_engines_refusal_is_no_loss(start: Start, front: Front) -> None:
     gateway = front(start(fake_vllm()))
     assert gateway.request("POST", CHAT, HELLO | {"model": "other"}, ID).status == 404
-    assert "lost" not in line_of(gateway, status=404, model="other")
+    assert "lost" not in line_of(gateway, status=404, model="other", outcome="refused")
 
 
 def test_a_request_that_is_dropped_while_its_client_reads_nothing_still_has_its_line(serve: Serve) -> None:

@@ -294,7 +294,7 @@ impl Relay {
     async fn finish(self: Box<Self>, end: End, mut deadline: Commands) {
         let Self { job, mut ticket, registration, attempts, client, mut outbox, committed, .. } = *self;
         let at_deadline = if job.resumable { Outcome::HandedOff } else { Outcome::Dropped };
-        end.note(&ticket.record, job.resumable);
+        end.note(&ticket.record, job.resumable && job.call.kind == CallKind::Generation);
         drop((job, registration, attempts));
         let (outcome, is_cut) = (end.outcome(committed).unwrap_or(at_deadline), matches!(end, End::Shutdown { .. }));
         outbox.push_back(Output::End(Box::new(end)));

@@ -14,7 +14,7 @@ pub use metrics::{Labels, Metrics, Readings, StoreMetrics, Subject};
 pub use otlp::Otlp;
 pub use record::{Opening, Place, Record, Tokens};
 pub use scrapes::Scrapes;
-pub use spans::{request_span, takeover_span, trace_headers};
+pub use spans::{request_span, trace_headers};
 use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::WorkerGuard;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};

@@ -25,7 +25,7 @@ use crate::{
     },
     offload,
     pod::Rank,
-    telemetry::{self, Opening, Record},
+    telemetry::Record,
 };
 
 const CHAT: &str = "/v1/chat/completions";
@@ -64,9 +64,8 @@ impl Origin {
 
     /// For an answer that goes on with no client.
     pub fn of_takeover(core: &Core, route: &str, api_key: Option<&str>) -> Self {
-        let span = telemetry::takeover_span(route);
-        let opening = Opening { id: Record::new_id(), method: None, path: route, span, is_from_gateway: false };
-        let (record, mut headers) = (Record::open(opening, core.metrics.clone()), HeaderMap::new());
+        let record = Record::of_background_work(Record::new_id(), route, core.metrics.clone());
+        let mut headers = HeaderMap::new();
         forward::identify(&mut headers, &record);
         Self::new(headers, api_key, record)
     }

@@ -73,6 +73,7 @@ struct Facts {
     error: Option<Box<str>>,
     is_warm_up: bool,
     is_excused: bool,
+    is_stored: bool,
     is_lost: bool,
     tokens: Tokens,
     first_token: Option<Duration>,
@@ -91,6 +92,12 @@ impl Record {
         let shared = Arc::new(Shared { id, method, path, span, is_from_gateway, metrics, began, facts });
         OPEN.lock().insert(Arc::as_ptr(&shared).addr(), Arc::downgrade(&shared));
         Self(shared)
+    }
+
+    /// For a stored response that goes on with no request.
+    pub fn of_background_work(id: String, path: &str, metrics: Arc<Metrics>) -> Self {
+        let span = spans::takeover_span(path);
+        Self::open(Opening { id, method: None, path, span, is_from_gateway: false }, metrics)
     }
 
     pub fn new_id() -> String {
@@ -182,11 +189,17 @@ impl Record {
         self.0.facts.lock().is_excused = true;
     }
 
+    /// From now on, the lack of a pod or a worker only pauses it.
+    pub fn stored(&self) {
+        self.0.facts.lock().is_stored = true;
+    }
+
     pub fn ended(&self, outcome: &'static str, went_wrong: bool) {
         let mut facts = self.0.facts.lock();
         facts.stop_waiting();
         facts.outcome = Some(outcome);
-        let is_excused = std::mem::take(&mut facts.is_excused);
+        let is_paused = facts.is_stored && matches!(facts.error.as_deref(), Some("no_pod" | "no_worker"));
+        let is_excused = std::mem::take(&mut facts.is_excused) || is_paused;
         drop(facts);
         if went_wrong && !is_excused {
             self.lose();
@@ -210,6 +223,9 @@ impl Facts {
     fn outcome(&self) -> &'static str {
         match (self.outcome, self.status) {
             (Some("cancelled") | None, _) if self.is_lost => "failed",
+            // A relay counts a refusal that it passes on as work done.
+            (Some("completed"), Some(400..500)) => "refused",
+            (Some("handed_off"), _) if self.is_lost => "dropped",
             (Some(outcome), _) => outcome,
             (None, Some(400..)) => "refused",
             (None, _) if self.is_sent => "completed",

@@ -27,7 +27,7 @@ pub(super) fn trace_id(span: &Span) -> Option<String> {
 }
 
 /// For a stored response that goes on with no request.
-pub fn takeover_span(route: &str) -> Span {
+pub(super) fn takeover_span(route: &str) -> Span {
     let span = new_span("internal");
     span.record("http.route", route);
     span

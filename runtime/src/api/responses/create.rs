@@ -20,7 +20,7 @@ use crate::{
     api::chat::{Origin, Progress, Translator, draft::invalid},
     http::{body::Body, error::ApiError},
     offload,
-    pod::Rank,
+    pod::{Cut, Rank},
     store::{Entry, Key, PATIENCE, RETRY_EVERY, State},
 };
 
@@ -111,8 +111,13 @@ async fn start(api: Rc<Responses>, plan: Plan, origin: Origin) -> Result<HttpRes
         (Mode::Foreground, State::Foreground)
     };
     let entry = Entry { request: chat.bytes.clone(), ..entry };
-    let answer = api.chat.stream(chat, holder::origin(&api, origin.clone()), Translator::default()).await?;
-    let lease = api.store.create(key, state, &entry).await?;
+    let answer = api.chat.stream(chat, holder::origin(&api, origin.clone()), Translator::default()).await;
+    // It is not stored yet, so nobody can go on with it after all.
+    if answer.as_ref().is_err_and(|error| ["no_pod", Cut::Deadline.code()].contains(&&*error.code)) {
+        origin.record.lose();
+    }
+    let (answer, lease) = (answer?, api.store.create(key, state, &entry).await?);
+    origin.record.stored();
 
     let (client, direct) = is_streamed.then(mpsc::unbounded_channel).unzip();
     let record = origin.record.clone();

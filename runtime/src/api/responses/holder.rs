@@ -169,9 +169,12 @@ impl Holder {
                 warn!(request_id = record.id(), cause = %fault, "Response paused until the store is back");
                 error = Some(fault.into());
                 // Otherwise its rest would be made anew, and could differ from what its client has.
+                // The outage may be long, and the request's line is not to wait for it.
+                let id = record.id().to_owned();
                 actix::spawn(async move {
                     let key = lease.key;
                     if !lease.verify().await {
+                        let record = Record::of_background_work(id, super::PATH, api.chat.core.metrics.clone());
                         discard(&api, &record, key, "response_damaged").await;
                     }
                 });

@@ -110,6 +110,7 @@ async fn take(api: &Rc<Responses>, key: Key, origin: impl FnOnce(Id) -> Origin) 
     let since = if let Some(Change::Stalled(since)) = log.changes.last() { Some(*since) } else { None };
     let origin = origin(log.head.id);
     origin.record.response_id(&log.head.id.to_string());
+    origin.record.stored();
     let holder = Holder {
         api: api.clone(),
         record: origin.record.clone(),
