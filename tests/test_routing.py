@@ -1,12 +1,13 @@
 """Where the gateway sends a request: to its model, and back to the pod that has its conversation."""
 
 import random
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from conftest import Start, Wrap
-from engines import CHAT, fake_vllm
+from engines import CHAT, FAKES, fake_vllm
 from harness import Front, Json, Serve, Server, wait_until
 
 
@@ -66,7 +67,69 @@ def test_a_named_model_is_listed_and_waited_for_before_any_pod_has_it(serve: Ser
     assert call.reply().json()["model"] == "b"
 
 
-def test_the_pods_own_key_still_guards_the_list(serve: Serve, front: Front) -> None:
+def sglang(name: str) -> list[str]:
+    return [*FAKES, "sglang", f"--served-model-name={name}", "--port={port}"]
+
+
+def test_an_engine_that_takes_any_name_serves_an_alias_and_its_name_before_an_upgrade(
+    start: Start, front: Front
+) -> None:
+    old = start(sglang("v1"))
+    gateway = front(old, served_model_name="alias")
+    old.process.kill()
+    gateway.wait_for_metric("lastword_gateway_pods_ready", 0)
+    calls = [gateway.send(CHAT, ask(name)) for name in ("v1", "alias")]
+    gateway.wait_for_status(held=2)
+    start(sglang("v2"), old.port)
+    assert [call.reply().status for call in calls] == [200, 200]
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_but_it_does_not_answer_for_another_model(start: Start, front: Front, is_listed: bool) -> None:
+    if is_listed:
+        gateway = front(start(sglang("a")), away := start(sglang("b")), hold_timeout="2s")
+        away.process.kill()
+        gateway.wait_for_metric("lastword_gateway_pods_ready", 1)
+    else:
+        gateway = front(start(sglang("a")), served_model_name="a,b", hold_timeout="2s")
+    assert gateway.request("POST", CHAT, ask("b")).json()["error"]["code"] == "no_pod"
+
+
+def test_the_404_of_a_pod_that_tells_no_names_does_not_end_the_wait(start: Start, front: Front) -> None:
+    keyed = start(fake_vllm("--served-model-name=a", "--api-key=key"))
+    gateway, key = front(keyed, served_model_name="b", hold_timeout="1s"), {"Authorization": "Bearer key"}
+    assert gateway.status()["models"] == ["b"]
+    assert [gateway.request("POST", CHAT, ask(name), key).status for name in "abc"] == [200, 503, 404]
+
+
+def test_a_model_that_is_away_uses_up_only_its_own_places_to_wait(front: Front, vacant: int) -> None:
+    gateway = front(f"127.0.0.1:{vacant}", served_model_name="a,b", max_held=1)
+    for count, name in enumerate("ab", 1):
+        gateway.send(CHAT, ask(name))
+        gateway.wait_for_status(held=count)
+    assert gateway.request("POST", CHAT, ask("a")).status == 429
+    gateway.wait_for_log("Request ended", status=429, outcome="refused", error="queue_full")
+
+
+def test_the_list_has_its_details_while_one_pod_of_a_model_is_frozen(serve: Serve, front: Front) -> None:
+    pods = [serve(), serve()]
+    gateway = front(*pods, silence_timeout="2s")
+    for pod in pods:
+        pod.process.send_signal(signal.SIGSTOP)
+        assert "max_model_len" in listed(gateway)["sim"]
+        pod.process.send_signal(signal.SIGCONT)
+        wait_until(lambda: {it["reason"] for it in gateway.status()["pods"]} == {"it passes its probes"}, "both")
+
+
+def test_a_cache_key_keeps_responses_on_one_pod(serve: Serve, front: Front) -> None:
+    pods = [serve(), serve()]
+    gateway = front(*pods)
+    for number in range(12):
+        gateway.client.responses.create(model="sim", input=str(number), max_output_tokens=16, prompt_cache_key="key")
+    assert sorted(pod.metric("lastword_http_responses_total", status="200") > 0 for pod in pods) == [False, True]
+
+
+def test_a_wrong_key_for_the_list_gets_the_pods_401(serve: Serve, front: Front) -> None:
     gateway = front(serve(api_key="key"))
     assert gateway.request("GET", "/v1/models").status == 401
     assert gateway.request("GET", "/v1/models", headers={"Authorization": "Bearer key"}).json()["data"]

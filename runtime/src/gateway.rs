@@ -46,6 +46,7 @@ pub fn run(options: cli::Gateway) -> ! {
             ready_paths,
             model_version: String::new(),
             model_names: options.served_model_name.clone(),
+            has_several_services: options.service.len() > 1,
             no_affinity: options.other_servers.no_affinity,
             api_key: common.api_key.clone(),
         };

@@ -57,6 +57,8 @@ pub struct Hints {
     pub model_version: String,
     /// Models to hold requests for, though no server may have been seen with them.
     pub model_names: Vec<String>,
+    /// The servers are of several Services, and so may well have different models.
+    pub has_several_services: bool,
     /// Requests go by load alone.
     pub no_affinity: bool,
     /// For probes. A request carries its client's own.
@@ -81,6 +83,19 @@ pub struct Profile {
     pub adapters: BTreeMap<String, String>,
     /// It would not list its models without a key, so one model may pass for another.
     pub hides_models: bool,
+}
+
+impl Profile {
+    /// SGLang and llama-server answer whatever the model is called.
+    pub fn takes_any_name(&self) -> bool {
+        !self.names.is_empty() && !["lastword", "vllm"].iter().any(|strict| self.engine.starts_with(strict))
+    }
+}
+
+pub fn sorted_keys(names: &[String]) -> Arc<[Key]> {
+    let mut keys: Vec<_> = names.iter().map(key_of).collect();
+    keys.sort_unstable();
+    keys.into()
 }
 
 /// What becomes of an answer that is cut in the middle.
@@ -202,11 +217,9 @@ impl Finding {
 
     fn ready(profile: Profile, load: usize, capacity: usize, steps: u64) -> Self {
         let (protocol, replays) = (profile.protocol, profile.promise != Promise::Continue);
-        let mut names: Vec<_> = profile.names.iter().map(key_of).collect();
-        names.sort_unstable();
         let probe = Probe::Ready {
             model: profile.model.clone(),
-            names: names.into(),
+            names: sorted_keys(&profile.names),
             load,
             capacity,
             steps,

@@ -66,6 +66,7 @@ pub fn run(options: cli::Wrap) -> ! {
             ready_paths: given_paths.unwrap_or_else(|| command.ready_paths()),
             model_version: version.into_iter().flatten().collect::<Vec<_>>().join(" "),
             model_names: Vec::new(),
+            has_several_services: false,
             no_affinity: options.other_servers.no_affinity,
             api_key: command.api_key().or(common.api_key.clone()),
         };

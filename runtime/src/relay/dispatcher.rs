@@ -21,7 +21,7 @@ use crate::{
         Arrival, Command, Effect, Event, Health, Limits, Probe, Protocol, Rank, RequestId, Router, UpstreamId, View,
     },
     telemetry::Metrics,
-    upstream::{Call, Hints, key_of},
+    upstream::{Call, Hints, key_of, sorted_keys},
 };
 
 pub struct Dispatcher {
@@ -129,12 +129,15 @@ impl Dispatcher {
         shared.catalog.knows(name) && !shared.ready().any(|(_, it)| it.profile.names.iter().any(|it| it == name))
     }
 
-    /// Ready upstreams, no two of which have the same model and names.
-    pub fn one_of_each_model(&self) -> Vec<Arc<Endpoint>> {
-        let shared = self.shared.lock();
-        let kinds =
-            shared.ready().map(|(endpoint, it)| ((it.profile.names.clone(), it.profile.model.clone()), endpoint));
-        kinds.collect::<BTreeMap<_, _>>().into_values().cloned().collect()
+    /// The ready upstreams, in groups that would list the same models. One that tells no names is a group of its own.
+    pub fn by_model(&self) -> Vec<Vec<Arc<Endpoint>>> {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for (endpoint, server) in self.shared.lock().ready() {
+            let (names, model) = (server.profile.names.clone(), server.profile.model.clone());
+            let alone = names.is_empty().then(|| endpoint.url.clone());
+            groups.entry((names, model, alone)).or_default().push(endpoint.clone());
+        }
+        groups.into_values().collect()
     }
 
     pub fn take_stuck(&self, id: UpstreamId) -> bool {
@@ -184,15 +187,19 @@ impl Dispatcher {
     async fn keep_probing(self: Arc<Self>, id: UpstreamId, endpoint: Arc<Endpoint>) {
         let mut had = Vec::new();
         loop {
-            let (was_known, probe) = (endpoint.server().is_some(), endpoint.probe().await);
+            let (was_known, mut probe) = (endpoint.server().is_some(), endpoint.probe().await);
             if !was_known {
                 self.note_engines();
             }
             let server = endpoint.server();
             let profile = server.as_ref().map(|server| &server.profile);
-            let names = profile.map(|it| it.names.clone()).unwrap_or_default();
-            if matches!(probe, Probe::Ready { .. }) {
+            let mut names = profile.map(|it| it.names.clone()).unwrap_or_default();
+            if let Probe::Ready { names: keys, .. } = &mut probe {
                 self.note_names(&std::mem::replace(&mut had, names.clone()), &names);
+                if profile.is_some_and(|it| it.takes_any_name()) {
+                    names.extend(self.other_names_for(&had));
+                    *keys = sorted_keys(&names);
+                }
             } else {
                 had.clear();
             }
@@ -225,6 +232,19 @@ impl Dispatcher {
         let catalog = &mut self.shared.lock().catalog;
         catalog.note(had, names, self.epoch.elapsed());
         self.board.set_model_names(catalog.names());
+    }
+
+    /// The known names that no listed upstream has, which an engine that takes any name then serves: an alias, or its
+    /// name before an upgrade. There are none if the operator has shown that they are other models.
+    fn other_names_for(&self, own: &[String]) -> Vec<String> {
+        if self.hints.has_several_services || own.iter().any(|name| self.hints.model_names.contains(name)) {
+            return Vec::new();
+        }
+        let shared = self.shared.lock();
+        let servers: Vec<_> = shared.endpoints.values().filter_map(|endpoint| endpoint.server()).collect();
+        let mut names = shared.catalog.names();
+        names.retain(|name| !servers.iter().any(|server| server.profile.names.contains(name)));
+        names
     }
 
     async fn keep_ticking(self: Arc<Self>) {

@@ -170,7 +170,11 @@ impl Upstream {
     }
 
     pub fn may_have(&self, name: Key) -> bool {
-        self.names.is_empty() || self.names.binary_search(&name).is_ok()
+        self.tells_no_names() || self.names.binary_search(&name).is_ok()
+    }
+
+    pub fn tells_no_names(&self) -> bool {
+        self.names.is_empty()
     }
 }
 

@@ -28,19 +28,21 @@ pub struct Router {
     held: BTreeSet<(Rank, RequestId)>,
     /// Those that had a reason to move when they were last watched. Those that have no worker go first.
     leaving: BTreeSet<(Pace, RequestId)>,
-    /// By rank, how many count toward `max_held`.
-    uncommitted: [usize; 2],
+    /// How many count toward `max_held`. Each model has its own count, so one that is away uses up no other's.
+    uncommitted: BTreeMap<Queue, usize>,
     moving: usize,
     watch_at: Time,
     /// Something has been freed that a held or leaving request may be waiting for.
     dispatch_due: bool,
 }
 
+type Queue = (Rank, Option<super::Key>);
+
 /// What a route counts for in the router's tables.
 #[derive(PartialEq)]
 struct Footprint {
     held: Option<Rank>,
-    uncommitted: Option<Rank>,
+    uncommitted: Option<Queue>,
     source: Option<(UpstreamId, Usage)>,
     target: Option<(UpstreamId, Usage)>,
 }
@@ -53,7 +55,7 @@ impl Router {
             routes: BTreeMap::new(),
             held: BTreeSet::new(),
             leaving: BTreeSet::new(),
-            uncommitted: [0; 2],
+            uncommitted: BTreeMap::new(),
             moving: 0,
             watch_at: Time::ZERO,
             dispatch_due: false,
@@ -253,7 +255,8 @@ impl Router {
         change(route, &mut cx);
         if route.state == State::Held && !route.was_held {
             route.was_held = true;
-            if !route.committed && self.uncommitted[route.arrival.rank as usize] >= self.limits.max_held {
+            let waiting = self.uncommitted.get(&(route.arrival.rank, route.arrival.name)).copied().unwrap_or(0);
+            if !route.committed && waiting >= self.limits.max_held {
                 route.end(Ending::TooManyHeld, &mut cx);
             }
         }
@@ -281,8 +284,9 @@ impl Router {
     }
 
     fn count(&mut self, footprint: &Footprint, apply: fn(&mut usize, usize)) {
-        if let Some(rank) = footprint.uncommitted {
-            apply(&mut self.uncommitted[rank as usize], 1);
+        if let Some(queue) = footprint.uncommitted {
+            apply(self.uncommitted.entry(queue).or_default(), 1);
+            self.uncommitted.retain(|_, count| *count > 0);
         }
         apply(&mut self.moving, footprint.target.is_some().into());
         for (id, usage) in footprint.source.into_iter().chain(footprint.target) {
@@ -317,8 +321,8 @@ impl Router {
     /// Whether every table is as it would be had no request ever come.
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        let counts = (self.routes.len(), self.held.len(), self.leaving.len(), self.uncommitted, self.moving);
-        counts == (0, 0, 0, [0; 2], 0) && self.fleet.values().all(|upstream| upstream.usage == Usage::default())
+        let counts = (self.routes.len(), self.held.len(), self.leaving.len(), self.uncommitted.len(), self.moving);
+        counts == (0, 0, 0, 0, 0) && self.fleet.values().all(|upstream| upstream.usage == Usage::default())
     }
 }
 
@@ -327,7 +331,7 @@ impl Footprint {
         let is_uncommitted = route.was_held && !route.committed && route.state != State::Done;
         Self {
             held: (route.state == State::Held).then(|| route.rank()),
-            uncommitted: is_uncommitted.then_some(route.arrival.rank),
+            uncommitted: is_uncommitted.then_some((route.arrival.rank, route.arrival.name)),
             source: route.source().map(|source| source.usage()),
             target: if let State::Moving(_, planned) = &route.state { Some(planned.target.usage()) } else { None },
         }

@@ -1,27 +1,42 @@
 //! A gateway's `/v1/models`: what its pods list now, and the models whose pods are away.
 
+use std::sync::Arc;
+
 use actix_web::{
     HttpRequest, HttpResponse,
     http::{StatusCode, header::AUTHORIZATION},
     web::{Data, Payload},
 };
+use futures_util::future::join_all;
 use serde_json::{Map, Value, json};
 
 use super::{Front, Handling, forward, headers};
-use crate::http::{
-    Core,
-    error::{self, ApiError},
-    records::record_of,
+use crate::{
+    http::{
+        Core,
+        error::{self, ApiError},
+        records::record_of,
+    },
+    relay::Endpoint,
 };
 
 pub const PATH: &str = "/v1/models";
 
-/// One pod of each kind is asked, as this client, so that a card has all its fields and a pod's own key still guards it.
+/// One pod of each kind is asked, as this client, so that a card has all its fields and a wrong key gets its 401.
 pub async fn list(core: Data<Core>, front: Data<Front>, request: HttpRequest) -> HttpResponse {
     let headers = headers(&core, &request, &record_of(&request));
     let (mut list, mut refusal) = (Map::new(), None);
-    for endpoint in front.dispatcher.one_of_each_model() {
-        let Ok(page) = endpoint.read_as(PATH, headers.get(AUTHORIZATION.as_str())).await else { continue };
+    let key = headers.get(AUTHORIZATION.as_str());
+    let first_answer = async |group: Vec<Arc<Endpoint>>| {
+        for endpoint in group {
+            match endpoint.read_as(PATH, key).await {
+                Ok(page) if !page.status.is_server_error() => return Some(page),
+                _ => continue,
+            }
+        }
+        None
+    };
+    for page in join_all(front.dispatcher.by_model().into_iter().map(first_answer)).await.into_iter().flatten() {
         match (page.status.as_u16(), serde_json::from_slice(&page.body)) {
             (200, Ok(more)) => merge(&mut list, more),
             (401 | 403, _) => refusal = Some(page),

@@ -98,6 +98,8 @@ impl Request {
             chat.add_message("system", vec![draft::Content::Text(instructions)]);
         }
         let tools = add_tools(&given, &json["tool_choice"], &mut chat)?;
+        // The gateway routes by it.
+        chat.set("prompt_cache_key", json["prompt_cache_key"].clone());
         chat.set("max_tokens", json["max_output_tokens"].clone());
         chat.set("reasoning_effort", json["reasoning"]["effort"].clone());
         chat.set("response_format", response_format(&json["text"]["format"])?);
