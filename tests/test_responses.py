@@ -128,6 +128,7 @@ def test_what_reaches_the_engine(sim: Server, front: Front) -> None:
         "tool_choice": {"type": "function", "function": {"name": "say"}},
         "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {}}},
         "reasoning_effort": "low",
+        "prompt_cache_key": "k",
         "top_k": 3,
     }
 
