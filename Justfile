@@ -10,6 +10,7 @@ has_gpu := if path_exists("/dev/nvidiactl") == "true" { "true" } else { path_exi
 # Whoever has a GPU, or has run `build` already, gets the programs that are fully optimised.
 profile := if has_gpu == "true" { "release" } else if path_exists(bin / "lastword") == "true" { "release" } else { "quick" }
 static := "--release --locked --target-dir target/static -- -C target-feature=+crt-static"
+quick := "--profile quick --no-default-features --features lastword-worker/torch"
 # Selects the Rust tests that run on the real clock, and so must not be left waiting for the CPU.
 real_clock := "store::"
 portable_test := "tests/test_install.py::test_the_portable_program_runs_with_no_library_at_all"
@@ -44,6 +45,7 @@ test: lint build emulated-worker tools node-sdks rust-real-clock both-suites
 lint: test-packages
     cargo fmt --check
     cargo clippy --release --locked --all-targets -- -D warnings
+    cargo clippy --release --locked --package lastword --no-default-features -- -D warnings
     ruff format --check
     ruff check
     mypy
@@ -114,7 +116,7 @@ gpu-bundle: build
 
 [private]
 server: libtorch
-    cargo build --profile {{ profile }} --locked --bin lastword --bin lastword-worker --bin lastword-sim
+    cargo build {{ if profile == "quick" { quick } else { "--release" } }} --locked --bin lastword --bin lastword-worker --bin lastword-sim
     @[ {{ profile }} = release ] || echo "In this quick build only the worker is optimised. Run \`./dev build\` before you measure or deploy." >&2
 
 # The Python tests mostly wait, and some go wrong if they are kept from the CPU. So they run one at a time, and work

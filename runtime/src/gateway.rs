@@ -2,7 +2,9 @@
 //!
 //! Of a model it knows only the name and the fingerprint.
 
+#[cfg(feature = "kubernetes")]
 mod discovery;
+#[cfg(feature = "kubernetes")]
 mod kubernetes;
 
 use std::sync::Arc;
@@ -67,7 +69,13 @@ impl Service for Gateway {
 
     /// It is ready with no pod, because it then holds requests.
     async fn start(self, core: Data<Core>) -> Result<()> {
-        discovery::start(&self.options, self.dispatcher).await?;
+        if self.options.service.is_empty() {
+            self.dispatcher.list(self.options.backends.iter().filter(|url| !url.is_empty()).cloned().collect());
+        } else {
+            anyhow::ensure!(cfg!(feature = "kubernetes"), "this quick build has no --service: run `./dev build`");
+            #[cfg(feature = "kubernetes")]
+            discovery::start(&self.options, self.dispatcher).await?;
+        }
         core.supervisor.do_send(Event::Discovered);
         Ok(())
     }

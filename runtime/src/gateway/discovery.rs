@@ -1,4 +1,4 @@
-//! Keeps the list of upstreams: fixed, or from Services' EndpointSlices.
+//! Keeps the list of upstreams from Services' EndpointSlices.
 
 use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
@@ -15,10 +15,6 @@ use crate::{cli, relay::Dispatcher};
 
 /// Returns once the first list is in.
 pub async fn start(options: &cli::Gateway, dispatcher: Arc<Dispatcher>) -> Result<()> {
-    if options.service.is_empty() {
-        dispatcher.list(options.backends.iter().filter(|url| !url.is_empty()).cloned().collect());
-        return Ok(());
-    }
     let client = super::kubernetes::client().await.context("--service needs a service account or a kubeconfig")?;
     let watch = |service: &String| {
         let (namespace, name) = service.split_once('/').unwrap_or((client.default_namespace(), service));
