@@ -103,6 +103,8 @@ class Bench:
         began = time.perf_counter()
         with serving(self.args.bin, *flags, env=WITH_TORCH) as server:
             self.add("start to ready, ms", "lastword", 1000 * (time.perf_counter() - began))
+            # The log is written by a thread of its own, and can be behind the status.
+            wait_until(lambda: server.logs("Worker ready"), "the log of the start")
             print("parts of the start:", server.logs("Worker ready")[0]["load_times"], file=sys.stderr)
             (worker,) = server.status()["workers"]
             require(not worker.get("step_down"), f"the worker stepped down: {worker.get('step_down')}")
