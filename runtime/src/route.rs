@@ -114,11 +114,11 @@ impl Route {
                 self.end(Ending::As(asked.id), cx);
             }
             News::Refused(refusal) => {
-                // Another may have room or, in the middle of an upgrade, the model that is asked for.
                 // A name that is known is worth waiting for, whatever one that only might have had it says.
                 let was_a_guess = refusal == Refusal::OtherModel
                     && self.arrival.name.is_some()
                     && cx.upstream(&asked).tells_no_names();
+                // Another may have room or, in the middle of an upgrade, the model that is asked for.
                 if !self.committed && !was_a_guess && Some(refusal) > self.trouble.refusal {
                     self.trouble.refusal = Some(refusal);
                     self.command(Command::KeepRefusal(asked.id), cx);

@@ -70,7 +70,10 @@ impl ApiError {
     /// In the shape of the API that was called.
     pub fn response_to(&self, request: &HttpRequest) -> HttpResponse {
         let record = request.extensions().get::<Record>().cloned();
-        let id = record.as_ref().inspect(|record| record.error(&self.code)).map(|record| record.id());
+        if let Some(record) = &record {
+            record.error(&self.code);
+        }
+        let id = record.as_ref().map(Record::id);
         let other = request.app_data::<OtherShape>().filter(|shape| request.path().starts_with(shape.prefix));
         response(self.status).json(other.map_or_else(|| self.to_json(), |shape| (shape.to_json)(self, id)))
     }

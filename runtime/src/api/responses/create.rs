@@ -116,7 +116,8 @@ async fn start(api: Rc<Responses>, plan: Plan, origin: Origin) -> Result<HttpRes
     if answer.as_ref().is_err_and(|error| ["no_pod", Cut::Deadline.code()].contains(&&*error.code)) {
         origin.record.lose();
     }
-    let (answer, lease) = (answer?, api.store.create(key, state, &entry).await?);
+    let answer = answer?;
+    let lease = api.store.create(key, state, &entry).await?;
     origin.record.stored();
 
     let (client, direct) = is_streamed.then(mpsc::unbounded_channel).unzip();

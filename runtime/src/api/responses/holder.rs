@@ -168,9 +168,9 @@ impl Holder {
             Stop::Lost(Lost::Store(fault)) => {
                 warn!(request_id = record.id(), cause = %fault, "Response paused until the store is back");
                 error = Some(fault.into());
-                // Otherwise its rest would be made anew, and could differ from what its client has.
-                // The outage may be long, and the request's line is not to wait for it.
+                // Only the id is kept: the outage may be long, and the request's line is not to wait for it.
                 let id = record.id().to_owned();
+                // A damaged log is discarded, or its rest would be made anew and could differ from what its client has.
                 actix::spawn(async move {
                     let key = lease.key;
                     if !lease.verify().await {
