@@ -5,6 +5,7 @@ Grammars put the words in the model's mouth. The templates are ours, with each f
 
 import json
 import os
+import re
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,17 +22,37 @@ from schemas import check_input_items
 
 CHAT = "/v1/chat/completions"
 TURNS = "{{ bos_token }}{{ tools | tojson }}{% for it in messages %}{{ it.role }}: {{ it.content.strip() }}"
-CALLS = "{% for call in it.tool_calls or [] %}BEFORE{{ call.id }} {{ call.function.arguments.city }}AFTER{% endfor %}"
+JSON_CALL = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
+
+
+def calls(written: str) -> str:
+    """Each id follows its call, for a test to find."""
+    each = "{% for call in it.tool_calls or [] %}{% set f = call.function %}"
+    return each + written + "({{ call.id }}){% endfor %}{% endfor %}"
+
+
 FAMILIES = {
     "qwen3": (
-        CALLS.replace("BEFORE", "<tool_call>").replace("AFTER", "</tool_call>")
-        + "{% endfor %}{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}",
+        calls(f"<tool_call>{JSON_CALL}</tool_call>")
+        + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}",
         [AddedToken(it, special=False) for it in ("<think>", "</think>", "<tool_call>", "</tool_call>")],
     ),
-    "llama": (CALLS.replace("BEFORE", "").replace("AFTER", "ipython") + "{% endfor %}", []),
-    "mistral": (
-        CALLS.replace("BEFORE", "[TOOL_CALLS]").replace("AFTER", "") + "{% endfor %}",
-        [AddedToken("[TOOL_CALLS]", special=True)],
+    "llama": (calls(JSON_CALL), []),
+    "mistral": (calls(f"[TOOL_CALLS][{JSON_CALL}]"), [AddedToken("[TOOL_CALLS]", special=True)]),
+    "mistral-args": (
+        calls("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
+        [AddedToken(it, special=True) for it in ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")],
+    ),
+    "llama-functionary": (
+        calls("<function={{ f.name }}>{{ f.arguments | tojson }}</function>"),
+        [AddedToken("<function=", special=False)],
+    ),
+    "qwen3-coder": (
+        calls(
+            "<tool_call><function={{ f.name }}>{% for name, value in f.arguments.items() %}"
+            "<parameter={{ name }}>{{ value }}</parameter>{% endfor %}</function></tool_call>"
+        ),
+        [AddedToken(it, special=False) for it in ("<tool_call>", "</tool_call>")],
     ),
 }
 PARAMETERS = {"properties": {"city": {"$ref": "#/$defs/city"}}, "required": ["city"], "additionalProperties": False}
@@ -42,7 +63,7 @@ ASK: Json = {"messages": [{"role": "user", "content": "Well?"}], "max_tokens": 1
 
 def start(family: str, folder: Path) -> Iterator[Server]:
     template, markers = FAMILIES[family]
-    checkpoints.generate(folder, family, head_dim=16)
+    checkpoints.generate(folder, family.split("-")[0], head_dim=16)
     checkpoints.edit_config(folder, max_position_embeddings=2048)
     # The last words of the vocabulary give up their ids to the markers.
     spec = json.loads((folder / "tokenizer.json").read_text())
@@ -55,6 +76,7 @@ def start(family: str, folder: Path) -> Iterator[Server]:
     settings = {"bos_token": {"__type": "AddedToken", "content": checkpoints.BEGIN}, "eos_token": checkpoints.END}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     with serving(model=folder, devices="cpu", threads=1, served_model_name=family) as server:
+        assert not [record for record in server.logs() if record["level"] == "WARN"]
         yield server
 
 
@@ -89,13 +111,14 @@ def test_a_required_call_comes_whole_wherever_the_answer_is_cut(server: Server, 
 
     again = {"messages": [*ASK["messages"], message | {"role": "assistant"}], "tools": TOOLS}
     tokens = server.request("POST", "/tokenize", again).json()["tokens"]
-    assert f"{call['id']} Zürich" in server.request("POST", "/detokenize", {"tokens": tokens}).json()["prompt"]
+    prompt = server.request("POST", "/detokenize", {"tokens": tokens}).json()["prompt"]
+    assert re.search(rf"assistant: .*Zürich.*\({call['id']}\)", prompt)
     assert (tokens[0], tokens.count(0)) == (0, 1), "there is exactly one BOS"
 
 
 def test_under_auto_a_strict_tool_is_called_rightly_once_the_model_begins_a_call(server: Server) -> None:
     family = server.client.models.list().data[0].id
-    opening = {"qwen3": "<tool_call>", "llama": "{", "mistral": "[TOOL_CALLS]"}[family]
+    opening = next((str(marker) for marker in FAMILIES[family][1] if "think" not in str(marker)), "{")
     tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
     body = ASK | {"tools": tools, "parallel_tool_calls": False, "logit_bias": bias(server, **{opening: 100})}
     (call,) = server.request("POST", CHAT, body).json()["choices"][0]["message"]["tool_calls"]

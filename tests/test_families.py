@@ -85,6 +85,33 @@ def test_a_rare_option_is_run_rightly_or_refused_by_name(tmp_path: Path, name: s
         assert_equal_to_transformers(done, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"attention_factor": 1.5, "beta_fast": 4, "beta_slow": 0.5, "truncate": False},
+        {"mscale": 2.0, "mscale_all_dim": 0.5},
+    ],
+)
+def test_yarn_gives_transformers_logits(tmp_path: Path, options: Json) -> None:
+    scaling = rope(1e4, rope_type="yarn", factor=4.0, original_max_position_embeddings=128, **options)
+    checkpoints.generate(tmp_path, "qwen3", head_dim=32, **scaling)
+    assert_equal_to_transformers(worker_logits(tmp_path), tmp_path)
+
+
+def test_overrides_reach_the_worker_and_stretch_the_context(tmp_path: Path, serve: Serve) -> None:
+    checkpoints.generate(tmp_path, "qwen3", head_dim=32, **rope(1e6))
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    server = serve(model=tmp_path, devices="cpu", hf_overrides=json.dumps({"rope_scaling": yarn}), max_model_len="2K")
+    (prompt,) = checkpoints.random_sequences([600], checkpoints.TINY["vocab_size"])
+    request = {"prompt": prompt, "max_tokens": 20, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    tokens = server.request("POST", "/v1/completions", request).json()["choices"][0]["token_ids"]
+
+    checkpoints.edit_config(tmp_path, **rope(1e6, **yarn))
+    expected = checkpoints.last_logits(checkpoints.load(tmp_path), [prompt + tokens[:-1]], 20)
+    assert tokens == expected[0].argmax(1).tolist()
+
+
 def test_a_folder_is_served_with_its_own_template_and_sampling_defaults(tmp_path: Path, serve: Serve) -> None:
     checkpoints.generate(tmp_path, "qwen3", sharded=True, head_dim=32)
     (tmp_path / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 1e-4}))
@@ -106,7 +133,6 @@ def test_a_folder_is_served_with_its_own_template_and_sampling_defaults(tmp_path
 UNSUPPORTED: dict[str, Json] = {
     "gemma2": {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]},
     "quantization_config": {"quantization_config": {"quant_method": "awq", "bits": 4}},
-    "yarn": rope(1e4, rope_type="yarn", factor=4.0, original_max_position_embeddings=128),
     "dynamic": {"rope_parameters": ..., "rope_theta": 1e4, "rope_scaling": {"type": "dynamic", "factor": 2.0}},
     "gelu": {"hidden_act": "gelu"},
 }
@@ -115,7 +141,10 @@ UNSUPPORTED: dict[str, Json] = {
 @pytest.mark.parametrize("name", UNSUPPORTED)
 def test_an_unsupported_config_is_refused_by_name(tmp_path: Path, name: str) -> None:
     checkpoints.edit_config(checkpoints.generate(tmp_path, "llama"), **UNSUPPORTED[name])
-    assert name in refusal(tmp_path).replace(str(tmp_path), "")
+    error = refusal(tmp_path)
+    assert name in error.replace(str(tmp_path), "")
+    assert "lastword wrap --port 0" in error
+    assert f"-- vllm serve {tmp_path}" in error
 
 
 def test_a_model_too_large_for_memory_is_refused_before_it_is_loaded(tmp_path: Path) -> None:

@@ -8,6 +8,8 @@ pub struct LoadSpec {
     /// The name that `sim` derives its logits from.
     pub model: String,
     pub folder: PathBuf,
+    /// Its `config.json`, with the operator's overrides. Empty for `sim`.
+    pub config: String,
     pub device: Device,
     pub dtype: DType,
     pub dummy_weights: bool,

@@ -1,5 +1,8 @@
 //! A model's `config.json`, checked. The runtime reads it too, so that it refuses a model before downloading it.
 
+mod rope;
+
+pub use rope::RopeScaling;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -26,13 +29,6 @@ pub struct ModelConfig {
     pub qk_norm: bool,
     /// What the checkpoint says it was trained in, or `Auto`.
     pub dtype: DType,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum RopeScaling {
-    None,
-    Linear { factor: f64 },
-    Llama3 { factor: f64, low: f64, high: f64, original_context: f64 },
 }
 
 #[derive(Deserialize)]
@@ -94,7 +90,7 @@ impl ModelConfig {
                 return Err(format!("{name} is {size}, but must be a multiple of {unit} from {unit} to {most}"));
             }
         }
-        let (rope_theta, rope_scaling) = rope(&raw)?;
+        let (rope_theta, rope_scaling) = rope::read(&raw, head_dim)?;
         let attention_bias = raw.attention_bias == Some(true) && ["llama", "qwen3"].contains(&family);
         Ok(Self {
             vocab: raw.vocab_size,
@@ -117,6 +113,16 @@ impl ModelConfig {
         })
     }
 
+    /// YaRN stretches a model past the context that its config states, for an operator who asks for that.
+    pub fn longest_context(&self) -> usize {
+        match self.rope_scaling {
+            RopeScaling::Yarn { factor, original_context, .. } => {
+                self.context.max((factor * original_context) as usize)
+            }
+            _ => self.context,
+        }
+    }
+
     pub fn layers(&self) -> usize {
         self.windows.len()
     }
@@ -133,6 +139,14 @@ impl ModelConfig {
     }
 }
 
+/// Replaces fields of a `config.json`, as vLLM's `--hf-overrides` does.
+pub fn apply_overrides(config: &mut Value, overrides: &Map<String, Value>) {
+    if let Some(config) = config.as_object_mut().filter(|_| !overrides.is_empty()) {
+        rope::make_way_for(overrides, config);
+        config.extend(overrides.clone());
+    }
+}
+
 fn family(json: &Value) -> Result<&'static str, String> {
     let given = &json["model_type"];
     let Some(&(family, architecture)) = FAMILIES.iter().find(|(family, _)| given == family) else {
@@ -146,35 +160,6 @@ fn family(json: &Value) -> Result<&'static str, String> {
         return Err("quantization_config is not supported: use the model's unquantised weights".into());
     }
     Ok(family)
-}
-
-/// transformers 5 moved `rope_theta` and `rope_scaling` into `rope_parameters`. Checkpoints have either.
-fn rope(raw: &Raw) -> Result<(f64, RopeScaling), String> {
-    let mut given = raw.rope_parameters.clone().unwrap_or_default();
-    given.extend(raw.rope_scaling.clone().unwrap_or_default());
-    let number = |name: &str| {
-        let value = given.get(name).and_then(Value::as_f64).filter(|value| *value > 0.0);
-        value.ok_or(format!("rope_scaling needs a positive number for {name}"))
-    };
-    if number("partial_rotary_factor").ok().or(raw.partial_rotary_factor).is_some_and(|factor| factor != 1.0) {
-        return Err("partial_rotary_factor is not supported".into());
-    }
-    if given.values().any(Value::is_object) {
-        return Err("rope_parameters that differ between layers are not supported".into());
-    }
-    let scaling = match given.get("rope_type").or(given.get("type")).and_then(Value::as_str).unwrap_or("default") {
-        "default" => RopeScaling::None,
-        "linear" => RopeScaling::Linear { factor: number("factor")? },
-        "llama3" => RopeScaling::Llama3 {
-            factor: number("factor")?,
-            low: number("low_freq_factor")?,
-            high: number("high_freq_factor")?,
-            original_context: number("original_max_position_embeddings")?,
-        },
-        other => return Err(format!("rope_scaling with rope_type {other:?} is not supported, only linear and llama3")),
-    };
-    let theta = if given.contains_key("rope_theta") { number("rope_theta")? } else { raw.rope_theta.unwrap_or(1e4) };
-    if theta > 0.0 { Ok((theta, scaling)) } else { Err("rope_theta must be positive".into()) }
 }
 
 fn windows(raw: &Raw, family: &str, window_is_given: bool) -> Result<Vec<Option<usize>>, String> {

@@ -1,16 +1,20 @@
 //! The command line. Every flag also reads `LASTWORD_<FLAG>`.
 
+mod common;
+mod porting;
+mod serve;
 mod values;
+mod vllm;
+mod words;
 
-use std::{env, num::NonZeroUsize, path::PathBuf, time::Duration};
+use std::{env, path::PathBuf, time::Duration};
 
-use clap::{
-    Arg, ArgAction, ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum,
-    builder::BoolishValueParser,
-};
-use lastword_protocol::{DType, Device, KernelLevel};
-pub use values::base_url;
-use values::{at_least, backend, device_groups, devices, duration, name, path, route, secret, share, size};
+use clap::{Arg, ArgAction, ArgGroup, Args, CommandFactory, Parser, Subcommand, builder::BoolishValueParser};
+pub use common::{ClientCertificates, Common, Cors, LogFormat, StoreOptions, Tls};
+use lastword_protocol::Device;
+pub use serve::{LoadFormat, ReasoningParser, Serve, ToolCallParser};
+pub use values::{Allowed, base_url};
+use values::{at_least, backend, device_groups, duration, name, path, route, secret};
 
 /// An LLM server that loses no request when its GPU, worker or pod goes away
 #[derive(Parser)]
@@ -77,67 +81,6 @@ pub enum Command {
     TryGrammar { vocab_size: usize },
     /// Print a script that completes lastword's commands and flags in a shell
     Completions { shell: clap_complete::Shell },
-}
-
-#[derive(Args)]
-#[command(args_override_self = true)]
-pub struct Serve {
-    /// A Hugging Face model id or a folder. On sim, any name
-    #[arg(long, value_name = "HUB_ID|DIR", default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
-    pub model: String,
-    /// The same as --model, written as `vllm serve` takes it
-    #[arg(value_name = "MODEL")]
-    pub positional_model: Option<String>,
-    /// The branch, tag or commit on the hub
-    #[arg(long, value_name = "REV", default_value = "main")]
-    pub revision: String,
-    /// The name that requests give as `model` [default: --model]
-    #[arg(long, value_name = "NAME")]
-    pub served_model_name: Option<String>,
-    /// One worker for each: auto, or a list such as cpu,cpu or cuda:0,cuda:1 or sim:20ms
-    #[arg(long, default_value = "auto", value_parser = devices)]
-    pub devices: Devices,
-    /// auto, float32, bfloat16 or float16
-    #[arg(long, default_value = "auto")]
-    pub dtype: DType,
-    /// dummy uses random weights
-    #[arg(long, value_enum, default_value_t = LoadFormat::Auto)]
-    pub load_format: LoadFormat,
-    /// The most tokens in a prompt and its answer together [default: the model's context]
-    #[arg(long, value_name = "N")]
-    pub max_model_len: Option<NonZeroUsize>,
-    /// The most sequences on one worker
-    #[arg(long, value_name = "N", default_value = "256")]
-    pub max_num_seqs: NonZeroUsize,
-    /// The most prompt tokens in one step [default: 2048 on a GPU, by model size on a CPU]
-    #[arg(long, value_name = "N")]
-    pub max_num_batched_tokens: Option<NonZeroUsize>,
-    /// The most requests that wait for a place; more get 429
-    #[arg(long, value_name = "N", default_value_t = 1024)]
-    pub max_queue: usize,
-    /// Each worker's KV cache, in tokens [default: from free memory]
-    #[arg(long, value_name = "N")]
-    pub kv_cache_tokens: Option<NonZeroUsize>,
-    /// The share of a GPU's memory that its workers may take
-    #[arg(long, value_name = "SHARE", default_value = "0.9", value_parser = share)]
-    pub gpu_memory_utilization: f64,
-    /// Threads for each CPU worker [default: an equal share of the cores]
-    #[arg(long, value_name = "N")]
-    pub threads: Option<NonZeroUsize>,
-    /// Compute every prompt afresh
-    #[arg(long, alias = "no-enable-prefix-caching")]
-    pub no_prefix_cache: bool,
-    /// Launch lastword's kernels one by one, with no CUDA graphs
-    #[arg(long)]
-    pub enforce_eager: bool,
-    /// Use libtorch's own operators in place of lastword's kernels
-    #[arg(long)]
-    pub plain_kernels: bool,
-    /// A worker that is silent for this long is killed and restarted
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = at_least(Duration::from_millis(100)))]
-    pub stall_timeout: Duration,
-    #[command(flatten)]
-    pub common: Common,
 }
 
 #[derive(Args)]
@@ -240,60 +183,6 @@ pub struct OtherServers {
     pub no_affinity: bool,
 }
 
-/// The listener, grace and key flags.
-#[derive(Args, Clone)]
-pub struct Common {
-    /// The address of the API port. :: is every address, of IPv4 too
-    #[arg(long, default_value = "127.0.0.1")]
-    pub host: String,
-    /// The API port
-    #[arg(long, default_value_t = 8000)]
-    pub port: u16,
-    /// The admin port, on loopback only
-    #[arg(long, value_name = "PORT", default_value_t = 8001)]
-    pub admin_port: u16,
-    /// The pod's terminationGracePeriodSeconds. The process is gone within 80% of it
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = at_least(Duration::from_secs(3)))]
-    pub grace_period: Duration,
-    /// How long to go on serving after readiness turns 503, while load balancers catch up
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = duration)]
-    pub withdraw_delay: Duration,
-    /// The bearer token that API routes require
-    #[arg(long, value_name = "KEY", value_parser = secret, hide_env_values = true)]
-    pub api_key: Option<String>,
-    /// The bearer token that opens admin routes on the API port
-    #[arg(long, value_name = "TOKEN", value_parser = secret, hide_env_values = true)]
-    pub admin_token: Option<String>,
-    /// Open admin routes on the API port to loopback callers. A sidecar proxy makes every caller look like one
-    #[arg(long)]
-    pub trust_loopback: bool,
-    /// The format of the log, which goes to standard error
-    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
-    pub log_format: LogFormat,
-    /// Where to leave a last line for `kubectl describe`, if the file exists
-    #[arg(long, value_name = "FILE", default_value = "/dev/termination-log")]
-    pub termination_log: PathBuf,
-    #[command(flatten)]
-    pub store: StoreOptions,
-}
-
-/// Where the Responses API keeps prompts and answers.
-#[derive(Args, Clone)]
-pub struct StoreOptions {
-    /// A redis:// or rediss:// URL, for replicas to share stored responses [default: this process's memory]
-    #[arg(long, value_name = "URL", value_parser = secret, hide_env_values = true)]
-    pub store: Option<String>,
-    /// How long a response and its prompt are kept after it last ran
-    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = at_least(Duration::from_secs(1)))]
-    pub store_retention: Duration,
-    /// With no --store, the memory for stored responses. The oldest that are not running make room
-    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = size)]
-    pub store_size: usize,
-    /// The most that one stored response may take, with its input
-    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = size)]
-    pub max_stored_response: usize,
-}
-
 #[derive(Args)]
 pub struct Remote {
     /// The server's admin port on this machine
@@ -315,45 +204,23 @@ pub struct Devices(pub Vec<Device>);
 #[derive(Clone)]
 pub struct DeviceGroups(pub Vec<Vec<usize>>);
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum LoadFormat {
-    #[value(alias = "safetensors")]
-    Auto,
-    Dummy,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum LogFormat {
-    Text,
-    Json,
-}
-
-impl Serve {
-    /// The best that workers may use.
-    pub fn kernels(&self) -> KernelLevel {
-        if self.plain_kernels {
-            KernelLevel::Plain
-        } else if self.enforce_eager {
-            KernelLevel::Fused
-        } else {
-            KernelLevel::Graphs
-        }
-    }
-}
-
 impl Cli {
     pub fn definition() -> clap::Command {
         Self::command().mut_subcommands(|command| command.mut_args(with_variable))
     }
 
     pub fn read() -> Self {
-        Self::from_arg_matches(&Self::definition().get_matches()).unwrap_or_else(|error| error.exit())
+        porting::parse(env::args_os().collect()).unwrap_or_else(|error| error.exit())
     }
+}
+
+fn variable_of(flag: &str) -> String {
+    format!("LASTWORD_{}", flag.trim_start_matches('-').to_uppercase().replace('-', "_"))
 }
 
 fn with_variable(arg: Arg) -> Arg {
     let Some(flag) = arg.get_long() else { return arg };
-    let name = format!("LASTWORD_{}", flag.to_uppercase().replace('-', "_"));
+    let name = variable_of(flag);
     // A Service named `lastword` makes the kubelet set LASTWORD_PORT=tcp://... An empty key is not passed over, since
     // that would open the server in silence.
     let foreign = |value: String| value.starts_with("tcp://") || (value.is_empty() && !arg.is_hide_env_values_set());

@@ -50,7 +50,7 @@ pub fn run(options: cli::Gateway) -> ! {
             model_names: options.served_model_name.clone(),
             has_several_services: options.service.len() > 1,
             no_affinity: options.other_servers.no_affinity,
-            api_key: common.api_key.clone(),
+            api_key: common.api_keys.first().cloned(),
         };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
         Gateway { options: Arc::new(options), dispatcher }

@@ -3,13 +3,17 @@
 mod admin;
 pub mod body;
 mod connections;
+mod cors;
+mod encoding;
 pub mod error;
+pub mod floats;
 mod guard;
 pub mod large;
 mod listeners;
 pub mod probes;
 pub mod records;
 pub mod sse;
+mod tls;
 
 use std::sync::{Arc, OnceLock};
 

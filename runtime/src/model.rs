@@ -1,20 +1,31 @@
 //! What the runtime knows of a model: its tokenizer, chat template, limits and defaults. Weights are the workers'.
 
+mod defaults;
 mod fingerprint;
 pub mod hub;
 mod sim;
 mod template;
+mod tokenizer;
 
 use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use lastword_protocol::{Token, grammar::Lexicon, model::ModelConfig};
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
-pub use template::{Conversation, Template};
+pub use defaults::Defaults;
+use lastword_protocol::{
+    Token,
+    grammar::Lexicon,
+    model::{ModelConfig, apply_overrides},
+};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+pub use template::{Conversation, Template, Templates};
 use tokenizers::Tokenizer;
+use tracing::warn;
 
-use crate::{resume::Digest, text::Vocabulary};
+use crate::{
+    resume::Digest,
+    text::{ThinkFormat, ToolFormat, Vocabulary},
+};
 
 /// The fingerprint reads these, in this order.
 const TEXT_FILES: [&str; 6] = [
@@ -33,61 +44,88 @@ pub struct Model {
     pub vocabulary: Arc<Vocabulary>,
     /// How many logits the model has, which can be more than the tokenizer has tokens.
     pub vocab_size: usize,
-    pub template: Option<Template>,
+    /// Or why there can be no chat.
+    pub templates: Result<Templates, String>,
+    /// For the workers: `config.json`, with the overrides.
+    pub config: String,
     pub context: usize,
+    longest_context: usize,
     pub end_tokens: Vec<Token>,
     pub defaults: Defaults,
+    /// Set by `identified`, since it takes the weights.
     pub fingerprint: Digest,
+    /// The overrides that change answers, for the fingerprint.
+    departures: Vec<String>,
 }
 
-/// From `generation_config.json`. As in vLLM, `do_sample` is not read.
-#[derive(Clone, Default, Deserialize)]
-pub struct Defaults {
-    pub temperature: Option<f32>,
-    pub top_p: Option<f32>,
-    pub top_k: Option<u32>,
-    pub min_p: Option<f32>,
-    pub repetition_penalty: Option<f32>,
-    pub max_new_tokens: Option<usize>,
-    #[serde(default)]
-    eos_token_id: Value,
+/// What the operator puts in place of the model's own.
+#[derive(Default)]
+pub struct Overrides {
+    pub config: Map<String, Value>,
+    pub template: Option<String>,
+    pub template_variables: Map<String, Value>,
+    pub tool_format: Option<ToolFormat>,
+    pub think_format: Option<ThinkFormat>,
 }
+
+/// The model may be sound, but it is not of a kind that our engine runs.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unsupported(pub String);
 
 impl Model {
-    pub fn load(folder: &Path, with_weights: bool) -> Result<Self> {
-        let (raw_config, config) = read_config(folder)?;
-        let defaults: Defaults = read_optional(folder, "generation_config.json")?.unwrap_or_default();
-        let mut settings: Value = read_optional(folder, "special_tokens_map.json")?.unwrap_or_default();
-        let overrides: Option<serde_json::Map<_, _>> = read_optional(folder, "tokenizer_config.json")?;
-        for (key, value) in overrides.unwrap_or_default() {
-            settings[key] = value;
-        }
-        let (tokenizer, vocabulary) = read_tokenizer(&read(folder, "tokenizer.json")?)
+    /// Reads all but the weights, so that a model can be refused before they are downloaded.
+    pub fn load(folder: &Path, overrides: &Overrides) -> Result<Self> {
+        let lacks = |name: &str| Unsupported(format!("{} has no {name}", folder.display()));
+        ensure!(folder.join("config.json").exists(), lacks("config.json"));
+        let mut raw_config = read(folder, "config.json")?;
+        apply_overrides(&mut raw_config, &overrides.config);
+        let config = ModelConfig::parse(&raw_config)
+            .map_err(|error| Unsupported(format!("{}: {error}", folder.join("config.json").display())))?;
+        ensure!(folder.join("tokenizer.json").exists(), lacks("tokenizer.json"));
+
+        let generation = read_settings(folder, "generation_config.json");
+        let mut settings = read_settings(folder, "special_tokens_map.json");
+        settings.extend(read_settings(folder, "tokenizer_config.json"));
+        let settings = Value::from(settings);
+        let (tokenizer, vocabulary) = tokenizer::read(read(folder, "tokenizer.json")?, &settings)
             .with_context(|| folder.join("tokenizer.json").display().to_string())?;
 
-        let named_end = template::special_token(&settings["eos_token"]).and_then(|name| tokenizer.token_to_id(name));
-        let listed_ends = [&defaults.eos_token_id, &raw_config["eos_token_id"]].into_iter().flat_map(|ids| {
-            let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
-            ids.iter().filter_map(|id| id.as_u64()?.try_into().ok())
-        });
-        let mut end_tokens: Vec<Token> = listed_ends.chain(named_end).collect();
+        let named_end = tokenizer::special_token(&settings["eos_token"]).and_then(|name| tokenizer.token_to_id(name));
+        let listed_ends = [generation.get("eos_token_id"), raw_config.get("eos_token_id")];
+        let mut end_tokens: Vec<Token> =
+            listed_ends.into_iter().flatten().flat_map(defaults::ids).chain(named_end).collect();
         end_tokens.sort_unstable();
         end_tokens.dedup();
-        let template = Template::find(folder, &settings)?;
+        let (templates, mut departures) =
+            template::find(template::Sources::read(folder, &settings), &settings, overrides)?;
+        if !overrides.config.is_empty() {
+            departures.push(Value::from(overrides.config.clone()).to_string());
+        }
         Ok(Self {
             tokenizer,
             vocabulary,
             vocab_size: config.vocab,
-            template,
+            templates,
+            config: raw_config.to_string(),
             context: config.context,
+            longest_context: config.longest_context(),
             end_tokens,
-            defaults,
-            fingerprint: fingerprint::of_folder(folder, with_weights)?,
+            defaults: Defaults::read(&generation),
+            fingerprint: Digest::default(),
+            departures,
         })
     }
 
+    pub fn identified(self, folder: &Path, with_weights: bool) -> Result<Self> {
+        let has_weights = [WHOLE, INDEX].iter().any(|name| folder.join(name).exists());
+        ensure!(has_weights || !with_weights, no_safetensors(folder.display()));
+        let fingerprint = fingerprint::departing(fingerprint::of_folder(folder, with_weights)?, &self.departures);
+        Ok(Self { fingerprint, ..self })
+    }
+
     pub fn limit_context(&mut self, limit: Option<usize>) -> Result<()> {
-        let (own, limit) = (self.context, limit.unwrap_or(self.context));
+        let (own, limit) = (self.longest_context, limit.unwrap_or(self.context));
         ensure!(limit <= own, "--max-model-len is {limit}, but the model's context is {own}");
         self.context = limit;
         Ok(())
@@ -105,23 +143,21 @@ impl Model {
         self.tokenizer.token_to_id(name).filter(|&token| self.vocabulary.is_special(token))
     }
 
-    pub fn decode(&self, tokens: &[Token], skip_special_tokens: bool) -> String {
-        self.tokenizer.decode(tokens, skip_special_tokens).unwrap_or_default()
+    pub fn decode(&self, tokens: &[Token]) -> String {
+        self.tokenizer.decode(tokens, false).unwrap_or_default()
     }
 }
 
-fn read_tokenizer(json: &Value) -> Result<(Tokenizer, Arc<Vocabulary>)> {
-    let mut tokenizer: Tokenizer = json.to_string().parse().map_err(|error| anyhow!("{error}"))?;
-    // Files saved after training can carry these, and would cut or pad a prompt in silence.
-    tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
-    Ok((tokenizer, Arc::new(Vocabulary::from_tokenizer(json)?)))
+fn no_safetensors(model: impl std::fmt::Display) -> Unsupported {
+    Unsupported(format!("{model} has no {WHOLE}: only safetensors weights are supported"))
 }
 
-fn read_config(folder: &Path) -> Result<(Value, ModelConfig)> {
-    let raw = read(folder, "config.json")?;
-    let config =
-        ModelConfig::parse(&raw).map_err(|error| anyhow!("{}: {error}", folder.join("config.json").display()))?;
-    Ok((raw, config))
+/// An optional file. One that cannot be read is as good as absent.
+fn read_settings(folder: &Path, name: &str) -> Map<String, Value> {
+    read_optional(folder, name).map(Option::unwrap_or_default).unwrap_or_else(|error| {
+        warn!(error = format!("{error:#}"), "An optional file of the model is passed over");
+        Map::new()
+    })
 }
 
 fn read<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<T> {

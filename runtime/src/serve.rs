@@ -1,10 +1,12 @@
 //! `lastword serve`: finds the model, starts a worker actor for each device, and offers the OpenAI routes.
 
+mod finding;
+
 use std::{num::NonZeroUsize, path::PathBuf, sync::Arc};
 
 use actix::{Actor, Arbiter};
 use actix_web::web::{Data, ServiceConfig};
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::error::ErrorKind;
 use lastword_protocol::{Device, LoadSpec};
 use tracing::info;
@@ -19,7 +21,6 @@ use crate::{
     cli::{LoadFormat, Serve},
     http::Core,
     lifecycle::{self, Service},
-    model::{Model, hub},
     pod::{Move, Role, WorkerLimits},
     telemetry::Subject,
 };
@@ -30,8 +31,7 @@ struct Server {
     api: Data<openai::Api>,
 }
 
-pub fn run(mut options: Serve) -> ! {
-    options.model = options.positional_model.take().unwrap_or(options.model).trim().to_owned();
+pub fn run(options: Serve) -> ! {
     if options.devices.0.iter().any(|device| matches!(device, Device::Sim(step) if *step >= options.stall_timeout)) {
         let message = "a sim step must be shorter than --stall-timeout, or its worker is taken to be hung\n";
         clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
@@ -41,13 +41,19 @@ pub fn run(mut options: Serve) -> ! {
         max_queue: options.max_queue,
         max_seqs: options.max_num_seqs.get(),
     };
-    let name = options.served_model_name.clone().unwrap_or(options.model.clone());
-    let (common, metrics) =
-        (options.common.clone(), lifecycle::metrics(Subject::Model(&name), &[Move::Crash.name(), Move::Drain.name()]));
+    let names = Some(options.served_model_name.clone()).filter(|names| !names.is_empty());
+    let names = names.unwrap_or(vec![options.model.clone()]);
+    let (common, metrics) = (
+        options.common.clone(),
+        lifecycle::metrics(Subject::Model(&names[0]), &[Move::Crash.name(), Move::Drain.name()]),
+    );
     lifecycle::run(&common, Role::Engine(limits), metrics, |core| {
-        core.board.set_model_names(vec![name.clone()]);
+        core.board.set_model_names(names.clone());
+        if !options.idle_flags.is_empty() {
+            info!(flags = options.idle_flags.join(" "), "These flags of vLLM's change nothing here");
+        }
         // Worker and request actors share a thread, so that a token crosses none between them.
-        let api = openai::Api::new(name, !options.no_prefix_cache, Arbiter::new().handle());
+        let api = openai::Api::new(names, !options.no_prefix_cache, Arbiter::new().handle());
         Server { options: Arc::new(options), api: Data::new(api) }
     })
 }
@@ -64,26 +70,15 @@ impl Service for Server {
         let options = &self.options;
         let devices = if options.devices.0.is_empty() { devices::auto().await? } else { options.devices.0.clone() };
         let program = Program::find(devices[0]).await?;
-        let dummy_weights = options.load_format == LoadFormat::Dummy;
-        let (folder, mut model) = if matches!(devices[0], Device::Sim(_)) {
-            (PathBuf::new(), Model::sim(&options.model))
+        let (folder, model) = if matches!(devices[0], Device::Sim(_)) {
+            (PathBuf::new(), finding::sim(options)?)
         } else {
-            let (options, runtime) =
-                (options.clone(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+            let options = options.clone();
             // On a thread of its own, so that a slow disk never holds up the supervisor.
-            let find = move || -> Result<_> {
-                let folder = runtime.block_on(hub::resolve(&options.model, &options.revision, !dummy_weights))?;
-                Ok((folder.clone(), Model::load(&folder, !dummy_weights)?))
-            };
-            tokio::task::spawn_blocking(find).await??
+            tokio::task::spawn_blocking(move || finding::model(&options)).await??
         };
         let size = |size: Option<NonZeroUsize>| size.map(NonZeroUsize::get);
-        model.limit_context(size(options.max_model_len))?;
-        let (context, cache) = (model.context, size(options.kv_cache_tokens));
-        ensure!(
-            cache.is_none_or(|tokens| tokens >= context),
-            "--kv-cache-tokens must hold one sequence of {context} tokens: raise it, or lower --max-model-len"
-        );
+        let (context, cache, config) = (model.context, size(options.kv_cache_tokens), model.config.clone());
         let fingerprint = core.fingerprint.get_or_init(|| model.fingerprint.map(|byte| format!("{byte:02x}")).concat());
         info!(model = options.model, context, fingerprint, "Model found");
         let model = Arc::new(model);
@@ -100,9 +95,10 @@ impl Service for Server {
             let spec = LoadSpec {
                 model: options.model.clone(),
                 folder: folder.clone(),
+                config: config.clone(),
                 device,
                 dtype: options.dtype,
-                dummy_weights,
+                dummy_weights: options.load_format == LoadFormat::Dummy,
                 max_model_len: context,
                 max_num_seqs: options.max_num_seqs.get(),
                 max_batched_tokens: size(options.max_num_batched_tokens),

@@ -3,15 +3,20 @@
 mod answer;
 mod calls;
 mod dialect;
+mod signatures;
 mod splitter;
 mod stop;
+mod thought;
 mod vocabulary;
+mod xml;
 
 pub use answer::{Answer, Finish, Rules};
-pub use calls::CallPart;
-pub use dialect::{THINK, ToolFormat};
+pub use calls::{CallPart, Calling, Ending};
+pub use dialect::{ThinkFormat, ToolFormat};
+pub use signatures::Signatures;
 pub use splitter::{Parts, Section, Splitter};
 pub use stop::StopString;
+pub use thought::Thought;
 pub use vocabulary::Vocabulary;
 
 #[cfg(test)]

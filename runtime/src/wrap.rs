@@ -68,7 +68,7 @@ pub fn run(options: cli::Wrap) -> ! {
             model_names: Vec::new(),
             has_several_services: false,
             no_affinity: options.other_servers.no_affinity,
-            api_key: command.api_key().or(common.api_key.clone()),
+            api_key: command.api_key().or(common.api_keys.first().cloned()),
         };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
         Wrapper { options: Arc::new(options), command: Arc::new(command), dispatcher }

@@ -32,6 +32,8 @@ pub struct Piece {
     pub token: Token,
     pub logprobs: Option<Box<Logprobs>>,
     pub text: String,
+    /// Where the token begins in its choice's text, in characters, whatever has been held back.
+    pub offset: usize,
     pub finish: Option<Finish>,
     /// How much of the prompt came from the prefix cache. Only the first token of a prompt's first choice says.
     pub cached_tokens: usize,

@@ -6,7 +6,7 @@ use actix::Addr;
 use lastword_protocol::{Sampling, SeqId, Sequence};
 
 use super::{
-    request::Request,
+    request::{Job, Request},
     ticket::WorkerHandle,
     worker::{Start, Stop},
 };
@@ -24,8 +24,11 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn generate(answers: &[Answer], worker: WorkerHandle, request: Addr<Request>) -> Self {
-        Self::start(answers, worker, request, |sequence| sequence)
+    pub fn generate(job: &Job, worker: WorkerHandle, request: Addr<Request>) -> Self {
+        Self::start(&job.answers, worker, request, |mut sequence| {
+            sequence.sampling.grammar = job.grammar.clone();
+            sequence
+        })
     }
 
     /// Each choice draws one token, which nobody gets. What counts is that its context is then in the prefix cache.
@@ -40,7 +43,7 @@ impl Lease {
         answers: &[Answer],
         worker: WorkerHandle,
         request: Addr<Request>,
-        adapt: fn(Sequence) -> Sequence,
+        adapt: impl Fn(Sequence) -> Sequence,
     ) -> Self {
         let lease = NEXT_ID.fetch_add(1, Relaxed);
         let sequence = |(choice, answer): (u32, &Answer)| Sequence {

@@ -47,6 +47,7 @@ pub struct Request {
 
 pub struct Job {
     pub answers: Vec<Answer>,
+    pub grammar: Option<Arc<str>>,
     /// The answers to one prompt stand together.
     pub choices_per_prompt: usize,
     /// Whether the caller asked for what it needs to continue elsewhere.
@@ -88,7 +89,7 @@ impl Request {
         let (choice, Some(lease)) = (id.choice as usize, &mut self.lease) else { return };
         let Some(answer) = self.job.answers.get_mut(choice).filter(|answer| answer.finish().is_none()) else { return };
         let text = answer.push(token);
-        let finish = answer.finish();
+        let (finish, offset) = (answer.finish(), answer.offset());
         if matches!(finish, Some(Finish::StopString(_))) {
             // The worker knows of every other reason.
             lease.worker.address.do_send(Stop::Choice(id));
@@ -107,6 +108,7 @@ impl Request {
             token,
             logprobs: logprobs.map(Box::new),
             text,
+            offset,
             finish,
             cached_tokens,
         }));
@@ -247,7 +249,7 @@ impl StreamHandler<RequestCommand<WorkerHandle>> for Request {
             _ if self.unfinished() == 0 || self.ticket.is_none() => {}
             RequestCommand::Place(worker) if !self.job.only_warm_up => {
                 self.timings.placed(worker.id);
-                self.lease = Some(Lease::generate(&self.job.answers, worker, ctx.address()));
+                self.lease = Some(Lease::generate(&self.job, worker, ctx.address()));
             }
             RequestCommand::Place(worker) | RequestCommand::WarmUp(worker) => {
                 if self.job.only_warm_up {

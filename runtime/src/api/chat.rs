@@ -93,7 +93,7 @@ impl Chat {
     pub fn api_keys(&self) -> impl Iterator<Item = &str> {
         let engines =
             if let Engine::Relayed(front) = &self.engine { front.dispatcher.hints.api_key.as_deref() } else { None };
-        self.core.options.api_key.as_deref().into_iter().chain(engines)
+        self.core.options.api_keys.iter().map(String::as_str).chain(engines)
     }
 
     /// Counts a chat's body toward the budget, in place of the body that it was made from.

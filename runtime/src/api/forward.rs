@@ -12,7 +12,7 @@ use actix_web::{
 };
 use reqwest::{
     Method,
-    header::{HeaderMap, HeaderName, HeaderValue},
+    header::{CONTENT_ENCODING, HeaderMap, HeaderName, HeaderValue, ORIGIN},
 };
 use respond::Responder;
 pub(super) use routes::Handling;
@@ -79,10 +79,19 @@ async fn forward(
     if !front.is_wrap {
         (caller.rank, caller.only_warm_up) = (Rank::New, false);
     }
-    let body = Body::read(&core, &request, payload, caller.rank).await?;
+    let mut headers = headers(&core, &request, &record);
+    let body = if handling == Handling::Unknown {
+        // Nothing is known of the route, so its body goes on as it came.
+        if let Some(encoding) = request.headers().get(CONTENT_ENCODING.as_str()).and_then(|it| it.to_str().ok()) {
+            set(&mut headers, CONTENT_ENCODING.as_str(), encoding);
+        }
+        Body::read_as_sent(&core, &request, payload, caller.rank).await?
+    } else {
+        Body::read(&core, &request, payload, caller.rank).await?
+    };
     let method = Method::from_bytes(request.method().as_str().as_bytes()).map_err(ApiError::internal)?;
     let path = request.uri().path_and_query().map_or(request.path(), |path| path.as_str()).into();
-    let incoming = Incoming { method, path, headers: headers(&core, &request, &record), body };
+    let incoming = Incoming { method, path, headers, body };
     relay(handling, core, &front, incoming, caller, record).await
 }
 
@@ -160,9 +169,15 @@ pub(super) fn headers(core: &Core, request: &HttpRequest, record: &Record) -> He
     let mut headers =
         headers::passed_on(request.headers().iter().map(|(name, value)| (name.as_str(), value.as_bytes())));
     // The key may have come as `x-api-key`, which engines do not read.
-    if let Some(key) = &core.options.api_key {
+    if let Some(key) = core.api_key_of(request).filter(|_| !core.options.api_keys.is_empty()) {
         set(&mut headers, "authorization", &format!("Bearer {key}"));
     }
+    // Otherwise an engine's own CORS headers could admit a page that our flags do not.
+    if core.options.cors.allowed_origins.is_some() {
+        headers.remove(ORIGIN);
+    }
+    // The body has been decoded.
+    headers.remove(CONTENT_ENCODING);
     identify(&mut headers, record);
     headers
 }

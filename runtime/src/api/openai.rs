@@ -3,11 +3,14 @@
 mod deliver;
 mod document;
 mod grammar;
+mod history;
 mod logprobs;
+mod messages;
 mod plan;
 mod prompts;
 mod resuming;
 mod sampling;
+mod schema;
 mod shapes;
 mod tokens;
 mod tools;
@@ -56,7 +59,8 @@ use crate::{
 const RESUME_KEY: &[u8] = b"\"resume\"";
 
 pub struct Api {
-    name: String,
+    /// Responses have the first.
+    names: Vec<String>,
     model: OnceLock<Arc<Model>>,
     started: i64,
     has_prefix_cache: bool,
@@ -83,8 +87,8 @@ impl Route {
 }
 
 impl Api {
-    pub fn new(name: String, has_prefix_cache: bool, arbiter: ArbiterHandle) -> Self {
-        Self { name, model: OnceLock::new(), started: jiff::Timestamp::now().as_second(), has_prefix_cache, arbiter }
+    pub fn new(names: Vec<String>, has_prefix_cache: bool, arbiter: ArbiterHandle) -> Self {
+        Self { names, model: OnceLock::new(), started: jiff::Timestamp::now().as_second(), has_prefix_cache, arbiter }
     }
 
     pub fn provide(&self, model: Arc<Model>) {
@@ -95,20 +99,30 @@ impl Api {
         self.model.get().ok_or(Refusal::Loading.into())
     }
 
+    fn name(&self) -> &str {
+        &self.names[0]
+    }
+
     /// There is one model, so a request need not name it.
     fn check_name(&self, asked: Option<&str>) -> Result<(), ApiError> {
-        match asked.filter(|asked| !asked.is_empty() && *asked != self.name) {
+        match asked.filter(|asked| !asked.is_empty() && !self.names.iter().any(|name| name == asked)) {
             None => Ok(()),
             Some(asked) => {
-                let message = format!("the model `{asked:.200}` does not exist: this server has `{}`", self.name);
+                let names = self.names.join("`, `");
+                let message = format!("the model `{asked:.200}` does not exist: this server has `{names}`");
                 Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model"))
             }
         }
     }
 
-    fn card(&self) -> Result<Card, ApiError> {
-        let (id, max_model_len) = (self.name.clone(), self.model()?.context);
-        Ok(Card { id, object: "model", created: self.started, owned_by: "lastword", max_model_len })
+    fn card(&self, name: &str) -> Result<Card, ApiError> {
+        self.check_name(Some(name))?;
+        let max_model_len = self.model()?.context;
+        Ok(Card { id: name.into(), object: "model", created: self.started, owned_by: "lastword", max_model_len })
+    }
+
+    fn cards(&self) -> Result<Cards, ApiError> {
+        Ok(Cards { object: "list", data: self.names.iter().map(|name| self.card(name)).collect::<Result<_, _>>()? })
     }
 }
 
@@ -127,8 +141,8 @@ pub fn routes(config: &mut ServiceConfig) {
                 .post(|core, api, request, body| convert(tokens::detokenize, core, api, request, body)),
         )
         .service(resource("/openapi.json", "GET").get(async || Json(document::document())));
-    let list = async |api: Data<Api>| api.card().map(|card| Json(Cards { object: "list", data: vec![card] }));
-    let one = async |api: Data<Api>, name: web::Path<String>| api.check_name(Some(&name)).and(api.card()).map(Json);
+    let list = async |api: Data<Api>| api.cards().map(Json);
+    let one = async |api: Data<Api>, name: web::Path<String>| api.card(&name).map(Json);
     config.service(resource("/v1/models", "GET").get(list)).service(resource("/v1/models/{name:.+}", "GET").get(one));
 }
 
@@ -152,7 +166,11 @@ async fn render<T: Serialize + 'static>(
     body: Body,
 ) -> Result<HttpResponse, ApiError> {
     let size = body.bytes.len();
-    let render = move || serde_json::to_vec(&work(&body.parse()?, &api)?).map_err(ApiError::internal);
+    let render = move || {
+        let mut json = body.parse()?;
+        body.restore_floats(&mut json);
+        serde_json::to_vec(&work(&json, &api)?).map_err(ApiError::internal)
+    };
     Ok(large::json(HttpResponse::Ok(), offload::run(size, render).await??.into()))
 }
 
@@ -178,7 +196,7 @@ pub(super) async fn answer(
     record: Record,
 ) -> Result<HttpResponse, ApiError> {
     let arrived = Instant::now();
-    record.model(&api.name);
+    record.model(api.name());
     // Under overload most requests end here. Only one that may resume an answer is worth parsing first.
     if body.bytes.len() <= offload::SMALL && !body.bytes.windows(RESUME_KEY.len()).any(|part| part == RESUME_KEY) {
         core.may_admit(caller.rank)?;
@@ -186,9 +204,10 @@ pub(super) async fn answer(
     let (size, shared) = (body.bytes.len(), (core.clone(), api.clone()));
     let (plan, rank, claim) = offload::run(size, move || prepare(route, body, caller, &shared.0, &shared.1)).await??;
     let Plan { answers, writer, streamed, grammar, .. } = plan;
-    if let Some(grammar) = grammar {
-        grammar.check(&core, api.model()?).await?;
-    }
+    let grammar = match grammar {
+        Some(grammar) => Some(grammar.checked(&core, api.model()?).await?),
+        None => None,
+    };
 
     let (prompt_tokens, resumed) = (writer.prompt_tokens(), answers.iter().map(|it| it.tokens().len() as u64).sum());
     record.response_id(writer.id());
@@ -201,6 +220,7 @@ pub(super) async fn answer(
     let admitted = core.admit(work, record).await?;
     let job = Job {
         answers,
+        grammar,
         choices_per_prompt: writer.choices_per_prompt,
         resumable: caller.can_go_on,
         only_warm_up: caller.only_warm_up,
@@ -224,11 +244,13 @@ pub(super) async fn answer(
 
 /// The body is freed here, and its claim goes on for what has been made of it.
 fn prepare(route: Route, body: Body, caller: Caller, core: &Core, api: &Api) -> Result<(Plan, Rank, Claim), ApiError> {
-    let json = body.parse()?;
+    let mut json = body.parse()?;
     let resumes = json["resume"].as_str().is_some_and(|resume| !resume.trim().is_empty());
     let rank = if resumes { Rank::Begun } else { caller.rank };
     core.may_admit(rank)?;
-    let (plan, mut claim) = (Plan::new(route, &json, api)?, body.claim);
+    let identity = resuming::identity(route, &json);
+    body.restore_floats(&mut json);
+    let (plan, mut claim) = (Plan::new(route, &json, identity, api)?, body.claim);
     claim.resize(plan.bytes).map_err(|_| core.refuse_for_lack_of(body::MEMORY))?;
     Ok((plan, rank, claim))
 }

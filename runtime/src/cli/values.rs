@@ -1,8 +1,10 @@
 //! Reads the values of flags, as people write them.
 
-use std::time::Duration;
+use std::{num::NonZeroUsize, time::Duration};
 
+use actix_web::http::{Method, header::HeaderName};
 use lastword_protocol::Device;
+use serde_json::{Map, Value};
 
 use super::{DeviceGroups, Devices};
 
@@ -105,4 +107,54 @@ pub fn route(text: &str) -> Result<String, String> {
 
 pub fn name(text: &str) -> Result<String, String> {
     Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a name in the list is empty".into())
+}
+
+/// As in vLLM, `32k` is 32,000 and `32K` is 32,768.
+pub fn count(text: &str) -> Result<NonZeroUsize, String> {
+    let text = text.trim();
+    let units = [('k', 1e3), ('K', 1024.0), ('m', 1e6), ('M', 1024.0 * 1024.0)];
+    let scaled = |(suffix, unit): (char, f64)| Some((text.strip_suffix(suffix)?.parse::<f64>().ok()? * unit).round());
+    let number = units.into_iter().find_map(scaled).map(|number| number as usize).or(text.parse().ok());
+    number
+        .and_then(NonZeroUsize::new)
+        .ok_or("expected a number above 0, such as 4096, 32k (32,000) or 32K (32,768)".into())
+}
+
+pub fn json_object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text).map_err(|error| format!("expected a JSON object, in single quotes for a shell: {error}"))
+}
+
+#[derive(Clone)]
+pub enum Allowed<T> {
+    Any,
+    Only(Vec<T>),
+}
+
+/// A browser writes an origin in lower case, with no last slash.
+pub fn origins(text: &str) -> Result<Allowed<String>, String> {
+    allowed(text, "an origin such as https://app.example.com", |origin| {
+        let origin = origin.trim_end_matches('/').to_lowercase();
+        let is_origin = origin.split_once("://").is_some_and(|(_, host)| !host.contains(['/', '*']));
+        (is_origin || origin == "null").then_some(origin)
+    })
+}
+
+pub fn methods(text: &str) -> Result<Allowed<Method>, String> {
+    allowed(text, "a method such as POST", |method| method.to_uppercase().parse().ok())
+}
+
+pub fn headers(text: &str) -> Result<Allowed<HeaderName>, String> {
+    allowed(text, "a header's name", |name| name.parse().ok())
+}
+
+/// vLLM takes a JSON list. Its brackets and quotes may be left out, as when a shell has eaten them.
+fn allowed<T>(text: &str, expected: &str, read: impl Fn(&str) -> Option<T>) -> Result<Allowed<T>, String> {
+    let text = text.trim();
+    let list = text.strip_prefix('[').and_then(|list| list.strip_suffix(']')).unwrap_or(text);
+    let items: Vec<_> = list.split([',', ' ', '\n', '"', '\'']).filter(|item| !item.is_empty()).collect();
+    if items.contains(&"*") {
+        return Ok(Allowed::Any);
+    }
+    let read = |item| read(item).ok_or(format!("{item:?} is not {expected}"));
+    items.into_iter().map(read).collect::<Result<_, _>>().map(Allowed::Only)
 }

@@ -12,9 +12,15 @@ use futures_util::StreamExt;
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
-use super::{Core, error::ApiError};
+use super::{
+    Core,
+    encoding::{self, Encoding, Fault},
+    error::ApiError,
+    floats,
+};
 use crate::{
     budget::{Claim, REQUESTS},
+    offload,
     pod::{Phase, Rank, Refusal},
     resume,
 };
@@ -38,7 +44,37 @@ pub struct Body {
 }
 
 impl Body {
-    pub async fn read(core: &Core, request: &HttpRequest, mut payload: Payload, rank: Rank) -> Result<Self, ApiError> {
+    /// Decompressed, if it came compressed.
+    pub async fn read(core: &Core, request: &HttpRequest, payload: Payload, rank: Rank) -> Result<Self, ApiError> {
+        let mut body = Self::read_as_sent(core, request, payload, rank).await?;
+        if let Some(encoding) = Encoding::of(request)?.filter(|_| !body.bytes.is_empty()) {
+            // Its size says little of the work, so it takes the lane of the largest bodies that it could hold.
+            let most = body.bytes.len().saturating_mul(encoding::MAX_RATIO);
+            let decode = move || {
+                let Self { bytes, mut claim } = body;
+                let bytes = encoding.decode(&bytes, MAX_READ, &mut claim)?;
+                Ok(Self { bytes: bytes.into_boxed_slice().into(), claim })
+            };
+            body = offload::run(most, decode).await?.map_err(|fault| match fault {
+                Fault::TooLarge => too_large(),
+                Fault::NoMemory => core.refuse_for_lack_of(MEMORY),
+                Fault::Damaged(error) => {
+                    ApiError::invalid("", format!("the body is not compressed as Content-Encoding says: {error}"))
+                }
+            })?;
+        }
+        if body.bytes.starts_with(BYTE_ORDER_MARK) {
+            body.bytes = body.bytes.slice(BYTE_ORDER_MARK.len()..);
+        }
+        Ok(body)
+    }
+
+    pub async fn read_as_sent(
+        core: &Core,
+        request: &HttpRequest,
+        mut payload: Payload,
+        rank: Rank,
+    ) -> Result<Self, ApiError> {
         let mut claim = if rank == Rank::Begun { REQUESTS.claim_for_begun_work() } else { REQUESTS.claim() };
         let declared =
             request.headers().get(header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse::<usize>().ok());
@@ -60,9 +96,7 @@ impl Body {
             if !core.connections.try_admit(request, rank) {
                 return Err(core.refuse_for_lack_of("open connections"));
             }
-            let bytes = Bytes::from(bytes.into_boxed_slice());
-            let mark = if bytes.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };
-            Ok(Self { bytes: bytes.slice(mark..), claim })
+            Ok(Self { bytes: bytes.into_boxed_slice().into(), claim })
         };
         tokio::select! {
             biased;
@@ -84,6 +118,14 @@ impl Body {
         }
         self.check_limits(values, json["resume"].as_str().map(str::len))?;
         Ok(json)
+    }
+
+    /// For what a chat's template may print of `json`, which is this body parsed.
+    pub fn restore_floats(&self, json: &mut Value) {
+        let shown = ["messages", "tools", "chat_template_kwargs"];
+        if shown.iter().any(|name| floats::has_float(&json[name])) {
+            floats::restore(json, str::from_utf8(&self.bytes).unwrap_or_default());
+        }
     }
 
     /// The top-level fields as they were written, which takes far less memory than their values.

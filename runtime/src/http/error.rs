@@ -160,6 +160,7 @@ pub fn response(status: StatusCode) -> HttpResponseBuilder {
     match status.as_u16() {
         429 | 503 => response.insert_header((header::RETRY_AFTER, "1")),
         401 => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
+        415 => response.insert_header((header::ACCEPT_ENCODING, "gzip, deflate")),
         _ => &mut response,
     };
     response

@@ -28,7 +28,7 @@ type Guarded<B> = Result<ServiceResponse<EitherBody<B>>, Error>;
 
 /// Wraps every route of the API port that is not a probe or an admin route.
 pub async fn api<B: MessageBody>(core: Data<Core>, request: ServiceRequest, next: Next<B>) -> Guarded<B> {
-    if core.options.api_key.is_some() && core.api_key_of(request.request()).is_none() {
+    if !core.options.api_keys.is_empty() && core.api_key_of(request.request()).is_none() {
         let message = "this server needs the header `Authorization: Bearer <API key>`, or `x-api-key`";
         return refuse(request, ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
     }
@@ -69,7 +69,10 @@ impl Core {
     /// The key that a request shows. Where one is required, no other counts.
     pub fn api_key_of<'a>(&self, request: &'a HttpRequest) -> Option<&'a str> {
         let mut shown = [bearer(request), text_of(request, "x-api-key").map(str::trim)].into_iter().flatten();
-        shown.find(|key| self.options.api_key.as_ref().map_or(!key.is_empty(), |secret| is_same(key, secret)))
+        match &self.options.api_keys[..] {
+            [] => shown.find(|key| !key.is_empty()),
+            secrets => shown.find(|key| secrets.iter().any(|secret| is_same(key, secret))),
+        }
     }
 }
 

@@ -19,7 +19,7 @@ use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::sync::watch;
 use tracing::info;
 
-use super::{Core, admin, error, guard, probes, records};
+use super::{Core, admin, cors, error, guard, probes, records, tls};
 use crate::{offload, pod::Phase};
 
 /// Longer than any common proxy keeps a connection (Envoy: an hour), since a server that closes first causes 502s.
@@ -38,6 +38,7 @@ impl Listeners {
     pub fn open(core: &Data<Core>, routes: impl Fn(&mut ServiceConfig) + Clone + Send + 'static) -> Result<Self> {
         let options = &core.options;
         let host = options.host.trim().trim_matches(['[', ']']);
+        let tls = tls::config(&options.tls)?;
         let api = bind((host, options.port)).with_context(|| format!("cannot listen on {host}:{}", options.port))?;
         let admin = bind((Ipv4Addr::LOCALHOST, options.admin_port))
             .with_context(|| format!("cannot listen on --admin-port {}", options.admin_port))?;
@@ -45,13 +46,14 @@ impl Listeners {
         let connections = watch::Sender::new(());
         let (for_requests, spare) = (core.connections.for_requests, core.connections.spare);
 
-        let api = start(api, offload::half_the_cores(), for_requests + spare, core, &connections, move |config| {
+        let (threads, pages) = (offload::half_the_cores(), options.cors.clone());
+        let api = start(api, tls, threads, for_requests + spare, core, &connections, move |config| {
             admin::routes(config, guard::Door::Api);
-            config.service(
-                web::scope("").wrap(from_fn(guard::api)).wrap(from_fn(records::keep)).configure(routes.clone()),
-            );
+            // The last to wrap runs first: a browser's preflight has no key.
+            let guarded = web::scope("").wrap(from_fn(guard::api)).wrap(from_fn(records::keep));
+            config.service(guarded.wrap(cors::middleware(&pages)).configure(routes.clone()));
         })?;
-        let admin = start(admin, 1, spare, core, &connections, |config| {
+        let admin = start(admin, None, 1, spare, core, &connections, |config| {
             admin::routes(config, guard::Door::Admin);
             admin::page(config);
         })?;
@@ -95,6 +97,7 @@ fn bind_to(address: SocketAddr) -> Result<TcpListener> {
 
 fn start(
     listener: TcpListener,
+    tls: Option<rustls::ServerConfig>,
     threads: usize,
     max_connections: usize,
     core: &Data<Core>,
@@ -117,6 +120,7 @@ fn start(
         .worker_max_blocking_threads(offload::threads())
         .keep_alive(KEEP_ALIVE)
         .client_request_timeout(HEADER_TIMEOUT)
+        .tls_handshake_timeout(HEADER_TIMEOUT)
         // Otherwise a client that leaves before its response begins goes unnoticed.
         .h1_allow_half_closed(false)
         // The budget bounds the wait instead.
@@ -124,9 +128,11 @@ fn start(
         .on_connect(move |_, data| {
             data.insert(connections.subscribe());
             data.insert(counted.connections.open());
-        })
-        .listen(listener)?
-        .run();
+        });
+    let server = match tls {
+        Some(config) => server.listen_rustls_0_23(listener, config)?.run(),
+        None => server.listen(listener)?.run(),
+    };
     let handle = server.handle();
     actix::spawn(server);
     Ok(handle)

@@ -12,12 +12,12 @@ use serde_json::Value;
 use sha2::{Digest as _, Sha256};
 
 use super::{INDEX, TEXT_FILES, WHOLE, read_optional};
-use crate::resume::{Digest, digest};
+use crate::resume::{Digest, digest, digest_of};
 
 /// Hashing every weight would add seconds to each start. Training changes a tensor all over, so a sample tells.
 const SAMPLE: u64 = 16 << 10;
 /// The format's own limit.
-const MAX_HEADER: u64 = 100_000_000;
+pub const MAX_HEADER: u64 = 100_000_000;
 
 pub fn of_folder(folder: &Path, with_weights: bool) -> Result<Digest> {
     let mut hasher = Sha256::new();
@@ -33,6 +33,11 @@ pub fn of_folder(folder: &Path, with_weights: bool) -> Result<Digest> {
     }
     tensors.values().for_each(|sample| hasher.update(sample));
     Ok(digest(hasher))
+}
+
+/// The same model, unless the operator's flags make it answer differently.
+pub fn departing(own: Digest, departures: &[String]) -> Digest {
+    if departures.is_empty() { own } else { digest_of(&(own, departures)) }
 }
 
 pub fn of_sim(name: &str) -> Digest {

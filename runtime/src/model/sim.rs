@@ -1,9 +1,14 @@
 //! The stand-in model's tokenizer and template.
 
+use anyhow::Result;
 use lastword_protocol::sim::{CONTEXT, END, FIRST_WORD, VOCAB, WORDS};
 use serde_json::{Map, Value, json};
 
-use super::{Defaults, Model, Template, read_tokenizer};
+use super::{
+    Defaults, Model, Overrides, fingerprint,
+    template::{self, Sources},
+    tokenizer,
+};
 
 const END_NAME: &str = "<|end|>";
 const TEMPLATE: &str = "{% if tools %}tools: {{ tools | tojson }} as <tool_call>{{ eos_token }}{% endif %}\
@@ -11,7 +16,7 @@ const TEMPLATE: &str = "{% if tools %}tools: {{ tools | tojson }} as <tool_call>
     {% if add_generation_prompt %}assistant:{% endif %}";
 
 impl Model {
-    pub fn sim(name: &str) -> Self {
+    pub fn sim(name: &str, overrides: &Overrides) -> Result<Self> {
         let bytes = (0..=u8::MAX).map(|byte| (byte_name(byte).to_string(), json!(byte)));
         let words = WORDS.iter().zip(FIRST_WORD..).map(|(word, id)| (format!("{}{word}", byte_name(b' ')), json!(id)));
         let vocab: Map<String, Value> = bytes.chain(words).collect();
@@ -25,18 +30,22 @@ impl Model {
             "decoder": byte_level,
             "model": {"type": "BPE", "vocab": vocab, "merges": [], "ignore_merges": true},
         });
-        let (tokenizer, vocabulary) = read_tokenizer(&tokenizer).expect("the stand-in's tokenizer is valid");
-        let template = Template::new(TEMPLATE.into(), &json!({"eos_token": END_NAME})).expect("and so is its template");
-        Self {
+        let settings = json!({"eos_token": END_NAME});
+        let (tokenizer, vocabulary) = tokenizer::read(tokenizer, &settings)?;
+        let (templates, departures) = template::find(Ok(Sources::stand_in(TEMPLATE)), &settings, overrides)?;
+        Ok(Self {
             tokenizer,
             vocabulary,
             vocab_size: VOCAB,
-            template: Some(template),
+            templates,
+            config: String::new(),
             context: CONTEXT,
+            longest_context: CONTEXT,
             end_tokens: vec![END],
             defaults: Defaults::default(),
-            fingerprint: super::fingerprint::of_sim(name),
-        }
+            fingerprint: fingerprint::departing(fingerprint::of_sim(name), &departures),
+            departures,
+        })
     }
 }
 

@@ -6,6 +6,7 @@ use lastword_protocol::{FinishReason, Sampling, Token};
 
 use super::{
     stop::{StopScanner, StopString},
+    thought::Thought,
     vocabulary::{Utf8, Vocabulary},
 };
 
@@ -21,6 +22,8 @@ pub struct Rules {
     pub markers: Vec<Token>,
     /// The text stands alone, as a chat message does, and does not continue the prompt's.
     pub standalone: bool,
+    /// How each choice begins.
+    pub thought: Thought,
 }
 
 pub struct Answer {
@@ -28,7 +31,11 @@ pub struct Answer {
     tokens: Vec<Token>,
     utf8: Utf8,
     scanner: StopScanner,
+    thought: Thought,
     begun: bool,
+    /// Of the text so far, whether or not it has been let out, and of that before the last token.
+    characters: usize,
+    offset: usize,
     finish: Option<Finish>,
 }
 
@@ -43,11 +50,14 @@ pub enum Finish {
 impl Answer {
     pub fn new(rules: Arc<Rules>) -> Self {
         Self {
+            thought: rules.thought.clone(),
             rules,
             tokens: Vec::new(),
             utf8: Utf8::default(),
             scanner: StopScanner::default(),
             begun: false,
+            characters: 0,
+            offset: 0,
             finish: None,
         }
     }
@@ -65,14 +75,14 @@ impl Answer {
             let strips = rules.standalone && rules.vocabulary.strips_first_space;
             bytes = bytes.strip_prefix(b" ").filter(|_| strips).unwrap_or(bytes);
         }
+        self.offset = self.characters + usize::from(self.utf8.is_broken_by(bytes));
         let mut text = self.utf8.push(bytes);
         if ended.is_some() {
             text += &self.utf8.flush();
         }
-        if !rules.stops.is_empty() && self.tokens.len() > rules.sampling.min_tokens {
-            let stop;
-            (text, stop) = self.scanner.push(&text, &rules.stops, rules.keep_stop);
-            self.finish = stop.map(Finish::StopString);
+        self.characters += text.chars().count();
+        if !rules.stops.is_empty() {
+            text = self.up_to_stop(text, ended.is_some());
         }
         if let Some(reason) = ended {
             text += &self.scanner.flush();
@@ -82,6 +92,27 @@ impl Answer {
             });
         }
         text
+    }
+
+    /// A stop string bounds the answer, and not the reasoning, unless it is the marker that ends that.
+    fn up_to_stop(&mut self, mut text: String, is_last: bool) -> String {
+        let (rules, had_closed) = (&self.rules, self.thought.has_closed());
+        let thought = self.thought.take_from(&mut text, is_last);
+        if self.tokens.len() <= rules.sampling.min_tokens {
+            return thought + &text;
+        }
+        let marker = rules.stops.iter().position(|stop| stop.text.trim() == self.thought.closing_marker());
+        let (text, stop) = match marker.filter(|_| self.thought.has_closed() && !had_closed) {
+            Some(marker) => (String::new(), Some(marker)),
+            None => self.scanner.push(&text, &rules.stops, rules.keep_stop),
+        };
+        self.finish = stop.map(Finish::StopString);
+        thought + &text
+    }
+
+    /// Where the last token begins in the text, in characters.
+    pub fn offset(&self) -> usize {
+        self.offset
     }
 
     pub fn prompt(&self) -> &[Token] {

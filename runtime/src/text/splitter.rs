@@ -1,13 +1,16 @@
 //! Splits an answer into reasoning, content and tool calls. The result does not depend on where its pieces end.
 
+use std::sync::Arc;
+
 use super::{
-    calls::{CallPart, CallReader},
-    dialect::{THINK, ToolFormat},
+    calls::{CallPart, CallReader, Calling, Ending},
+    dialect::{ThinkFormat, ToolFormat},
 };
 
 #[derive(Clone, Default)]
 pub struct Splitter {
-    tools: Option<ToolFormat>,
+    tools: Option<Arc<Calling>>,
+    thinks: ThinkFormat,
     section: Section,
     /// What may be the start of a marker or, once calls have begun, all of them.
     held: String,
@@ -17,7 +20,8 @@ pub struct Splitter {
     begun: bool,
     after_marker: bool,
     calls: CallReader,
-    /// If not, calls are given whole at the end, and one that is cut short stays text.
+    is_call_cut: bool,
+    /// If not, calls are given whole at the end, and one that the model ends as broken JSON stays text.
     streams_calls: bool,
 }
 
@@ -39,16 +43,22 @@ pub struct Parts {
 }
 
 impl Splitter {
-    pub fn new(section: Section, tools: Option<ToolFormat>) -> Self {
-        Self { section, tools, after_marker: section == Section::Reasoning, ..Self::default() }
+    pub fn new(section: Section, thinks: ThinkFormat, tools: Option<Arc<Calling>>) -> Self {
+        Self { section, thinks, tools, after_marker: section == Section::Reasoning, ..Self::default() }
+    }
+
+    /// An answer that continues a message keeps its first white space.
+    pub fn within_message(self, is_within: bool) -> Self {
+        Self { after_marker: self.after_marker && !is_within, ..self }
     }
 
     pub fn streaming_calls(self, streams_calls: bool) -> Self {
         Self { streams_calls, ..self }
     }
 
+    /// Whether it has calls, and the last is whole.
     pub fn has_called(&self) -> bool {
-        self.calls.has_begun()
+        self.calls.has_begun() && !self.is_call_cut
     }
 
     pub fn push(&mut self, text: &str, out: &mut Parts) {
@@ -58,39 +68,52 @@ impl Splitter {
         text.chars().for_each(|character| self.take(character, out));
     }
 
-    pub fn finish(&mut self, out: &mut Parts) {
+    pub fn finish(&mut self, ending: Ending, out: &mut Parts) {
         let held = std::mem::take(&mut self.held);
-        let rest = match self.tools.filter(|_| self.section == Section::Calls) {
-            Some(format) => self.calls.finish(format, &held, &mut out.calls),
-            None => &held,
+        let rest = match (&self.tools, self.section) {
+            (Some(calling), Section::Calls) => {
+                if ending == Ending::Cut && !self.streams_calls {
+                    // So that a call which is cut short is the same call as in a stream.
+                    for (at, character) in held.char_indices() {
+                        self.calls.take(calling, &held[..at + character.len_utf8()], character, &mut out.calls);
+                    }
+                }
+                let rest = self.calls.finish(calling, &held, ending, &mut out.calls);
+                self.is_call_cut = ending == Ending::Cut && self.calls.is_within_arguments();
+                rest
+            }
+            // It can only be the start of a marker.
+            (Some(calling), Section::Opening | Section::Content) if calling.required => "",
+            _ => &held,
         };
-        if !rest.is_empty() || (!self.has_called() && self.section != Section::Reasoning) {
+        if !rest.is_empty() || !matches!(self.section, Section::Reasoning | Section::Calls) {
             self.emit(rest, out);
         }
     }
 
     fn take(&mut self, character: char, out: &mut Parts) {
         self.held.push(character);
-        let marker = match (self.section, self.tools) {
-            (Section::Calls, Some(format)) if self.streams_calls => {
-                return self.calls.take(format, &self.held, character, &mut out.calls);
+        let think = self.thinks.markers();
+        let markers = match (self.section, self.tools.as_deref()) {
+            (Section::Calls, Some(calling)) if self.streams_calls => {
+                return self.calls.take(calling, &self.held, character, &mut out.calls);
             }
             (Section::Calls, _) => return,
-            (Section::Opening, _) => Some(THINK[0]),
-            (Section::Reasoning, _) => Some(THINK[1]),
-            (Section::Content, Some(ToolFormat::Llama)) => (!self.begun).then_some("{"),
-            (Section::Content, tools) => tools.map(|format| format.markers()[0]),
+            (Section::Opening, _) => &think[..1],
+            (Section::Reasoning, _) => &think[1..],
+            (Section::Content, Some(calling)) if calling.format == ToolFormat::Llama && self.begun => &[],
+            (Section::Content, calling) => calling.map_or(&[][..], |calling| calling.format.openers()),
         };
-        if marker == Some(&self.held) {
+        if markers.contains(&self.held.as_str()) {
             return self.enter_next();
         }
-        if marker.is_some_and(|marker| marker.starts_with(&self.held)) {
+        if markers.iter().any(|marker| marker.starts_with(&self.held)) {
             return;
         }
         let held = std::mem::take(&mut self.held);
         let mut characters = held.chars();
         let first = characters.next().expect("one was just added");
-        if first.is_whitespace() && (marker.is_some() || !self.begun) {
+        if first.is_whitespace() && (!markers.is_empty() || !self.begun) {
             self.gap.push(first);
         } else if self.section == Section::Opening {
             self.section = Section::Content;
@@ -104,8 +127,10 @@ impl Splitter {
     fn enter_next(&mut self) {
         let streams_calls = self.streams_calls;
         let next = match self.section {
-            Section::Opening => Self::new(Section::Reasoning, self.tools),
-            Section::Reasoning => Self { after_marker: true, ..Self::new(Section::Content, self.tools) },
+            Section::Opening => Self::new(Section::Reasoning, self.thinks, self.tools.take()),
+            Section::Reasoning => {
+                Self { after_marker: true, ..Self::new(Section::Content, self.thinks, self.tools.take()) }
+            }
             _ => Self { section: Section::Calls, ..std::mem::take(self) },
         };
         *self = next.streaming_calls(streams_calls);

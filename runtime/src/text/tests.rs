@@ -7,6 +7,10 @@ use super::*;
 
 /// What each token lets out, when token `i` spells `pieces[i]` and the last is the length limit.
 fn run(pieces: &[&[u8]], stops: &[&str]) -> (Vec<String>, Option<Finish>) {
+    run_from(Section::Content, pieces, stops)
+}
+
+fn run_from(section: Section, pieces: &[&[u8]], stops: &[&str]) -> (Vec<String>, Option<Finish>) {
     let mut answer = Answer::new(Arc::new(Rules {
         prompt: Vec::new(),
         sampling: Sampling::greedy(pieces.len()),
@@ -16,6 +20,7 @@ fn run(pieces: &[&[u8]], stops: &[&str]) -> (Vec<String>, Option<Finish>) {
         keep_special: false,
         markers: Vec::new(),
         standalone: false,
+        thought: Thought::new(section, ThinkFormat::Tags),
     }));
     let texts = (0..pieces.len() as Token).map_while(|token| answer.finish().is_none().then(|| answer.push(token)));
     (texts.collect(), answer.finish())
@@ -45,6 +50,22 @@ fn a_character_in_four_tokens_comes_out_once_and_half_of_one_is_replaced() {
 fn replacement_characters_and_stray_bytes_never_hold_text_back() {
     let pieces = [["\u{FFFD}".as_bytes(); 5000], [&[0x80][..]; 5000]].concat();
     assert_eq!(run(&pieces, &["never"]).0, ["\u{FFFD}"; 10_000]);
+}
+
+#[test]
+fn a_stop_string_bounds_the_answer_and_not_the_reasoning_wherever_tokens_end() {
+    for (section, text, stop, expected) in [
+        (Section::Opening, "\n<think>a\n\nb<</think>\n\nc\n\nd", "\n\n", "\n<think>a\n\nb<</think>\n\nc"),
+        (Section::Reasoning, "b</think> a b c", "b", "b</think> a "),
+        (Section::Opening, " <thin b", "<", " "),
+        (Section::Opening, " <th", "t", " <"),
+        (Section::Reasoning, "a</think>", "</think>", "a</think>"),
+    ] {
+        for size in 1..=text.len() {
+            let (texts, finish) = run_from(section, &text.as_bytes().chunks(size).collect::<Vec<_>>(), &[stop]);
+            assert_eq!((texts.concat().as_str(), finish), (expected, Some(Finish::StopString(0))));
+        }
+    }
 }
 
 proptest! {

@@ -54,6 +54,11 @@ impl Utf8 {
         String::from_utf8_lossy(self.pending.drain(..ready).as_slice()).into_owned()
     }
 
+    /// Whether these bytes leave a character unfinished for good, so that a replacement stands before them.
+    pub fn is_broken_by(&self, bytes: &[u8]) -> bool {
+        !self.pending.is_empty() && bytes.first().is_some_and(|byte| byte & 0xC0 != 0x80)
+    }
+
     pub fn flush(&mut self) -> String {
         String::from_utf8_lossy(&std::mem::take(&mut self.pending)).into_owned()
     }

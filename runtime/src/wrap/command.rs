@@ -26,6 +26,11 @@ impl Command {
     pub fn new(words: &[String], devices: &DeviceGroups) -> Result<Self, String> {
         let mut command = Self { words: words.to_vec(), groups: devices.0.clone() };
         if command.is_vllm() {
+            if command.flag("--ssl-certfile").or(command.flag("--ssl_certfile")).is_some() {
+                return Err(
+                    "lastword calls vLLM over plain HTTP on loopback: move the --ssl flags before the `--`".into()
+                );
+            }
             // The last of a flag wins, so a manifest's own `--host 0.0.0.0 --port 8000` can stay.
             command.words.extend(["--host", "127.0.0.1"].map(String::from));
             if !command.mentions(PORT) {
@@ -81,7 +86,7 @@ impl Command {
 
     pub fn api_key(&self) -> Option<String> {
         let from_environment = || ["VLLM_API_KEY", "LLAMA_API_KEY"].into_iter().find_map(|name| env::var(name).ok());
-        self.flag("--api-key").map(String::from).or_else(from_environment)
+        self.flag("--api-key").or(self.flag("--api_key")).map(String::from).or_else(from_environment)
     }
 
     /// TensorFlow Serving has a status only for each model, by name. Every other known engine can be asked as it is.

@@ -3,7 +3,7 @@
 mod on_cpu;
 mod on_gpu;
 
-use std::{path::Path, time::Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use lastword_protocol::{DType, KernelLevel, LoadSpec, Sampling, SeqId, Sequence, WorkerInfo, model::ModelConfig};
@@ -31,10 +31,8 @@ pub trait User {
     fn with(self, backend: impl Inspect, info: WorkerInfo) -> Result<()>;
 }
 
-pub fn read_config(folder: &Path) -> Result<ModelConfig> {
-    let path = folder.join("config.json");
-    let read = || ModelConfig::parse(&serde_json::from_slice(&std::fs::read(&path)?)?).map_err(|error| anyhow!(error));
-    read().with_context(|| path.display().to_string())
+pub fn parse_config(json: &str) -> Result<ModelConfig> {
+    ModelConfig::parse(&serde_json::from_str(json)?).map_err(|error| anyhow!("config.json: {error}"))
 }
 
 pub fn load<G: Gpu>(spec: &LoadSpec, user: impl User) -> Result<()> {
@@ -45,7 +43,7 @@ pub fn load<G: Gpu>(spec: &LoadSpec, user: impl User) -> Result<()> {
     // The standard library counts a cgroup's CPU limit, which libtorch does not.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = spec.threads.unwrap_or((cores / spec.sharers).max(1));
-    let config = read_config(&spec.folder)?;
+    let config = parse_config(&spec.config)?;
     let loader = Loader { spec, config, user, info: WorkerInfo::default(), since: Instant::now() };
     match spec.device {
         lastword_protocol::Device::Cuda(_) => {

@@ -42,13 +42,16 @@ pub struct Args {
 
 pub fn run<G: Gpu>(args: &Args) -> Result<()> {
     let sequences: Vec<Vec<Token>> = serde_json::from_reader(io::stdin().lock())?;
-    let vocab = load::read_config(&args.model)?.vocab;
+    let path = args.model.join("config.json");
+    let config = std::fs::read_to_string(&path).with_context(|| path.display().to_string())?;
+    let vocab = load::parse_config(&config)?.vocab;
     ensure!(!sequences.is_empty() && sequences.iter().all(|tokens| tokens.len() >= args.last), "too few tokens");
     ensure!(sequences.iter().flatten().all(|&token| (token as usize) < vocab), "a token is not in the vocabulary");
     let longest = sequences.iter().map(Vec::len).fold(BLOCK, usize::max).next_multiple_of(BLOCK);
     let spec = LoadSpec {
         model: String::new(),
         folder: args.model.clone(),
+        config,
         device: if args.device == "cuda" { Device::Cuda(0) } else { Device::Cpu },
         dtype: args.dtype,
         dummy_weights: false,

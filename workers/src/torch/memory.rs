@@ -31,7 +31,10 @@ impl Budget {
         let device = spec.device;
         let room = self.bytes.saturating_sub(weights.saturating_add(self.working));
         let (needs, has) = (gib(weights.saturating_add(self.working)), gib(self.bytes));
-        ensure!(room > 0, "the model does not fit on {device}: it needs {needs} of memory, and this worker has {has}");
+        ensure!(
+            room > 0,
+            "the model does not fit on {device}: it needs {needs} of memory, and this worker has {has}. To split it over GPUs, run vLLM under `lastword wrap`"
+        );
 
         let block = BLOCK * config.kv_width() * self.cache_size;
         let (fits, one_sequence) = ((room / block).min(MAX_BLOCKS), spec.max_model_len.div_ceil(BLOCK));

@@ -125,9 +125,17 @@ pub fn rope_table(config: &ModelConfig, context: usize) -> Tensor {
                 let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
                 (f64::from(rate) * ((1.0 - kept) / factor + kept)) as f32
             }
+            RopeScaling::Yarn { factor, ramp: (low, high), .. } => {
+                let stretched = ((pair as f64 - low) / (high - low)).clamp(0.0, 1.0);
+                (f64::from(rate) * (stretched / factor + 1.0 - stretched)) as f32
+            }
         }
     };
     let rates = Tensor::from_slice(&(0..config.head_dim / 2).map(rate).collect::<Vec<_>>());
     let angles = Tensor::arange(context as i64, (Kind::Float, Device::Cpu)).outer(&rates);
-    Tensor::cat(&[angles.cos(), angles.sin()], 1)
+    let table = Tensor::cat(&[angles.cos(), angles.sin()], 1);
+    match config.rope_scaling {
+        RopeScaling::Yarn { attention_factor, .. } => table * attention_factor,
+        _ => table,
+    }
 }

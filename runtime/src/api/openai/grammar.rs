@@ -1,11 +1,15 @@
 //! Writes what a request asks of its answer's form as one grammar, in llguidance's dialect of Lark.
 
+mod calls;
+
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use super::{
+    prompts::Opening,
     sampling::at_most,
+    schema::{self, Rigour},
     tools::Toolbox,
     wire::{Options, ResponseFormat, Structure},
 };
@@ -14,7 +18,7 @@ use crate::{
     http::{Core, error::ApiError},
     model::Model,
     pod::Refusal,
-    text::{Section, THINK, ToolFormat},
+    text::Section,
 };
 
 /// Of the schemas, patterns and choices of one request together.
@@ -24,18 +28,32 @@ const ANY: &str = "/(?s:.*)/";
 pub struct Grammar {
     /// The field that asked for it.
     param: &'static str,
-    pub lark: Arc<str>,
+    /// The first that compiles is followed. A second leaves out the schemas that were not asked to be strict.
+    larks: Vec<Arc<str>>,
+}
+
+/// What becomes of a schema that is not strict.
+#[derive(Clone, Copy, PartialEq)]
+enum Loose {
+    Followed,
+    AnyObject,
 }
 
 impl Grammar {
-    pub async fn check(&self, core: &Core, model: &Model) -> Result<(), ApiError> {
-        match grammar_check::check(&self.lark, model.vocab_size).await.map_err(ApiError::internal)? {
-            Verdict::Sound => Ok(()),
-            Verdict::Busy => Err(core.refuse(Refusal::Full)),
-            Verdict::Faulty(cause) => {
-                Err(ApiError::invalid(self.param, format!("{} cannot be followed: {cause}", self.param)))
+    pub async fn checked(self, core: &Core, model: &Model) -> Result<Arc<str>, ApiError> {
+        let mut cause = String::new();
+        for lark in self.larks {
+            match grammar_check::check(&lark, model.vocab_size).await.map_err(ApiError::internal)? {
+                Verdict::Sound => return Ok(lark),
+                Verdict::Busy => return Err(core.refuse(Refusal::Full)),
+                Verdict::Faulty(fault) => cause = fault,
             }
         }
+        Err(ApiError::invalid(self.param, format!("{} cannot be followed: {cause}", self.param)))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.larks.iter().map(|lark| lark.len()).sum()
     }
 }
 
@@ -43,43 +61,60 @@ impl Grammar {
 pub fn of(
     options: &Options,
     tools: Option<&Toolbox>,
-    section: Section,
+    opening: Opening,
     model: &Model,
 ) -> Result<Option<Grammar>, ApiError> {
-    let content = content(options)?;
-    let binding = tools.filter(|tools| tools.strict || content.is_some());
-    let (param, answer) = match (content, binding) {
-        (None, None) => return Ok(None),
-        (Some((param, content)), None) => (param, content),
-        (_, Some(tools)) if tools.required => ("tools", format!("calls\n{}", calls(tools, model))),
-        (Some((param, content)), Some(tools)) => {
-            (param, format!("content | calls\ncontent: {content}\n{}", calls(tools, model)))
-        }
-        (None, Some(tools)) => ("tools", format!("{}\n{}", text_or_calls(tools.format, model), calls(tools, model))),
-    };
-    let [open, close] = THINK.map(|marker| literal(marker, model));
-    let thought = if close.starts_with('"') {
-        format!("thought[lazy]: {ANY} {close}")
-    } else {
-        format!("thought: {ANY} {close}")
-    };
-    let lark = match section {
-        Section::Opening => format!("start: ({open} thought /\\n{{1,2}}/?)? answer\n{thought}\nanswer: {answer}"),
-        Section::Reasoning => format!("start: thought /\\n{{1,2}}/? answer\n{thought}\nanswer: {answer}"),
-        _ => format!("start: {answer}"),
-    };
+    let Some((param, loosest)) = lark(options, tools, opening, Loose::AnyObject, model)? else { return Ok(None) };
     if options.ignore_eos == Some(true) {
         return Err(ApiError::invalid(
             "ignore_eos",
             format!("ignore_eos cannot be used with {param}, whose answer must end"),
         ));
     }
-    at_most(param, lark.len(), MAX_BYTES, "bytes of grammar")?;
-    Ok(Some(Grammar { param, lark: lark.into() }))
+    at_most(param, loosest.len(), MAX_BYTES, "bytes of grammar")?;
+    let closest = lark(options, tools, opening, Loose::Followed, model)?.map(|(_, lark)| lark);
+    let closest = closest.filter(|lark| lark.len() <= MAX_BYTES && *lark != loosest);
+    Ok(Some(Grammar { param, larks: closest.into_iter().chain([loosest]).map(Arc::from).collect() }))
+}
+
+fn lark(
+    options: &Options,
+    tools: Option<&Toolbox>,
+    opening: Opening,
+    loose: Loose,
+    model: &Model,
+) -> Result<Option<(&'static str, String)>, ApiError> {
+    let content = content(options, loose)?;
+    let [open, close] = opening.thinks.markers().map(|marker| literal(marker, model));
+    // Where the markers are plain text, free text would match a thought too, and a call's marker in it would bind.
+    let is_opened_by_text = opening.section == Section::Opening && [&open, &close].iter().all(|it| it.starts_with('"'));
+    let binding = tools.filter(|tools| tools.strict || content.is_some());
+    let rules = binding.map(|tools| calls::rules(tools, loose, model)).transpose()?.unwrap_or_default();
+    let mut before_thought = "";
+    let (param, answer) = match (content, binding) {
+        (None, None) => return Ok(None),
+        (Some((param, content)), None) => (param, content),
+        (_, Some(tools)) if tools.required => ("tools", format!("calls\n{rules}")),
+        (Some((param, content)), Some(_)) => (param, format!("content | calls\ncontent: {content}\n{rules}")),
+        (None, Some(tools)) => {
+            before_thought = r"/\s*/";
+            let but = if is_opened_by_text { format!(" & ~({before_thought} {open} {ANY})") } else { String::new() };
+            ("tools", format!("{}\n{rules}", calls::after_text(tools.bound_format(), &but, model)))
+        }
+    };
+    let lazy = if close.starts_with('"') { "[lazy]" } else { "" };
+    let (start, thought) = match opening.section {
+        Section::Opening if is_opened_by_text => ("(thought GAP?)?".into(), format!("{before_thought} {open} {ANY}")),
+        Section::Opening => (format!("({open} thought GAP?)?"), ANY.into()),
+        Section::Reasoning => ("thought GAP?".into(), ANY.into()),
+        Section::Content | Section::Calls => return Ok(Some((param, format!("start: {answer}")))),
+    };
+    let lark = format!("start: {start} answer\nthought{lazy}: {thought} {close}\nGAP: /\\n{{1,2}}/\nanswer: {answer}");
+    Ok(Some((param, lark)))
 }
 
 /// The field that shapes the content, and a rule for it.
-fn content(options: &Options) -> Result<Option<(&'static str, String)>, ApiError> {
+fn content(options: &Options, loose: Loose) -> Result<Option<(&'static str, String)>, ApiError> {
     let none = Structure::default();
     let Structure { json, regex, choice, json_object, unsupported } =
         options.structured_outputs.as_ref().unwrap_or(&none);
@@ -90,13 +125,19 @@ fn content(options: &Options) -> Result<Option<(&'static str, String)>, ApiError
         ));
     }
     let object = json!({"type": "object"});
+    let schema = |given: &Value| json_rule(given, Rigour::Strict);
     let format = match &options.response_format {
         None | Some(ResponseFormat::Text) => None,
-        Some(ResponseFormat::JsonObject { schema }) => schema.as_ref().or(Some(&object)),
-        Some(ResponseFormat::JsonSchema { json_schema }) => Some(&json_schema.schema),
+        Some(ResponseFormat::JsonObject { schema: given }) => Some(schema(given.as_ref().unwrap_or(&object))),
+        Some(ResponseFormat::JsonSchema { json_schema }) => Some(match (json_schema.strict, loose) {
+            (Some(false), Loose::Followed) => json_rule(&json_schema.schema, Rigour::Loose),
+            (Some(false), Loose::AnyObject) if json_schema.schema["type"] == "object" => schema(&object),
+            (Some(false), Loose::AnyObject) => schema(&json!({})),
+            _ => schema(&json_schema.schema),
+        }),
     };
     let asked = [
-        ("response_format", format.map(schema)),
+        ("response_format", format),
         ("structured_outputs", json_object.filter(|it| *it).map(|_| schema(&object))),
         ("structured_outputs", json.as_ref().map(schema)),
         ("structured_outputs", regex.as_deref().map(pattern)),
@@ -117,21 +158,21 @@ fn content(options: &Options) -> Result<Option<(&'static str, String)>, ApiError
     }
 }
 
-type Rule = Result<String, &'static str>;
-
-/// As in vLLM, it may come as a string.
-fn schema(given: &Value) -> Rule {
-    let parsed = given.as_str().map_or(Some(given.clone()), |text| serde_json::from_str(text).ok());
-    parsed.and_then(|schema| schema.as_object().map(json_rule)).ok_or("the schema must be a JSON object")
-}
+type Rule = Result<String, String>;
 
 /// White space is fixed, because a model that may write any can go on writing it to its limit. `oneOf` is
 /// read as `anyOf`, because Pydantic writes it for unions that llguidance cannot prove to be apart.
-fn json_rule(schema: &serde_json::Map<String, Value>) -> String {
-    let mut schema = Value::from(schema.clone());
+fn json_rule(given: &Value, rigour: Rigour) -> Rule {
+    // As in vLLM, it may come as a string.
+    let parsed = given.as_str().map_or(Some(given.clone()), |text| serde_json::from_str(text).ok());
+    let mut schema = parsed.filter(Value::is_object).ok_or("the schema must be a JSON object")?;
+    // One that is over the limit is refused for that, with no work on it.
+    if schema.to_string().len() <= MAX_BYTES {
+        schema::prepare(&mut schema, rigour)?;
+    }
     schema["x-guidance"] =
         json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": true});
-    format!("%json {schema}")
+    Ok(format!("%json {schema}"))
 }
 
 /// The whole answer must match, so anchors at its ends say nothing more.
@@ -140,7 +181,7 @@ fn pattern(regex: &str) -> Rule {
     let is_escaped = |rest: &str| (rest.len() - rest.trim_end_matches('\\').len()) % 2 == 1;
     let regex = regex.strip_suffix('$').filter(|rest| !is_escaped(rest)).unwrap_or(regex);
     if regex.is_empty() || is_escaped(regex) {
-        return Err("the pattern is empty or ends in a backslash");
+        return Err("the pattern is empty or ends in a backslash".into());
     }
     Ok(format!("/{}/", llguidance::regex_to_lark(regex, "dw")))
 }
@@ -148,43 +189,9 @@ fn pattern(regex: &str) -> Rule {
 fn one_of(choices: &[String]) -> Rule {
     let quoted: Vec<_> = choices.iter().map(|choice| quote(choice)).collect();
     if quoted.is_empty() {
-        Err("there is nothing to choose from")
+        Err("there is nothing to choose from".into())
     } else {
         Ok(format!("CHOICE\nCHOICE: {}", quoted.join(" | ")))
-    }
-}
-
-/// The rule `calls`, and `opened`, which is what follows their first marker.
-fn calls(tools: &Toolbox, model: &Model) -> String {
-    let markers: Vec<_> = tools.format.markers().iter().map(|marker| literal(marker, model)).collect();
-    let more = |rule: &str| if tools.parallel { format!("({rule})*") } else { String::new() };
-    let (key, opened) = match tools.format {
-        ToolFormat::Hermes => {
-            let one = format!(r#""\n" call "\n" {}"#, markers[1]);
-            ("arguments", format!("{one} {}", more(&format!(r#""\n" {} {one}"#, markers[0]))))
-        }
-        // Llama's templates take one call for each turn.
-        ToolFormat::Llama => ("parameters", "call".into()),
-        ToolFormat::Mistral => ("arguments", format!(r#"" "? "[" call {} "]""#, more(r#"", " call"#))),
-    };
-    let none = json!({"type": "object", "properties": {}, "additionalProperties": false});
-    let (mut alternatives, mut schemas) = (Vec::new(), String::new());
-    for (at, function) in tools.functions.iter().enumerate() {
-        let head = quote(&format!(r#"{{"name": {}, "{key}": "#, quote(&function.name)));
-        alternatives.push(format!(r#"{head} arguments_{at} "}}""#));
-        let schema = function.parameters.as_ref().filter(|schema| !schema.is_empty()).or(none.as_object());
-        schemas += &format!("\narguments_{at}: {}", json_rule(schema.expect("an object")));
-    }
-    let first = markers.first().map_or("", String::as_str);
-    format!("calls: {first} opened\nopened: {opened}\ncall: {}{schemas}", alternatives.join(" | "))
-}
-
-/// Any text, in which a marker must begin a valid call.
-fn text_or_calls(format: ToolFormat, model: &Model) -> String {
-    match format.markers().first().map(|marker| literal(marker, model)) {
-        None => r"/\s*[^{\s](?s:.*)/ | calls".into(),
-        Some(text) if text.starts_with('"') => format!("{ANY} | lead opened\nlead[lazy]: {ANY} {text}"),
-        Some(_) => format!("{ANY} calls?"),
     }
 }
 

@@ -30,7 +30,7 @@ pub fn for_chat(scored: &[Scored], vocabulary: &Vocabulary) -> Box<RawValue> {
         chosen["top_logprobs"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
         chosen
     });
-    raw(&BTreeMap::from([("content", content)]))
+    raw(&BTreeMap::from([("content", Some(content)), ("refusal", None)]))
 }
 
 pub fn for_completion(scored: &[Scored], vocabulary: &Vocabulary) -> Box<RawValue> {

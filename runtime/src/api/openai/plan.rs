@@ -8,15 +8,16 @@ use serde_json::Value;
 use super::{
     Api, Route,
     grammar::{self, Grammar},
-    prompts, resuming, sampling,
+    prompts::{self, Opening},
+    resuming, sampling,
     tools::Toolbox,
     wire::{Chat, Completion, Options, whole},
     writer::{Form, Writer},
 };
 use crate::{
     http::{body::fields, error::ApiError},
-    resume::Trail,
-    text::{Answer, Rules, Section, Splitter, StopString, THINK, ToolFormat},
+    resume::{Digest, Trail},
+    text::{Answer, Rules, Splitter, StopString, Thought},
 };
 
 /// `n` times the number of prompts.
@@ -36,20 +37,20 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(route: Route, json: &Value, api: &Api) -> Result<Self, ApiError> {
+    pub fn new(route: Route, json: &Value, identity: Digest, api: &Api) -> Result<Self, ApiError> {
         let model = api.model()?;
         let options: Options = fields(json)?;
         // First, so that another model is a 409 whatever it is called.
-        let (head, resumed) = resuming::open(options.resume.as_deref(), route, json, model)?;
+        let (head, resumed) = resuming::open(options.resume.as_deref(), identity, model)?;
         api.check_name(options.model.as_deref())?;
         sampling::refuse_unsupported(json)?;
-        let mut sampling = sampling::sampling(&options, model, head.seed)?;
+        let sampling = sampling::sampling(&options, model, head.seed)?;
         let stops: Arc<[_]> = sampling::stops(&options)?.into_iter().map(StopString::new).collect();
         let n = whole("n", options.n, 1, MAX_CHOICES)?.unwrap_or(1);
         let streamed = options.stream == Some(true);
 
-        let (mut tools, mut section, mut reasoning) = (None, Section::Content, true);
-        let (name, prompts, echo) = if route == Route::Chat {
+        let (mut tools, mut opening, mut reasoning) = (None, Opening::default(), true);
+        let (name, prompts, echoes) = if route == Route::Chat {
             let chat: Chat = fields(json)?;
             if json["echo"] == true {
                 return Err(ApiError::invalid("echo", "echo is not supported in a chat"));
@@ -57,15 +58,16 @@ impl Plan {
             (tools, reasoning) = (Toolbox::of(&chat, model)?, chat.include_reasoning != Some(false));
             // The template writes its own BOS.
             let special = options.add_special_tokens.unwrap_or(false);
-            let prompt;
-            (prompt, section) = prompts::chat(chat, model, special, resuming::local_time(&head)?)?;
-            ("messages", vec![prompt], false)
+            let prompt = prompts::chat(chat, model, special, resuming::local_time(&head)?)?;
+            opening = prompt.opening;
+            ("messages", vec![prompt.tokens], Vec::new())
         } else {
             let Completion { prompt, echo } = fields(json)?;
             sampling::at_most("prompt", prompt.count() * n, MAX_CHOICES, "choices, counting n")?;
-            ("prompt", prompt.tokens(model, options.add_special_tokens.unwrap_or(true))?, echo == Some(true))
+            let tokens = prompt.tokens(model, options.add_special_tokens.unwrap_or(true))?;
+            ("prompt", tokens, if echo == Some(true) { prompt.texts(model) } else { Vec::new() })
         };
-        if echo && sampling.logprobs.is_some() {
+        if !echoes.is_empty() && sampling.logprobs.is_some() {
             return Err(ApiError::invalid(
                 "echo",
                 "echo with logprobs is not supported: the prompt's are not computed",
@@ -78,13 +80,9 @@ impl Plan {
             ));
         }
 
-        let grammar = grammar::of(&options, tools.as_ref(), section, model)?;
-        sampling.grammar = grammar.as_ref().map(|grammar| grammar.lark.clone());
-        let format = tools.as_ref().map(|tools| tools.format);
-        let markers = format
-            .into_iter()
-            .flat_map(ToolFormat::markers)
-            .chain(THINK.iter().filter(|_| section != Section::Content));
+        let grammar = grammar::of(&options, tools.as_ref(), opening, model)?;
+        let calling = tools.as_ref().map(|tools| Arc::new(tools.calling(grammar.is_some())));
+        let markers = calling.iter().flat_map(|calling| calling.format.markers()).copied().chain(opening.markers());
         let markers: Vec<_> = markers.filter_map(|marker| model.special_token(marker)).collect();
 
         let default_length = match route {
@@ -115,7 +113,8 @@ impl Plan {
                 keep_stop: options.include_stop_str_in_output == Some(true),
                 keep_special: options.skip_special_tokens == Some(false),
                 markers: markers.clone(),
-                standalone: route == Route::Chat,
+                standalone: opening.starts_message,
+                thought: Thought::new(opening.section, opening.thinks),
             }));
         }
         let usage = options.stream_options.unwrap_or_default();
@@ -123,11 +122,13 @@ impl Plan {
             route,
             id: format!("{}-{:032x}", if route == Route::Chat { "chatcmpl" } else { "cmpl" }, head.id),
             created: head.created,
-            name: api.name.clone(),
+            name: api.name().into(),
             model: model.clone(),
             streamed,
-            echo,
-            splitter: Splitter::new(section, format).streaming_calls(streamed),
+            echoes,
+            splitter: Splitter::new(opening.section, opening.thinks, calling.clone())
+                .within_message(!opening.starts_message)
+                .streaming_calls(streamed),
             reasoning,
             most_calls: if tools.is_some_and(|tools| tools.parallel) { usize::MAX } else { 1 },
             token_ids: options.return_token_ids == Some(true),
@@ -142,7 +143,8 @@ impl Plan {
         let bytes = writer.bytes()
             + rules.iter().map(|rules| size_of_val(&rules.prompt[..])).sum::<usize>()
             + stops.iter().map(StopString::bytes).sum::<usize>()
-            + grammar.as_ref().map_or(0, |grammar| grammar.lark.len());
+            + calling.map_or(0, |calling| calling.signatures.bytes())
+            + grammar.as_ref().map_or(0, Grammar::bytes);
         Ok(Self { answers, writer, streamed, grammar, bytes })
     }
 }

@@ -1,99 +1,96 @@
 //! Turns messages or prompts into tokens.
 
 use lastword_protocol::Token;
-use minijinja::ErrorKind;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{
-    tools,
+    history::History,
+    messages,
     wire::{Chat, Prompt, ToolChoice, ToolMode},
 };
 use crate::{
     http::error::ApiError,
-    model::{Conversation, Model},
-    text::{Section, THINK},
+    model::Model,
+    text::{Section, ThinkFormat},
 };
 
 /// Real text has about four bytes to a token. Far past this, a prompt is refused without the work of tokenising it.
 pub const MAX_BYTES_PER_TOKEN: usize = 32;
 
-/// The prompt, and the section that it leaves the answer to begin in.
-pub fn chat(
-    chat: Chat,
-    model: &Model,
-    special: bool,
-    now: jiff::civil::DateTime,
-) -> Result<(Vec<Token>, Section), ApiError> {
+/// Put at the end of a message that is to be continued, to find that place in the prompt. A template that trims the
+/// message takes its last space. No user's text can stand for it, as the last one is looked for.
+const END_OF_MESSAGE: &str = "\u{FDD1}end ";
+
+pub struct ChatPrompt {
+    pub tokens: Vec<Token>,
+    pub opening: Opening,
+}
+
+/// How a prompt leaves its answer to begin.
+#[derive(Clone, Copy, Default)]
+pub struct Opening {
+    pub section: Section,
+    pub thinks: ThinkFormat,
+    /// If not, the answer continues the prompt's text.
+    pub starts_message: bool,
+}
+
+pub fn chat(chat: Chat, model: &Model, special: bool, now: jiff::civil::DateTime) -> Result<ChatPrompt, ApiError> {
     let refuse = |message: String| ApiError::invalid("messages", message);
-    let template = model.template.as_ref();
-    let template = template.ok_or_else(|| refuse("this model has no chat template: use /v1/completions".into()))?;
-    if chat.messages.is_empty() {
-        return Err(refuse("messages is empty".into()));
+    let templates = model.templates.as_ref().map_err(|cause| refuse(format!("{cause}: use /v1/completions")))?;
+    let offered = chat.tools.filter(|tools| !tools.is_empty());
+    let template = templates.choose(offered.is_some());
+    let mut messages = messages::normalise(chat.messages, template).map_err(refuse)?;
+    let continues = chat.continue_final_message == Some(true);
+    if continues && chat.add_generation_prompt == Some(true) {
+        let message = "continue_final_message and add_generation_prompt cannot both be true";
+        return Err(ApiError::invalid("continue_final_message", message));
     }
-    let message = |(at, message)| normalise(message).map_err(|fault| refuse(format!("messages[{at}]: {fault}")));
-    let mut messages = chat.messages.into_iter().enumerate().map(message).collect::<Result<Vec<_>, _>>()?;
-    let mut offered = chat.tools.filter(|tools| !tools.is_empty());
-    if template.tools.is_none() {
-        let may_call = !matches!(chat.tool_choice, Some(ToolChoice::Mode(ToolMode::None)));
-        tools::spell_out(&offered.take().filter(|_| may_call).unwrap_or_default(), &mut messages);
-    }
+    let begun = messages.last_mut().filter(|_| continues).map(|last| {
+        let begun = messages::text(last).to_owned();
+        last["content"] = format!("{begun}{END_OF_MESSAGE}").into();
+        begun
+    });
     let mut extra = chat.chat_template_kwargs.unwrap_or_default();
     if let Some(effort) = chat.reasoning_effort {
         extra.entry("enable_thinking").or_insert((effort != "none").into());
-        extra.entry("reasoning_effort").or_insert(effort.into());
+        extra.entry("reasoning_effort").or_insert(Value::from(effort));
     }
-    let conversation = Conversation {
-        messages: &messages.into_iter().map(Value::from).collect::<Vec<_>>(),
-        tools: offered.as_deref(),
-        add_generation_prompt: chat.add_generation_prompt.unwrap_or(true),
-        extra: Some(&extra),
-        now,
-    };
-    let text = template.render(&conversation).map_err(|error| match error.kind() {
-        ErrorKind::OutOfFuel => refuse("the chat template's work on these messages is over the limit".into()),
-        _ => refuse(format!("the chat template refused the messages: {:.500}", error.to_string())),
-    })?;
-    let section = match text.trim_end() {
-        prompt if !template.thinks || prompt.ends_with(THINK[1]) => Section::Content,
-        prompt if prompt.ends_with(THINK[0]) => Section::Reasoning,
-        _ => Section::Opening,
-    };
-    Ok((encode("messages", &text, model, special)?, section))
+    let may_call = !matches!(chat.tool_choice, Some(ToolChoice::Mode(ToolMode::None)));
+    let history = History::new(messages, offered, may_call, template);
+    let mut text = history.render(chat.add_generation_prompt.unwrap_or(!continues), &extra, now).map_err(refuse)?;
+    if continues {
+        text = up_to_end_of_message(&text)?.into();
+    }
+    let opening = Opening::after(&text, begun.as_deref(), template.thinks);
+    Ok(ChatPrompt { tokens: encode("messages", &text, model, special)?, opening })
 }
 
-/// Gives a message the one form that templates expect: a known role, text content, and arguments as an object.
-fn normalise(mut message: Map<String, Value>) -> Result<Map<String, Value>, String> {
-    message.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty()));
-    match message.get("role").and_then(Value::as_str) {
-        Some("developer") => message["role"] = "system".into(),
-        Some(_) => {}
-        None => return Err("role must be a string".into()),
+fn up_to_end_of_message(prompt: &str) -> Result<&str, ApiError> {
+    let lost = || ApiError::invalid("continue_final_message", "the chat template leaves the last message's text out");
+    let at = prompt.rfind(END_OF_MESSAGE.trim_end()).ok_or_else(lost)?;
+    Ok(if prompt[at..].starts_with(END_OF_MESSAGE) { &prompt[..at] } else { prompt[..at].trim_end() })
+}
+
+impl Opening {
+    /// `begun` is the text of a message that is continued.
+    fn after(prompt: &str, begun: Option<&str>, thinks: Option<ThinkFormat>) -> Self {
+        let [open, close] = thinks.unwrap_or_default().markers();
+        let section = match (prompt.trim_end(), begun.map(str::trim).filter(|begun| !begun.is_empty())) {
+            _ if thinks.is_none() => Section::Content,
+            (_, Some(begun)) if begun.starts_with(open) && !begun.contains(close) => Section::Reasoning,
+            (_, Some(_)) => Section::Content,
+            (prompt, None) if prompt.ends_with(close) => Section::Content,
+            (prompt, None) if prompt.ends_with(open) => Section::Reasoning,
+            _ => Section::Opening,
+        };
+        Self { section, thinks: thinks.unwrap_or_default(), starts_message: begun.is_none_or(str::is_empty) }
     }
-    let part = |part: &Value| match (part["type"].as_str(), part.as_str().or(part["text"].as_str())) {
-        (None | Some("text" | "input_text" | "output_text"), Some(text)) => Ok(text.to_owned()),
-        (Some("refusal"), _) => Ok(part["refusal"].as_str().unwrap_or_default().to_owned()),
-        (kind, _) => Err(format!("a content part of type {:.40} is not supported, only text", kind.unwrap_or("none"))),
-    };
-    let content = match message.get_mut("content").map(Value::take) {
-        None => String::new(),
-        Some(Value::String(text)) => text,
-        Some(Value::Array(parts)) => parts.iter().map(part).collect::<Result<Vec<_>, _>>()?.join("\n"),
-        Some(_) => return Err("content must be a string or a list of parts".into()),
-    };
-    message.insert("content".into(), content.into());
-    for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
-        if let Some(arguments) = call.pointer_mut("/function/arguments") {
-            let text = arguments.as_str().map(|text| if text.trim().is_empty() { "{}" } else { text });
-            if let Some(parsed) = text.and_then(|text| serde_json::from_str(text).ok()) {
-                *arguments = parsed;
-            }
-        }
+
+    /// Those that the answer may have.
+    pub fn markers(self) -> impl Iterator<Item = &'static str> {
+        self.thinks.markers().into_iter().filter(move |_| self.section != Section::Content)
     }
-    // Templates know reasoning by its older name.
-    if let Some(reasoning) = message.get("reasoning").cloned() {
-        message.entry("reasoning_content").or_insert(reasoning);
-    }
-    Ok(message)
 }
 
 impl Prompt {
@@ -105,23 +102,28 @@ impl Prompt {
         }
     }
 
-    pub fn tokens(self, model: &Model, special: bool) -> Result<Vec<Vec<Token>>, ApiError> {
+    pub fn tokens(&self, model: &Model, special: bool) -> Result<Vec<Vec<Token>>, ApiError> {
+        // Each is checked as it is made, so that a batch is refused at its first fault and not after all the work.
+        let encoded = |text: &String| {
+            let tokens = encode("prompt", text, model, special)?;
+            check_length("prompt", &tokens, model).map(|()| tokens)
+        };
+        let given = |tokens: &Vec<Token>| check_ids("prompt", tokens, model).map(|()| tokens.clone());
         match self {
-            Self::Text(text) => Self::Texts(vec![text]).tokens(model, special),
-            Self::Tokens(tokens) => Self::TokenLists(vec![tokens]).tokens(model, special),
-            Self::Texts(texts) => {
-                // Each is checked as it is made, so that a batch is refused at its first fault and not after all the
-                // work.
-                let checked = |text: &String| {
-                    let tokens = encode("prompt", text, model, special)?;
-                    check_length("prompt", &tokens, model).map(|()| tokens)
-                };
-                texts.iter().map(checked).collect()
-            }
-            Self::TokenLists(lists) => {
-                lists.iter().try_for_each(|tokens| check_ids("prompt", tokens, model))?;
-                Ok(lists)
-            }
+            Self::Text(text) => Ok(vec![encoded(text)?]),
+            Self::Tokens(tokens) => Ok(vec![given(tokens)?]),
+            Self::Texts(texts) => texts.iter().map(encoded).collect(),
+            Self::TokenLists(lists) => lists.iter().map(given).collect(),
+        }
+    }
+
+    /// For `echo`. Text comes back as it came, since decoding would add, drop or normalise some of it.
+    pub fn texts(self, model: &Model) -> Vec<String> {
+        match self {
+            Self::Text(text) => vec![text],
+            Self::Tokens(tokens) => vec![model.decode(&tokens)],
+            Self::Texts(texts) => texts,
+            Self::TokenLists(lists) => lists.iter().map(|tokens| model.decode(tokens)).collect(),
         }
     }
 }
@@ -139,7 +141,10 @@ pub fn encode(name: &str, text: &str, model: &Model, special: bool) -> Result<Ve
     if text.len() > model.context.saturating_mul(MAX_BYTES_PER_TOKEN) {
         return Err(too_long(name, format!("{} bytes", text.len()), model));
     }
-    model.encode(text, special).map_err(|error| ApiError::invalid(name, format!("it cannot be tokenised: {error}")))
+    let tokens = model.encode(text, special);
+    let tokens = tokens.map_err(|error| ApiError::invalid(name, format!("it cannot be tokenised: {error}")))?;
+    // A tokenizer can have tokens that the weights have no row for.
+    check_ids(name, &tokens, model).map(|()| tokens)
 }
 
 pub fn check_length(name: &str, prompt: &[Token], model: &Model) -> Result<(), ApiError> {

@@ -21,11 +21,9 @@ use crate::{
 /// The head of a request's string, or a new one.
 pub fn open<'a>(
     resume: Option<&'a str>,
-    route: Route,
-    json: &Value,
+    request: Digest,
     model: &Model,
 ) -> Result<(Head, Option<Reader<'a>>), ApiError> {
-    let request = identity(route, json);
     let Some(text) = resume.map(str::trim).filter(|text| !text.is_empty()) else {
         let now = jiff::Zoned::now();
         let (created, utc_offset) = (now.timestamp().as_second(), now.offset().seconds());
@@ -71,14 +69,15 @@ pub fn replay(
             top.truncate(wanted);
             Box::new(Logprobs { chosen, top })
         });
-        writer.recall(Piece { choice, token, logprobs, text, finish: answer.finish(), cached_tokens: 0 }, delivered);
+        let (offset, finish) = (answer.offset(), answer.finish());
+        writer.recall(Piece { choice, token, logprobs, text, offset, finish, cached_tokens: 0 }, delivered);
     }
     writer.resume(reader.into_trail());
     Ok(())
 }
 
 /// The same however the fields are ordered, and with or without null ones. Order within them can change the prompt.
-fn identity(route: Route, json: &Value) -> Digest {
+pub fn identity(route: Route, json: &Value) -> Digest {
     let matters = |(name, value): &(&String, &Value)| !value.is_null() && !INCIDENTAL.contains(&name.as_str());
     let fields: BTreeMap<_, _> = json.as_object().into_iter().flatten().filter(matters).collect();
     let streamed = [u8::from(json["stream"] == true)];

@@ -23,7 +23,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("best_of", &["1"]),
     ("cache_salt", &[]),
     ("chat_template", &[]),
-    ("continue_final_message", &[]),
     ("documents", &[]),
     ("function_call", &["\"none\""]),
     ("functions", &[]),
@@ -61,7 +60,7 @@ pub fn refuse_unsupported(json: &Value) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// `max_tokens` and `grammar` are left out, since they depend on the prompt.
+/// `max_tokens` is left out, since it depends on the prompt, and `grammar`, which has yet to be checked.
 pub fn sampling(options: &Options, model: &Model, drawn_seed: u64) -> Result<Sampling, ApiError> {
     let (defaults, any) = (&model.defaults, u32::MAX as usize);
     let penalty = |name, given| real(name, given, -2.0..=2.0, "from -2 to 2").map(Option::unwrap_or_default);

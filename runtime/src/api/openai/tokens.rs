@@ -45,7 +45,7 @@ pub fn tokenize(json: &Value, api: &Api) -> Result<Tokenized, ApiError> {
         (Some(prompt), true) => prompts::encode("prompt", &prompt, model, add_special_tokens.unwrap_or(true))?,
         (None, false) => {
             let now = jiff::Zoned::now().datetime();
-            prompts::chat(fields(json)?, model, add_special_tokens.unwrap_or(false), now)?.0
+            prompts::chat(fields(json)?, model, add_special_tokens.unwrap_or(false), now)?.tokens
         }
         _ => return Err(ApiError::invalid("prompt", "give either prompt or messages")),
     };
@@ -58,5 +58,5 @@ pub fn detokenize(json: &Value, api: &Api) -> Result<Detokenized, ApiError> {
     let (Detokenize { model: name, tokens }, model) = (fields(json)?, api.model()?);
     api.check_name(name.as_deref())?;
     prompts::check_ids("tokens", &tokens, model)?;
-    Ok(Detokenized { prompt: model.decode(&tokens, false) })
+    Ok(Detokenized { prompt: model.decode(&tokens) })
 }

@@ -1,12 +1,16 @@
-//! The tools that a chat offers, and how the model is told of them.
+//! The tools that a chat offers, and which of them its answer may call.
 
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
 use super::{
     sampling::at_most,
     wire::{Chat, Function, Tool, ToolChoice, ToolMode},
 };
-use crate::{http::error::ApiError, model::Model, text::ToolFormat};
+use crate::{
+    http::error::ApiError,
+    model::Model,
+    text::{Calling, Signatures, ToolFormat},
+};
 
 pub const MAX_TOOLS: usize = 512;
 
@@ -26,10 +30,14 @@ impl Toolbox {
         let tools = chat.tools.as_deref().unwrap_or_default();
         at_most("tools", tools.len(), MAX_TOOLS, "entries")?;
         let function = |(at, tool): (usize, &Value)| {
-            let read = serde_path_to_error::deserialize(tool).map(|tool: Tool| tool.function);
-            read.map_err(|error| {
-                ApiError::invalid("tools", format!("tools[{at}] is not a function: {:.300}", error.to_string()))
-            })
+            let refuse =
+                |cause: String| ApiError::invalid("tools", format!("tools[{at}] is not a function: {cause:.300}"));
+            let Tool { function } =
+                serde_path_to_error::deserialize(tool).map_err(|error| refuse(error.to_string()))?;
+            if !function.parameters.is_object() && !function.parameters.is_null() {
+                return Err(refuse("function.parameters must be a JSON schema, as an object".into()));
+            }
+            Ok(function)
         };
         let mut functions = tools.iter().enumerate().map(function).collect::<Result<Vec<_>, _>>()?;
         let mut parallel = chat.parallel_tool_calls != Some(false);
@@ -58,7 +66,7 @@ impl Toolbox {
             return Err(ApiError::invalid("tool_choice", "tool_choice requires a call, and there are no tools"));
         }
         let strict = required || names.is_some() || functions.iter().any(|function| function.strict == Some(true));
-        let format = model.template.as_ref().and_then(|template| template.tools).unwrap_or(ToolFormat::Hermes);
+        let format = model.templates.as_ref().ok().and_then(|all| all.choose(true).tools).unwrap_or(ToolFormat::Hermes);
         Ok((mode != ToolMode::None && !functions.is_empty()).then_some(Self {
             format,
             functions,
@@ -67,36 +75,16 @@ impl Toolbox {
             parallel,
         }))
     }
-}
 
-/// Writes tools, calls and results into the messages' text, for a template that would drop them in silence.
-pub fn spell_out(tools: &[Value], messages: &mut Vec<Map<String, Value>>) {
-    for message in messages.iter_mut() {
-        let mut text = message["content"].as_str().unwrap_or_default().to_owned();
-        for call in message.shift_remove("tool_calls").iter().filter_map(Value::as_array).flatten() {
-            let (name, arguments) = (&call["function"]["name"], &call["function"]["arguments"]);
-            let gap = if text.is_empty() { "" } else { "\n" };
-            text += &format!("{gap}<tool_call>\n{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>");
-        }
-        if message["role"] == "tool" {
-            (message["role"], text) = ("user".into(), format!("<tool_response>\n{text}\n</tool_response>"));
-        }
-        message["content"] = text.into();
+    /// The format under a grammar. Bare text cannot be held to a schema, so Qwen3-Coder then writes JSON in its tags.
+    pub fn bound_format(&self) -> ToolFormat {
+        if self.format == ToolFormat::Qwen3Coder { ToolFormat::Hermes } else { self.format }
     }
-    if tools.is_empty() {
-        return;
-    }
-    let offer = format!(
-        "You have these tools:\n<tools>\n{}</tools>\nTo use one, write:\n\
-         <tool_call>\n{{\"name\": NAME, \"arguments\": {{...}}}}\n</tool_call>",
-        tools.iter().map(|tool| format!("{}\n", tool["function"])).collect::<String>()
-    );
-    match messages.first_mut().filter(|first| first["role"] == "system") {
-        Some(first) => {
-            first["content"] = format!("{}\n\n{offer}", first["content"].as_str().unwrap_or_default()).into()
-        }
-        None => {
-            messages.insert(0, Map::from_iter([("role".into(), json!("system")), ("content".into(), json!(offer))]))
-        }
+
+    pub fn calling(&self, has_grammar: bool) -> Calling {
+        let format = if has_grammar { self.bound_format() } else { self.format };
+        let typed = |parameters| if format == ToolFormat::Qwen3Coder { parameters } else { &Value::Null };
+        let signatures = Signatures::of(self.functions.iter().map(|it| (it.name.as_str(), typed(&it.parameters))));
+        Calling { format, signatures, required: self.required }
     }
 }

@@ -55,6 +55,8 @@ pub enum ResponseFormat {
 #[derive(Deserialize, ToSchema)]
 pub struct NamedSchema {
     pub schema: Value,
+    /// With `false`, what cannot be enforced is passed over, and not refused.
+    pub strict: Option<bool>,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
@@ -78,6 +80,7 @@ pub struct Chat {
     #[schema(value_type = Vec<Turn>)]
     pub messages: Vec<Map<String, Value>>,
     pub add_generation_prompt: Option<bool>,
+    pub continue_final_message: Option<bool>,
     #[schema(value_type = Option<Object>)]
     pub chat_template_kwargs: Option<Map<String, Value>>,
     // The template gets them as they came.
@@ -91,7 +94,7 @@ pub struct Chat {
 
 /// A message. Its other fields go to the chat template.
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "it only describes what `prompts::normalise` reads")]
+#[expect(dead_code, reason = "it only describes what `messages::normalise` reads")]
 struct Turn {
     role: String,
     /// Text, or a list of text parts.
@@ -109,7 +112,8 @@ pub struct Tool {
 pub struct Function {
     pub name: String,
     #[schema(value_type = Option<Object>)]
-    pub parameters: Option<Map<String, Value>>,
+    #[serde(default)]
+    pub parameters: Value,
     pub strict: Option<bool>,
 }
 

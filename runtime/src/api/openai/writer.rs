@@ -15,7 +15,7 @@ use crate::{
     http::sse,
     model::Model,
     resume::{self, Trail},
-    text::{CallPart, Finish, Parts, Rules, Splitter},
+    text::{CallPart, Ending, Finish, Parts, Rules, Splitter},
 };
 
 const BYTES_PER_LOGPROB: usize = 80;
@@ -28,7 +28,8 @@ pub struct Form {
     pub name: String,
     pub model: Arc<Model>,
     pub streamed: bool,
-    pub echo: bool,
+    /// For each prompt, the text to put before its answers. Empty for none.
+    pub echoes: Vec<String>,
     /// What each choice starts with.
     pub splitter: Splitter,
     pub reasoning: bool,
@@ -55,7 +56,6 @@ struct Draft {
     parts: Parts,
     tokens: Vec<Token>,
     scored: Vec<Scored>,
-    characters: usize,
     finish: Option<Finish>,
     /// Of a resumed stream: the text of its tokens that the client lacks, and how much more the client has than they
     /// give. Both are nothing unless two releases hold text back differently.
@@ -67,25 +67,22 @@ struct Draft {
 }
 
 impl Writer {
-    pub fn new(form: Form, prompts: &[Arc<Rules>], n: usize, trail: Trail) -> Self {
-        let draft = |rules: &Arc<Rules>| Draft {
+    pub fn new(mut form: Form, prompts: &[Arc<Rules>], n: usize, trail: Trail) -> Self {
+        let echoes = std::mem::take(&mut form.echoes);
+        let draft = |(at, rules): (usize, &Arc<Rules>)| Draft {
             rules: rules.clone(),
             begun: false,
             splitter: form.splitter.clone(),
-            parts: Parts {
-                content: if form.echo { form.model.decode(&rules.prompt, !rules.keep_special) } else { String::new() },
-                ..Parts::default()
-            },
+            parts: Parts { content: echoes.get(at).cloned().unwrap_or_default(), ..Parts::default() },
             tokens: Vec::new(),
             scored: Vec::new(),
-            characters: 0,
             finish: None,
             owed: String::new(),
             ahead: 0,
             recalled: false,
             calls_given: false,
         };
-        let drafts = prompts.iter().flat_map(|rules| std::iter::repeat_n(rules, n)).map(draft).collect();
+        let drafts = prompts.iter().enumerate().flat_map(|prompt| std::iter::repeat_n(prompt, n)).map(draft).collect();
         let prompt_tokens = prompts.iter().map(|rules| rules.prompt.len()).sum();
         let usage = Usage { prompt_tokens, total_tokens: prompt_tokens, ..Usage::default() };
         Self { form, drafts, choices_per_prompt: n, trail, usage }
@@ -148,7 +145,7 @@ impl Writer {
             let draft = &mut self.drafts[index];
             let had: String = draft.owed.drain(..draft.owed.ceil_char_boundary(draft.ahead)).collect();
             draft.ahead = draft.ahead.saturating_sub(had.len());
-            draft.add_text(&had);
+            draft.splitter.push(&had, &mut draft.parts);
             // A release that gives calls only whole has given nothing of an unfinished choice's.
             let lacks_calls = !draft.calls_given && draft.finish.is_none();
             let owed_calls = if lacks_calls { std::mem::take(&mut draft.parts.calls) } else { Vec::new() };
@@ -159,12 +156,12 @@ impl Writer {
         }
     }
 
-    fn add(&mut self, Piece { choice, token, logprobs, text, finish, cached_tokens }: Piece) {
+    fn add(&mut self, Piece { choice, token, logprobs, text, offset, finish, cached_tokens }: Piece) {
         let draft = &mut self.drafts[choice];
-        draft.scored.extend(logprobs.map(|logprobs| Scored { token, logprobs: *logprobs, offset: draft.characters }));
+        draft.scored.extend(logprobs.map(|logprobs| Scored { token, logprobs: *logprobs, offset }));
         draft.tokens.extend(self.form.token_ids.then_some(token));
         draft.finish = finish;
-        draft.add_text(&text);
+        draft.splitter.push(&text, &mut draft.parts);
         self.usage.prompt_tokens_details.cached_tokens += cached_tokens;
         self.usage.completion_tokens += 1;
         self.usage.total_tokens += 1;
@@ -193,8 +190,9 @@ impl Writer {
         let is_first = !draft.begun;
         draft.begun = true;
         let finish = draft.finish.take();
-        if finish.is_some() {
-            draft.splitter.finish(&mut draft.parts);
+        if let Some(finish) = finish {
+            let ending = if matches!(finish, Finish::EndToken(_)) { Ending::Own } else { Ending::Cut };
+            draft.splitter.finish(ending, &mut draft.parts);
         }
         let (parts, scored) = (std::mem::take(&mut draft.parts), std::mem::take(&mut draft.scored));
         let called = draft.splitter.has_called();
@@ -273,16 +271,12 @@ impl Form {
         let content = Some(content).filter(|content| !content.is_empty() || (calls.is_empty() && reasoning.is_empty()));
         let reasoning = Some(reasoning).filter(|reasoning| self.reasoning && !reasoning.is_empty());
         let (role, tool_calls) = (is_first.then_some("assistant"), Some(calls).filter(|calls| !calls.is_empty()));
-        Message { role, content, reasoning_content: reasoning.clone(), reasoning, tool_calls }
+        let refusal = (!self.streamed).then_some(());
+        Message { role, content, refusal, reasoning_content: reasoning.clone(), reasoning, tool_calls }
     }
 }
 
 impl Draft {
-    fn add_text(&mut self, text: &str) {
-        self.characters += text.chars().count();
-        self.splitter.push(text, &mut self.parts);
-    }
-
     /// A token that lets out no text, and that nobody asked to see, gets no chunk.
     fn is_due(&self) -> bool {
         !(self.parts == Parts::default() && self.tokens.is_empty() && self.scored.is_empty() && self.finish.is_none())

@@ -1,23 +1,30 @@
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 use serde_json::json;
 
-use super::{ToolFormat::*, *};
+use super::{super::Signatures, ToolFormat::*, *};
+
+fn splitter(section: Section, tools: Option<ToolFormat>) -> Splitter {
+    let kinds = json!({"properties": {"x": {"type": "integer"}, "text": {"type": "string"}, "some": {"$ref": "#/$defs/s"}},
+        "$defs": {"s": {"anyOf": [{"enum": ["1"]}, {"type": ["null", "boolean", "array"]}]}}});
+    let calling = |format| Calling { format, signatures: Signatures::of([("a", &kinds)]), required: false };
+    Splitter::new(section, ThinkFormat::Tags, tools.map(calling).map(Arc::new))
+}
 
 fn split(section: Section, tools: Option<ToolFormat>, pieces: &[&str]) -> Parts {
-    read(Splitter::new(section, tools), pieces)
+    read(splitter(section, tools), pieces, Ending::Own)
 }
 
 fn stream(format: ToolFormat, pieces: &[&str]) -> Parts {
-    read(Splitter::new(Section::Opening, Some(format)).streaming_calls(true), pieces)
+    read(splitter(Section::Opening, Some(format)).streaming_calls(true), pieces, Ending::Own)
 }
 
 /// Joins the parts of each call, as a client does.
-fn read(mut splitter: Splitter, pieces: &[&str]) -> Parts {
+fn read(mut splitter: Splitter, pieces: &[&str], ending: Ending) -> Parts {
     let (mut parts, mut calls) = (Parts::default(), Vec::<CallPart>::new());
     for piece in pieces.iter().map(Some).chain([None]) {
         match piece {
             Some(piece) => splitter.push(piece, &mut parts),
-            None => splitter.finish(&mut parts),
+            None => splitter.finish(ending, &mut parts),
         }
         for part in parts.calls.drain(..) {
             match part.name {
@@ -43,7 +50,7 @@ fn arguments_are_given_as_they_come_and_a_call_that_is_cut_stays_a_call() {
     for (format, start) in [(Hermes, "<tool_call>\n"), (Llama, ""), (Mistral, "[TOOL_CALLS] [")] {
         let text = format!(r#"{start}{{"name": "a", "arguments" : {{"x": "}}\""#);
         let (mut splitter, mut out) =
-            (Splitter::new(Section::Content, Some(format)).streaming_calls(true), Parts::default());
+            (splitter(Section::Content, Some(format)).streaming_calls(true), Parts::default());
         splitter.push(&text, &mut out);
         let so_far = parts("", "", &[("a", r#"{"x": "}\""#)]);
         assert_eq!(out, so_far);
@@ -67,6 +74,80 @@ fn each_family_is_read_in_its_own_format() {
     assert_eq!(split(Section::Content, Some(Llama), &[llama]), parts("", "", &two));
     let mistral = r#"[TOOL_CALLS] [{"name": "a", "arguments": {"x": 1}}, {"name": "b", "arguments": {}}]"#;
     assert_eq!(split(Section::Content, Some(Mistral), &[mistral]), parts("", "", &two));
+}
+
+const TWO_CALLS: [(ToolFormat, &str); 8] = [
+    (
+        Hermes,
+        "<tool_call>\n{\"name\": \"a\", \"arguments\": {\"x\": 1}}\n</tool_call>\n<tool_call>\n{\"name\": \"b\", \"arguments\": {}}\n</tool_call>",
+    ),
+    (Llama, r#"{"name": "a", "parameters": {"x": 1}}; {"name": "b", "parameters": {}}"#),
+    (Mistral, r#"[TOOL_CALLS][{"name": "a", "arguments": {"x": 1}}, {"name": "b", "arguments": {}}]"#),
+    (MistralArgs, r#"[TOOL_CALLS]a[ARGS]{"x": 1}[TOOL_CALLS]b[CALL_ID]abcdefghi[ARGS]{}"#),
+    (Functionary, r#"<function=a>{"x": 1}</function><function=b>{}</function>"#),
+    (
+        Qwen3Coder,
+        "<tool_call>\n<function=a>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=b>\n</function>\n</tool_call>",
+    ),
+    (Qwen3Coder, "<function=a>\n<parameter=x>\n1\n</parameter>\n</function>\n</tool_call>\n<function=b>\n</function>"),
+    (
+        Qwen3Coder,
+        "<tool_call>{\"name\": \"a\", \"arguments\": {\"x\": 1}}</tool_call><tool_call><function=b></function></tool_call>",
+    ),
+];
+
+#[test]
+fn a_call_that_is_cut_anywhere_is_the_same_whole_and_streamed_and_leaves_no_markup() {
+    let whole = parts("", "", &[("a", r#"{"x": 1}"#), ("b", "{}")]);
+    for (format, text) in TWO_CALLS {
+        assert_eq!(split(Section::Content, Some(format), &[text]), whole, "{text}");
+        assert_eq!(stream(format, &[text]), whole, "{text}");
+        // Before that, it could still be any text.
+        let opened = if format == Llama { r#"{"name": "a"#.len() } else { text.find(['>', ']', '=']).unwrap() + 1 };
+        for text in (opened..=text.len()).map(|end| &text[..end]) {
+            let cut =
+                |streams| read(splitter(Section::Content, Some(format)).streaming_calls(streams), &[text], Ending::Cut);
+            assert_eq!((cut(false).content.as_str(), cut(false)), ("", cut(true)), "{text}");
+            for (call, whole) in cut(false).calls.iter().zip(&whole.calls) {
+                assert!(
+                    call.name == whole.name && (format == Qwen3Coder || whole.arguments.starts_with(&call.arguments))
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn text_that_only_looks_like_a_call_stays_when_it_is_cut() {
+    for (format, text) in
+        [(Hermes, "See <tool_call> in the"), (Llama, r#"{"name": "Ada", "ag"#), (Functionary, "a <function= is")]
+    {
+        assert_eq!(read(splitter(Section::Content, Some(format)), &[text], Ending::Cut), parts("", text, &[]));
+    }
+}
+
+#[test]
+fn a_bare_value_gets_the_type_that_its_schema_gives() {
+    for (key, value, json) in [
+        ("text", "42", r#""42""#),
+        ("text", " <b>{\"arguments\": {}}</b>\n", r#"" <b>{\"arguments\": {}}</b>\n""#),
+        ("x", "42", "42"),
+        ("x", "many", r#""many""#),
+        ("some", "1", r#""1""#),
+        ("some", "True", "true"),
+        ("some", "None", "null"),
+        ("some", "[1, 2]", "[1, 2]"),
+        ("unknown", "{\"k\": 1}", r#"{"k": 1}"#),
+    ] {
+        let expected = parts("", "So.", &[("a", &format!("{{\"{key}\": {json}}}"))]);
+        for closing in
+            ["</parameter>\n</function>\n</tool_call>", "</function>\n</tool_call>", "</parameter>\n</tool_call>"]
+        {
+            let text = format!("So.\n<tool_call>\n<function=a>\n<parameter={key}>\n{value}\n{closing}");
+            assert_eq!(split(Section::Content, Some(Qwen3Coder), &[&text]), expected, "{text}");
+            assert_eq!(stream(Qwen3Coder, &[&text]), expected, "{text}");
+        }
+    }
 }
 
 #[test]
@@ -96,6 +177,12 @@ const PIECES: &[&str] = &[
     "<tool_call>",
     "</tool_call>",
     "[TOOL_CALLS]",
+    "<function=a>",
+    "</function>",
+    "<parameter=x>",
+    "</parameter>",
+    "a[ARGS]",
+    "{}",
     "<",
     "</",
     "[",
@@ -116,11 +203,15 @@ proptest! {
     fn pieces_give_what_the_whole_gives_and_text_with_no_marker_is_unchanged(
         pieces in vec(select(PIECES), 0..10),
         section in select(&[Section::Opening, Section::Reasoning, Section::Content][..]),
-        tools in select(&[None, Some(Hermes), Some(Llama), Some(Mistral)][..]),
+        tools in proptest::option::of(select(&ToolFormat::ALL[..])),
     ) {
         let text = pieces.concat();
         let whole = split(section, tools, &[&text]);
         prop_assert_eq!(&split(section, tools, &pieces), &whole);
+        for ending in [Ending::Own, Ending::Cut] {
+            let streamed = |pieces| read(splitter(section, tools).streaming_calls(true), pieces, ending);
+            prop_assert_eq!(streamed(&pieces[..]), read(splitter(section, tools).streaming_calls(true), &[&text], ending));
+        }
         if whole.calls.is_empty() && section != Section::Reasoning && !text.contains("<think>") {
             prop_assert_eq!(whole.content, text);
         }

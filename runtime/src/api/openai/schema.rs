@@ -1,0 +1,158 @@
+//! Puts a JSON schema, as Zod or Pydantic writes it, into the terms that llguidance has.
+//!
+//! A keyword that constrains nothing is dropped, and one that can be said in other words is. What is left cannot be
+//! enforced.
+
+mod names;
+mod patterns;
+
+use std::collections::HashSet;
+
+use serde_json::{Map, Value};
+
+const FORMATS: [&str; 10] =
+    ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
+/// llguidance writes a range as a pattern, with 64-bit integers.
+const LARGEST: f64 = 9.2e18;
+
+type Schema = Map<String, Value>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rigour {
+    /// What cannot be enforced is an error.
+    Strict,
+    /// It is passed over.
+    Loose,
+}
+
+struct Walk<'a> {
+    original: &'a Value,
+    rigour: Rigour,
+    /// The targets of the references met so far. Only those are read, as in llguidance.
+    referred: Vec<String>,
+}
+
+/// The path is built from the inside out, and only when there is a fault.
+struct Fault {
+    path: String,
+    reason: String,
+}
+
+/// An error has the keyword's path and the reason.
+pub fn prepare(root: &mut Value, rigour: Rigour) -> Result<(), String> {
+    let original = root.clone();
+    let (mut walk, mut seen) = (Walk { original: &original, rigour, referred: vec![String::new()] }, HashSet::new());
+    while let Some(at) = walk.referred.pop() {
+        if seen.insert(at.clone())
+            && let Some(schema) = root.pointer_mut(&at)
+        {
+            walk.visit(schema).map_err(|Fault { path, reason }| {
+                let path = format!("#{at}{path}");
+                format!("{path:.300} cannot be enforced: {reason:.300}. With `strict: false` it is passed over")
+            })?;
+        }
+    }
+    Ok(())
+}
+
+impl Walk<'_> {
+    fn visit(&mut self, node: &mut Value) -> Result<(), Fault> {
+        let Some(schema) = node.as_object_mut() else { return Ok(()) };
+        if schema.get("not").is_some_and(allows_all) {
+            // Zod's `never`.
+            *schema = Schema::from_iter([("allOf".into(), vec![false].into())]);
+        }
+        for keyword in schema.keys().cloned().collect::<Vec<_>>() {
+            match self.reword(&keyword, schema) {
+                Ok(()) => {}
+                Err(_) if self.rigour == Rigour::Loose => drop(schema.shift_remove(&keyword)),
+                Err(reason) => return Err(Fault { path: String::new(), reason }.within(&keyword)),
+            }
+        }
+        for (keyword, value) in schema {
+            self.descend(keyword, value).map_err(|fault| fault.within(keyword))?;
+        }
+        Ok(())
+    }
+
+    fn descend(&mut self, keyword: &str, value: &mut Value) -> Result<(), Fault> {
+        match (keyword, value) {
+            ("$ref", Value::String(path)) => self.referred.extend(path.strip_prefix('#').map(String::from)),
+            ("properties" | "patternProperties", Value::Object(named)) => {
+                for (name, schema) in named {
+                    self.visit(schema).map_err(|fault| fault.within(name))?;
+                }
+            }
+            ("anyOf" | "oneOf" | "allOf" | "prefixItems" | "items", Value::Array(listed)) => {
+                if keyword == "anyOf" {
+                    patterns::keep_number_of_decimal(listed);
+                }
+                for (at, schema) in listed.iter_mut().enumerate() {
+                    self.visit(schema).map_err(|fault| fault.within(&at.to_string()))?;
+                }
+            }
+            ("items" | "additionalItems" | "additionalProperties", schema) => self.visit(schema)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// An error is the reason why the keyword cannot be enforced.
+    fn reword(&self, keyword: &str, schema: &mut Schema) -> Result<(), String> {
+        let Some(value) = schema.get(keyword) else { return Ok(()) };
+        let is_empty = |value: &Value| allows_all(value) || value.as_array().is_some_and(Vec::is_empty);
+        let is_idle = |other: &str| schema.get(other).is_none_or(allows_all);
+        let at_most_one = schema.get("maxItems").and_then(Value::as_u64).is_some_and(|most| most <= 1);
+        let remembers = "a grammar cannot compare one part of the answer with another";
+        let conditions = "a grammar has no conditions: write it with anyOf";
+        let (constrains, reason) = match keyword {
+            "format" if FORMATS.iter().any(|known| value == known) => return Ok(()),
+            "pattern" => return patterns::reword(schema),
+            "propertyNames" if may_be(schema, "object") => return names::reword(schema, self.original),
+            "minimum" | "exclusiveMinimum" | "maximum" | "exclusiveMaximum" => {
+                let sign = if keyword.ends_with("inimum") { -1.0 } else { 1.0 };
+                if value.as_f64().is_some_and(|bound| bound * sign > LARGEST) {
+                    schema[keyword] = (sign * LARGEST).into();
+                }
+                return Ok(());
+            }
+            "minProperties" if *value != 0 => return Ok(()),
+            "uniqueItems" => (*value == true && may_be(schema, "array") && !at_most_one, remembers),
+            "contains" => (may_be(schema, "array"), "a grammar cannot count the items that match"),
+            "dependencies" | "dependentRequired" | "dependentSchemas" => {
+                (value.as_object().is_some_and(|all| !all.values().all(is_empty)), remembers)
+            }
+            "if" => (!is_idle("then") || !is_idle("else"), conditions),
+            "not" => (*value != false, "a grammar cannot rule a schema out: say what is allowed"),
+            "unevaluatedProperties" => (!allows_all(value), "write it with additionalProperties"),
+            "unevaluatedItems" => (!allows_all(value), "write it with items"),
+            "$dynamicRef" | "$recursiveRef" => (true, "write it with $ref"),
+            "then" | "else" => (schema.contains_key("if") && !allows_all(value), conditions),
+            // These only describe, or matter only beside a keyword that is refused.
+            "format" | "contentSchema" | "deprecated" | "$dynamicAnchor" | "$vocabulary" => (false, ""),
+            "minContains" | "maxContains" | "minProperties" | "propertyNames" => (false, ""),
+            _ => return Ok(()),
+        };
+        if constrains {
+            return Err(reason.into());
+        }
+        schema.shift_remove(keyword);
+        Ok(())
+    }
+}
+
+impl Fault {
+    fn within(self, part: &str) -> Self {
+        Self { path: format!("/{}{}", part.replace('~', "~0").replace('/', "~1"), self.path), ..self }
+    }
+}
+
+fn allows_all(schema: &Value) -> bool {
+    *schema == true || schema.as_object().is_some_and(Schema::is_empty)
+}
+
+fn may_be(schema: &Schema, kind: &str) -> bool {
+    schema
+        .get("type")
+        .is_none_or(|given| given == kind || given.as_array().is_some_and(|all| all.contains(&kind.into())))
+}

@@ -1,0 +1,138 @@
+//! The flags of `lastword serve`.
+
+use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
+
+use clap::{Args, ValueEnum};
+use lastword_protocol::{DType, KernelLevel};
+use serde_json::{Map, Value};
+
+use super::{
+    Common, Devices,
+    values::{at_least, count, devices, json_object, share},
+};
+
+#[derive(Args)]
+#[command(args_override_self = true)]
+pub struct Serve {
+    /// A Hugging Face model id or a folder. On sim, any name
+    #[arg(long, value_name = "HUB_ID|DIR", default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
+    pub model: String,
+    /// The same as --model, written as `vllm serve` takes it
+    #[arg(value_name = "MODEL")]
+    pub positional_model: Option<String>,
+    /// The branch, tag or commit on the hub
+    #[arg(long, value_name = "REV", default_value = "main")]
+    pub revision: String,
+    /// The hub's cache [default: that of Python's Hugging Face clients]
+    #[arg(long, value_name = "DIR")]
+    pub download_dir: Option<PathBuf>,
+    /// The names that requests give as `model`. Responses have the first [default: --model]
+    #[arg(long, value_name = "NAME...")]
+    pub served_model_name: Vec<String>,
+    /// Fields to replace in the model's config.json
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    pub hf_overrides: Vec<Map<String, Value>>,
+    /// A Jinja template, or a file that has one [default: the model's]
+    #[arg(long, value_name = "FILE|TEXT")]
+    pub chat_template: Option<String>,
+    /// Variables for the template, where a request's chat_template_kwargs do not set them
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    pub default_chat_template_kwargs: Option<Map<String, Value>>,
+    /// How the model writes tool calls [default: as its template does]
+    #[arg(long, value_name = "NAME", value_enum)]
+    pub tool_call_parser: Option<ToolCallParser>,
+    /// How the model marks its reasoning [default: as its template does]
+    #[arg(long, value_name = "NAME", value_enum)]
+    pub reasoning_parser: Option<ReasoningParser>,
+    /// One worker for each: auto, or a list such as cpu,cpu or cuda:0,cuda:1 or sim:20ms
+    #[arg(long, default_value = "auto", value_parser = devices)]
+    pub devices: Devices,
+    /// auto, float32, bfloat16 or float16
+    #[arg(long, default_value = "auto")]
+    pub dtype: DType,
+    /// dummy uses random weights
+    #[arg(long, value_enum, default_value_t = LoadFormat::Auto)]
+    pub load_format: LoadFormat,
+    /// The most tokens in a prompt and its answer together [default: the model's context]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub max_model_len: Option<NonZeroUsize>,
+    /// The most sequences on one worker
+    #[arg(long, value_name = "N", default_value = "256", value_parser = count)]
+    pub max_num_seqs: NonZeroUsize,
+    /// The most prompt tokens in one step [default: 2048 on a GPU, by model size on a CPU]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub max_num_batched_tokens: Option<NonZeroUsize>,
+    /// The most requests that wait for a place; more get 429
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    pub max_queue: usize,
+    /// Each worker's KV cache, in tokens [default: from free memory]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub kv_cache_tokens: Option<NonZeroUsize>,
+    /// The share of a GPU's memory that its workers may take
+    #[arg(long, alias = "device-memory-utilization", value_name = "SHARE", default_value = "0.9", value_parser = share)]
+    pub gpu_memory_utilization: f64,
+    /// Threads for each CPU worker [default: an equal share of the cores]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    /// Compute every prompt afresh
+    #[arg(long)]
+    pub no_prefix_cache: bool,
+    /// Launch lastword's kernels one by one, with no CUDA graphs
+    #[arg(long)]
+    pub enforce_eager: bool,
+    /// Use libtorch's own operators in place of lastword's kernels
+    #[arg(long)]
+    pub plain_kernels: bool,
+    /// A worker that is silent for this long is killed and restarted
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = at_least(Duration::from_millis(100)))]
+    pub stall_timeout: Duration,
+    #[command(flatten)]
+    pub common: Common,
+    /// The `lastword wrap` command that runs the same model with vLLM.
+    #[arg(skip)]
+    pub wrap_line: String,
+    /// Flags of vLLM's that were given, and that change nothing here.
+    #[arg(skip)]
+    pub idle_flags: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LoadFormat {
+    #[value(alias = "safetensors")]
+    Auto,
+    Dummy,
+}
+
+/// By vLLM's names.
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum ToolCallParser {
+    Hermes,
+    #[value(alias = "llama4_json")]
+    Llama3Json,
+    Mistral,
+    #[value(alias = "qwen3_xml")]
+    Qwen3Coder,
+    Functionary,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum ReasoningParser {
+    Qwen3,
+    DeepseekR1,
+    Mistral,
+}
+
+impl Serve {
+    /// The best that workers may use.
+    pub fn kernels(&self) -> KernelLevel {
+        if self.plain_kernels {
+            KernelLevel::Plain
+        } else if self.enforce_eager {
+            KernelLevel::Fused
+        } else {
+            KernelLevel::Graphs
+        }
+    }
+}
