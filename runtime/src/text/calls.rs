@@ -5,7 +5,7 @@
 //! time, since a value's type is known only once it is whole.
 
 use super::{
-    dialect::{ToolCall, ToolFormat},
+    dialect::{Parsed, ToolCall, ToolFormat},
     signatures::Signatures,
     xml,
 };
@@ -77,9 +77,9 @@ impl CallReader {
     }
 
     /// Gives the calls that have not been given, and returns the text that is no call.
-    pub fn finish<'a>(&mut self, calling: &Calling, text: &'a str, ending: Ending, out: &mut Vec<CallPart>) -> &'a str {
+    pub fn finish(&mut self, calling: &Calling, text: &str, ending: Ending, out: &mut Vec<CallPart>) -> String {
         let Calling { format, signatures, required } = calling;
-        let (mut calls, mut rest) = format.parse(text, signatures);
+        let Parsed { mut calls, between, mut rest } = format.parse(text, signatures);
         let mut is_xml_cut = false;
         match xml::Call::read(rest, signatures).filter(|_| *format == ToolFormat::Qwen3Coder) {
             Some(open) if ending == Ending::Cut => {
@@ -102,7 +102,7 @@ impl CallReader {
             rest = rest.strip_prefix(format.closer()).unwrap_or(rest).trim_start();
         }
         let is_markup = ending == Ending::Cut && (*required || format.is_cut_call(rest, signatures, self.has_begun()));
-        if is_markup { "" } else { rest }
+        if is_markup || rest.is_empty() { between.trim_end().into() } else { between + rest }
     }
 
     pub fn has_begun(&self) -> bool {
@@ -126,7 +126,7 @@ impl CallReader {
         self.looks += 1;
         for ending in endings {
             let closed = [text, ending].concat();
-            let (mut calls, rest) = format.parse(&closed, signatures);
+            let Parsed { mut calls, rest, .. } = format.parse(&closed, signatures);
             if rest.is_empty() && calls.len() > self.begun && calls[calls.len() - 1].arguments == "{}" {
                 calls.last_mut().expect("there is one").arguments.clear();
                 self.give(calls, out);
@@ -142,7 +142,7 @@ impl CallReader {
             return;
         }
         self.looks += 1;
-        let (mut calls, rest) = format.parse(text, signatures);
+        let Parsed { mut calls, rest, .. } = format.parse(text, signatures);
         let open = xml::Call::read(rest, signatures).map(xml::Call::so_far);
         let given = open.as_ref().map(|call| call.arguments.len());
         calls.extend(open);

@@ -35,6 +35,13 @@ pub struct ToolCall {
     pub arguments: String,
 }
 
+pub struct Parsed<'a> {
+    pub calls: Vec<ToolCall>,
+    /// The prose that stood after a call and before the marker of another.
+    pub between: String,
+    pub rest: &'a str,
+}
+
 #[derive(Deserialize)]
 struct Written<'a> {
     name: String,
@@ -126,18 +133,20 @@ impl ToolFormat {
         }
     }
 
-    /// Reads calls off the start of `text`, and returns what is left. What is not a whole call stays text.
-    pub fn parse<'a>(self, mut text: &'a str, signatures: &Signatures) -> (Vec<ToolCall>, &'a str) {
-        let mut calls = Vec::new();
-        while let Some((more, rest)) = self.parse_one(text, signatures) {
-            calls.extend(more);
-            let rest = rest.trim_start();
-            text = rest
-                .strip_prefix(self.closer())
-                .unwrap_or(rest)
-                .trim_start_matches(|it: char| it.is_whitespace() || it == ';');
+    /// Reads calls off the start of `text`. What is not a whole call stays text.
+    pub fn parse<'a>(self, text: &'a str, signatures: &Signatures) -> Parsed<'a> {
+        let mut parsed = Parsed { calls: Vec::new(), between: String::new(), rest: text };
+        while let Some((calls, rest)) = self.parse_one(parsed.rest, signatures) {
+            parsed.calls.extend(calls);
+            let rest = rest.trim_start().strip_prefix(self.closer()).unwrap_or(rest);
+            let rest = rest.trim_start_matches(|it: char| it.is_whitespace() || it == ';');
+            let next = self.markers().first().and_then(|marker| rest.find(marker));
+            let is_at_call = self.openers().iter().any(|opener| rest.starts_with(opener));
+            let prose;
+            (prose, parsed.rest) = rest.split_at(next.filter(|_| !is_at_call).unwrap_or(0));
+            parsed.between += prose;
         }
-        (calls, text)
+        parsed
     }
 
     fn parse_one<'a>(self, text: &'a str, signatures: &Signatures) -> Option<(Vec<ToolCall>, &'a str)> {
@@ -177,19 +186,25 @@ impl ToolFormat {
 
     /// Whether `text`, which holds no whole call, is what a cut has left of the start of one.
     pub fn is_cut_call(self, text: &str, signatures: &Signatures, follows_call: bool) -> bool {
-        let opens_json = |text: &str| text.trim().is_empty() || text.trim_start().starts_with(['{', '[']);
-        let is_name = |text: &str| !text.trim().contains(char::is_whitespace);
+        let opens_json = |text: &str| {
+            let start: String = text.chars().filter(|it| !it.is_whitespace()).take(3).collect();
+            start.starts_with("{\"") || ["[{\"", "{"].iter().any(|opening| opening.starts_with(&start))
+        };
+        let is_name = |text: &str| !text.trim_end().contains(char::is_whitespace);
         let opened = self.markers().first().and_then(|marker| text.strip_prefix(marker));
         match (self, opened) {
             _ if !self.closer().is_empty() && text.contains(self.closer()) => false,
             _ if self.markers().iter().any(|marker| marker.starts_with(text)) => true,
             (Self::Llama | Self::Mistral, None) if follows_call => opens_json(text),
-            (Self::Llama, _) => text.strip_prefix("{\"name\": \"").is_some_and(|it| signatures.has_name_that_opens(it)),
+            (Self::Llama, _) => [r#"{"name": ""#, r#"{"type": "function", "name": ""#]
+                .iter()
+                .any(|head| text.strip_prefix(head).is_some_and(|name| signatures.has_name_that_opens(name))),
             (Self::Qwen3Coder, _) => {
                 let text = opened.unwrap_or(text).trim_start();
                 (opened.is_some() && opens_json(text)) || (text.starts_with('<') && is_name(text))
             }
-            (Self::MistralArgs | Self::Functionary, Some(text)) => opens_json(text) || is_name(text),
+            (Self::MistralArgs, Some(text)) => opens_json(text) || is_name(text.trim_start()),
+            (Self::Functionary, Some(text)) => is_name(text),
             (_, opened) => opened.is_some_and(opens_json),
         }
     }

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 /// How many subschemas are looked at for one parameter, since references can loop or fan out.
-const MAX_STEPS: usize = 64;
+const MAX_STEPS: usize = 32;
+/// Over all tools. Any further one is read as JSON if it can be.
+const MAX_PARAMETERS: usize = 16 << 10;
 const TYPES: [&str; 6] = ["string", "null", "boolean", "number", "array", "object"];
 const STRING: u8 = 1;
 
@@ -15,9 +17,12 @@ pub struct Signatures(BTreeMap<String, BTreeMap<String, u8>>);
 
 impl Signatures {
     pub fn of<'a>(tools: impl IntoIterator<Item = (&'a str, &'a Value)>) -> Self {
+        let mut room = MAX_PARAMETERS;
         let signature = |(name, root): (&str, &Value)| {
             let properties = branches(root, root).into_iter().filter_map(|it| it["properties"].as_object()).flatten();
-            (name.to_owned(), properties.map(|(key, schema)| (key.clone(), types(schema, root))).collect())
+            let typed: Vec<_> = properties.take(room).map(|(key, schema)| (key.clone(), types(schema, root))).collect();
+            room -= typed.len();
+            (name.to_owned(), typed.into_iter().collect())
         };
         Self(tools.into_iter().map(signature).collect())
     }
@@ -40,10 +45,14 @@ impl Signatures {
         }
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     /// Whether `text` is the start of a tool's name, or that name and a quote and more.
     pub fn has_name_that_opens(&self, text: &str) -> bool {
         match text.split_once('"') {
-            Some((name, _)) => self.0.contains_key(name),
+            Some((name, _)) => self.has(name),
             None => !text.is_empty() && self.0.keys().any(|name| name.starts_with(text)),
         }
     }

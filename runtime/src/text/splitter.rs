@@ -83,11 +83,11 @@ impl Splitter {
                 rest
             }
             // It can only be the start of a marker.
-            (Some(calling), Section::Opening | Section::Content) if calling.required => "",
-            _ => &held,
+            (Some(calling), Section::Opening | Section::Content) if calling.required => String::new(),
+            _ => held,
         };
         if !rest.is_empty() || !matches!(self.section, Section::Reasoning | Section::Calls) {
-            self.emit(rest, out);
+            self.emit(&rest, out);
         }
     }
 

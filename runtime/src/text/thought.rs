@@ -6,7 +6,9 @@ use super::{dialect::ThinkFormat, splitter::Section};
 pub struct Thought {
     format: ThinkFormat,
     stage: Stage,
-    /// While opening, all the text so far. While reasoning, what may be the start of the closing marker.
+    /// The white space that the answer opens with.
+    space: String,
+    /// What may be the start of the next marker.
     held: String,
 }
 
@@ -27,7 +29,7 @@ impl Thought {
             Section::Reasoning => Stage::Reasoning,
             Section::Content | Section::Calls => Stage::Over,
         };
-        Self { format, stage, held: String::new() }
+        Self { format, stage, ..Self::default() }
     }
 
     pub fn closing_marker(&self) -> &'static str {
@@ -42,12 +44,13 @@ impl Thought {
         let ([open, close], mut thought) = (self.format.markers(), String::new());
         for character in std::mem::take(text).chars() {
             match self.stage {
+                Stage::Opening if self.held.is_empty() && character.is_whitespace() => self.space.push(character),
                 Stage::Opening => {
                     self.held.push(character);
-                    if self.held.trim_start() == open {
-                        (thought, self.stage) = (std::mem::take(&mut self.held), Stage::Reasoning);
-                    } else if !open.starts_with(self.held.trim_start()) {
-                        (*text, self.stage) = (std::mem::take(&mut self.held), Stage::Over);
+                    if self.held == open {
+                        (thought, self.stage) = (self.release(), Stage::Reasoning);
+                    } else if !open.starts_with(&self.held) {
+                        (*text, self.stage) = (self.release(), Stage::Over);
                     }
                 }
                 Stage::Reasoning => {
@@ -67,9 +70,13 @@ impl Thought {
             }
         }
         if is_last && self.stage == Stage::Opening {
-            *text = std::mem::take(&mut self.held);
+            *text = self.release();
         }
         thought
+    }
+
+    fn release(&mut self) -> String {
+        std::mem::take(&mut self.space) + &std::mem::take(&mut self.held)
     }
 
     pub fn has_closed(&self) -> bool {

@@ -17,11 +17,13 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub fn read(text: &'a str, signatures: &Signatures) -> Option<Self> {
-        let text = text.strip_prefix("<tool_call>").unwrap_or(text);
-        let (name, rest) = element(text, FUNCTION[0])?;
+        let tagged = text.strip_prefix("<tool_call>");
+        // With no outer tag to go by, prose about the format is not taken for a call.
+        let is_call = |(name, _): &(&str, _)| tagged.is_some() || signatures.has(name);
+        let (name, rest) = element(tagged.unwrap_or(text), FUNCTION[0]).filter(is_call)?;
         let mut call = Self { name, arguments: String::new(), rest };
         while let Some((key, rest)) = element(call.rest, PARAMETER[0]) {
-            let Some((value, rest)) = rest.split_once(PARAMETER[1]) else { break };
+            let Some((value, rest)) = value_of(rest) else { break };
             call.add(key, &signatures.typed(name, key, bare(value)));
             call.rest = rest;
         }
@@ -41,7 +43,8 @@ impl<'a> Call<'a> {
     /// With the value that it was cut in, left open as a JSON model's would be.
     pub fn cut(mut self, signatures: &Signatures) -> ToolCall {
         if let Some((key, value)) = element(self.rest, PARAMETER[0]) {
-            let closing = value.rfind('<').filter(|at| PARAMETER[1].starts_with(&value[*at..]));
+            let is_tag = |text: &str| [PARAMETER[0], PARAMETER[1], FUNCTION[1]].iter().any(|tag| tag.starts_with(text));
+            let closing = value.rfind('<').filter(|at| is_tag(&value[*at..]));
             let json = signatures.typed(self.name, key, bare(&value[..closing.unwrap_or(value.len())]));
             self.add(key, json.strip_suffix('"').unwrap_or(&json));
         }
@@ -50,16 +53,16 @@ impl<'a> Call<'a> {
 
     /// For an answer that ended by itself and left out closing tags. Also returns what is no part of the call.
     pub fn ended(mut self, signatures: &Signatures) -> (ToolCall, &'a str) {
-        let (mut inside, after) = self.rest.split_once(FUNCTION[1]).unwrap_or((self.rest, ""));
-        while let Some((key, rest)) = element(inside, PARAMETER[0]) {
-            let (value, rest) =
-                rest.split_at(rest.find(PARAMETER[0]).or(rest.find("</tool_call>")).unwrap_or(rest.len()));
+        let mut rest = self.rest;
+        if let Some((key, open)) = element(rest, PARAMETER[0]) {
+            let value;
+            (value, rest) = open.split_at(open.find(FUNCTION[1]).or(open.find("</tool_call>")).unwrap_or(open.len()));
             self.add(key, &signatures.typed(self.name, key, bare(value)));
-            inside = rest;
         }
-        let rest = if inside.trim().is_empty() { after } else { &self.rest[self.rest.find(inside).unwrap_or(0)..] }
-            .trim_start();
-        (self.closed(), rest.strip_prefix("</tool_call>").unwrap_or(rest).trim_start())
+        for tag in [FUNCTION[1], "</tool_call>"] {
+            rest = rest.trim_start().strip_prefix(tag).unwrap_or(rest);
+        }
+        (self.closed(), rest.trim_start())
     }
 
     fn add(&mut self, key: &str, json: &str) {
@@ -77,6 +80,15 @@ impl<'a> Call<'a> {
 fn element<'a>(text: &'a str, opening: &str) -> Option<(&'a str, &'a str)> {
     let (name, rest) = text.trim_start().strip_prefix(opening)?.split_once('>')?;
     Some((name.trim(), rest)).filter(|(name, _)| !name.is_empty() && !name.contains('\n'))
+}
+
+/// A value, and what follows it. The model may leave its closing tag out, and go on with another on the next line.
+fn value_of(text: &str) -> Option<(&str, &str)> {
+    text.match_indices('<').find_map(|(at, _)| {
+        let (value, rest) = text.split_at(at);
+        let is_next = value.ends_with('\n') && (rest.starts_with(PARAMETER[0]) || rest.starts_with(FUNCTION[1]));
+        Some((value, rest.strip_prefix(PARAMETER[1]).or(is_next.then_some(rest))?))
+    })
 }
 
 /// Each tag has a line of its own. Any other white space is the value's.

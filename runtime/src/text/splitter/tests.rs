@@ -6,7 +6,8 @@ use super::{super::Signatures, ToolFormat::*, *};
 fn splitter(section: Section, tools: Option<ToolFormat>) -> Splitter {
     let kinds = json!({"properties": {"x": {"type": "integer"}, "text": {"type": "string"}, "some": {"$ref": "#/$defs/s"}},
         "$defs": {"s": {"anyOf": [{"enum": ["1"]}, {"type": ["null", "boolean", "array"]}]}}});
-    let calling = |format| Calling { format, signatures: Signatures::of([("a", &kinds)]), required: false };
+    let calling =
+        |format| Calling { format, signatures: Signatures::of([("a", &kinds), ("b", &kinds)]), required: false };
     Splitter::new(section, ThinkFormat::Tags, tools.map(calling).map(Arc::new))
 }
 
@@ -119,11 +120,37 @@ fn a_call_that_is_cut_anywhere_is_the_same_whole_and_streamed_and_leaves_no_mark
 
 #[test]
 fn text_that_only_looks_like_a_call_stays_when_it_is_cut() {
-    for (format, text) in
-        [(Hermes, "See <tool_call> in the"), (Llama, r#"{"name": "Ada", "ag"#), (Functionary, "a <function= is")]
-    {
+    for (format, text) in [
+        (Hermes, "See <tool_call> in the"),
+        (Llama, r#"{"name": "Ada", "ag"#),
+        (Functionary, "a <function= is"),
+        (Hermes, "Use <tool_call> [a tag] to"),
+        (Qwen3Coder, "Write <function=name> and"),
+    ] {
         assert_eq!(read(splitter(Section::Content, Some(format)), &[text], Ending::Cut), parts("", text, &[]));
     }
+}
+
+#[test]
+fn prose_between_calls_hides_neither() {
+    for format in [Hermes, Mistral, MistralArgs, Functionary] {
+        let [first, second] = ["a", "b"].map(|name| format.write(&name.into(), r#"{"x": 1}"#));
+        let text = format!("{first}\nAnd also:\n{second}");
+        let expected = |arguments| parts("", "And also:", &[("a", r#"{"x": 1}"#), ("b", arguments)]);
+        assert_eq!(split(Section::Content, Some(format), &[&text]), expected(r#"{"x": 1}"#));
+        assert_eq!(stream(format, &[&text]), expected(r#"{"x": 1}"#));
+        let cut = &text[..text.rfind('1').unwrap()];
+        assert_eq!(read(splitter(Section::Content, Some(format)), &[cut], Ending::Cut), expected(r#"{"x": "#));
+    }
+}
+
+#[test]
+fn a_value_whose_closing_tag_is_missing_ends_at_the_next_tag() {
+    let text = "<tool_call>\n<function=a>\n<parameter=text>\nhi\n<parameter=x>\n2\n</function>\n</tool_call>\n\
+        <tool_call>\n<function=b>\n<parameter=x>\n3\n</parameter>\n</function>\n</tool_call>";
+    let expected = parts("", "", &[("a", r#"{"text": "hi", "x": 2}"#), ("b", r#"{"x": 3}"#)]);
+    assert_eq!(split(Section::Content, Some(Qwen3Coder), &[text]), expected);
+    assert_eq!(stream(Qwen3Coder, &[text]), expected);
 }
 
 #[test]
