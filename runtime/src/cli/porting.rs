@@ -139,6 +139,12 @@ impl Line {
         if line.model.is_some() || is_given("--model", &line.flags) {
             return Ok(line);
         }
+        // A flag that is not ours has taken every word after it.
+        let mut foreign = line.flags.iter_mut().filter(|flag| ![KEYS, NAMES].contains(&&*flag.name));
+        if let Some(flag) = foreign.find(|flag| matches!(&flag.values[..], [_, last] if is_like_model(last))) {
+            line.model = flag.values.pop();
+            return Ok(line);
+        }
         // With the model named nowhere else, it is the one word that follows a list's first value.
         let mut lists =
             line.flags.iter_mut().filter(|flag| [KEYS, NAMES].contains(&&*flag.name) && flag.values.len() > 1);
@@ -166,7 +172,12 @@ impl Line {
 /// A key that was taken for the model would be logged, and sent to the hub.
 fn could_be_model(options: &Serve) -> bool {
     let is_simulated = matches!(options.devices.0.first(), Some(Device::Sim(_)));
-    is_simulated || options.model.contains('/') || Path::new(&options.model).is_dir()
+    is_simulated || is_like_model(&options.model) || Path::new(&options.model).is_dir()
+}
+
+fn is_like_model(word: &str) -> bool {
+    let id = word.trim_start_matches("https://huggingface.co/").trim_end_matches('/');
+    id.split('/').count() == 2 && id.chars().all(|it| it.is_ascii_alphanumeric() || "-_./".contains(it))
 }
 
 fn is_given(name: &str, flags: &[Flag]) -> bool {

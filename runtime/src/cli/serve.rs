@@ -37,7 +37,7 @@ pub struct Serve {
     pub chat_template: Option<String>,
     /// Variables for the template, where a request's chat_template_kwargs do not set them
     #[arg(long, value_name = "JSON", value_parser = json_object)]
-    pub default_chat_template_kwargs: Option<Map<String, Value>>,
+    pub default_chat_template_kwargs: Vec<Map<String, Value>>,
     /// How the model writes tool calls [default: as its template does]
     #[arg(long, value_name = "NAME", value_enum)]
     pub tool_call_parser: Option<ToolCallParser>,

@@ -85,7 +85,6 @@ const ADVICE: &[(&str, &str)] = &[
     ("-dp", FOR_EACH_GPU),
 ];
 
-const SECRETS: [&str; 4] = ["--api-key", "--admin-token", "--hf-token", "--store"];
 /// vLLM has no such flags, and `wrap` means something else by the last two.
 const ONLY_FOR_SERVE: [&str; 5] =
     ["--kv-cache-tokens", "--threads", "--plain-kernels", "--stall-timeout", "--max-queue"];
@@ -157,11 +156,14 @@ pub fn wrap_line(model: &str, flags: &[Flag], wrap: &Command) -> String {
         }
         let side = if is_wraps { &mut ours } else { &mut theirs };
         side.push(if name == "--no-prefix-cache" { "--no-enable-prefix-caching".into() } else { quote(name) });
-        side.extend(
-            flag.values.iter().map(|value| if SECRETS.contains(&name) { "SECRET".into() } else { quote(value) }),
-        );
+        side.extend(flag.values.iter().map(|value| if is_secret(name) { "SECRET".into() } else { quote(value) }));
     }
     [ours, theirs].concat().join(" ")
+}
+
+/// By its look, so that a misspelt flag's value is not printed either.
+fn is_secret(name: &str) -> bool {
+    name == "--store" || ["key", "keys", "token", "secret", "password"].iter().any(|ending| name.ends_with(ending))
 }
 
 fn quote(word: &str) -> String {

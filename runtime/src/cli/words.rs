@@ -53,7 +53,9 @@ pub fn split(mut words: &[String], takes: impl Fn(&str) -> Takes) -> (Vec<Word>,
             line.push(Word::Lone(word.clone()));
             continue;
         }
-        let (name, joined) = word.split_once('=').map_or((word.as_str(), None), |(name, value)| (name, Some(value)));
+        // A manifest may have a flag and its value in one item.
+        let (name, joined) =
+            word.split_once(['=', ' ']).map_or((word.as_str(), None), |(name, value)| (name, Some(value)));
         let (stem, keys) = name.split_at(name.find('.').unwrap_or(name.len()));
         let stem = stem.replace('_', "-");
         let following = match takes(&stem) {
@@ -68,6 +70,8 @@ pub fn split(mut words: &[String], takes: impl Fn(&str) -> Takes) -> (Vec<Word>,
     (line, words)
 }
 
+/// Short flags have up to three letters. A longer word with one dash is a value, as a random key can be.
 fn is_flag(word: &str) -> bool {
-    word.starts_with('-') && word.parse::<f64>().is_err()
+    let name = word.split(['=', '.', ' ']).next().unwrap_or_default();
+    word.starts_with("--") || (word.starts_with('-') && name.len() <= 4 && word.parse::<f64>().is_err())
 }

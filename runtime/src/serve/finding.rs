@@ -48,12 +48,15 @@ fn fit(mut model: Model, options: &Serve) -> Result<Model> {
 }
 
 fn overrides(options: &Serve) -> Result<Overrides> {
-    let mut config = Map::new();
-    options.hf_overrides.iter().for_each(|more| merge(&mut config, more));
+    let merged = |objects: &[Map<String, Value>]| {
+        let mut whole = Map::new();
+        objects.iter().for_each(|more| merge(&mut whole, more));
+        whole
+    };
     Ok(Overrides {
-        config,
+        config: merged(&options.hf_overrides),
         template: options.chat_template.as_deref().map(template).transpose()?,
-        template_variables: options.default_chat_template_kwargs.clone().unwrap_or_default(),
+        template_variables: merged(&options.default_chat_template_kwargs),
         tool_format: options.tool_call_parser.map(|parser| match parser {
             ToolCallParser::Hermes => ToolFormat::Hermes,
             ToolCallParser::Llama3Json => ToolFormat::Llama,
