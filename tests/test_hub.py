@@ -147,7 +147,7 @@ def test_a_busy_hub_is_waited_out(hub: Hub, pod: Start, name: str) -> None:
     assert time.monotonic() - began > 2
 
 
-@pytest.mark.parametrize("fault", ["listing", "weights", "no longer supported"])
+@pytest.mark.parametrize("fault", ["listing", "weights", "silence", "no longer supported"])
 def test_a_whole_cached_copy_is_served_when_a_newer_cannot_be_had(hub: Hub, pod: Start, fault: str) -> None:
     before = found(pod()).logs("Model found")[0]["fingerprint"]
     hub.commit, hub.files = (
@@ -156,6 +156,8 @@ def test_a_whole_cached_copy_is_served_when_a_newer_cannot_be_had(hub: Hub, pod:
     )
     if fault == "no longer supported":
         hub.files = scripted.edited(hub.files, "config.json", model_type="mamba")
+    elif fault == "silence":
+        hub.fail(WEIGHTS, lambda it: it.give(b"") and not it.rfile.read(), status(404))
     else:
         hub.fail(LISTING if fault == "listing" else WEIGHTS, *[status(429, Retry_After=300)] * 2)
     for _ in range(2):

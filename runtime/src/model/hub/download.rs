@@ -29,6 +29,7 @@ struct Download<'a> {
     repo: &'a Repo,
     commit: &'a str,
     name: &'a str,
+    patience: Patience,
     /// Kept from one try to the next.
     partial: Option<NamedTempFile>,
 }
@@ -38,7 +39,7 @@ pub async fn fetch(repo: &Repo, commit: &str, name: &str, patience: Patience) ->
         return Ok(());
     }
     info!(file = name, "Downloading");
-    let (mut download, mut tries) = (Download { repo, commit, name, partial: None }, Tries::new(patience));
+    let (mut download, mut tries) = (Download { repo, commit, name, patience, partial: None }, Tries::new(patience));
     while let Err(error) = download.attempt().await {
         let reached = download.partial.as_ref().map_or(0, |file| size_of(file.path()));
         let waited = tries.wait_after(error, reached).await;
@@ -64,7 +65,7 @@ pub fn temporary(folder: &Path, prefix: &str) -> io::Result<NamedTempFile> {
 
 impl Download<'_> {
     async fn attempt(&mut self) -> Result<()> {
-        let blob = self.repo.describe(self.commit, self.name).await?;
+        let blob = self.repo.describe(self.commit, self.name, self.patience).await?;
         let (blobs, link) = (self.repo.path("blobs"), self.repo.snapshot(self.commit).join(self.name));
         let beside_link = link.parent().expect("it is in a snapshot");
         [&blobs, &self.repo.locks(), beside_link].into_iter().try_for_each(fs::create_dir_all)?;
@@ -110,7 +111,7 @@ impl Download<'_> {
         let had = Some(file.metadata()?.len()).filter(|had| blob.size.is_none_or(|size| *had <= size));
         // The last byte is asked for again, so that the range is never empty.
         let kept = had.unwrap_or(0).saturating_sub(1);
-        let mut request = self.repo.get(self.commit, self.name)?;
+        let mut request = self.repo.get(self.commit, self.name, self.patience)?;
         if kept > 0 {
             request = request.header(header::RANGE, format!("bytes={kept}-"));
         }

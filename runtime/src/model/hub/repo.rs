@@ -13,8 +13,6 @@ use serde::Deserialize;
 use super::retry::{Patience, Tries, checked};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
-/// A mirror may fetch a whole file before it answers.
-const SILENCE: Duration = Duration::from_secs(300);
 const MAX_REDIRECTS: usize = 10;
 
 pub struct Repo {
@@ -93,9 +91,12 @@ impl Repo {
     }
 
     /// The hub describes a large file as it redirects to its storage, whose own ETag is another.
-    pub async fn describe(&self, commit: &str, name: &str) -> Result<Blob> {
-        let client =
-            Client::builder().redirect(Policy::none()).connect_timeout(ANSWER_TIMEOUT).timeout(SILENCE).build()?;
+    pub async fn describe(&self, commit: &str, name: &str, patience: Patience) -> Result<Blob> {
+        let client = Client::builder()
+            .redirect(Policy::none())
+            .connect_timeout(ANSWER_TIMEOUT)
+            .timeout(patience.silence())
+            .build()?;
         let mut url = Url::parse(&self.url(commit, name))?;
         for _ in 0..MAX_REDIRECTS {
             let request = client.head(url.clone()).header(header::ACCEPT_ENCODING, "identity");
@@ -119,8 +120,8 @@ impl Repo {
         bail!("the hub redirects without end")
     }
 
-    pub fn get(&self, commit: &str, name: &str) -> Result<RequestBuilder> {
-        let client = Client::builder().connect_timeout(ANSWER_TIMEOUT).read_timeout(SILENCE).build()?;
+    pub fn get(&self, commit: &str, name: &str, patience: Patience) -> Result<RequestBuilder> {
+        let client = Client::builder().connect_timeout(ANSWER_TIMEOUT).read_timeout(patience.silence()).build()?;
         Ok(self.authorised(client.get(self.url(commit, name))).header(header::ACCEPT_ENCODING, "identity"))
     }
 

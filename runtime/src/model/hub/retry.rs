@@ -49,6 +49,13 @@ pub fn checked(response: Response) -> Result<Response> {
     }
 }
 
+impl Patience {
+    /// How long the hub may say nothing. A mirror may fetch a whole file before it answers.
+    pub fn silence(self) -> Duration {
+        Duration::from_secs(if self == Self::Full { 300 } else { 15 })
+    }
+}
+
 impl Tries {
     pub fn new(patience: Patience) -> Self {
         Self { patience, failures: 0, waited: Duration::ZERO, furthest: 0 }
@@ -76,6 +83,12 @@ impl Tries {
         let pause = backoff.mul_f64(1.0 + rand::random::<f64>() / 4.0);
         let pause = declined.and_then(|it| it.retry_after).unwrap_or_default().max(pause);
         self.waited = self.waited.saturating_add(pause);
+        if self.patience == Patience::Brief
+            && error.downcast_ref().is_some_and(reqwest::Error::is_timeout)
+            && !has_advanced
+        {
+            return Err(error);
+        }
         let is_busy = declined.is_some_and(|it| [429, 503].contains(&it.status.as_u16()));
         if self.waited > longest || (!is_busy && self.failures >= most_failures) {
             return Err(error);
