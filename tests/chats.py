@@ -69,6 +69,7 @@ _FOREIGN = "call_0123456789abcdef"
 _CUT = {"id": A, "type": "function", "function": {"name": "weather", "arguments": '{"city": "CITY1'}}
 _THOUGHT = [{"type": "thinking", "thinking": "hm", "signature": ""}, {"type": "text", "text": "ANSWER1"}]
 _OLD_CALL = {"role": "assistant", "function_call": {"name": "weather", "arguments": '{"city": "CITY1"}'}}
+_NULLABLE = {"name": "TOOL1", "parameters": {"type": "object", "properties": {"FIELD1": {"type": ["string", "null"]}}}}
 # As clients send them. Some template refuses each, or would lose part of it.
 UNTIDY: dict[str, Json] = {
     "ids from elsewhere": {"messages": [ASK, calling(_FOREIGN), result(_FOREIGN, "RESULT1")], "tools": TOOLS},
@@ -86,6 +87,7 @@ UNTIDY: dict[str, Json] = {
         "tools": TOOLS,
     },
     "a bare tool": {"messages": [ASK], "tools": [{"type": "function", "function": {"name": "TOOL1"}}]},
+    "a field that may be null": {"messages": [ASK], "tools": [{"type": "function", "function": _NULLABLE}]},
     "two questions": {"messages": [ASK, AGAIN]},
     "two answers": {"messages": [ASK, ANSWER, say("assistant", "ANSWER2"), AGAIN]},
     "a greeting": {"messages": [SYSTEM, ANSWER, ASK]},

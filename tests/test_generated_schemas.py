@@ -76,6 +76,10 @@ def test_everyday_types_are_served_and_their_answers_are_valid(sim: Server, make
             ]
         },
         {"type": "string", "pattern": r"^(?=.*[a-c])(?=.*(\d|\)))[a-z\d)]{3}$"},
+        {"type": "string", "pattern": r"^[a-c]{2}\Z"},
+        {"type": "number", "exclusiveMinimum": 5e-324, "maximum": 1},
+        {"type": "object", "properties": {"a": {"const": 1}}, "additionalProperties": False, "maxProperties": 5},
+        {"$ref": "#/$defs/Page%5Bint%5D"},
         {"anyOf": [{"not": {}}, {"type": "boolean"}]},
         {"type": "array", "items": {"type": "boolean"}, "uniqueItems": False, "minContains": 2},
         {
@@ -93,11 +97,24 @@ def test_everyday_types_are_served_and_their_answers_are_valid(sim: Server, make
     ],
 )
 def test_what_can_be_said_in_other_words_is_enforced(sim: Server, field: Json) -> None:
-    assert valid_answers(sim, holding(field) | {"$defs": {"unused": {"uniqueItems": True}}}, 16)
+    assert valid_answers(
+        sim,
+        holding(field)
+        | {"$defs": {"unused": {"uniqueItems": True}, "Page[int]": {"type": "string", "format": "path"}}},
+        16,
+    )
+
+
+def test_dictionaries_within_dictionaries_are_refused_before_they_fill_memory(sim: Server) -> None:
+    schema: Json = {"type": "boolean"}
+    for _ in range(7):
+        schema = {"type": "object", "propertyNames": {"enum": list("abcdefgh")}, "additionalProperties": schema}
+    assert "too many names" in shaped(sim, schema).text
 
 
 UNENFORCEABLE = {
     "uniqueItems": {"type": "array", "items": {"type": "integer"}, "uniqueItems": True},
+    "minProperties": {"type": "object", "properties": {"a": {}, "b": {}, "c": {}}, "minProperties": 2},
     "not": {"not": {"type": "null"}},
     "items/pattern": {"type": "array", "items": {"type": "string", "pattern": "^(?!x)(.)\\1"}},
     "anyOf/1/propertyNames": {"anyOf": [{"type": "null"}, {"type": "object", "propertyNames": {"format": "email"}}]},

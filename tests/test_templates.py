@@ -42,6 +42,9 @@ METHODS = [
     *(f"{name}({given})" for name in ["startswith", "endswith"] for given in ["('a', 'B')", "'b', 1, 3"]),
     *(f"{name}({given})" for name in ["center", "ljust", "rjust"] for given in ["8", "7, '*'"]),
     "zfill(6)",
+    "expandtabs(4)",
+    "isprintable()",
+    "isidentifier()",
     "replace('a', 'xy', 1)",
 ]
 KINDS = ["iterable", "sequence", "mapping", "string", "number", "integer", "float", "boolean", "none", "defined"]
@@ -91,7 +94,7 @@ def test_seeded_values_render_as_in_python(everything: Server, group: str) -> No
         value = (
             random_value(draw)
             if group in ("tojson", "kinds")
-            else "".join(draw.choices("aabB é1-'\n", k=draw.randrange(8)))
+            else "".join(draw.choices("aabB é1-'\n\t", k=draw.randrange(8)))
         )
         variables = {"group": group, "values": [value]}
         (expected,), _ = render_jinja_template([[ASK]], chat_template=EVERYTHING, **variables)
@@ -129,8 +132,8 @@ def test_a_token_listed_only_in_the_tokenizers_settings_is_one_token(tmp_path: P
 
 
 def test_a_broken_template_and_odd_defaults_get_warnings_and_completions_work(tmp_path: Path, serve: Serve) -> None:
-    odd = {"top_k": 20.0, "top_p": 7, "temperature": "warm", "max_new_tokens": "1", "eos_token_id": [257.0, "x"]}
-    files = scripted.files("{% nonsense %}", ["one", "two"]) | {"special_tokens_map.json": b"[1"}
+    odd = {"top_k": 20.0, "top_p": 7, "temperature": float("nan"), "max_new_tokens": "1", "eos_token_id": [257.0, "x"]}
+    files = scripted.files("{% nonsense %}", ["one", "two"]) | {"special_tokens_map.json": b"[]"}
     server = serve(
         model=scripted.write(tmp_path, files | {"generation_config.json": json.dumps(odd).encode()}), devices="cpu"
     )
@@ -153,7 +156,9 @@ def test_the_operators_own_template_must_be_sound(given: str, cause: str) -> Non
 def test_a_variable_that_a_template_needs_is_named_and_can_be_set(serve: Serve) -> None:
     template = "{{ 'Today is ' + day }}" + scripted.PLAIN
     assert "It reads day" in serve(chat_template=template).request("POST", CHAT, {"messages": [ASK]}).text
-    server = serve(chat_template=template, default_chat_template_kwargs='{"day": "Monday"}')
+    server = serve(
+        chat_template=template, **{"default-chat-template-kwargs.day": "Monday", "default-chat-template-kwargs.b": 1}
+    )
     assert prompt_of(server, messages=[ASK]).startswith("Today is Monday")
     assert prompt_of(server, messages=[ASK], chat_template_kwargs={"day": "over"}).startswith("Today is over")
 
@@ -173,7 +178,7 @@ def refuses(condition: str) -> str:
 
 # It has every rule that some published template has, and passes over a role that it does not know.
 STRICT = (
-    "{% for t in tools or [] %}{{ t.function.name + t.function.description }}{% endfor %}"
+    "{% for t in tools or [] %}{{ t.function.name + t.function.description }}{{ t | tojson }}{% endfor %}"
     "{% set turn = namespace(of='user') %}{% for m in messages %}"
     + refuses("m.role == 'system' and not loop.first")
     + "{% if m.role in ('user', 'assistant') and not m.tool_calls %}"

@@ -16,6 +16,7 @@ use lastword_protocol::{
     grammar::Lexicon,
     model::{ModelConfig, apply_overrides},
 };
+use regex::{Captures, Regex};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 pub use template::{Conversation, Template, Templates};
@@ -84,9 +85,9 @@ impl Model {
             .map_err(|error| Unsupported(format!("{}: {error}", folder.join("config.json").display())))?;
         ensure!(folder.join("tokenizer.json").exists(), lacks("tokenizer.json"));
 
-        let generation = read_settings(folder, "generation_config.json");
-        let mut settings = read_settings(folder, "special_tokens_map.json");
-        settings.extend(read_settings(folder, "tokenizer_config.json"));
+        let generation = read_settings(folder, "generation_config.json")?;
+        let mut settings = read_settings(folder, "special_tokens_map.json")?;
+        settings.extend(read_settings(folder, "tokenizer_config.json")?);
         let settings = Value::from(settings);
         let (tokenizer, vocabulary) = tokenizer::read(read(folder, "tokenizer.json")?, &settings)
             .with_context(|| folder.join("tokenizer.json").display().to_string())?;
@@ -152,12 +153,24 @@ fn no_safetensors(model: impl std::fmt::Display) -> Unsupported {
     Unsupported(format!("{model} has no {WHOLE}: only safetensors weights are supported"))
 }
 
-/// An optional file. One that cannot be read is as good as absent.
-fn read_settings(folder: &Path, name: &str) -> Map<String, Value> {
-    read_optional(folder, name).map(Option::unwrap_or_default).unwrap_or_else(|error| {
-        warn!(error = format!("{error:#}"), "An optional file of the model is passed over");
-        Map::new()
-    })
+/// An optional file. One that is damaged is an error, since it may hold the end tokens or the template.
+fn read_settings(folder: &Path, name: &str) -> Result<Map<String, Value>> {
+    let path = folder.join(name);
+    if !path.exists() {
+        return Ok(Map::new());
+    }
+    // Python writes these three where JSON has no number. In quotes, each is only an odd value.
+    let bare = Regex::new(r#"("(?:[^"\\]|\\.)*")|-?Infinity|NaN"#)?;
+    let quoted = |found: &Captures| found.get(1).map_or(format!("\"{}\"", &found[0]), |text| text.as_str().into());
+    let parse =
+        || -> Result<Value> { Ok(serde_json::from_str(&bare.replace_all(&fs::read_to_string(&path)?, quoted))?) };
+    match parse().with_context(|| format!("cannot read {}", path.display()))? {
+        Value::Object(settings) => Ok(settings),
+        _ => {
+            warn!(file = name, "An optional file of the model holds no object, and is passed over");
+            Ok(Map::new())
+        }
+    }
 }
 
 fn read<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<T> {

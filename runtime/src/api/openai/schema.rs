@@ -14,6 +14,7 @@ const FORMATS: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 /// llguidance writes a range as a pattern, with 64-bit integers.
 const LARGEST: f64 = 9.2e18;
+const SMALLEST: f64 = 1e-15;
 
 type Schema = Map<String, Value>;
 
@@ -30,6 +31,8 @@ struct Walk<'a> {
     rigour: Rigour,
     /// The targets of the references met so far. Only those are read, as in llguidance.
     referred: Vec<String>,
+    /// How many more bytes may be copied. Copies within copies would otherwise grow without bound.
+    room: usize,
 }
 
 /// The path is built from the inside out, and only when there is a fault.
@@ -41,7 +44,9 @@ struct Fault {
 /// An error has the keyword's path and the reason.
 pub fn prepare(root: &mut Value, rigour: Rigour) -> Result<(), String> {
     let original = root.clone();
-    let (mut walk, mut seen) = (Walk { original: &original, rigour, referred: vec![String::new()] }, HashSet::new());
+    let room = (16 << 10) + 4 * original.to_string().len();
+    let mut walk = Walk { original: &original, rigour, referred: vec![String::new()], room };
+    let mut seen = HashSet::new();
     while let Some(at) = walk.referred.pop() {
         if seen.insert(at.clone())
             && let Some(schema) = root.pointer_mut(&at)
@@ -77,7 +82,7 @@ impl Walk<'_> {
 
     fn descend(&mut self, keyword: &str, value: &mut Value) -> Result<(), Fault> {
         match (keyword, value) {
-            ("$ref", Value::String(path)) => self.referred.extend(path.strip_prefix('#').map(String::from)),
+            ("$ref", Value::String(path)) => self.referred.extend(pointer_of(path)),
             ("properties" | "patternProperties", Value::Object(named)) => {
                 for (name, schema) in named {
                     self.visit(schema).map_err(|fault| fault.within(name))?;
@@ -98,7 +103,7 @@ impl Walk<'_> {
     }
 
     /// An error is the reason why the keyword cannot be enforced.
-    fn reword(&self, keyword: &str, schema: &mut Schema) -> Result<(), String> {
+    fn reword(&mut self, keyword: &str, schema: &mut Schema) -> Result<(), String> {
         let Some(value) = schema.get(keyword) else { return Ok(()) };
         let is_empty = |value: &Value| allows_all(value) || value.as_array().is_some_and(Vec::is_empty);
         let is_idle = |other: &str| schema.get(other).is_none_or(allows_all);
@@ -108,15 +113,27 @@ impl Walk<'_> {
         let (constrains, reason) = match keyword {
             "format" if FORMATS.iter().any(|known| value == known) => return Ok(()),
             "pattern" => return patterns::reword(schema),
-            "propertyNames" if may_be(schema, "object") => return names::reword(schema, self.original),
+            "propertyNames" if may_be(schema, "object") => return names::reword(schema, self.original, &mut self.room),
             "minimum" | "exclusiveMinimum" | "maximum" | "exclusiveMaximum" => {
-                let sign = if keyword.ends_with("inimum") { -1.0 } else { 1.0 };
-                if value.as_f64().is_some_and(|bound| bound * sign > LARGEST) {
-                    schema[keyword] = (sign * LARGEST).into();
+                let outwards = if keyword.ends_with("inimum") { -1.0 } else { 1.0 };
+                if let Some(bound) = value.as_f64().and_then(|bound| narrowed(bound * outwards)) {
+                    schema[keyword] = (bound * outwards + 0.0).into();
                 }
                 return Ok(());
             }
-            "minProperties" if *value != 0 => return Ok(()),
+            "minProperties" | "maxProperties" => {
+                let count = |name: &str| schema.get(name).map_or(0, size_of_list);
+                let (limit, declared, required) = (value.as_u64().unwrap_or(0), count("properties"), count("required"));
+                let is_closed = schema.get("additionalProperties").is_some_and(|it| *it == false)
+                    && count("patternProperties") == 0;
+                let constrains =
+                    if keyword == "minProperties" { limit > required } else { !is_closed || limit < declared };
+                // llguidance can count further properties, and choose one among optional ones.
+                if constrains && (declared <= required || (is_closed && limit <= required + 1)) {
+                    return Ok(());
+                }
+                (constrains, "optional properties cannot be counted")
+            }
             "uniqueItems" => (*value == true && may_be(schema, "array") && !at_most_one, remembers),
             "contains" => (may_be(schema, "array"), "a grammar cannot count the items that match"),
             "dependencies" | "dependentRequired" | "dependentSchemas" => {
@@ -130,7 +147,7 @@ impl Walk<'_> {
             "then" | "else" => (schema.contains_key("if") && !allows_all(value), conditions),
             // These only describe, or matter only beside a keyword that is refused.
             "format" | "contentSchema" | "deprecated" | "$dynamicAnchor" | "$vocabulary" => (false, ""),
-            "minContains" | "maxContains" | "minProperties" | "propertyNames" => (false, ""),
+            "minContains" | "maxContains" | "propertyNames" => (false, ""),
             _ => return Ok(()),
         };
         if constrains {
@@ -145,6 +162,23 @@ impl Fault {
     fn within(self, part: &str) -> Self {
         Self { path: format!("/{}{}", part.replace('~', "~0").replace('/', "~1"), self.path), ..self }
     }
+}
+
+/// An upper bound that has too many digits, moved down to one that has not.
+fn narrowed(bound: f64) -> Option<f64> {
+    match bound {
+        _ if bound > LARGEST => Some(LARGEST),
+        _ if bound == 0.0 || bound.abs() >= SMALLEST => None,
+        _ => Some(if bound > 0.0 { 0.0 } else { -SMALLEST }),
+    }
+}
+
+fn pointer_of(reference: &str) -> Option<String> {
+    Some(percent_encoding::percent_decode_str(reference.strip_prefix('#')?).decode_utf8_lossy().into_owned())
+}
+
+fn size_of_list(value: &Value) -> u64 {
+    value.as_array().map(Vec::len).or(value.as_object().map(Schema::len)).unwrap_or(0) as u64
 }
 
 fn allows_all(schema: &Value) -> bool {

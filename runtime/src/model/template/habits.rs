@@ -77,7 +77,7 @@ impl Template {
                 // With no marker, a call is one only where it opens the answer.
                 None => called.strip_prefix(header).map(|it| it.trim_start().trim_start_matches("<|python_tag|>")),
             };
-            let calls = start.map(|text| format.parse(text, &signatures).0).unwrap_or_default();
+            let calls = start.map(|text| format.parse(text, &signatures).calls).unwrap_or_default();
             let is_expected =
                 |arguments: &str| serde_json::from_str::<Value>(arguments).is_ok_and(|it| it == *expected);
             matches!(&calls[..], [call] if call.name == TOOL && is_expected(&call.arguments))

@@ -66,6 +66,10 @@ fn quoted(text: &str) -> String {
     }
 }
 
+pub fn is_printable(text: &str) -> bool {
+    UNPRINTABLE.find_iter(text).all(|found| found.as_str() == "\\")
+}
+
 /// Each by its place or by its name. One that is absent or `None` is `None`.
 pub fn arguments<const N: usize>(given: &[Value], names: [&str; N]) -> Result<[Option<Value>; N], Error> {
     let (placed, named) = match given.split_last() {

@@ -6,7 +6,7 @@ use minijinja::{
 };
 use minijinja_contrib::pycompat;
 
-use super::python::{arguments, invalid};
+use super::python::{arguments, invalid, is_printable};
 
 /// A request's `chat_template_kwargs` can reach it.
 const MAX_WIDTH: usize = 1 << 16;
@@ -26,6 +26,12 @@ pub fn call_method(state: &mut State, value: &Value, method: &str, given: &[Valu
         (Some(text), "islower") => Ok((text.chars().any(has_case) && !text.chars().any(char::is_uppercase)).into()),
         (Some(text), "isupper") => Ok((text.chars().any(has_case) && !text.chars().any(char::is_lowercase)).into()),
         (Some(""), "isspace" | "isdigit" | "isdecimal" | "isnumeric" | "isalpha" | "isalnum") => Ok(false.into()),
+        (Some(text), "isprintable") => Ok(is_printable(text).into()),
+        (Some(text), "isidentifier") => {
+            let opens = text.starts_with(|it: char| it.is_alphabetic() || it == '_');
+            Ok((opens && text.chars().all(|it| it.is_alphanumeric() || it == '_')).into())
+        }
+        (Some(text), "expandtabs") => expand_tabs(text, given),
         (Some(_), "isdecimal") => pycompat::unknown_method_callback(state, value, "isdigit", given),
         (None, "copy") if matches!(value.kind(), ValueKind::Map | ValueKind::Seq) => Ok(value.clone()),
         (None, "index") if value.kind() == ValueKind::Seq => {
@@ -128,6 +134,18 @@ fn pad(text: &str, method: &str, given: &[Value]) -> Result<Value, Error> {
         _ => room / 2 + (room & width & 1),
     };
     Ok(format!("{}{text}{}", fill.repeat(left), fill.repeat(room - left)).into())
+}
+
+fn expand_tabs(text: &str, given: &[Value]) -> Result<Value, Error> {
+    let [size] = arguments(given, ["tabsize"])?;
+    let size = size.map_or(8, |size| size.as_usize().unwrap_or(0).min(64));
+    let (mut out, mut column) = (String::new(), 0);
+    for character in text.chars() {
+        let (shown, count) = if character == '\t' { (' ', size - column % size.max(1)) } else { (character, 1) };
+        out.extend(std::iter::repeat_n(shown, count));
+        column = if matches!(character, '\n' | '\r') { 0 } else { column + count };
+    }
+    Ok(out.into())
 }
 
 fn title(text: &str) -> String {

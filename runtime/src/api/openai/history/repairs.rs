@@ -8,8 +8,9 @@ use sha2::{Digest, Sha256};
 use super::History;
 use crate::api::openai::messages::{self, Message, calls, role, text};
 
-pub const ALL: [fn(&mut History<'_>); 7] = [
+pub const ALL: [fn(&mut History<'_>); 9] = [
     complete_tools,
+    |history| history.tools.iter_mut().flatten().for_each(single_types),
     nine_character_ids,
     arguments_as_objects,
     alternate,
@@ -22,6 +23,11 @@ pub const ALL: [fn(&mut History<'_>); 7] = [
         history.spell_out_calls();
         history.spell_out_results();
         alternate(history);
+    },
+    |history| {
+        if let Some(tools) = history.tools.take() {
+            history.spell_out_tools(&tools);
+        }
     },
 ];
 
@@ -38,6 +44,14 @@ fn complete_tools(history: &mut History<'_>) {
             parameters.entry("properties").or_insert(json!({}));
         }
     }
+}
+
+/// Hermes's template recurses without end on `"type": ["string", "null"]`. Only the prompt loses the other types.
+fn single_types(schema: &mut Value) {
+    if let Some(kinds) = schema["type"].as_array() {
+        schema["type"] = kinds.iter().find(|kind| *kind != "null").cloned().unwrap_or("null".into());
+    }
+    schema.as_object_mut().into_iter().flat_map(|fields| fields.values_mut()).for_each(single_types);
 }
 
 /// Mistral's rule. An id is a function of the old one, so that a growing chat keeps its cached prefix.

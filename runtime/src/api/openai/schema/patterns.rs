@@ -17,7 +17,9 @@ pub fn reword(schema: &mut Schema) -> Result<(), String> {
     let Some(given) = schema["pattern"].as_str() else { return Ok(()) };
     let Err(fault) = check(given) else { return Ok(()) };
     let implied = IMPLIED.iter().filter(|(format, _)| schema.get("format").is_some_and(|it| it == format));
-    let mut pattern = given.replace(HAS_DIGIT[0], HAS_DIGIT[1]);
+    // Python's name for the end of the text.
+    let mut pattern = given.strip_suffix(r"\Z").map_or(given.into(), |rest| format!("{rest}$"));
+    pattern = pattern.replace(HAS_DIGIT[0], HAS_DIGIT[1]);
     for group in implied.flat_map(|(_, groups)| *groups) {
         pattern = pattern.replace(group, "");
     }
