@@ -18,7 +18,7 @@ fn what_is_unsupported_is_refused_by_name() {
         ("architectures", json!(["LlamaForSequenceClassification"])),
         ("quantization_config", json!({"bits": 4})),
         ("hidden_act", json!("gelu")),
-        ("rope_scaling", json!({"type": "yarn", "factor": 4})),
+        ("rope_scaling", json!({"type": "longrope", "factor": 4})),
         ("partial_rotary_factor", json!(0.5)),
         ("hidden_size", json!("64")),
         ("num_key_value_heads", json!(0)),
@@ -34,6 +34,18 @@ fn both_spellings_of_rope_give_one_config() {
     let new = parse(json!({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500_000}}));
     assert_eq!((old.rope_theta, old.rope_scaling), (5e5, RopeScaling::Linear { factor: 2.0 }));
     assert_eq!(new, Ok(old));
+}
+
+#[test]
+fn an_override_in_either_spelling_replaces_the_scaling_and_keeps_the_base() {
+    let linear = json!({"rope_type": "linear", "factor": 2});
+    let old = json!({"rope_theta": 5e5, "rope_scaling": linear});
+    let new = json!({"rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 5e5}});
+    for (mut config, name) in [(old, "rope_parameters"), (new, "rope_scaling")] {
+        apply_overrides(&mut config, json!({name: {"type": "yarn", "factor": 4}}).as_object().unwrap());
+        let config = parse(config).unwrap();
+        assert_eq!((config.rope_theta, config.context, config.longest_context()), (5e5, 512, 2048));
+    }
 }
 
 #[test]
