@@ -6,6 +6,7 @@ pub mod hub;
 mod sim;
 mod template;
 mod tokenizer;
+mod weights;
 
 use std::{fs, path::Path, sync::Arc};
 

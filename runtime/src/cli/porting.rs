@@ -48,7 +48,8 @@ fn serve(words: &[String], definition: &clap::Command) -> Result<Cli, Error> {
     let (mut words, rest) = words::split(words, |flag| takes(command, flag).unwrap_or(vllm::takes(flag)));
     words.extend(rest.iter().skip(1).cloned().map(Word::Lone));
     let line = Line::new(words)?;
-    let model = line.model.as_deref().filter(|_| !line.model_may_be_key).map(String::from).or(line.named_model());
+    let model = line.model.as_ref().filter(|_| !line.model_may_be_key).or(flagged_model(&line.flags));
+    let model = model.cloned().or(variable("--model"));
     let wrap = subcommand(definition, "wrap");
     let wrap_line = vllm::wrap_line(model.as_deref().unwrap_or("MODEL"), &line.flags, wrap);
     let with_vllm = format!("To run vLLM itself, and lose no request all the same:\n\n  {wrap_line}\n");
@@ -131,8 +132,9 @@ impl Line {
                 }
             }
         }
-        let flagged = flags.iter().rfind(|flag| flag.name == "--model").and_then(|flag| flag.values.first());
-        if lone.len() > 1 || lone.first().zip(flagged).is_some_and(|(word, model)| !leads && word != model) {
+        if lone.len() > 1
+            || lone.first().zip(flagged_model(&flags)).is_some_and(|(word, model)| !leads && word != model)
+        {
             return Err(refuse("the model is named twice, or a flag that takes one value has several".into()));
         }
         let mut line = Self { flags, model: lone.pop(), model_may_be_key: false };
@@ -162,11 +164,10 @@ impl Line {
         }
         Ok(line)
     }
+}
 
-    fn named_model(&self) -> Option<String> {
-        let flagged = self.flags.iter().rfind(|flag| flag.name == "--model").and_then(|flag| flag.values.first());
-        flagged.cloned().or(variable("--model"))
-    }
+fn flagged_model(flags: &[Flag]) -> Option<&String> {
+    flags.iter().rfind(|flag| flag.name == "--model").and_then(|flag| flag.values.first())
 }
 
 /// A key that was taken for the model would be logged, and sent to the hub.

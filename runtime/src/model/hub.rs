@@ -9,7 +9,6 @@ mod repo;
 mod retry;
 
 use std::{
-    collections::BTreeSet,
     fs,
     io::Write,
     path::{Path, PathBuf},
@@ -19,10 +18,9 @@ use anyhow::{Context, Result, ensure};
 use checks::is_whole;
 use repo::{Listing, Repo, is_name};
 use retry::Patience;
-use serde_json::Value;
 use tracing::warn;
 
-use super::{INDEX, TEXT_FILES, WHOLE, no_safetensors, template::TOOL_TEMPLATE};
+use super::{INDEX, TEXT_FILES, WHOLE, no_safetensors, template::TOOL_TEMPLATE, weights::shards};
 
 pub struct Wanted<'a> {
     pub model: &'a str,
@@ -109,10 +107,4 @@ fn has_all(folder: &Path, with_weights: bool) -> bool {
     let has_weights =
         || shards(folder).is_ok_and(|shards| shards.iter().all(|name| is_whole(&folder.join(name), name)));
     folder.join("config.json").exists() && folder.join("tokenizer.json").exists() && (!with_weights || has_weights())
-}
-
-fn shards(folder: &Path) -> Result<BTreeSet<String>> {
-    let Some(index) = super::read_optional::<Value>(folder, INDEX)? else { return Ok([WHOLE.into()].into()) };
-    let names = index["weight_map"].as_object().into_iter().flatten().filter_map(|(_, shard)| shard.as_str());
-    Ok(names.map(String::from).collect())
 }

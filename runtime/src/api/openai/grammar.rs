@@ -72,8 +72,10 @@ pub fn of(
         ));
     }
     at_most(param, loosest.len(), MAX_BYTES, "bytes of grammar")?;
-    let closest = lark(options, tools, opening, Loose::Followed, model)?.map(|(_, lark)| lark);
-    let closest = closest.filter(|lark| lark.len() <= MAX_BYTES && *lark != loosest);
+    let has_loose = tools.is_some_and(|tools| tools.functions.iter().any(|function| function.strict != Some(true)))
+        || matches!(&options.response_format, Some(ResponseFormat::JsonSchema { json_schema }) if json_schema.strict == Some(false));
+    let closest = if has_loose { lark(options, tools, opening, Loose::Followed, model)? } else { None };
+    let closest = closest.map(|(_, lark)| lark).filter(|lark| lark.len() <= MAX_BYTES && *lark != loosest);
     Ok(Some(Grammar { param, larks: closest.into_iter().chain([loosest]).map(Arc::from).collect() }))
 }
 

@@ -185,8 +185,8 @@ fn allows_all(schema: &Value) -> bool {
     *schema == true || schema.as_object().is_some_and(Schema::is_empty)
 }
 
-fn may_be(schema: &Schema, kind: &str) -> bool {
-    schema
-        .get("type")
-        .is_none_or(|given| given == kind || given.as_array().is_some_and(|all| all.contains(&kind.into())))
+pub fn may_be(schema: &Schema, kind: &str) -> bool {
+    schema.get("type").is_none_or(|given| {
+        given.is_null() || given == kind || given.as_array().is_some_and(|all| all.contains(&kind.into()))
+    })
 }

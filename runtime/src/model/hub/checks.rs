@@ -1,19 +1,18 @@
 //! Tells a file that came whole from one that did not.
 
 use std::{
-    collections::BTreeMap,
     fs::{self, File},
-    io::{self, Read},
+    io,
     path::Path,
 };
 
 use anyhow::{Result, ensure};
 use serde::de::IgnoredAny;
-use serde_json::Value;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
-use super::{super::fingerprint::MAX_HEADER, repo::Blob};
+use super::repo::Blob;
+use crate::model::weights::Shard;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -41,19 +40,9 @@ pub fn verify(path: &Path, name: &str, blob: &Blob) -> Result<()> {
 pub fn is_whole(path: &Path, name: &str) -> bool {
     match name.rsplit_once('.') {
         Some((_, "json")) => fs::read(path).is_ok_and(|bytes| serde_json::from_slice::<IgnoredAny>(&bytes).is_ok()),
-        Some((_, "safetensors")) => has_all_tensors(path).unwrap_or(false),
+        Some((_, "safetensors")) => Shard::open(path).is_ok_and(|shard| shard.is_whole()),
         _ => path.exists(),
     }
-}
-
-fn has_all_tensors(path: &Path) -> Result<bool> {
-    let (mut file, mut length) = (File::open(path)?, [0; 8]);
-    file.read_exact(&mut length)?;
-    let length = u64::from_le_bytes(length);
-    ensure!(length <= MAX_HEADER);
-    let header: BTreeMap<String, Value> = serde_json::from_reader(io::BufReader::new((&file).take(length)))?;
-    let end = header.values().filter_map(|tensor| tensor["data_offsets"][1].as_u64()).max().unwrap_or(0);
-    Ok(file.metadata()?.len() == end.saturating_add(8 + length))
 }
 
 fn hash(mut hasher: impl Digest + io::Write, path: &Path) -> Result<String> {

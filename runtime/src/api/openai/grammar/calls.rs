@@ -4,7 +4,11 @@ use serde_json::json;
 
 use super::{ANY, Loose, Rule, json_rule, literal, quote};
 use crate::{
-    api::openai::{schema::Rigour, tools::Toolbox, wire::Function},
+    api::openai::{
+        schema::{Rigour, may_be},
+        tools::Toolbox,
+        wire::Function,
+    },
     http::error::ApiError,
     model::Model,
     text::ToolFormat,
@@ -51,13 +55,12 @@ pub(super) fn rules(tools: &Toolbox, loose: Loose, model: &Model) -> Result<Stri
 /// Always an object, which is all that a client can pass to a function.
 fn arguments(function: &Function, loose: Loose) -> Rule {
     let is_strict = function.strict == Some(true);
-    let kind = &function.parameters["type"];
-    let may_be_object =
-        kind.is_null() || kind == "object" || kind.as_array().is_some_and(|all| all.contains(&"object".into()));
     let mut schema = match function.parameters.as_object().filter(|schema| !schema.is_empty()) {
         None => json!({"properties": {}, "additionalProperties": false}),
-        Some(_) if is_strict && !may_be_object => return Err("#/type must be object".into()),
-        Some(_) if is_strict || (loose == Loose::Followed && may_be_object) => function.parameters.clone(),
+        Some(given) if is_strict && !may_be(given, "object") => return Err("#/type must be object".into()),
+        Some(given) if is_strict || (loose == Loose::Followed && may_be(given, "object")) => {
+            function.parameters.clone()
+        }
         Some(_) => json!({}),
     };
     schema["type"] = "object".into();
