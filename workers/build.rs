@@ -21,7 +21,6 @@ fn shim() {
         .cpp(true)
         .std("c++17")
         .warnings(false)
-        .flag("-fopenmp")
         .includes([format!("{torch}/include"), format!("{cuda}/include")])
         .file("src/torch/shim.cpp")
         .cargo_metadata(false)

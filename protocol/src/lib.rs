@@ -11,7 +11,7 @@ mod sampling;
 pub mod sim;
 pub mod sse;
 
-pub use load::{DType, Device, Gpus, KernelLevel, LoadSpec, WorkerInfo};
+pub use load::{DType, Device, Gpus, KernelLevel, LoadSpec, Quantization, WorkerInfo};
 pub use message::{
     Emitted, FinishReason, FromWorker, Gauges, Logprobs, Release, SeqId, Sequence, StepReport, ToWorker,
 };

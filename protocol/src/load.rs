@@ -12,6 +12,7 @@ pub struct LoadSpec {
     pub config: String,
     pub device: Device,
     pub dtype: DType,
+    pub quantization: Option<Quantization>,
     pub dummy_weights: bool,
     pub max_model_len: usize,
     pub max_num_seqs: usize,
@@ -36,6 +37,10 @@ pub struct WorkerInfo {
     /// What it computes in, and with. `sim` has neither.
     pub dtype: Option<String>,
     pub kernels: Option<KernelLevel>,
+    /// All that decides the bytes of a KV block, besides the model and the tokens.
+    pub number_format: String,
+    /// What our CPU kernels run on.
+    pub instructions: Option<String>,
     /// Why it could not even try the kernels that it was allowed.
     pub step_down: Option<String>,
     pub kv_cache_tokens: usize,
@@ -120,4 +125,9 @@ impl FromStr for DType {
             _ => Err("expected auto, float32, bfloat16 or float16".into()),
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Quantization {
+    Int8,
 }

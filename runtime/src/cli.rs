@@ -12,7 +12,7 @@ use std::{env, path::PathBuf, time::Duration};
 use clap::{Arg, ArgAction, ArgGroup, Args, CommandFactory, Parser, Subcommand, builder::BoolishValueParser};
 pub use common::{ClientCertificates, Common, Cors, LogFormat, StoreOptions, Tls};
 use lastword_protocol::Device;
-pub use serve::{LoadFormat, ReasoningParser, Serve, ToolCallParser};
+pub use serve::{LoadFormat, Quantization, ReasoningParser, Serve, ToolCallParser};
 pub use values::{Allowed, base_url};
 use values::{at_least, backend, device_groups, duration, name, path, route, secret};
 

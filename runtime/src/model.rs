@@ -64,6 +64,7 @@ pub struct Model {
 #[derive(Default)]
 pub struct Overrides {
     pub config: Map<String, Value>,
+    pub int8: bool,
     pub template: Option<String>,
     pub template_variables: Map<String, Value>,
     pub tool_format: Option<ToolFormat>,
@@ -103,6 +104,9 @@ impl Model {
             template::find(template::Sources::read(folder, &settings), &settings, overrides)?;
         if !overrides.config.is_empty() {
             departures.push(Value::from(overrides.config.clone()).to_string());
+        }
+        if overrides.int8 {
+            departures.push("quantization int8".into());
         }
         Ok(Self {
             tokenizer,

@@ -6,7 +6,7 @@ use std::{num::NonZeroUsize, path::PathBuf, sync::Arc};
 
 use actix::{Actor, Arbiter};
 use actix_web::web::{Data, ServiceConfig};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
 use lastword_protocol::{Device, LoadSpec};
 use tracing::info;
@@ -18,7 +18,7 @@ use crate::{
         worker::{Shared, Worker},
     },
     api::{Engine, openai},
-    cli::{LoadFormat, Serve},
+    cli::{LoadFormat, Quantization, Serve},
     http::Core,
     lifecycle::{self, Service},
     pod::{Move, Role, WorkerLimits},
@@ -32,9 +32,8 @@ struct Server {
 }
 
 pub fn run(options: Serve) -> ! {
-    if options.devices.0.iter().any(|device| matches!(device, Device::Sim(step) if *step >= options.stall_timeout)) {
-        let message = "a sim step must be shorter than --stall-timeout, or its worker is taken to be hung\n";
-        clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
+    if let Some(message) = options.conflict() {
+        clap::Error::raw(ErrorKind::ArgumentConflict, format!("{message}\n")).exit();
     }
     let limits = WorkerLimits {
         stall_timeout: options.stall_timeout,
@@ -69,6 +68,11 @@ impl Service for Server {
     async fn start(self, core: Data<Core>) -> Result<()> {
         let options = &self.options;
         let devices = if options.devices.0.is_empty() { devices::auto().await? } else { options.devices.0.clone() };
+        let is_int8 = options.quantization == Quantization::Int8;
+        ensure!(
+            !is_int8 || !devices.iter().any(|device| matches!(device, Device::Cuda(_))),
+            "--quantization int8 runs only on a CPU: add --devices cpu, or leave it out to use the GPU"
+        );
         let program = Program::find(devices[0]).await?;
         let (folder, model) = if matches!(devices[0], Device::Sim(_)) {
             (PathBuf::new(), finding::sim(options)?)
@@ -98,6 +102,7 @@ impl Service for Server {
                 config: config.clone(),
                 device,
                 dtype: options.dtype,
+                quantization: is_int8.then_some(lastword_protocol::Quantization::Int8),
                 dummy_weights: options.load_format == LoadFormat::Dummy,
                 max_model_len: context,
                 max_num_seqs: options.max_num_seqs.get(),

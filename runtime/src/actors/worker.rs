@@ -211,14 +211,14 @@ impl Worker {
     }
 
     fn ready(&mut self, info: WorkerInfo) {
-        let WorkerInfo { card, uuid, dtype, kernels, step_down, kv_cache_tokens, load_times } = info;
+        let WorkerInfo { card, uuid, dtype, kernels, instructions, step_down, kv_cache_tokens, load_times, .. } = info;
         if let (Some(level), Some(reason)) = (kernels, step_down) {
             self.note_step_down(level, reason);
         }
         let parts: Vec<_> = load_times.iter().map(|(part, time)| format!("{part} {time:.2?}")).collect();
         info!(
             worker = self.id, device = %self.spec.device, card, uuid, dtype, kernels = kernels.map(KernelLevel::name),
-            kv_cache_tokens, load_times = parts.join(", "), "Worker ready"
+            instructions, kv_cache_tokens, load_times = parts.join(", "), "Worker ready"
         );
         self.update(|process| {
             (process.uuid, process.kernels, process.kv_cache_tokens) = (uuid, kernels, kv_cache_tokens)

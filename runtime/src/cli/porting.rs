@@ -58,7 +58,7 @@ fn serve(words: &[String], definition: &clap::Command) -> Result<Cli, Error> {
     let written = ours.iter().flat_map(Flag::for_clap).chain(["--".into()]).chain(line.model.clone());
     let mut cli = by_clap(definition, "serve", written).map_err(|error| {
         let text = error.to_string();
-        let is_vllms = ["--load-format", "-parser"].iter().any(|flag| text.contains(flag));
+        let is_vllms = ["--load-format", "--quantization", "-parser"].iter().any(|flag| text.contains(flag));
         match text.strip_prefix("error: ").and_then(|text| text.split("\nFor more").next()) {
             Some(cause) if is_vllms && error.kind() == ErrorKind::InvalidValue => {
                 refuse(format!("{cause}\n{with_vllm}"))

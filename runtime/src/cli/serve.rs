@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum};
-use lastword_protocol::{DType, KernelLevel};
+use lastword_protocol::{DType, Device, KernelLevel};
 use serde_json::{Map, Value};
 
 use super::{
@@ -50,6 +50,9 @@ pub struct Serve {
     /// auto, float32, bfloat16 or float16
     #[arg(long, default_value = "auto")]
     pub dtype: DType,
+    /// int8 rounds the weights to 8 bits as they are loaded, and keeps the KV cache in 16. Only on a CPU
+    #[arg(long, short, value_enum, ignore_case = true, default_value_t = Quantization::None)]
+    pub quantization: Quantization,
     /// dummy uses random weights
     #[arg(long, value_enum, default_value_t = LoadFormat::Auto)]
     pub load_format: LoadFormat,
@@ -103,6 +106,12 @@ pub enum LoadFormat {
     Dummy,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Quantization {
+    None,
+    Int8,
+}
+
 /// By vLLM's names.
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -125,6 +134,17 @@ pub enum ReasoningParser {
 }
 
 impl Serve {
+    /// Why these flags cannot be given together.
+    pub fn conflict(&self) -> Option<&'static str> {
+        if self.devices.0.iter().any(|device| matches!(device, Device::Sim(step) if *step >= self.stall_timeout)) {
+            Some("a sim step must be shorter than --stall-timeout, or its worker is taken to be hung")
+        } else if self.quantization == Quantization::Int8 && self.plain_kernels {
+            Some("--quantization int8 needs lastword's own kernels, so it cannot go with --plain-kernels")
+        } else {
+            None
+        }
+    }
+
     /// The best that workers may use.
     pub fn kernels(&self) -> KernelLevel {
         if self.plain_kernels {

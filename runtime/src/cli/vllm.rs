@@ -151,7 +151,8 @@ pub fn wrap_line(model: &str, flags: &[Flag], wrap: &Command) -> String {
         let name = flag.name.as_str();
         let is_wraps = wrap.get_arguments().any(|arg| arg.get_long() == Some(name.trim_start_matches('-')));
         let is_unfit_devices = name == "--devices" && (spans_gpus || flag.values.concat().contains("sim"));
-        if name == "--model" || is_unfit_devices || ONLY_FOR_SERVE.contains(&name) {
+        let is_our_int8 = ["--quantization", "-q"].contains(&name) && flag.values.concat().eq_ignore_ascii_case("int8");
+        if name == "--model" || is_unfit_devices || is_our_int8 || ONLY_FOR_SERVE.contains(&name) {
             continue;
         }
         let side = if is_wraps { &mut ours } else { &mut theirs };

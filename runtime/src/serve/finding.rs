@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Map, Value};
 
 use crate::{
-    cli::{LoadFormat, ReasoningParser, Serve, ToolCallParser},
+    cli::{LoadFormat, Quantization, ReasoningParser, Serve, ToolCallParser},
     model::{Model, Overrides, Unsupported, hub},
     text::{ThinkFormat, ToolFormat},
 };
@@ -55,6 +55,7 @@ fn overrides(options: &Serve) -> Result<Overrides> {
     };
     Ok(Overrides {
         config: merged(&options.hf_overrides),
+        int8: options.quantization == Quantization::Int8,
         template: options.chat_template.as_deref().map(template).transpose()?,
         template_variables: merged(&options.default_chat_template_kwargs),
         tool_format: options.tool_call_parser.map(|parser| match parser {

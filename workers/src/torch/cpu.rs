@@ -1,129 +1,121 @@
-//! Our own CPU kernels. Weights stay in the type that they were stored in; all arithmetic is float32.
+//! Our own CPU kernels. Weights stay in the type that they were stored in and arithmetic is float32, but for `int8`.
 //!
 //! Each output is summed in one fixed order, so logits do not depend on the batch or on how a prompt is chunked.
 
 mod attention;
+mod buffers;
+mod formats;
+mod int8;
 mod lanes;
 mod matmul;
+mod packed;
+mod pool;
 mod rows;
+#[cfg(test)]
+mod tests;
 
 use anyhow::{Result, ensure};
 use lastword_protocol::model::ModelConfig;
+use lastword_worker::{backend::Sampled, sampler::Draw};
 use tch::{Device, Kind, Tensor};
 
 pub use self::lanes::Isa;
-use self::{lanes::Pool, matmul::Packed};
+use self::{
+    buffers::Rows,
+    formats::{F16, F32},
+    packed::{Packed, Slabs},
+    pool::Pool,
+};
 use crate::{
     batch::{Batch, Column, Layout},
     kernels::{Kernels, KvCache, Rope},
 };
 
-const FLOAT: (Kind, Device) = (Kind::Float, Device::Cpu);
-
 pub struct Cpu {
     config: ModelConfig,
+    /// What weights are read in, and what they are kept in.
     weight_kind: Kind,
+    packed_kind: Kind,
     pool: Pool,
+    slabs: Slabs,
 }
 
 impl Cpu {
     pub fn new(config: &ModelConfig, weight_kind: Kind, isa: Isa, threads: usize) -> Result<Self> {
         let head_dim = config.head_dim;
         ensure!(head_dim.is_multiple_of(lanes::WIDTH), "head_dim {head_dim} is not a multiple of {}", lanes::WIDTH);
-        Ok(Self { config: config.clone(), weight_kind, pool: Pool { isa, threads } })
+        let (config, pool) = (config.clone(), Pool::new(isa, threads));
+        Ok(Self { config, weight_kind, packed_kind: weight_kind, pool, slabs: Slabs::default() })
+    }
+
+    /// With 8-bit weights and a 16-bit KV cache.
+    pub fn quantised(self) -> Self {
+        Self { packed_kind: Kind::Int8, ..self }
+    }
+
+    pub fn isa(&self) -> Isa {
+        self.pool.isa
+    }
+
+    /// The bytes that this many weights take.
+    pub fn weight_bytes(&self, count: usize) -> usize {
+        let scales = if self.packed_kind == Kind::Int8 { count / int8::GROUP * 2 * size_of::<f32>() } else { 0 };
+        count.saturating_mul(self.packed_kind.elt_size_in_bytes()).saturating_add(scales)
     }
 }
 
 impl Kernels for Cpu {
+    type Rows = Rows;
     type Matrix = Packed;
     type Plan = ();
 
     fn options(&self) -> (Kind, Device) {
-        FLOAT
+        (Kind::Float, Device::Cpu)
     }
 
     fn weight_options(&self) -> (Kind, Device) {
         (self.weight_kind, Device::Cpu)
     }
 
+    fn cache_options(&self) -> (Kind, Device) {
+        (if self.packed_kind == Kind::Int8 { Kind::Half } else { Kind::Float }, Device::Cpu)
+    }
+
     fn matrix(&self, weights: Tensor) -> Packed {
-        Packed::new(&weights.to_kind(self.weight_kind))
+        Packed::new(&weights, self.packed_kind, &self.slabs)
     }
 
-    fn embed(&self, table: &Packed, batch: &Batch) -> Tensor {
-        table.rows(batch.layout.column(Column::Token))
+    fn embed(&self, table: &Packed, batch: &Batch) -> Rows {
+        table.rows(&self.pool, batch.layout.column(Column::Token))
     }
 
-    fn linear(&self, x: &Tensor, weights: &Packed) -> Tensor {
-        weights.multiply(self.pool, x)
+    fn linear(&self, x: &Rows, weights: &Packed) -> Rows {
+        weights.multiply(&self.pool, x)
     }
 
-    fn add_norm(&self, residual: &mut Tensor, delta: &Tensor, weight: &Tensor) -> Tensor {
-        rows::add_norm(self.pool, residual, delta, weight, self.config.norm_eps as f32)
+    fn add_norm(&self, residual: &mut Rows, delta: &Rows, weight: &Rows) -> Rows {
+        rows::add_norm(&self.pool, residual, delta, weight.values(), self.config.norm_eps as f32)
     }
 
-    fn rope_store(&self, qkv: &Tensor, rope: Rope<'_>, cache: &KvCache, batch: &Batch) -> Tensor {
-        rows::rope_store(self.pool, &self.config, qkv, rope, cache, &batch.layout)
+    fn rope_store(&self, qkv: &Rows, rope: Rope<'_, Rows>, cache: &KvCache, batch: &Batch) -> Rows {
+        let store =
+            if self.cache_options().0 == Kind::Half { rows::rope_store::<F16> } else { rows::rope_store::<F32> };
+        store(&self.pool, &self.config, qkv, rope, cache, &batch.layout)
     }
 
     fn plan(&self, _: &Layout, _: &[Option<usize>]) {}
 
-    fn attend(&self, q: &Tensor, cache: &KvCache, window: Option<usize>, batch: &Batch, (): &()) -> Tensor {
-        attention::attend(self.pool, &self.config, q, cache, window, &batch.layout)
+    fn attend(&self, q: &Rows, cache: &KvCache, window: Option<usize>, batch: &Batch, (): &()) -> Rows {
+        let attend =
+            if self.cache_options().0 == Kind::Half { attention::attend::<F16> } else { attention::attend::<F32> };
+        attend(&self.pool, &self.config, q, cache, window, &batch.layout)
     }
 
-    fn silu_mul(&self, gate_up: &Tensor) -> Tensor {
-        rows::silu_mul(self.pool, gate_up, self.config.ffn)
-    }
-}
-
-/// # Safety
-/// Nothing may write to the tensor while the slice lives. The borrow cannot promise that, because tch lets any shallow
-/// clone or view write to the same storage.
-unsafe fn floats(tensor: &Tensor) -> &[f32] {
-    let Shared { start, len } = Shared::new(tensor);
-    // SAFETY: `Shared::new` checks the type and layout, the borrow keeps the storage alive, and the caller rules out
-    // writes.
-    unsafe { std::slice::from_raw_parts(start, len) }
-}
-
-/// A tensor's numbers, for tasks that each write a part of them.
-#[derive(Clone, Copy)]
-struct Shared {
-    start: *mut f32,
-    len: usize,
-}
-
-// SAFETY: it is only an address; `slice` states what its users owe.
-unsafe impl Sync for Shared {}
-
-impl Shared {
-    fn new(tensor: &Tensor) -> Self {
-        assert!(tensor.kind() == Kind::Float && tensor.device() == Device::Cpu && tensor.is_contiguous());
-        let len = tensor.numel();
-        Self { start: if len == 0 { std::ptr::dangling_mut() } else { tensor.data_ptr().cast() }, len }
+    fn silu_mul(&self, gate_up: &Rows) -> Rows {
+        rows::silu_mul(&self.pool, gate_up)
     }
 
-    /// For a tensor that a kernel is given to write to. Panics if it shares memory with one that the kernel also uses.
-    fn apart_from(tensor: &Tensor, others: &[&Tensor]) -> Self {
-        let this = Self::new(tensor);
-        for other in others.iter().map(|other| Self::new(other)) {
-            let apart = this.end() <= other.start || other.end() <= this.start;
-            assert!(apart, "a kernel's output overlaps another of its tensors");
-        }
-        this
-    }
-
-    fn end(self) -> *mut f32 {
-        self.start.wrapping_add(self.len)
-    }
-
-    /// # Safety
-    /// The tensor must outlive the slice, and nothing else may touch this range while it is written.
-    #[inline(always)]
-    unsafe fn slice<'a>(self, at: usize, len: usize) -> &'a mut [f32] {
-        assert!(at + len <= self.len);
-        // SAFETY: the range was just checked.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(at), len) }
+    fn sample(&self, logits: Rows, draws: &[&Draw]) -> Vec<Sampled> {
+        rows::sample(&self.pool, logits, draws)
     }
 }

@@ -2,11 +2,11 @@
 
 use lastword_protocol::Release;
 use lastword_worker::backend::{Backend, Capacity, Chunk, Sampled, measure_release};
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 use crate::{
     batch::{Batch, Layout},
-    kernels::Kernels,
+    kernels::{Activations, Kernels},
     model::Model,
 };
 
@@ -23,12 +23,17 @@ pub struct Eager<K: Kernels> {
     pub bytes_held: fn() -> u64,
 }
 
-impl<K: Kernels> Inspect for Eager<K> {
-    fn logits(&mut self, batch: &[Chunk<'_>]) -> Tensor {
+impl<K: Kernels> Eager<K> {
+    fn forward(&self, batch: &[Chunk<'_>]) -> K::Rows {
         let device = self.model.kernels.options().1;
         let batch = Batch::new(Layout::new(batch.iter()), |values| Tensor::from_slice(values).to_device(device));
-        let plan = self.model.kernels.plan(&batch.layout, &self.model.config.windows);
-        self.model.forward(&batch, &plan).to_kind(Kind::Float)
+        self.model.forward(&batch, &self.model.kernels.plan(&batch.layout, &self.model.config.windows))
+    }
+}
+
+impl<K: Kernels> Inspect for Eager<K> {
+    fn logits(&mut self, batch: &[Chunk<'_>]) -> Tensor {
+        self.forward(batch).to_tensor().to_kind(Kind::Float)
     }
 }
 
@@ -40,14 +45,8 @@ impl<K: Kernels> Backend for Eager<K> {
     }
 
     fn launch(&mut self, batch: &[Chunk<'_>]) -> Vec<Sampled> {
-        let logits = self.logits(batch).to_device(Device::Cpu);
-        let vocab = self.model.config.vocab;
-        let (mut row, mut sampled) = (vec![0.0_f32; vocab], Vec::new());
-        for (at, draw) in (0..).zip(batch.iter().filter_map(|chunk| chunk.draw.as_ref())) {
-            logits.get(at).copy_data(&mut row, vocab);
-            sampled.push(draw.sample(&mut row));
-        }
-        sampled
+        let draws: Vec<_> = batch.iter().filter_map(|chunk| chunk.draw.as_ref()).collect();
+        self.model.kernels.sample(self.forward(batch), &draws)
     }
 
     fn collect(&mut self, sampled: Vec<Sampled>) -> Vec<Sampled> {

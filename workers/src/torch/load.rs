@@ -85,7 +85,12 @@ impl<U: User> Loader<'_, U> {
     }
 
     fn model<K: Kernels>(&mut self, kernels: K, weights: &Weights, blocks: usize) -> Result<Model<K>> {
-        self.info.dtype = Some(name_of(kernels.options().0).into());
+        let (kind, device) = kernels.options();
+        let dtype = if self.spec.quantization.is_some() { "int8" } else { name_of(kind) };
+        let [weights_in, cache_in] = [kernels.weight_options().0, kernels.cache_options().0].map(name_of);
+        let device = if device.is_cuda() { "cuda" } else { "cpu" };
+        self.info.dtype = Some(dtype.into());
+        self.info.number_format = format!("{device}, {dtype}, weights from {weights_in}, cache in {cache_in}");
         let model = Model::load(kernels, &self.config, weights, self.spec.max_model_len, blocks * BLOCK)?;
         self.lap("weights");
         Ok(model)
@@ -130,6 +135,7 @@ impl<U: User> Loader<'_, U> {
     fn finish(mut self, backend: impl Inspect, level: KernelLevel) -> Result<()> {
         self.info.kv_cache_tokens = backend.capacity().blocks * BLOCK;
         self.info.kernels = Some(level);
+        self.info.number_format += if level == KernelLevel::Plain { ", plain" } else { ", fused" };
         self.user.with(backend, self.info)
     }
 

@@ -3,7 +3,7 @@
 use std::{io, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use lastword_protocol::{DType, Device, KernelLevel, LoadSpec, Token, WorkerInfo};
+use lastword_protocol::{DType, Device, KernelLevel, LoadSpec, Quantization, Token, WorkerInfo};
 use lastword_worker::{
     BLOCK,
     backend::{Chunk, Input},
@@ -26,6 +26,9 @@ pub struct Args {
     device: String,
     #[arg(long, default_value = "auto")]
     dtype: DType,
+    /// Quantise as `lastword serve --quantization int8` does
+    #[arg(long)]
+    int8: bool,
     /// fused runs without CUDA graphs. A check that fails is an error here, and no step down
     #[arg(long, default_value = "auto", value_parser = ["auto", "fused", "plain"])]
     kernels: String,
@@ -54,6 +57,7 @@ pub fn run<G: Gpu>(args: &Args) -> Result<()> {
         config,
         device: if args.device == "cuda" { Device::Cuda(0) } else { Device::Cpu },
         dtype: args.dtype,
+        quantization: args.int8.then_some(Quantization::Int8),
         dummy_weights: false,
         max_model_len: longest,
         max_num_seqs: sequences.len(),

@@ -16,8 +16,8 @@ pub struct Budget {
     pub bytes: usize,
     /// What it needs beside weights and cache: activations, logits, libraries.
     pub working: usize,
-    /// Bytes in each number of the weights, and of the cache.
-    pub weight_size: usize,
+    pub weights: usize,
+    /// Bytes in each number of the cache.
     pub cache_size: usize,
     /// The most that the cache takes unless it is asked to, or needs to for one whole sequence.
     pub default_cache: usize,
@@ -27,7 +27,7 @@ impl Budget {
     pub fn blocks(&self, config: &ModelConfig, spec: &LoadSpec) -> Result<usize> {
         let gib = |bytes: usize| format!("{:.2} GiB", bytes as f64 / GIB);
         let rope_table = spec.max_model_len * config.head_dim * size_of::<f32>();
-        let weights = config.parameters().saturating_mul(self.weight_size).saturating_add(rope_table);
+        let weights = self.weights.saturating_add(rope_table);
         let device = spec.device;
         let room = self.bytes.saturating_sub(weights.saturating_add(self.working));
         let (needs, has) = (gib(weights.saturating_add(self.working)), gib(self.bytes));

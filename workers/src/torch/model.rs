@@ -8,7 +8,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::{
     batch::Batch,
-    kernels::{Kernels, KvCache, Rope},
+    kernels::{Activations, Kernels, KvCache, Rope},
     weights::Weights,
 };
 
@@ -17,39 +17,41 @@ pub struct Model<K: Kernels> {
     pub config: ModelConfig,
     embedding: K::Matrix,
     layers: Vec<Layer<K>>,
-    norm: Tensor,
+    norm: K::Rows,
     /// `None` when it is the embedding table.
     head: Option<K::Matrix>,
-    rope: Tensor,
+    rope: K::Rows,
     caches: Vec<KvCache>,
 }
 
 struct Layer<K: Kernels> {
-    attention_norm: Tensor,
+    attention_norm: K::Rows,
     qkv: Linear<K>,
-    qk_norms: Option<(Tensor, Tensor)>,
+    qk_norms: Option<(K::Rows, K::Rows)>,
     out: Linear<K>,
-    mlp_norm: Tensor,
+    mlp_norm: K::Rows,
     gate_up: Linear<K>,
     down: Linear<K>,
 }
 
 struct Linear<K: Kernels> {
     weights: K::Matrix,
-    bias: Option<Tensor>,
+    bias: Option<K::Rows>,
 }
 
 impl<K: Kernels> Model<K> {
     /// Returns the logits of the batch's wanted rows.
-    pub fn forward(&self, batch: &Batch, plan: &K::Plan) -> Tensor {
+    pub fn forward(&self, batch: &Batch, plan: &K::Plan) -> K::Rows {
         let kernels = &self.kernels;
-        let linear = |x: &Tensor, linear: &Linear<K>| {
+        let linear = |x: &K::Rows, linear: &Linear<K>| {
             let mut y = kernels.linear(x, &linear.weights);
-            linear.bias.iter().for_each(|bias| y += bias);
+            if let Some(bias) = &linear.bias {
+                y.add_to_each(bias);
+            }
             y
         };
         let mut delta = kernels.embed(&self.embedding, batch);
-        let mut residual = delta.zeros_like();
+        let mut residual = delta.zeroed_like();
         for ((layer, cache), &window) in self.layers.iter().zip(&self.caches).zip(&self.config.windows) {
             let x = kernels.add_norm(&mut residual, &delta, &layer.attention_norm);
             let rope = Rope { table: &self.rope, norms: layer.qk_norms.as_ref() };
@@ -58,10 +60,7 @@ impl<K: Kernels> Model<K> {
             let x = kernels.add_norm(&mut residual, &delta, &layer.mlp_norm);
             delta = linear(&kernels.silu_mul(&linear(&x, &layer.gate_up)), &layer.down);
         }
-        let mut x = kernels.add_norm(&mut residual, &delta, &self.norm);
-        if let Some(rows) = &batch.wanted {
-            x = x.index_select(0, rows);
-        }
+        let x = kernels.add_norm(&mut residual, &delta, &self.norm).wanted(batch);
         kernels.linear(&x, self.head.as_ref().unwrap_or(&self.embedding))
     }
 
@@ -70,7 +69,8 @@ impl<K: Kernels> Model<K> {
         let &ModelConfig { vocab, hidden, ffn, head_dim, .. } = config;
         let (q, kv) = (config.heads * head_dim, config.kv_heads * head_dim);
         let (kind, device) = kernels.options();
-        let vector = |name: &str, size| weights.get(&[(name.into(), vec![size])], (kind, device));
+        let vectors = |parts: &[_]| weights.get(parts, (kind, device)).map(K::Rows::from_tensor);
+        let vector = |name: &str, size| vectors(&[(name.into(), vec![size])]);
         let matrix = |parts: &[_]| anyhow::Ok(kernels.matrix(weights.get(parts, kernels.weight_options())?));
         let table = |name: &str| matrix(&[(name.into(), vec![vocab, hidden])]);
         let layer = |index| {
@@ -82,7 +82,7 @@ impl<K: Kernels> Model<K> {
                     matrices.push((format!("model.layers.{index}.{name}_proj.weight"), vec![outputs, inputs]));
                     biases.push((format!("model.layers.{index}.{name}_proj.bias"), vec![outputs]));
                 }
-                let bias = biased.then(|| weights.get(&biases, (kind, device))).transpose()?;
+                let bias = biased.then(|| vectors(&biases)).transpose()?;
                 anyhow::Ok(Linear { weights: matrix(&matrices)?, bias })
             };
             let qk_norms = || anyhow::Ok((norm("self_attn.q_norm", head_dim)?, norm("self_attn.k_norm", head_dim)?));
@@ -101,11 +101,11 @@ impl<K: Kernels> Model<K> {
             head: (!config.tied_embeddings).then(|| table("lm_head.weight")).transpose()?,
             layers: (0..config.layers()).map(layer).collect::<Result<_>>()?,
             norm: vector("model.norm.weight", hidden)?,
-            rope: rope_table(config, context).to_device(device),
+            rope: K::Rows::from_tensor(rope_table(config, context).to_device(device)),
             caches: config
                 .windows
                 .iter()
-                .map(|_| KvCache::new(config, slots, (kind, device)))
+                .map(|_| KvCache::new(config, slots, kernels.cache_options()))
                 .collect::<Result<_>>()?,
             config: config.clone(),
             kernels,

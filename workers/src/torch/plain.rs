@@ -80,6 +80,7 @@ impl Plain {
 }
 
 impl Kernels for Plain {
+    type Rows = Tensor;
     type Matrix = Tensor;
     type Plan = ();
 
@@ -120,8 +121,10 @@ impl Kernels for Plain {
             Tensor::cat(&halves, 2).to_kind(qkv.kind())
         };
         let slots = batch.column(Column::Slot).to_kind(Kind::Int64);
-        let _ = cache.keys.shallow_clone().index_copy_(0, &slots, &rotate(&parts[1], rope.norms.map(|n| &n.1)));
-        let _ = cache.values.shallow_clone().index_copy_(0, &slots, &parts[2]);
+        let keys = rotate(&parts[1], rope.norms.map(|n| &n.1));
+        for (half, new) in [(&cache.keys, &keys), (&cache.values, &parts[2])] {
+            let _ = half.shallow_clone().index_copy_(0, &slots, &new.to_kind(half.kind()));
+        }
         rotate(&parts[0], rope.norms.map(|n| &n.0)).view([rows, -1])
     }
 

@@ -1,4 +1,4 @@
-// What tch does not bind: OpenMP, the two allocators, streams, graphs and ragged flash attention.
+// What tch does not bind: the two allocators, streams, graphs and ragged flash attention.
 // A function that can throw returns null, or the exception's text.
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/ops/_flash_attention_forward.h>
@@ -8,7 +8,6 @@
 #include <c10/cuda/CUDAStream.h>
 #include <dlfcn.h>
 #include <malloc.h>
-#include <omp.h>
 
 #include <atomic>
 
@@ -64,12 +63,6 @@ uint64_t lw_host_bytes_held() { return CountingAllocator::held; }
 
 // The most that was held since the last call.
 uint64_t lw_host_take_peak() { return CountingAllocator::peak.exchange(CountingAllocator::held); }
-
-// On libtorch's own pool: a second pool would fight it for the cores.
-void lw_on_threads(int threads, void (*work)(const void*, int), const void* context) {
-#pragma omp parallel num_threads(threads)
-  work(context, omp_get_thread_num());
-}
 
 // It must come before any other call to libtorch, which looks for CUDA only once.
 const char* lw_load_cuda() {

@@ -1,6 +1,6 @@
 //! The functions of `shim.cpp`.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_void};
 
 pub type Ptr = *mut c_void;
 
@@ -24,7 +24,6 @@ unsafe extern "C" {
     pub safe fn lw_host_bytes_held() -> u64;
     #[cfg(test)]
     pub safe fn lw_host_take_peak() -> u64;
-    pub fn lw_on_threads(threads: c_int, work: unsafe extern "C" fn(*const c_void, c_int), context: *const c_void);
     pub safe fn lw_load_cuda() -> Status;
     pub fn lw_use_side_stream(out: *mut Ptr) -> Status;
     pub fn lw_capture_begin(out: *mut Ptr) -> Status;

@@ -10,7 +10,7 @@ use tch::{Kind, Tensor};
 
 use crate::{
     batch::{Batch, Layout},
-    kernels::{Kernels, KvCache, Rope},
+    kernels::{Activations, Kernels, KvCache, Rope},
     model::rope_table,
     plain::Plain,
 };
@@ -28,21 +28,26 @@ pub fn check_kernels(kernels: &impl Kernels, config: &ModelConfig) -> Result<()>
 }
 
 /// The KV blocks before `first_block` are allocated and never touched.
-pub fn check_kernels_from(kernels: &impl Kernels, config: &ModelConfig, first_block: usize) -> Result<()> {
+pub fn check_kernels_from<K: Kernels>(kernels: &K, config: &ModelConfig, first_block: usize) -> Result<()> {
     let options = kernels.options();
     let plain = Plain { config: config.clone(), options };
-    let same = |name: &str, ours: &Tensor, twin: &Tensor| compare(name, ours, twin, tolerance(options.0));
+    // Rounded activations and a narrower cache both leave errors near the precision of 16 bits.
+    let allowed = if kernels.cache_options() == options { tolerance(options.0) } else { 2e-3 };
+    let same = |name: &str, ours: &K::Rows, twin: &Tensor| compare(name, &ours.to_tensor(), twin, allowed);
+    let own = |tensor: &Tensor| K::Rows::from_tensor(tensor.copy());
     let random = |shape: &[usize]| Tensor::randn(shape.iter().map(|&n| n as i64).collect::<Vec<_>>(), options);
     let &ModelConfig { hidden, heads, kv_heads, head_dim, .. } = config;
 
-    // Halves and quarters survive any type that weights are kept in.
-    let weights = (random(&[45, hidden]) * 4).round() / 4;
+    // These survive any type that weights are kept in. With the largest of them in every group, so do they int8.
+    let weights = (random(&[45, hidden]) * 32).round().clamp(-127, 127) / 32;
+    let _ = weights.slice(1, 0, None, 16).fill_(127.0 / 32.0);
     let matrix = kernels.matrix(weights.copy());
     let (table, norms) =
         (rope_table(config, TABLE * BLOCK).to_device(options.1), (random(&[head_dim]), random(&[head_dim])));
-    let rope = Rope { table: &table, norms: config.qk_norm.then_some(&norms) };
+    let (own_table, own_norms) = (own(&table), (own(&norms.0), own(&norms.1)));
     let slots = (first_block + 4 * TABLE) * BLOCK;
-    let caches = [KvCache::new(config, slots, options)?, KvCache::new(config, slots, options)?];
+    let caches =
+        [KvCache::new(config, slots, kernels.cache_options())?, KvCache::new(config, slots, kernels.cache_options())?];
     for half in caches.iter().flat_map(|cache| [&cache.keys, &cache.values]) {
         // A kernel that reads a slot which was never written then fails.
         let _ = half.slice(0, (first_block * BLOCK) as i64, None, 1).fill_(f64::NAN);
@@ -64,22 +69,25 @@ pub fn check_kernels_from(kernels: &impl Kernels, config: &ModelConfig, first_bl
 
         let (x, delta, weight) = (random(&[rows, hidden]), random(&[rows, hidden]), random(&[hidden]));
         same("embed", &kernels.embed(&matrix, &batch), &plain.embed(&weights, &batch))?;
-        same("linear", &kernels.linear(&x, &matrix), &plain.linear(&x, &weights))?;
-        let (mut ours, mut twin) = (x.copy(), x.copy());
-        same("add_norm", &kernels.add_norm(&mut ours, &delta, &weight), &plain.add_norm(&mut twin, &delta, &weight))?;
+        same("linear", &kernels.linear(&own(&x), &matrix), &plain.linear(&x, &weights))?;
+        let (mut ours, mut twin) = (own(&x), x.copy());
+        let normed = kernels.add_norm(&mut ours, &own(&delta), &own(&weight));
+        same("add_norm", &normed, &plain.add_norm(&mut twin, &delta, &weight))?;
         same("add_norm's residual", &ours, &twin)?;
         let gate_up = random(&[rows, 2 * config.ffn]) * 4;
-        same("silu_mul", &kernels.silu_mul(&gate_up), &plain.silu_mul(&gate_up))?;
+        same("silu_mul", &kernels.silu_mul(&own(&gate_up)), &plain.silu_mul(&gate_up))?;
 
         let qkv = random(&[rows, (heads + 2 * kv_heads) * head_dim]);
+        let rope = Rope { table: &table, norms: config.qk_norm.then_some(&norms) };
         let q = plain.rope_store(&qkv, rope, &caches[1], &batch);
-        same("rope_store", &kernels.rope_store(&qkv, rope, &caches[0], &batch), &q)?;
+        let rope = Rope { table: &own_table, norms: config.qk_norm.then_some(&own_norms) };
+        same("rope_store", &kernels.rope_store(&own(&qkv), rope, &caches[0], &batch), &q)?;
         let windowed = config.windows.iter().any(Option::is_some);
         let windows: &[_] = if windowed { &[None, Some(19)] } else { &[None] };
         let plan = kernels.plan(&batch.layout, windows);
         for &window in windows {
             let twin = plain.attend(&q, &caches[1], window, &batch, &());
-            same("attend", &kernels.attend(&q, &caches[0], window, &batch, &plan), &twin)?;
+            same("attend", &kernels.attend(&own(&q), &caches[0], window, &batch, &plan), &twin)?;
         }
     }
     Ok(())
@@ -98,6 +106,3 @@ pub fn compare(name: &str, ours: &Tensor, twin: &Tensor, tolerance: f64) -> Resu
     ensure!(error <= tolerance, "{name} is off from its plain twin by {error:.1e}");
     Ok(())
 }
-
-#[cfg(test)]
-mod tests;

@@ -4,83 +4,81 @@ use std::ops::Range;
 
 use lastword_protocol::model::ModelConfig;
 use lastword_worker::BLOCK;
-use tch::Tensor;
 
 use super::{
-    Shared, floats,
-    lanes::{Job, Lanes, Pool, WIDTH, exp_negative, with_rows},
+    buffers::{Rows, Shared},
+    formats::Float,
+    lanes::{Job, Lanes, WIDTH, exp_negative, with_rows},
+    pool::Pool,
 };
 use crate::{
     batch::{Layout, Span},
     kernels::KvCache,
 };
 
-/// The most queries that read a KV head together. A query is one head of one token.
-const TILE: usize = 8;
 type Vector = [f32; WIDTH];
 const _: () = assert!(BLOCK == WIDTH);
 
-pub fn attend(
-    pool: Pool,
+pub fn attend<F: Float>(
+    pool: &Pool,
     config: &ModelConfig,
-    q: &Tensor,
+    q: &Rows,
     cache: &KvCache,
     window: Option<usize>,
     layout: &Layout,
-) -> Tensor {
-    let group = config.heads / config.kv_heads;
+) -> Rows {
+    let (group, most) = (config.heads / config.kv_heads, pool.isa.rows());
     let mut tiles = Vec::new();
     for span in &layout.spans {
         let queries = span.rows.len() * group;
         for kv_head in 0..config.kv_heads {
-            let tile = |first: usize| Tile { span, kv_head, queries: first..queries.min(first + TILE) };
-            tiles.extend((0..queries).step_by(TILE).map(tile));
+            let tile = |first: usize| Tile { span, kv_head, queries: first..queries.min(first + most) };
+            tiles.extend((0..queries).step_by(most).map(tile));
         }
     }
-    let out = q.empty_like();
-    // SAFETY: only `out` is written, and it is new.
-    let (q, keys, values) =
-        unsafe { (floats(q), floats(&cache.keys).as_chunks().0, floats(&cache.values).as_chunks().0) };
-    let window = window.unwrap_or(usize::MAX);
-    let job = Attention { config, layout, tiles: &tiles, q, keys, values, window, out: Shared::new(&out) };
-    pool.run(tiles.len(), &job);
+    let mut out = Rows::new(q.count, q.width);
+    // SAFETY: this kernel writes only `out`, and no other runs meanwhile.
+    let [keys, values] = [&cache.keys, &cache.values].map(|half| unsafe { Shared::of(half, F::KIND).read() });
+    let (q, window) = (q.values(), window.unwrap_or(usize::MAX));
+    pool.run(
+        tiles.len(),
+        &Attention::<F> { config, layout, tiles: &tiles, q, keys, values, window, out: out.shared() },
+    );
     out
 }
 
+/// Queries that read a KV head together. A query is one head of one token.
 struct Tile<'a> {
     span: &'a Span,
     kv_head: usize,
     queries: Range<usize>,
 }
 
-struct Attention<'a> {
+struct Attention<'a, F: Float> {
     config: &'a ModelConfig,
     layout: &'a Layout,
     tiles: &'a [Tile<'a>],
     q: &'a [f32],
-    keys: &'a [Vector],
-    values: &'a [Vector],
+    keys: &'a [[F::Number; WIDTH]],
+    values: &'a [[F::Number; WIDTH]],
     window: usize,
-    out: Shared,
+    out: Shared<'a>,
 }
 
-impl Job for Attention<'_> {
+impl<F: Float> Job for Attention<'_, F> {
     #[inline(always)]
     fn run<L: Lanes>(&self, task: usize) {
         let tile = &self.tiles[task];
-        // One sum for each query where the matrix product has two, so twice as many fit.
-        let most = TILE.min(2 * L::ROWS);
-        for first in tile.queries.clone().step_by(most) {
-            with_rows!(most.min(tile.queries.end - first), self.queries::<L>(tile, first));
-        }
+        with_rows!(tile.queries.len(), self.queries::<L>(tile));
     }
 }
 
-impl Attention<'_> {
+impl<F: Float> Attention<'_, F> {
     #[inline(always)]
-    fn queries<L: Lanes, const N: usize>(&self, tile: &Tile<'_>, first: usize) {
+    fn queries<L: Lanes, const N: usize>(&self, tile: &Tile<'_>) {
+        assert!(N <= L::ROWS);
         let &ModelConfig { heads, kv_heads, head_dim: dim, .. } = self.config;
-        let (group, span) = (heads / kv_heads, tile.span);
+        let (group, span, first) = (heads / kv_heads, tile.span, tile.queries.start);
         let offsets: [usize; N] = std::array::from_fn(|i| {
             let (token, head) = ((first + i) / group, tile.kv_head * group + (first + i) % group);
             ((span.rows.start + token) * heads + head) * dim
@@ -95,17 +93,21 @@ impl Attention<'_> {
         let head_at = |block: i32| (block as usize * kv_heads + tile.kv_head) * dim;
 
         let scale = (dim as f32).sqrt().recip();
-        let q: Vec<[f32; N]> = (0..dim).map(|at| offsets.map(|offset| self.q[offset + at] * scale)).collect();
-        let mut scores = vec![[[0.0; WIDTH]; N]; blocks.len()];
+        let (mut q, mut scores) = (Rows::new(dim, N), Rows::new(blocks.len(), N * WIDTH));
+        let q: &mut [[f32; N]] = q.values_mut().as_chunks_mut().0;
+        for (at, q) in q.iter_mut().enumerate() {
+            *q = offsets.map(|offset| self.q[offset + at] * scale);
+        }
+        let scores: &mut [[Vector; N]] = scores.values_mut().as_chunks_mut().0.as_chunks_mut().0;
         for (index, (scores, &block)) in scores.iter_mut().zip(blocks).enumerate() {
             let next = self.keys.as_ptr().wrapping_add(head_at(*blocks.get(index + 1).unwrap_or(&block)));
             let values = self.values.as_ptr().wrapping_add(head_at(block));
             let mut sums = [L::splat(0.0); N];
-            for (at, (keys, q)) in self.keys[head_at(block)..][..dim].iter().zip(&q).enumerate() {
+            for (at, (keys, q)) in self.keys[head_at(block)..][..dim].iter().zip(&*q).enumerate() {
                 // Blocks are scattered, so the hardware cannot guess what is read next.
                 L::prefetch(next.wrapping_add(at));
                 L::prefetch(values.wrapping_add(at));
-                let keys = L::load(keys);
+                let keys = F::widen(keys);
                 for i in 0..N {
                     sums[i] = sums[i].add_product(L::splat(q[i]), keys);
                 }
@@ -117,7 +119,7 @@ impl Attention<'_> {
 
         let mut totals = [0.0; N];
         for i in 0..N {
-            totals[i] = exponentiate(&mut scores, i, seen[i].start - start..seen[i].end - start);
+            totals[i] = exponentiate(scores, i, seen[i].start - start..seen[i].end - start);
         }
 
         let parts = dim / WIDTH;
@@ -127,7 +129,7 @@ impl Attention<'_> {
                 let values = &self.values[head_at(block)..][..dim];
                 // Slots past the end were never written, and even a weight of 0 would keep a NaN there.
                 for token in 0..BLOCK.min(end - start - index * BLOCK) {
-                    let value = L::load(&values[token * parts + part]);
+                    let value = F::widen(&values[token * parts + part]);
                     for i in 0..N {
                         sums[i] = sums[i].add_product(L::splat(weights[i][token]), value);
                     }

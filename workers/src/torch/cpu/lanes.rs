@@ -1,28 +1,36 @@
-//! Sixteen floats at a time on AVX-512 or AVX2, and the threads that run a kernel's tasks.
+//! Sixteen numbers at a time, on whichever instruction set this CPU has. Every one of them gives the same bits.
 
-use std::{
-    ffi::{c_int, c_void},
-    sync::atomic::{AtomicUsize, Ordering},
-};
-
-use crate::shim;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 
 pub const WIDTH: usize = 16;
 
 /// A value of an implementing type exists only on a CPU that has its instructions, which makes these methods safe.
 pub trait Lanes: Copy {
-    /// How many rows a kernel can work on before it runs out of registers.
+    /// How many running sums a kernel can keep before it runs out of registers, and how many rows it works on.
+    const SUMS: usize;
     const ROWS: usize;
+    /// Each lane is one 32-bit integer, or a pair of 16-bit ones.
+    type Integers: Copy;
 
     fn splat(value: f32) -> Self;
     fn load(values: &[f32; WIDTH]) -> Self;
     fn load_f16(values: &[u16; WIDTH]) -> Self;
-    /// Returns the even values and the odd ones.
-    fn load_bf16(values: &[u16; 2 * WIDTH]) -> [Self; 2];
+    /// The even values make the first eight lanes and the odd ones the rest, which a shift and a mask can do.
+    fn load_bf16(values: &[u16; WIDTH]) -> Self;
     fn store(self, out: &mut [f32; WIDTH]);
+    fn store_f16(self, out: &mut [u16; WIDTH]);
     /// `self + a * b`
     fn add_product(self, a: Self, b: Self) -> Self;
     fn prefetch<T>(address: *const T);
+
+    fn splat_integer(bits: u32) -> Self::Integers;
+    fn load_pairs(pairs: &[[i8; 2]; WIDTH]) -> Self::Integers;
+    /// In each lane, `sum + a[0] * b[0] + a[1] * b[1]`.
+    fn add_dot(sum: Self::Integers, a: Self::Integers, b: Self::Integers) -> Self::Integers;
+    fn from_integers(integers: Self::Integers) -> Self;
 }
 
 /// A kernel. `run` must be `#[inline(always)]`, with no closure around `Lanes`, to be compiled for the right CPU.
@@ -32,9 +40,10 @@ pub trait Job: Sync {
 
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub struct Isa {
-    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     avx512: bool,
+    vnni: bool,
 }
 
 impl Isa {
@@ -42,56 +51,48 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
-            let best = is_x86_feature_detected!("avx512f").then_some(Self { avx512: true });
-            return best.into_iter().chain([Self { avx512: false }]).collect();
+            let avx512 = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
+            let all = [
+                (Self { avx512: true, vnni: true }, avx512 && is_x86_feature_detected!("avx512vnni")),
+                (Self { avx512: true, vnni: false }, avx512),
+                (Self { avx512: false, vnni: true }, is_x86_feature_detected!("avxvnni")),
+                (Self { avx512: false, vnni: false }, true),
+            ];
+            return all.into_iter().filter_map(|(isa, is_here)| is_here.then_some(isa)).collect();
         }
         Vec::new()
     }
 
-    fn run(self, job: &impl Job, task: usize) {
+    pub fn name(self) -> &'static str {
+        match (self.avx512, self.vnni) {
+            (true, true) => "AVX-512 with VNNI",
+            (true, false) => "AVX-512",
+            (false, true) => "AVX2 with VNNI",
+            (false, false) => "AVX2",
+        }
+    }
+
+    /// `Lanes::ROWS`, for code that deals out tasks.
+    pub fn rows(self) -> usize {
+        if self.avx512 { AVX512_ROWS } else { AVX2_ROWS }
+    }
+
+    pub fn run(self, job: &impl Job, task: usize) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: `available` made this value only after detecting the features.
         unsafe {
-            if self.avx512 { x86::on_avx512(job, task) } else { x86::on_avx2(job, task) }
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Pool {
-    pub isa: Isa,
-    pub threads: usize,
-}
-
-impl Pool {
-    /// Each thread starts on its own run of tasks, so that its reads are sequential, and then helps the others.
-    pub fn run(self, tasks: usize, job: &impl Job) {
-        #[repr(align(128))]
-        struct Cursor(AtomicUsize);
-
-        let threads = self.threads.min(tasks);
-        if threads <= 1 {
-            return (0..tasks).for_each(|task| self.isa.run(job, task));
-        }
-        let first = |thread: usize| tasks * thread / threads;
-        let cursors: Vec<_> = (0..threads).map(|thread| Cursor(first(thread).into())).collect();
-        on_threads(self.threads, &|me| {
-            for owner in (me..me + threads).map(|owner| owner % threads) {
-                let claims = std::iter::repeat_with(|| cursors[owner].0.fetch_add(1, Ordering::Relaxed));
-                claims.take_while(|&task| task < first(owner + 1)).for_each(|task| self.isa.run(job, task));
+            match (self.avx512, self.vnni) {
+                (true, true) => avx512::run_with_vnni(job, task),
+                (true, false) => avx512::run(job, task),
+                (false, true) => avx2::run_with_vnni(job, task),
+                (false, false) => avx2::run(job, task),
             }
-        });
+        }
     }
 }
 
-fn on_threads<F: Fn(usize) + Sync>(threads: usize, work: &F) {
-    unsafe extern "C" fn call<F: Fn(usize)>(work: *const c_void, thread: c_int) {
-        // SAFETY: it is the reference passed below, which outlives the call.
-        unsafe { (*work.cast::<F>())(thread as usize) }
-    }
-    // SAFETY: the shim returns once every thread has, and `F` is `Sync`.
-    unsafe { shim::lw_on_threads(threads as c_int, call::<F>, std::ptr::from_ref(work).cast()) }
-}
+const AVX2_ROWS: usize = 6;
+const AVX512_ROWS: usize = 8;
 
 /// `e^x` for `x <= 0`, within two units in the last place, in a form that the compiler vectorises.
 #[inline(always)]
@@ -108,133 +109,6 @@ pub fn exp_negative(x: f32) -> f32 {
     }
     let result = f32::from_bits(series.to_bits().wrapping_add(rounded.to_bits() << 23));
     if x > -80.0 { result } else { 0.0 }
-}
-
-#[cfg(target_arch = "x86_64")]
-#[allow(clippy::undocumented_unsafe_blocks, reason = "all are sound for the one reason given here")]
-mod x86 {
-    // SAFETY: the two types are private, and only `on_avx512` and `on_avx2` name them, so their methods run only
-    // where the features exist. Each load and store covers exactly the array that it is given.
-    use std::arch::x86_64::*;
-
-    use super::{Job, Lanes, WIDTH};
-
-    #[target_feature(enable = "avx512f,avx2,fma,f16c")]
-    pub fn on_avx512(job: &impl Job, task: usize) {
-        job.run::<Avx512>(task);
-    }
-
-    #[target_feature(enable = "avx2,fma,f16c")]
-    pub fn on_avx2(job: &impl Job, task: usize) {
-        job.run::<Avx2>(task);
-    }
-
-    const HIGH_HALF: i32 = 0xFFFF_0000_u32 as i32;
-
-    #[derive(Clone, Copy)]
-    struct Avx512(__m512);
-
-    impl Lanes for Avx512 {
-        const ROWS: usize = 8;
-
-        #[inline(always)]
-        fn splat(value: f32) -> Self {
-            unsafe { Self(_mm512_set1_ps(value)) }
-        }
-
-        #[inline(always)]
-        fn load(values: &[f32; WIDTH]) -> Self {
-            unsafe { Self(_mm512_loadu_ps(values.as_ptr())) }
-        }
-
-        #[inline(always)]
-        fn load_f16(values: &[u16; WIDTH]) -> Self {
-            unsafe { Self(_mm512_cvtph_ps(_mm256_loadu_si256(values.as_ptr().cast()))) }
-        }
-
-        #[inline(always)]
-        fn load_bf16(values: &[u16; 2 * WIDTH]) -> [Self; 2] {
-            unsafe {
-                let pairs = _mm512_loadu_si512(values.as_ptr().cast());
-                let (even, odd) = (_mm512_slli_epi32(pairs, 16), _mm512_and_si512(pairs, _mm512_set1_epi32(HIGH_HALF)));
-                [Self(_mm512_castsi512_ps(even)), Self(_mm512_castsi512_ps(odd))]
-            }
-        }
-
-        #[inline(always)]
-        fn store(self, out: &mut [f32; WIDTH]) {
-            unsafe { _mm512_storeu_ps(out.as_mut_ptr(), self.0) }
-        }
-
-        #[inline(always)]
-        fn add_product(self, a: Self, b: Self) -> Self {
-            unsafe { Self(_mm512_fmadd_ps(a.0, b.0, self.0)) }
-        }
-
-        #[inline(always)]
-        fn prefetch<T>(address: *const T) {
-            unsafe { _mm_prefetch(address.cast(), _MM_HINT_T1) }
-        }
-    }
-
-    #[derive(Clone, Copy)]
-    struct Avx2(__m256, __m256);
-
-    impl Lanes for Avx2 {
-        const ROWS: usize = 2;
-
-        #[inline(always)]
-        fn splat(value: f32) -> Self {
-            unsafe { Self(_mm256_set1_ps(value), _mm256_set1_ps(value)) }
-        }
-
-        #[inline(always)]
-        fn load(values: &[f32; WIDTH]) -> Self {
-            unsafe { Self(_mm256_loadu_ps(values.as_ptr()), _mm256_loadu_ps(values[8..].as_ptr())) }
-        }
-
-        #[inline(always)]
-        fn load_f16(values: &[u16; WIDTH]) -> Self {
-            unsafe {
-                let (a, b) = (_mm_loadu_si128(values.as_ptr().cast()), _mm_loadu_si128(values[8..].as_ptr().cast()));
-                Self(_mm256_cvtph_ps(a), _mm256_cvtph_ps(b))
-            }
-        }
-
-        #[inline(always)]
-        fn load_bf16(values: &[u16; 2 * WIDTH]) -> [Self; 2] {
-            unsafe {
-                let (a, b) =
-                    (_mm256_loadu_si256(values.as_ptr().cast()), _mm256_loadu_si256(values[16..].as_ptr().cast()));
-                let high = _mm256_set1_epi32(HIGH_HALF);
-                [
-                    Self(_mm256_castsi256_ps(_mm256_slli_epi32(a, 16)), _mm256_castsi256_ps(_mm256_slli_epi32(b, 16))),
-                    Self(
-                        _mm256_castsi256_ps(_mm256_and_si256(a, high)),
-                        _mm256_castsi256_ps(_mm256_and_si256(b, high)),
-                    ),
-                ]
-            }
-        }
-
-        #[inline(always)]
-        fn store(self, out: &mut [f32; WIDTH]) {
-            unsafe {
-                _mm256_storeu_ps(out.as_mut_ptr(), self.0);
-                _mm256_storeu_ps(out[8..].as_mut_ptr(), self.1);
-            }
-        }
-
-        #[inline(always)]
-        fn add_product(self, a: Self, b: Self) -> Self {
-            unsafe { Self(_mm256_fmadd_ps(a.0, b.0, self.0), _mm256_fmadd_ps(a.1, b.1, self.1)) }
-        }
-
-        #[inline(always)]
-        fn prefetch<T>(address: *const T) {
-            Avx512::prefetch(address);
-        }
-    }
 }
 
 /// Calls a method whose second generic is a row count, for a count from 1 to 8 known only at run time.

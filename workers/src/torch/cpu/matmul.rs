@@ -1,195 +1,98 @@
-//! The matrix product. Weights are laid out once, at load, in the order that the kernel reads them.
-
-use std::marker::PhantomData;
-
-use tch::{Kind, Tensor};
+//! Cuts a matrix product into tasks, and each task into tiles whose sums fit in registers.
 
 use super::{
-    FLOAT, Shared, floats,
-    lanes::{Job, Lanes, Pool, WIDTH, with_rows},
+    buffers::{Rows, Shared},
+    formats::{Ahead, Format},
+    lanes::{Job, Lanes, WIDTH, with_rows},
+    pool::Pool,
 };
 
-/// Outputs in a panel: for 16-bit weights, a cache line for each input.
-const PANEL: usize = 2 * WIDTH;
-/// How many inputs ahead of the kernel its weights are fetched.
-const AHEAD: usize = 64;
-/// One row waits on memory alone, and a core reads several places at once faster than it reads one.
+/// A task takes one panel from each of this many equal parts of the matrix, because a core reads several places at once
+/// faster than it reads one.
 const STREAMS: usize = 3;
+/// How far ahead of a tile that waits on memory its weights are fetched.
+const AHEAD_BYTES: usize = 1024;
+/// With this many tasks for each, threads end close together.
+const TASKS_PER_THREAD: usize = 16;
+/// A task with fewer tiles would wait for its weights.
+const LEAST_TILES: usize = 4;
 
-/// Weights as `[panel, input, output in the panel]`, the last panel padded with zeros.
-///
-/// In bf16 the two halves of a panel are interleaved, so that a shift and a mask widen them.
-pub struct Packed {
-    panels: Tensor,
+pub fn multiply<F: Format>(pool: &Pool, lines: &[F::Line], outputs: usize, x: &Rows) -> Rows {
+    let mut out = Rows::new(x.count, outputs);
+    let (panels, tiles) = (outputs.div_ceil(WIDTH), x.count.div_ceil(pool.isa.rows()));
+    let (length, per_stream) = (lines.len() / panels, panels.div_ceil(STREAMS));
+    let bands = (TASKS_PER_THREAD * pool.threads()).div_ceil(per_stream).min(tiles / LEAST_TILES).max(1);
+    let product = Product::<F> { lines, length, per_stream, x, tiles, bands, outputs, out: out.shared() };
+    pool.run(if tiles == 0 { 0 } else { bands * per_stream }, &product);
+    out
+}
+
+struct Product<'a, F: Format> {
+    lines: &'a [F::Line],
+    /// Of a panel.
+    length: usize,
+    per_stream: usize,
+    x: &'a Rows,
+    /// The rows are dealt evenly into tiles, and those into bands. A task has one band.
+    tiles: usize,
+    bands: usize,
     outputs: usize,
-    inputs: usize,
+    out: Shared<'a>,
 }
 
-impl Packed {
-    pub fn new(weights: &Tensor) -> Self {
-        let (outputs, inputs) = weights.size2().expect("weights are a matrix");
-        let spare = (-outputs).rem_euclid(PANEL as i64);
-        let padded = if spare == 0 { weights.shallow_clone() } else { weights.constant_pad_nd([0, 0, 0, spare]) };
-        let halves = padded.view([-1, 2, WIDTH as i64, inputs]);
-        let ordered = if weights.kind() == Kind::BFloat16 { halves.transpose(1, 2) } else { halves };
-        // Two copies take half the time of one permutation, whose inner loop would have two elements.
-        let panels = ordered.reshape([-1, PANEL as i64, inputs]).transpose(1, 2).contiguous();
-        Self { panels, outputs: outputs as usize, inputs: inputs as usize }
-    }
-
-    /// Reads rows back out, so that a tied embedding table is held only once.
-    pub fn rows(&self, rows: &[i32]) -> Tensor {
-        let interleaved = self.panels.kind() == Kind::BFloat16;
-        let row = |&row: &i32| {
-            let (panel, at) = (row as usize / PANEL, row as usize % PANEL);
-            let at = if interleaved { at % WIDTH * 2 + at / WIDTH } else { at };
-            self.panels.get(panel as i64).select(1, at as i64)
-        };
-        Tensor::stack(&rows.iter().map(row).collect::<Vec<_>>(), 0).to_kind(Kind::Float)
-    }
-
-    pub fn multiply(&self, pool: Pool, x: &Tensor) -> Tensor {
-        let out = Tensor::empty([(x.numel() / self.inputs) as i64, self.outputs as i64], FLOAT);
-        match self.panels.kind() {
-            Kind::BFloat16 => self.run::<Bf16>(pool, x, &out),
-            Kind::Half => self.run::<F16>(pool, x, &out),
-            _ => self.run::<F32>(pool, x, &out),
-        }
-        out
-    }
-
-    fn run<S: Stored>(&self, pool: Pool, x: &Tensor, out: &Tensor) {
-        let panels = self.outputs.div_ceil(PANEL);
-        assert_eq!(size_of::<S::Line>(), PANEL * self.panels.kind().elt_size_in_bytes());
-        // SAFETY: the tensor is contiguous and holds this many lines of that size.
-        let lines = unsafe { std::slice::from_raw_parts(self.panels.data_ptr().cast(), panels * self.inputs) };
-        let (inputs, outputs) = (self.inputs, self.outputs);
-        // SAFETY: only `out` is written, and `multiply` has just made it.
-        let x = unsafe { floats(x) };
-        let product = Product::<S> { lines, x, out: Shared::new(out), inputs, outputs, stored: PhantomData };
-        if product.x.len() == inputs && panels >= 2 * STREAMS * pool.threads {
-            pool.run(panels.div_ceil(STREAMS), &OneRow(product));
-        } else {
-            pool.run(panels, &product);
-        }
-    }
-}
-
-trait Stored: Sync {
-    /// One input's weights for a panel.
-    type Line: Sync;
-    fn widen<L: Lanes>(line: &Self::Line) -> [L; 2];
-}
-
-struct Bf16;
-struct F16;
-struct F32;
-
-impl Stored for Bf16 {
-    type Line = [u16; PANEL];
-    #[inline(always)]
-    fn widen<L: Lanes>(line: &Self::Line) -> [L; 2] {
-        L::load_bf16(line)
-    }
-}
-
-impl Stored for F16 {
-    type Line = [[u16; WIDTH]; 2];
-    #[inline(always)]
-    fn widen<L: Lanes>(line: &Self::Line) -> [L; 2] {
-        [L::load_f16(&line[0]), L::load_f16(&line[1])]
-    }
-}
-
-impl Stored for F32 {
-    type Line = [[f32; WIDTH]; 2];
-    #[inline(always)]
-    fn widen<L: Lanes>(line: &Self::Line) -> [L; 2] {
-        [L::load(&line[0]), L::load(&line[1])]
-    }
-}
-
-struct Product<'a, S: Stored> {
-    lines: &'a [S::Line],
-    x: &'a [f32],
-    out: Shared,
-    inputs: usize,
-    outputs: usize,
-    stored: PhantomData<S>,
-}
-
-impl<S: Stored> Job for Product<'_, S> {
-    #[inline(always)]
-    fn run<L: Lanes>(&self, panel: usize) {
-        let rows = self.x.len() / self.inputs;
-        for first in (0..rows).step_by(L::ROWS) {
-            // While a later tile reads this panel from the cache, it fetches the next one from memory.
-            let ahead = if rows > L::ROWS { self.inputs } else { AHEAD };
-            with_rows!(L::ROWS.min(rows - first), self.tile::<L>(panel, first, ahead));
-        }
-    }
-}
-
-impl<S: Stored> Product<'_, S> {
-    #[inline(always)]
-    fn tile<L: Lanes, const ROWS: usize>(&self, panel: usize, first: usize, ahead: usize) {
-        let lines = &self.lines[panel * self.inputs..][..self.inputs];
-        let x = &self.x[first * self.inputs..][..ROWS * self.inputs];
-        let mut sums = [[L::splat(0.0); 2]; ROWS];
-        for (input, line) in lines.iter().enumerate() {
-            L::prefetch(std::ptr::from_ref(line).wrapping_add(ahead));
-            let weights = S::widen::<L>(line);
-            for (row, sum) in sums.iter_mut().enumerate() {
-                // SAFETY: `x` was cut above to `ROWS` rows of `inputs`.
-                let value = L::splat(unsafe { *x.get_unchecked(row * self.inputs + input) });
-                *sum = [sum[0].add_product(value, weights[0]), sum[1].add_product(value, weights[1])];
-            }
-        }
-        for (row, &sum) in sums.iter().enumerate() {
-            self.store(first + row, panel, sum);
-        }
-    }
-
-    #[inline(always)]
-    fn store<L: Lanes>(&self, row: usize, panel: usize, sum: [L; 2]) {
-        let width = PANEL.min(self.outputs - panel * PANEL);
-        // SAFETY: only this task has this panel's outputs.
-        let out = unsafe { self.out.slice(row * self.outputs + panel * PANEL, width) };
-        if let ([low, high], []) = out.as_chunks_mut() {
-            sum[0].store(low);
-            sum[1].store(high);
-        } else {
-            let mut whole = [[0.0; WIDTH]; 2];
-            sum[0].store(&mut whole[0]);
-            sum[1].store(&mut whole[1]);
-            out.copy_from_slice(&whole.as_flattened()[..width]);
-        }
-    }
-}
-
-/// A task takes one panel from each of `STREAMS` equal parts of the matrix.
-struct OneRow<'a, S: Stored>(Product<'a, S>);
-
-impl<S: Stored> Job for OneRow<'_, S> {
+impl<F: Format> Job for Product<'_, F> {
     #[inline(always)]
     fn run<L: Lanes>(&self, task: usize) {
-        let Product { lines, x, inputs, outputs, .. } = self.0;
-        let count = outputs.div_ceil(PANEL);
-        let panels: [usize; STREAMS] = std::array::from_fn(|part| task + part * count.div_ceil(STREAMS));
-        // The last part may be short. A task past its end reads the last panel again, and keeps nothing of it.
-        let streams = panels.map(|panel| &lines[panel.min(count - 1) * inputs..][..x.len()]);
-        let mut sums = [[L::splat(0.0); 2]; STREAMS];
-        for (input, &value) in x.iter().enumerate() {
-            let value = L::splat(value);
-            for (sum, stream) in sums.iter_mut().zip(streams) {
-                L::prefetch(stream.as_ptr().wrapping_add(input + AHEAD / STREAMS));
-                let weights = S::widen::<L>(&stream[input]);
-                *sum = [sum[0].add_product(value, weights[0]), sum[1].add_product(value, weights[1])];
+        let (band, first_panel) = (task / self.per_stream, task % self.per_stream);
+        let panels = std::array::from_fn(|stream| first_panel + stream * self.per_stream);
+        let tiles = self.tiles * band / self.bands..self.tiles * (band + 1) / self.bands;
+        let line = size_of::<F::Line>();
+        for (done, tile) in tiles.clone().enumerate() {
+            // The next task has the panels that follow these. Each tile fetches its share of them.
+            let stride = line.div_ceil(tiles.len());
+            let mut ahead = Ahead { offset: self.length * (line + done * stride), stride };
+            if self.tiles == 1 {
+                ahead.offset = AHEAD_BYTES;
+            }
+            let (first, end) = (self.x.count * tile / self.tiles, self.x.count * (tile + 1) / self.tiles);
+            with_rows!(end - first, self.rows::<L>(first, panels, ahead));
+        }
+    }
+}
+
+impl<F: Format> Product<'_, F> {
+    #[inline(always)]
+    fn rows<L: Lanes, const ROWS: usize>(&self, first: usize, panels: [usize; STREAMS], ahead: Ahead) {
+        assert!(ROWS <= L::ROWS);
+        if ROWS * STREAMS <= L::SUMS {
+            self.tile::<L, ROWS, STREAMS>(first, panels, ahead);
+        } else {
+            for panel in panels {
+                self.tile::<L, ROWS, 1>(first, [panel], ahead);
             }
         }
-        for (panel, sum) in panels.into_iter().zip(sums) {
-            if panel < count {
-                self.0.store(0, panel, sum);
+    }
+
+    #[inline(always)]
+    fn tile<L: Lanes, const ROWS: usize, const N: usize>(&self, first: usize, panels: [usize; N], ahead: Ahead) {
+        let last = (self.outputs - 1) / WIDTH;
+        // The last streams may be short. A task past their end reads the last panel again, and keeps nothing of it.
+        let lines = panels.map(|panel| &self.lines[panel.min(last) * self.length..][..self.length]);
+        let x = &self.x.values()[first * self.x.width..][..ROWS * self.x.width];
+        let mut sums = [[[0.0; WIDTH]; N]; ROWS];
+        for (out, sum) in sums.as_flattened_mut().iter_mut().zip(F::tile::<L, ROWS, N>(x, lines, ahead).as_flattened())
+        {
+            sum.store(out);
+        }
+        for (row, sums) in (first..).zip(&sums) {
+            for (panel, sum) in panels.into_iter().zip(sums).filter(|(panel, _)| *panel <= last) {
+                let width = WIDTH.min(self.outputs - panel * WIDTH);
+                // SAFETY: only this task has these rows of this panel.
+                let out = unsafe { self.out.slice(row * self.outputs + panel * WIDTH, width) };
+                match out.first_chunk_mut() {
+                    Some(whole) => *whole = *sum,
+                    None => out.copy_from_slice(&sum[..width]),
+                }
             }
         }
     }

@@ -1,34 +1,33 @@
 //! Kernels that treat each token on its own. They are plain loops, vectorised by the compiler.
 
+use std::sync::OnceLock;
+
 use lastword_protocol::model::ModelConfig;
-use lastword_worker::BLOCK;
-use tch::Tensor;
+use lastword_worker::{BLOCK, backend::Sampled, sampler::Draw};
 
 use super::{
-    FLOAT, Shared, floats,
-    lanes::{Job, Lanes, Pool, WIDTH, exp_negative},
+    buffers::{Rows, Shared},
+    formats::Cached,
+    lanes::{Job, Lanes, WIDTH, exp_negative},
+    pool::Pool,
 };
 use crate::{
     batch::{Column, Layout},
     kernels::{KvCache, Rope},
 };
 
-pub fn add_norm(pool: Pool, residual: &mut Tensor, delta: &Tensor, weight: &Tensor, eps: f32) -> Tensor {
-    let out = delta.empty_like();
-    let residual = Shared::apart_from(residual, &[delta, weight]);
-    // SAFETY: `out` is new, and `residual` is apart from these. Nothing else is written.
-    let (delta, weight) = unsafe { (floats(delta), floats(weight)) };
-    let job = AddNorm { residual, delta, weight, eps, out: Shared::new(&out) };
-    pool.run(delta.len() / weight.len(), &job);
+pub fn add_norm(pool: &Pool, residual: &mut Rows, delta: &Rows, weight: &[f32], eps: f32) -> Rows {
+    let mut out = Rows::new(delta.count, delta.width);
+    pool.run(delta.count, &AddNorm { residual: residual.shared(), delta, weight, eps, out: out.shared() });
     out
 }
 
 struct AddNorm<'a> {
-    residual: Shared,
-    delta: &'a [f32],
+    residual: Shared<'a>,
+    delta: &'a Rows,
     weight: &'a [f32],
     eps: f32,
-    out: Shared,
+    out: Shared<'a>,
 }
 
 impl Job for AddNorm<'_> {
@@ -37,10 +36,10 @@ impl Job for AddNorm<'_> {
         let width = self.weight.len();
         // SAFETY: only this task has this row.
         let (residual, out) = unsafe { (self.residual.slice(row * width, width), self.out.slice(row * width, width)) };
-        for (sum, delta) in residual.iter_mut().zip(&self.delta[row * width..]) {
+        for ((sum, out), delta) in residual.iter_mut().zip(&mut *out).zip(self.delta.row(row)) {
             *sum += delta;
+            *out = *sum;
         }
-        out.copy_from_slice(residual);
         normalise(out, self.weight, self.eps);
     }
 }
@@ -61,27 +60,23 @@ fn normalise(x: &mut [f32], weight: &[f32], eps: f32) {
     }
 }
 
-pub fn silu_mul(pool: Pool, gate_up: &Tensor, width: usize) -> Tensor {
-    let rows = gate_up.numel() / (2 * width);
-    let out = Tensor::empty([rows as i64, width as i64], FLOAT);
-    // SAFETY: only `out` is written, and it is new.
-    let gate_up = unsafe { floats(gate_up) };
-    pool.run(rows, &SiluMul { gate_up, width, out: Shared::new(&out) });
+pub fn silu_mul(pool: &Pool, gate_up: &Rows) -> Rows {
+    let mut out = Rows::new(gate_up.count, gate_up.width / 2);
+    pool.run(gate_up.count, &SiluMul { gate_up, out: out.shared() });
     out
 }
 
 struct SiluMul<'a> {
-    gate_up: &'a [f32],
-    width: usize,
-    out: Shared,
+    gate_up: &'a Rows,
+    out: Shared<'a>,
 }
 
 impl Job for SiluMul<'_> {
     #[inline(always)]
     fn run<L: Lanes>(&self, row: usize) {
-        let (gate, up) = self.gate_up[2 * row * self.width..].split_at(self.width);
+        let (gate, up) = self.gate_up.row(row).split_at(self.gate_up.width / 2);
         // SAFETY: only this task has this row.
-        let out = unsafe { self.out.slice(row * self.width, self.width) };
+        let out = unsafe { self.out.slice(row * up.len(), up.len()) };
         for ((out, &gate), up) in out.iter_mut().zip(gate).zip(up) {
             let small = exp_negative(-gate.abs());
             *out = gate * (if gate > 0.0 { 1.0 } else { small }) / (1.0 + small) * up;
@@ -89,72 +84,89 @@ impl Job for SiluMul<'_> {
     }
 }
 
-pub fn rope_store(
-    pool: Pool,
+pub fn sample(pool: &Pool, mut logits: Rows, draws: &[&Draw]) -> Vec<Sampled> {
+    let sampled = vec![OnceLock::new(); draws.len()];
+    pool.run(draws.len(), &Sample { vocab: logits.width, logits: logits.shared(), draws, sampled: &sampled });
+    sampled.into_iter().map(|sampled| sampled.into_inner().expect("every task has run")).collect()
+}
+
+struct Sample<'a> {
+    logits: Shared<'a>,
+    vocab: usize,
+    draws: &'a [&'a Draw],
+    sampled: &'a [OnceLock<Sampled>],
+}
+
+impl Job for Sample<'_> {
+    #[inline(always)]
+    fn run<L: Lanes>(&self, row: usize) {
+        // SAFETY: only this task has this row.
+        let logits = unsafe { self.logits.slice(row * self.vocab, self.vocab) };
+        self.sampled[row].get_or_init(|| self.draws[row].sample(logits));
+    }
+}
+
+pub fn rope_store<C: Cached>(
+    pool: &Pool,
     config: &ModelConfig,
-    qkv: &Tensor,
-    rope: Rope,
+    qkv: &Rows,
+    rope: Rope<'_, Rows>,
     cache: &KvCache,
     layout: &Layout,
-) -> Tensor {
-    let q = Tensor::empty([layout.rows as i64, (config.heads * config.head_dim) as i64], FLOAT);
-    let mut others = vec![qkv, rope.table];
-    others.extend(rope.norms.into_iter().flat_map(|(q, k)| [q, k]));
-    let keys = Shared::apart_from(&cache.keys, &others);
-    others.push(&cache.keys);
-    let values = Shared::apart_from(&cache.values, &others);
-    // SAFETY: `q` is new, and the cache is apart from these. Nothing else is written.
-    let (qkv, table, norms) =
-        unsafe { (floats(qkv), floats(rope.table), rope.norms.map(|(q, k)| [floats(q), floats(k)])) };
-    let job = RopeStore { config, layout, qkv, table, norms, q: Shared::new(&q), keys, values };
-    pool.run(layout.rows, &job);
+) -> Rows {
+    let mut q = Rows::new(layout.rows, config.heads * config.head_dim);
+    let [keys, values] = [&cache.keys, &cache.values].map(|half| Shared::of(half, C::KIND));
+    pool.run(layout.rows, &RopeStore::<C> { config, layout, qkv, rope, q: q.shared(), keys, values });
     q
 }
 
 /// A block holds its keys as `[kv_head, dim, token]` and its values as `[kv_head, token, dim]`.
-struct RopeStore<'a> {
+struct RopeStore<'a, C: Cached> {
     config: &'a ModelConfig,
     layout: &'a Layout,
-    qkv: &'a [f32],
-    table: &'a [f32],
-    norms: Option<[&'a [f32]; 2]>,
-    q: Shared,
-    keys: Shared,
-    values: Shared,
+    qkv: &'a Rows,
+    rope: Rope<'a, Rows>,
+    q: Shared<'a>,
+    keys: Shared<'a, C::Number>,
+    values: Shared<'a, C::Number>,
 }
 
-impl Job for RopeStore<'_> {
+impl<C: Cached> Job for RopeStore<'_, C> {
     #[inline(always)]
     fn run<L: Lanes>(&self, row: usize) {
         let &ModelConfig { heads, kv_heads, head_dim: dim, .. } = self.config;
         let slot = self.layout.column(Column::Slot)[row] as usize;
-        let angles = &self.table[self.layout.column(Column::Position)[row] as usize * dim..][..dim];
-        let input = |head: usize| &self.qkv[(row * (heads + 2 * kv_heads) + head) * dim..][..dim];
+        let angles = self.rope.table.row(self.layout.column(Column::Position)[row] as usize);
+        let input = |head: usize| &self.qkv.row(row)[head * dim..][..dim];
+        let (q_norm, k_norm) = self.rope.norms.map(|(q, k)| (q.values(), k.values())).unzip();
         for head in 0..heads {
             // SAFETY: only this task has this row.
-            self.rotate(input(head), 0, angles, unsafe { self.q.slice((row * heads + head) * dim, dim) });
+            self.rotate(input(head), q_norm, angles, unsafe { self.q.slice((row * heads + head) * dim, dim) });
         }
-        let mut key = vec![0.0; dim];
+        let mut key = Rows::new(1, dim);
         for head in 0..kv_heads {
-            self.rotate(input(heads + head), 1, angles, &mut key);
+            self.rotate(input(heads + head), k_norm, angles, key.values_mut());
             let (tile, token) = ((slot / BLOCK * kv_heads + head) * BLOCK * dim, slot % BLOCK);
-            // SAFETY: no two rows of a step have the same slot, and these are the slot's own numbers.
-            unsafe {
-                self.values.slice(tile + token * dim, dim).copy_from_slice(input(heads + kv_heads + head));
-                for (at, value) in key.iter().enumerate() {
-                    self.keys.slice(tile + at * BLOCK + token, 1)[0] = *value;
+            let parts = key.values().as_chunks().0.iter().zip(input(heads + kv_heads + head).as_chunks().0);
+            for (first, (key, value)) in (0..).step_by(WIDTH).zip(parts) {
+                // SAFETY: no two rows of a step have the same slot, and these are the slot's own numbers.
+                unsafe {
+                    self.values.slice(tile + token * dim + first, WIDTH).copy_from_slice(&C::narrow::<L>(value));
+                    for (at, number) in (first..).zip(C::narrow::<L>(key)) {
+                        self.keys.slice(tile + at * BLOCK + token, 1)[0] = number;
+                    }
                 }
             }
         }
     }
 }
 
-impl RopeStore<'_> {
+impl<C: Cached> RopeStore<'_, C> {
     #[inline(always)]
-    fn rotate(&self, input: &[f32], norm: usize, angles: &[f32], out: &mut [f32]) {
+    fn rotate(&self, input: &[f32], norm: Option<&[f32]>, angles: &[f32], out: &mut [f32]) {
         out.copy_from_slice(input);
-        if let Some(norms) = self.norms {
-            normalise(out, norms[norm], self.config.norm_eps as f32);
+        if let Some(weight) = norm {
+            normalise(out, weight, self.config.norm_eps as f32);
         }
         let ((low, high), (cos, sin)) = (out.split_at_mut(input.len() / 2), angles.split_at(input.len() / 2));
         for (((a, b), cos), sin) in low.iter_mut().zip(high).zip(cos).zip(sin) {

@@ -116,6 +116,7 @@ impl<G: Gpu> Fused<G> {
 }
 
 impl<G: Gpu> Kernels for Fused<G> {
+    type Rows = Tensor;
     type Matrix = Tensor;
     type Plan = Plan;
 

@@ -1,5 +1,5 @@
-use anyhow::{Context, Result};
-use lastword_protocol::KernelLevel;
+use anyhow::{Context, Result, ensure};
+use lastword_protocol::{KernelLevel, Quantization};
 use lastword_worker::BLOCK;
 use tch::{Device, Kind};
 
@@ -7,6 +7,7 @@ use super::{Loader, User, kind_of};
 use crate::{
     cpu::{Cpu, Isa},
     eager::Eager,
+    kernels::Kernels,
     memory::{self, Budget},
     plain::{self, Plain},
     twins,
@@ -19,17 +20,26 @@ impl<U: User> Loader<'_, U> {
         // Widening is exact and happens as weights are read, so float32 needs no wider copy of them.
         let weight_kind = kind_of(spec.dtype).filter(|kind| *kind != Kind::Float).unwrap_or(weights.kind()?);
         let isa = Isa::available().first().copied().context("this CPU lacks AVX2, FMA or F16C");
-        let kernels = self.fused_if_possible(isa.and_then(|isa| Cpu::new(&config, weight_kind, isa, threads)));
+        let kernels = isa.and_then(|isa| Cpu::new(&config, weight_kind, isa, threads));
+        let kernels = match spec.quantization {
+            None => self.fused_if_possible(kernels),
+            Some(Quantization::Int8) => {
+                const NEEDS: &str = "--quantization int8 needs lastword's own CPU kernels";
+                ensure!(spec.kernels != KernelLevel::Plain, "{NEEDS}, and they have failed their check");
+                Some(kernels.context(NEEDS)?.quantised())
+            }
+        };
 
         // About a fifth of a second of arithmetic, so that streams keep moving during a prefill.
         let paced = (18_000_000_000 * threads / config.parameters()).clamp(16, 512).next_multiple_of(8);
         let prefill_tokens = spec.max_batched_tokens.unwrap_or(paced);
         let attention = if kernels.is_some() { 0 } else { plain::ATTENTION_BYTES };
+        let count = config.parameters();
         let budget = Budget {
             bytes: memory::host_bytes() / spec.sharers,
             working: (512 << 20) + attention + memory::step_bytes(&config, spec.max_num_seqs, prefill_tokens, 4),
-            weight_size: if kernels.is_some() { weight_kind.elt_size_in_bytes() } else { 4 },
-            cache_size: 4,
+            weights: kernels.as_ref().map_or(count.saturating_mul(4), |kernels| kernels.weight_bytes(count)),
+            cache_size: kernels.as_ref().map_or(4, |kernels| kernels.cache_options().0.elt_size_in_bytes()),
             default_cache: 4 << 30,
         };
         let blocks = budget.blocks(&config, spec)?;
@@ -41,6 +51,7 @@ impl<U: User> Loader<'_, U> {
         };
 
         self.user.check(KernelLevel::Fused, || twins::check_kernels(&kernels, &config))?;
+        self.info.instructions = Some(kernels.isa().name().into());
         self.lap("kernels");
         let model = self.model(kernels, &weights, blocks)?;
         self.eager(Eager { model, capacity, bytes_held }, KernelLevel::Fused)

@@ -35,7 +35,7 @@ impl<U: User> Loader<'_, U> {
         let budget = Budget {
             bytes: share.min(memory.free),
             working: FIXED_BYTES + attention + memory::step_bytes(&config, spec.max_num_seqs, prefill_tokens, size),
-            weight_size: size,
+            weights: config.parameters().saturating_mul(size),
             cache_size: size,
             default_cache: usize::MAX,
         };
