@@ -50,18 +50,27 @@ impl<K: Kernels> Model<K> {
             }
             y
         };
+        let head = |x: K::Rows| kernels.linear(&x, self.head.as_ref().unwrap_or(&self.embedding));
         let mut delta = kernels.embed(&self.embedding, batch);
         let mut residual = delta.zeroed_like();
-        for ((layer, cache), &window) in self.layers.iter().zip(&self.caches).zip(&self.config.windows) {
+        for (index, (layer, cache)) in self.layers.iter().zip(&self.caches).enumerate() {
             let x = kernels.add_norm(&mut residual, &delta, &layer.attention_norm);
             let rope = Rope { table: &self.rope, norms: layer.qk_norms.as_ref() };
             let q = kernels.rope_store(&linear(&x, &layer.qkv), rope, cache, batch);
-            delta = linear(&kernels.attend(&q, cache, window, batch, plan), &layer.out);
+            // Once the last keys and values are stored, only the rows that need logits have work left.
+            let is_last = index + 1 == self.layers.len();
+            if is_last && batch.layout.wanted.is_empty() {
+                return head(x.wanted(batch));
+            }
+            let mut attended = kernels.attend(&q, cache, self.config.windows[index], batch, plan);
+            if is_last {
+                (attended, residual) = (attended.wanted(batch), residual.wanted(batch));
+            }
+            delta = linear(&attended, &layer.out);
             let x = kernels.add_norm(&mut residual, &delta, &layer.mlp_norm);
             delta = linear(&kernels.silu_mul(&linear(&x, &layer.gate_up)), &layer.down);
         }
-        let x = kernels.add_norm(&mut residual, &delta, &self.norm).wanted(batch);
-        kernels.linear(&x, self.head.as_ref().unwrap_or(&self.embedding))
+        head(kernels.add_norm(&mut residual, &delta, &self.norm))
     }
 
     /// `context` is the longest sequence, and `slots` the size of the KV cache in tokens.

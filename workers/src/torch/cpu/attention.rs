@@ -95,18 +95,20 @@ impl<F: Float> Attention<'_, F> {
         let scale = (dim as f32).sqrt().recip();
         let (mut q, mut scores) = (Rows::new(dim, N), Rows::new(blocks.len(), N * WIDTH));
         let q: &mut [[f32; N]] = q.values_mut().as_chunks_mut().0;
-        for (at, q) in q.iter_mut().enumerate() {
-            *q = offsets.map(|offset| self.q[offset + at] * scale);
+        for (i, offset) in offsets.into_iter().enumerate() {
+            q.iter_mut().zip(&self.q[offset..]).for_each(|(q, value)| q[i] = value * scale);
         }
         let scores: &mut [[Vector; N]] = scores.values_mut().as_chunks_mut().0.as_chunks_mut().0;
+        // Blocks are scattered, so the hardware cannot guess what is read next.
+        let read = |half: &[[F::Number; WIDTH]], index: usize| {
+            blocks.get(index).map(|&block| half.as_ptr().wrapping_add(head_at(block)))
+        };
+        let first_values = self.values.as_ptr().wrapping_add(head_at(blocks[0]));
         for (index, (scores, &block)) in scores.iter_mut().zip(blocks).enumerate() {
-            let next = self.keys.as_ptr().wrapping_add(head_at(*blocks.get(index + 1).unwrap_or(&block)));
-            let values = self.values.as_ptr().wrapping_add(head_at(block));
+            let next = read(self.keys, index + 1).unwrap_or(first_values);
             let mut sums = [L::splat(0.0); N];
             for (at, (keys, q)) in self.keys[head_at(block)..][..dim].iter().zip(&*q).enumerate() {
-                // Blocks are scattered, so the hardware cannot guess what is read next.
                 L::prefetch(next.wrapping_add(at));
-                L::prefetch(values.wrapping_add(at));
                 let keys = F::widen(keys);
                 for i in 0..N {
                     sums[i] = sums[i].add_product(L::splat(q[i]), keys);
@@ -122,24 +124,35 @@ impl<F: Float> Attention<'_, F> {
             totals[i] = exponentiate(scores, i, seen[i].start - start..seen[i].end - start);
         }
 
-        let parts = dim / WIDTH;
-        for part in 0..parts {
-            let mut sums = [L::splat(0.0); N];
-            for (index, (weights, &block)) in scores.iter().zip(blocks).enumerate() {
-                let values = &self.values[head_at(block)..][..dim];
-                // Slots past the end were never written, and even a weight of 0 would keep a NaN there.
-                for token in 0..BLOCK.min(end - start - index * BLOCK) {
-                    let value = F::widen(&values[token * parts + part]);
+        let (parts, mut mixed) = (dim / WIDTH, Rows::new(dim / WIDTH, N * WIDTH));
+        mixed.values_mut().fill(0.0);
+        let mixed: &mut [[Vector; N]] = mixed.values_mut().as_chunks_mut().0.as_chunks_mut().0;
+        for (index, (weights, &block)) in scores.iter().zip(blocks).enumerate() {
+            let next = read(self.values, index + 1).unwrap_or(first_values);
+            // Slots past the end were never written, and even a weight of 0 would keep a NaN there.
+            let values = &self.values[head_at(block)..][..BLOCK.min(end - start - index * BLOCK) * parts];
+            for (part, mixed) in mixed.iter_mut().enumerate() {
+                let mut sums = [L::splat(0.0); N];
+                for i in 0..N {
+                    sums[i] = L::load(&mixed[i]);
+                }
+                for (token, value) in (0..BLOCK).zip(values.chunks_exact(parts)) {
+                    L::prefetch(next.wrapping_add(part * BLOCK + token));
+                    let value = F::widen(&value[part]);
                     for i in 0..N {
                         sums[i] = sums[i].add_product(L::splat(weights[i][token]), value);
                     }
                 }
+                for i in 0..N {
+                    sums[i].store(&mut mixed[i]);
+                }
             }
-            for i in 0..N {
-                // SAFETY: only this task has this query.
-                let out = unsafe { self.out.slice(offsets[i] + part * WIDTH, WIDTH) };
-                let mean = L::splat(0.0).add_product(sums[i], L::splat(totals[i].recip()));
-                mean.store(&mut out.as_chunks_mut().0[0]);
+        }
+        for i in 0..N {
+            // SAFETY: only this task has this query.
+            let out = unsafe { self.out.slice(offsets[i], dim) };
+            for (out, mixed) in out.as_chunks_mut().0.iter_mut().zip(&*mixed) {
+                L::splat(0.0).add_product(L::load(&mixed[i]), L::splat(totals[i].recip())).store(out);
             }
         }
     }
