@@ -39,8 +39,11 @@ pub struct Ahead {
 
 impl Ahead {
     #[inline(always)]
-    pub fn fetch<L: Lanes, T>(self, panel: &[T], line: usize) {
-        L::prefetch(panel.as_ptr().wrapping_byte_add(self.offset + line * self.stride));
+    pub fn fetch<L: Lanes, T, const PANELS: usize>(&mut self, panels: [&[T]; PANELS]) {
+        for panel in panels {
+            L::prefetch(panel.as_ptr().wrapping_byte_add(self.offset));
+        }
+        self.offset += self.stride;
     }
 }
 
@@ -113,23 +116,20 @@ impl<F: Float> Format for F {
     fn tile<L: Lanes, const ROWS: usize, const PANELS: usize>(
         x: &[f32],
         panels: [&[Self::Line]; PANELS],
-        ahead: Ahead,
+        mut ahead: Ahead,
     ) -> [[L; PANELS]; ROWS] {
         let inputs = x.len() / ROWS;
         assert!(panels.iter().all(|panel| panel.len() == inputs));
         let mut sums = [[L::splat(0.0); PANELS]; ROWS];
         for input in 0..inputs {
-            let mut weights = [L::splat(0.0); PANELS];
-            for (weights, panel) in weights.iter_mut().zip(panels) {
-                ahead.fetch::<L, _>(panel, input);
+            ahead.fetch::<L, _, PANELS>(panels);
+            for (at, panel) in panels.into_iter().enumerate() {
                 // SAFETY: the panels' length was checked above.
-                *weights = F::widen(unsafe { panel.get_unchecked(input) });
-            }
-            for (row, sums) in sums.iter_mut().enumerate() {
-                // SAFETY: `x` has at least `ROWS` rows of `inputs`.
-                let value = L::splat(unsafe { *x.get_unchecked(row * inputs + input) });
-                for (sum, weights) in sums.iter_mut().zip(weights) {
-                    *sum = sum.add_product(value, weights);
+                let weights = F::widen(unsafe { panel.get_unchecked(input) });
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    // SAFETY: `x` has at least `ROWS` rows of `inputs`.
+                    let value = L::splat(unsafe { *x.get_unchecked(row * inputs + input) });
+                    sums[at] = sums[at].add_product(value, weights);
                 }
             }
         }

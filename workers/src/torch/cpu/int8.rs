@@ -53,27 +53,25 @@ impl Format for Int8 {
     fn tile<L: Lanes, const ROWS: usize, const PANELS: usize>(
         x: &[f32],
         panels: [&[Self::Line]; PANELS],
-        ahead: Ahead,
+        mut ahead: Ahead,
     ) -> [[L; PANELS]; ROWS] {
         let width = x.len() / ROWS;
         let (pairs, groups) = (width - 1, (width - 1).div_ceil(GROUP / 2));
         assert!(panels.iter().all(|panel| panel.len() == pairs + groups * SCALE_LINES));
         let mut totals = [[L::splat(0.0); PANELS]; ROWS];
         for group in 0..groups {
+            ahead.offset += SCALE_LINES * ahead.stride;
             let mut sums = [[L::splat_integer(0); PANELS]; ROWS];
             for pair in group * GROUP / 2..pairs.min((group + 1) * GROUP / 2) {
                 let line = pair + (group + 1) * SCALE_LINES;
-                let mut weights = [L::splat_integer(0); PANELS];
-                for (weights, panel) in weights.iter_mut().zip(panels) {
-                    ahead.fetch::<L, _>(panel, line);
+                ahead.fetch::<L, _, PANELS>(panels);
+                for (at, panel) in panels.into_iter().enumerate() {
                     // SAFETY: the panels' length was checked above.
-                    *weights = L::load_pairs(unsafe { panel.get_unchecked(line) });
-                }
-                for (row, sums) in sums.iter_mut().enumerate() {
-                    // SAFETY: `x` has at least `ROWS` rows of `width`.
-                    let values = L::splat_integer(unsafe { x.get_unchecked(row * width + pair) }.to_bits());
-                    for (sum, weights) in sums.iter_mut().zip(weights) {
-                        *sum = L::add_dot(*sum, values, weights);
+                    let weights = L::load_pairs(unsafe { panel.get_unchecked(line) });
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        // SAFETY: `x` has at least `ROWS` rows of `width`.
+                        let values = L::splat_integer(unsafe { x.get_unchecked(row * width + pair) }.to_bits());
+                        sums[at] = L::add_dot(sums[at], values, weights);
                     }
                 }
             }

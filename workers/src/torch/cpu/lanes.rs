@@ -91,8 +91,9 @@ impl Isa {
     }
 }
 
+/// With one more, the compiler keeps some sums in memory.
 const AVX2_ROWS: usize = 6;
-const AVX512_ROWS: usize = 8;
+const AVX512_ROWS: usize = 7;
 
 /// `e^x` for `x <= 0`, within two units in the last place, in a form that the compiler vectorises.
 #[inline(always)]

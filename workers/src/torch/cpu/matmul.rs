@@ -10,8 +10,8 @@ use super::{
 /// A task takes one panel from each of this many equal parts of the matrix, because a core reads several places at once
 /// faster than it reads one.
 const STREAMS: usize = 3;
-/// How far ahead of a tile that waits on memory its weights are fetched.
-const AHEAD_BYTES: usize = 1024;
+/// How far ahead of a tile that waits on memory its weights are fetched, over all the panels that it reads.
+const AHEAD_BYTES: usize = 3072;
 /// With this many tasks for each, threads end close together.
 const TASKS_PER_THREAD: usize = 16;
 /// A task with fewer tiles would wait for its weights.
@@ -52,7 +52,7 @@ impl<F: Format> Job for Product<'_, F> {
             let stride = line.div_ceil(tiles.len());
             let mut ahead = Ahead { offset: self.length * (line + done * stride), stride };
             if self.tiles == 1 {
-                ahead.offset = AHEAD_BYTES;
+                ahead.offset = AHEAD_BYTES / if self.x.count * STREAMS <= L::SUMS { STREAMS } else { 1 };
             }
             let (first, end) = (self.x.count * tile / self.tiles, self.x.count * (tile + 1) / self.tiles);
             with_rows!(end - first, self.rows::<L>(first, panels, ahead));

@@ -4,7 +4,7 @@
 // SAFETY: the type is private, and only the two functions below name it, so its methods run only where the features
 // exist. Each load and store covers exactly the array that it is given.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use super::{Job, Lanes, WIDTH};
 
@@ -96,7 +96,7 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
     fn add_dot(sum: Self::Integers, a: Self::Integers, b: Self::Integers) -> Self::Integers {
         unsafe {
             if VNNI {
-                return [_mm256_dpwssd_avx_epi32(sum[0], a[0], b[0]), _mm256_dpwssd_avx_epi32(sum[1], a[1], b[1])];
+                return [vpdpwssd(sum[0], a[0], b[0]), vpdpwssd(sum[1], a[1], b[1])];
             }
             [
                 _mm256_add_epi32(sum[0], _mm256_madd_epi16(a[0], b[0])),
@@ -109,4 +109,14 @@ impl<const VNNI: bool> Lanes for Avx2<VNNI> {
     fn from_integers(integers: Self::Integers) -> Self {
         unsafe { Self(_mm256_cvtepi32_ps(integers[0]), _mm256_cvtepi32_ps(integers[1])) }
     }
+}
+
+/// LLVM splits the intrinsic back into a product and a sum, which halves its speed.
+#[inline]
+#[target_feature(enable = "avxvnni")]
+fn vpdpwssd(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    unsafe {
+        asm!("{{vex}} vpdpwssd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(pure, nomem, nostack));
+    }
+    sum
 }

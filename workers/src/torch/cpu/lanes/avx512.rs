@@ -4,7 +4,7 @@
 // SAFETY: the type is private, and only the two functions below name it, so its methods run only where the features
 // exist. Each load and store covers exactly the array that it is given.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use super::{Job, Lanes, WIDTH};
 
@@ -85,11 +85,21 @@ impl<const VNNI: bool> Lanes for Avx512<VNNI> {
 
     #[inline(always)]
     fn add_dot(sum: Self::Integers, a: Self::Integers, b: Self::Integers) -> Self::Integers {
-        unsafe { if VNNI { _mm512_dpwssd_epi32(sum, a, b) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)) } }
+        unsafe { if VNNI { vpdpwssd(sum, a, b) } else { _mm512_add_epi32(sum, _mm512_madd_epi16(a, b)) } }
     }
 
     #[inline(always)]
     fn from_integers(integers: Self::Integers) -> Self {
         unsafe { Self(_mm512_cvtepi32_ps(integers)) }
     }
+}
+
+/// LLVM splits the intrinsic back into a product and a sum, which halves its speed.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn vpdpwssd(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    unsafe {
+        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack));
+    }
+    sum
 }
