@@ -31,6 +31,7 @@ pub struct Compiler {
 }
 
 /// Where an answer stands in its grammar. It is a function of the answer's tokens.
+#[derive(Clone)]
 pub struct Guide {
     matcher: Matcher,
     /// A bit for each token that may come next, once it has been computed.
@@ -108,6 +109,24 @@ impl Guide {
 
     pub fn mask(&self) -> Option<&[u32]> {
         self.mask.as_deref()
+    }
+
+    pub fn allows(&self, token: Token) -> bool {
+        self.mask().and_then(|mask| mask.get(token as usize / 32)).is_some_and(|bits| bits >> (token % 32) & 1 == 1)
+    }
+
+    /// The longest token that may come next, if all the others are beginnings of it. The text is then forced, though the
+    /// model may still spell it with shorter tokens.
+    pub fn forced_token(&self) -> Option<Token> {
+        let tokens = self.matcher.tok_env().ok()?;
+        let text = |token| tokens.tok_trie().token(token);
+        let words = (0..).zip(self.mask()?).filter(|(_, bits)| **bits != 0);
+        let mut allowed = words.flat_map(|(word, _)| word * 32..(word + 1) * 32).filter(|&token| self.allows(token));
+        let first = allowed.next()?;
+        allowed.try_fold(first, |a, b| {
+            let (short, long) = if text(a).len() < text(b).len() { (a, b) } else { (b, a) };
+            text(long).starts_with(text(short)).then_some(long)
+        })
     }
 
     pub fn allows_other_than(&self, tokens: &[Token]) -> bool {

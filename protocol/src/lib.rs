@@ -13,7 +13,7 @@ pub mod sse;
 
 pub use load::{DType, Device, Gpus, KernelLevel, LoadSpec, Quantization, WorkerInfo};
 pub use message::{
-    Emitted, FinishReason, FromWorker, Gauges, Logprobs, Release, SeqId, Sequence, StepReport, ToWorker,
+    Emitted, FinishReason, FromWorker, Gauges, Guesses, Logprobs, Release, SeqId, Sequence, StepReport, ToWorker,
 };
 pub use sampling::{Sampling, mix};
 

@@ -19,6 +19,8 @@ pub struct LoadSpec {
     pub max_batched_tokens: Option<usize>,
     pub kv_cache_tokens: Option<usize>,
     pub prefix_cache: bool,
+    /// The most tokens guessed for a sequence in one step. `None` is the device's default.
+    pub speculative_tokens: Option<usize>,
     /// The best that it may use.
     pub kernels: KernelLevel,
     pub gpu_memory_utilization: f64,

@@ -68,6 +68,8 @@ pub struct Sequence {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepReport {
     pub emitted: Vec<Emitted>,
+    /// For each sequence that asked, every token of its prompt but the first, in order, and before it emits one.
+    pub scored: Vec<(SeqId, Logprobs)>,
     /// Sequences that cannot go on because of their own grammar. A fault of the worker's ends its process instead.
     pub failed: Vec<(SeqId, GrammarError)>,
     pub gauges: Gauges,
@@ -75,6 +77,16 @@ pub struct StepReport {
     /// Tokens looked up in the prefix cache since the last report, and how many were found.
     pub prefix_queries: u64,
     pub prefix_hits: u64,
+    pub guesses: Guesses,
+}
+
+/// What speculation did since the last report.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Guesses {
+    /// A run is one sequence's guesses in one step.
+    pub runs: u64,
+    pub tokens: u64,
+    pub accepted: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -98,6 +110,8 @@ pub struct Emitted {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Logprobs {
     pub chosen: f32,
+    /// Of the chosen token, where the likeliest has 1.
+    pub rank: u32,
     /// Most likely first.
     pub top: Vec<(Token, f32)>,
 }

@@ -24,6 +24,8 @@ pub struct Sampling {
     pub end_tokens: Vec<Token>,
     /// Report log-probabilities, with this many alternatives.
     pub logprobs: Option<usize>,
+    /// The same for the tokens of the prompt, unless the answer has begun.
+    pub prompt_logprobs: Option<usize>,
     /// What the answer must match, for `grammar::Compiler`.
     pub grammar: Option<Arc<str>>,
 }
@@ -44,6 +46,7 @@ impl Sampling {
             max_tokens,
             end_tokens: Vec::new(),
             logprobs: None,
+            prompt_logprobs: None,
             grammar: None,
         }
     }

@@ -39,6 +39,9 @@ pub const OTHER_REQUEST: &str =
 /// given that choice's tool calls as far as its text goes. A release that gives calls only whole would send them again,
 /// so it must not pass over this: it refuses the record, as one for a choice that does not exist.
 pub const CALLS_GIVEN: usize = 1 << 20;
+/// A record whose `choice` is this much above a real one scores the next token of that choice's prompt, and has the
+/// token's rank as `delivered`. They stand just before the choice's first token, unless it is streamed.
+pub const PROMPT_SCORE: usize = CALLS_GIVEN + (1 << 19);
 const VERSION: &str = "lw1";
 
 /// The start of a SHA-256.
@@ -145,6 +148,10 @@ impl Trail {
 
     pub fn record_calls_given(&mut self, choice: usize) {
         self.record(CALLS_GIVEN + choice, 0, 0, None);
+    }
+
+    pub fn record_prompt_score(&mut self, choice: usize, logprobs: &Logprobs) {
+        self.record(PROMPT_SCORE + choice, 0, logprobs.rank as usize, Some(logprobs));
     }
 
     fn push(&mut self, record: &impl Serialize) {

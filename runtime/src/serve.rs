@@ -109,6 +109,7 @@ impl Service for Server {
                 max_batched_tokens: size(options.max_num_batched_tokens),
                 kv_cache_tokens: cache,
                 prefix_cache: !options.no_prefix_cache,
+                speculative_tokens: options.speculative_tokens.map(usize::from),
                 kernels: options.kernels(),
                 gpu_memory_utilization: options.gpu_memory_utilization,
                 sharers: devices.iter().filter(|other| **other == device).count(),

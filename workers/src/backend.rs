@@ -13,7 +13,7 @@ pub trait Backend {
 
     fn launch(&mut self, batch: &[Chunk<'_>]) -> Self::Pending;
 
-    /// Waits for a step, and returns a token for each of its chunks that had a `draw`.
+    /// Waits for a step, and returns a token for each of its draws.
     fn collect(&mut self, pending: Self::Pending) -> Vec<Sampled>;
 
     /// Frees everything. See `measure_release`.
@@ -39,6 +39,13 @@ pub struct Capacity {
     pub row_tile: usize,
     /// Whether `launch` returns before the step has run, so that the next can be planned meanwhile.
     pub runs_ahead: bool,
+    /// The most tokens guessed for a sequence in one step. A guess needs the last token, so any stops running ahead.
+    pub guesses: usize,
+}
+
+/// How many rows of logits a step may ask for, and so how many the memory budget has room for.
+pub const fn logit_rows(max_running: usize) -> usize {
+    if max_running > 64 { max_running } else { 64 }
 }
 
 /// One sequence's share of a step. Decoding chunks come before prefill chunks.
@@ -48,8 +55,8 @@ pub struct Chunk<'a> {
     pub position: usize,
     /// The block table: position `p` lives in slot `p % BLOCK` of block `blocks[p / BLOCK]`.
     pub blocks: &'a [u32],
-    /// Present when the chunk reaches the end of its sequence.
-    pub draw: Option<Draw>,
+    /// One for each of its last tokens whose logits are needed.
+    pub draws: Vec<Draw>,
 }
 
 pub enum Input<'a> {

@@ -37,7 +37,8 @@ impl<B: Backend> Engine<B> {
         if self.scheduler.can_plan_ahead() {
             self.launched = self.scheduler.step(|chunks| self.backend.launch(chunks));
         }
-        if !self.backend.capacity().runs_ahead {
+        let capacity = self.backend.capacity();
+        if !capacity.runs_ahead || capacity.guesses > 0 {
             due = self.launched.take();
         }
         if let Some((drawing, pending)) = due {

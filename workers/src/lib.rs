@@ -5,6 +5,7 @@
 pub mod backend;
 mod blocks;
 pub mod engine;
+mod guess;
 mod masks;
 pub mod process;
 pub mod sampler;

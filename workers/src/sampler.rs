@@ -61,6 +61,12 @@ impl Draw {
         }
     }
 
+    /// Chooses this token whatever the logits, so as to report its log-probability.
+    pub fn scoring(token: Token, alternatives: usize) -> Self {
+        let adjustments = vec![Adjustment { token, bias: 1e30, count: None }];
+        Self { adjustments, logprobs: Some(alternatives), ..Self::greedy() }
+    }
+
     /// The token's adjustment, added if it has none.
     pub fn adjustment(&mut self, token: Token) -> &mut Adjustment {
         let at = self.adjustments.partition_point(|adjustment| adjustment.token < token);
@@ -167,14 +173,15 @@ fn maximum(values: &[f32]) -> f32 {
 fn logprobs(logits: &[f32], chosen: Token, count: usize) -> Logprobs {
     let best = maximum(logits);
     let total = best + logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32;
-    let mut top: Vec<(Token, f32)> = (0..).zip(logits.iter().map(|logit| logit - total)).collect();
-    let order = |a: &(Token, f32), b: &(Token, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-    if count < top.len() {
-        top.select_nth_unstable_by(count, order);
-        top.truncate(count);
+    let mut top: Vec<(Token, f32)> = Vec::with_capacity(count + 1);
+    for (token, logprob) in (0..).zip(logits.iter().map(|logit| logit - total)) {
+        if top.len() < count || top.last().is_some_and(|&(_, least)| logprob > least) {
+            top.insert(top.partition_point(|&(_, other)| other >= logprob), (token, logprob));
+            top.truncate(count);
+        }
     }
-    top.sort_by(order);
-    Logprobs { chosen: logits[chosen as usize] - total, top }
+    let chosen = logits[chosen as usize] - total;
+    Logprobs { chosen, rank: 1 + logits.iter().filter(|&logit| logit - total > chosen).count() as u32, top }
 }
 
 #[cfg(test)]

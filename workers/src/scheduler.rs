@@ -1,11 +1,16 @@
 //! Decides what each step runs: continuous batching, chunked prefill and preemption.
 
-use std::collections::{HashMap, VecDeque};
+mod speculation;
+mod step;
 
-use lastword_protocol::{Emitted, Gauges, SeqId, StepReport};
+use std::collections::VecDeque;
 
+use lastword_protocol::{Gauges, SeqId, StepReport};
+
+pub use self::step::Drawing;
+use self::step::Share;
 use crate::{
-    backend::{Capacity, Chunk, Input, Sampled},
+    backend::{Capacity, Chunk, logit_rows},
     blocks::{BLOCK, Blocks, ROOT},
     masks::MaskTime,
     sequence::Seq,
@@ -20,12 +25,10 @@ pub struct Scheduler {
     max_running: usize,
     prefill_tokens: usize,
     row_tile: usize,
+    max_guesses: usize,
     /// What has happened since the last report.
     news: StepReport,
 }
-
-/// The sequences that a launched step draws a token for, in the order of its results.
-pub struct Drawing(Vec<SeqId>);
 
 impl Scheduler {
     pub fn new(capacity: Capacity, max_running: usize) -> Self {
@@ -36,6 +39,7 @@ impl Scheduler {
             max_running,
             prefill_tokens: capacity.prefill_tokens,
             row_tile: capacity.row_tile,
+            max_guesses: capacity.guesses,
             news: StepReport::default(),
         }
     }
@@ -72,7 +76,9 @@ impl Scheduler {
 
     /// Plans a step and hands it to `launch`. Returns `None` when there is nothing to run.
     pub fn step<T>(&mut self, launch: impl FnOnce(&[Chunk<'_>]) -> T) -> Option<(Drawing, T)> {
-        let shares = self.plan();
+        let mut masks = MaskTime::for_step(&self.running);
+        let mut shares = self.plan(&mut masks);
+        self.speculate(&mut shares, &mut masks);
         let launched = if shares.is_empty() { None } else { Some(self.launch(shares, launch)) };
         // Only now, because the shares go by index.
         self.running.retain_mut(|seq| {
@@ -84,67 +90,30 @@ impl Scheduler {
         launched
     }
 
-    fn launch<T>(&mut self, mut shares: Vec<(usize, usize)>, launch: impl FnOnce(&[Chunk<'_>]) -> T) -> (Drawing, T) {
-        shares.sort_by_key(|&(_, count)| count > 1);
-        let chunks: Vec<_> = shares.iter().map(|&(at, count)| chunk(&self.running[at], count)).collect();
-        let launched = launch(&chunks);
-
-        let mut drawing = Vec::new();
-        for (at, count) in shares {
-            let seq = &mut self.running[at];
-            if count == seq.backlog() {
-                seq.unseen += 1;
-                seq.drawn_at = drawing.len();
-                drawing.push(seq.id);
-            }
-            seq.computed += count;
-            publish(seq, &mut self.blocks);
-        }
-        (Drawing(drawing), launched)
-    }
-
-    /// Takes in a step's tokens. Those of sequences that have ended since it was launched are dropped.
-    pub fn apply(&mut self, drawing: Drawing, sampled: Vec<Sampled>) {
-        let mut drawn: HashMap<_, _> = drawing.0.into_iter().zip(sampled).collect();
-        let mut goes_on = |seq: &mut Seq| {
-            let Some(Sampled { token, logprobs }) = drawn.remove(&seq.id) else { return true };
-            seq.unseen -= 1;
-            seq.push(token);
-            self.news.emitted.push(Emitted { id: seq.id, token, logprobs, cached: seq.cached.unwrap_or(0) });
-            publish(seq, &mut self.blocks);
-            let over = seq.is_finished() || seq.fault.is_some();
-            self.news.failed.extend(seq.fault.take().map(|fault| (seq.id, fault)));
-            if over {
-                self.blocks.release(&mut seq.blocks);
-            }
-            !over
-        };
-        self.running.retain_mut(&mut goes_on);
-        self.waiting.retain_mut(&mut goes_on);
-    }
-
     pub fn report(&mut self) -> StepReport {
         let (running, waiting) = (self.running.len() as u32, self.waiting.len() as u32);
         let gauges = Gauges { running, waiting, kv_usage: self.blocks.usage() };
         StepReport { gauges, ..std::mem::take(&mut self.news) }
     }
 
-    /// Returns how many tokens each running sequence feeds the model, by its index.
-    ///
     /// Decoding costs nothing against the prefill budget, so a long prompt never stalls a stream.
-    fn plan(&mut self) -> Vec<(usize, usize)> {
+    fn plan(&mut self, masks: &mut MaskTime) -> Vec<Share> {
         let budget = self.prefill_budget();
         let mut for_begun = self.admit_begun(budget);
         let mut for_others = budget - for_begun;
-        let mut masks = MaskTime::for_step(&self.running);
+        let mut spare_logits = logit_rows(self.max_running).saturating_sub(self.running.len());
         let (mut shares, mut preempted) = (Vec::new(), false);
         for at in 0.. {
-            if at == self.running.len() && !preempted && for_others > 0 {
+            if at == self.running.len() && !preempted && for_others > 0 && spare_logits > 0 {
                 self.admit();
+                spare_logits -= self.running.len() - at;
             }
             let Some(seq) = self.running.get_mut(at) else { break };
             let (backlog, budget) = (seq.backlog(), if seq.is_begun() { &mut for_begun } else { &mut for_others });
-            let mut count = if backlog == 1 { 1 } else { backlog.min(*budget) };
+            // Each sequence has one row of logits to itself, and one that scores its prompt takes more of those to spare.
+            let without_logits = seq.skippable().len().saturating_sub(seq.computed);
+            let mut count = if backlog == 1 { 1 } else { backlog.min(*budget).min(without_logits + 1 + spare_logits) };
+            spare_logits -= count.saturating_sub(without_logits + 1);
             let draws = count > 0 && count == backlog;
             if draws && !masks.prepare(seq) {
                 count -= 1;
@@ -155,7 +124,7 @@ impl Scheduler {
             }
             if count > 0 && at < self.running.len() {
                 *budget -= if backlog == 1 { 0 } else { count };
-                shares.push((at, count));
+                shares.push(Share::new(at, count));
             }
         }
         shares
@@ -190,8 +159,9 @@ impl Scheduler {
     fn admit(&mut self) {
         let room = self.running.len() < self.max_running;
         let Some(seq) = self.waiting.front_mut().filter(|seq| room && seq.unseen == 0) else { return };
-        // The last token is always run, because its logits are needed.
-        let prefix = self.blocks.share(&seq.tokens[..seq.tokens.len() - 1], &mut seq.blocks);
+        let mut table = Vec::new();
+        let prefix = self.blocks.share(seq.skippable(), &mut table);
+        seq.blocks = table;
         let shared = seq.blocks.len();
         let needed = seq.tokens.len().div_ceil(BLOCK) - shared;
         // A spare block for each running sequence keeps the newcomer from being preempted at once.
@@ -223,25 +193,5 @@ impl Scheduler {
         (seq.computed, seq.published) = (0, (0, ROOT));
         self.waiting.insert(if seq.is_begun() { 0 } else { self.begun_waiting() }, seq);
         self.news.preemptions += 1;
-    }
-}
-
-fn chunk(seq: &Seq, count: usize) -> Chunk<'_> {
-    let known = seq.tokens.get(seq.computed..seq.computed + count);
-    Chunk {
-        input: known.map_or(Input::Drawn(seq.drawn_at), Input::Tokens),
-        position: seq.computed,
-        blocks: &seq.blocks,
-        draw: (count == seq.backlog()).then(|| seq.draw()),
-    }
-}
-
-/// Steps run in the order launched, so a block may be shared as soon as the step that fills it is launched.
-fn publish(seq: &mut Seq, blocks: &mut Blocks) {
-    let full = seq.tokens[..seq.computed.min(seq.tokens.len())].as_chunks::<BLOCK>().0;
-    let (published, prefix) = &mut seq.published;
-    while let Some(tokens) = full.get(*published) {
-        *prefix = blocks.publish(*prefix, *tokens, seq.blocks[*published]);
-        *published += 1;
     }
 }

@@ -1,6 +1,6 @@
 //! A sequence as a worker holds it: the tokens that it was given, and caches derived from them.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use lastword_protocol::{
     Sampling, SeqId, Sequence, Token,
@@ -9,9 +9,11 @@ use lastword_protocol::{
 
 use crate::{
     blocks::{PrefixId, ROOT},
+    guess::{Guess, Record},
     sampler::{Adjustment, Draw, Penalties},
 };
 
+#[derive(Clone)]
 pub struct Seq {
     pub id: SeqId,
     pub tokens: Vec<Token>,
@@ -23,6 +25,9 @@ pub struct Seq {
     /// Why it cannot go on.
     pub fault: Option<GrammarError>,
     warm_up: bool,
+    /// The positions whose logits have yet to score the prompt's next token.
+    unscored: Range<usize>,
+    pub record: Record,
 
     pub blocks: Vec<u32>,
     /// Positions whose keys and values are in the cache, or will be when the launched steps have run.
@@ -43,6 +48,7 @@ impl From<Sequence> for Seq {
         let repeats = sampling.repetition_penalty != 1.0;
         let penalised = repeats || sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0;
         let seen = penalised.then(|| tokens.iter().filter(|_| repeats).map(|&token| (token, 0)).collect());
+        let scores = sampling.prompt_logprobs.is_some() && generated.is_empty();
         let mut seq = Self {
             id,
             tokens,
@@ -52,6 +58,8 @@ impl From<Sequence> for Seq {
             guide: None,
             fault: None,
             warm_up,
+            unscored: 0..if scores { prompt_len - 1 } else { 0 },
+            record: Record::default(),
             blocks: Vec::new(),
             computed: 0,
             cached: None,
@@ -105,6 +113,27 @@ impl Seq {
     /// How many tokens are still to be fed to the model before the next draw.
     pub fn backlog(&self) -> usize {
         if self.generated() >= self.sampling.max_tokens { 0 } else { self.tokens.len() + self.unseen - self.computed }
+    }
+
+    /// The tokens whose logits are not needed, so that the prefix cache may stand in for them.
+    pub fn skippable(&self) -> &[Token] {
+        &self.tokens[..if self.unscored.is_empty() { self.tokens.len() - 1 } else { self.unscored.start }]
+    }
+
+    /// Takes the draws that score the prompt, for a step that feeds the model this many tokens.
+    pub fn take_scoring_draws(&mut self, count: usize) -> Vec<Draw> {
+        let due = self.unscored.start..(self.computed + count).clamp(self.unscored.start, self.unscored.end);
+        self.unscored.start = due.end;
+        let alternatives = self.sampling.prompt_logprobs.unwrap_or_default();
+        due.map(|position| Draw::scoring(self.tokens[position + 1], alternatives)).collect()
+    }
+
+    /// The likeliest guess at the next token. Under a grammar, its mask must have been computed.
+    pub fn guess(&self) -> Option<Guess> {
+        let is_allowed = |guess: &Guess| self.guide.as_ref().is_none_or(|guide| guide.allows(guess.token));
+        let repeated = Guess::from_context(&self.tokens).filter(is_allowed);
+        let forced = self.guide.as_ref().and_then(Guide::forced_token).map(Guess::forced);
+        repeated.into_iter().chain(forced).max_by(|a, b| self.record.chance(*a).total_cmp(&self.record.chance(*b)))
     }
 
     /// A grammar runs on the host, so it cannot say what may follow a token that is still on the device.

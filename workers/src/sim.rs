@@ -10,6 +10,7 @@ use lastword_protocol::{LoadSpec, Release, Token, WorkerInfo, sim};
 use crate::{
     BLOCK,
     backend::{Backend, Capacity, Chunk, Input, Sampled, measure_release},
+    sampler::Draw,
 };
 
 pub struct Sim {
@@ -53,6 +54,7 @@ impl Sim {
             prefill_tokens: spec.max_batched_tokens.unwrap_or(usize::MAX),
             row_tile: 1,
             runs_ahead: false,
+            guesses: spec.speculative_tokens.unwrap_or(0),
         };
         (Self::new(&spec.model, step, capacity), WorkerInfo { kv_cache_tokens: blocks * BLOCK, ..Default::default() })
     }
@@ -61,23 +63,27 @@ impl Sim {
         Self { start: sim::start(model), step, capacity, cache: Vec::new(), drawn: Vec::new() }
     }
 
-    fn run(&mut self, chunk: &Chunk<'_>) -> Option<Sampled> {
+    fn run(&mut self, chunk: &Chunk<'_>) -> Vec<Sampled> {
         let tokens = match chunk.input {
             Input::Tokens(tokens) => tokens,
             Input::Drawn(at) => &self.drawn[at..=at],
         };
         let stored = |slot: usize| self.cache[slot / BLOCK].0[slot % BLOCK];
         let mut state = chunk.position.checked_sub(1).map_or(self.start, |before| stored(chunk.slot(before)));
+        let mut states = Vec::with_capacity(tokens.len());
         for (position, &token) in (chunk.position..).zip(tokens) {
             state = sim::advance(state, token);
             let slot = chunk.slot(position);
             self.cache.resize_with(self.cache.len().max(slot / BLOCK + 1), Page::new);
             self.cache[slot / BLOCK].0[slot % BLOCK] = state;
+            states.push(state);
         }
-        let draw = chunk.draw.as_ref()?;
-        let mut logits = [0.0; sim::VOCAB];
-        sim::logits(state, &mut logits);
-        Some(draw.after(&self.drawn).sample(&mut logits))
+        let sample = |(&state, draw): (&u64, &Draw)| {
+            let mut logits = [0.0; sim::VOCAB];
+            sim::logits(state, &mut logits);
+            draw.after(&self.drawn).sample(&mut logits)
+        };
+        states[tokens.len() - chunk.draws.len()..].iter().zip(&chunk.draws).map(sample).collect()
     }
 }
 
@@ -90,7 +96,7 @@ impl Backend for Sim {
 
     fn launch(&mut self, batch: &[Chunk<'_>]) -> Self::Pending {
         let due = Instant::now() + self.step;
-        let sampled: Vec<_> = batch.iter().filter_map(|chunk| self.run(chunk)).collect();
+        let sampled: Vec<_> = batch.iter().flat_map(|chunk| self.run(chunk)).collect();
         self.drawn = sampled.iter().map(|sampled| sampled.token).collect();
         (due, sampled)
     }

@@ -22,6 +22,8 @@ pub struct Generation {
 
 pub enum Output {
     Piece(Piece),
+    /// For a choice, just before its first token: one for each token of its prompt but the first.
+    PromptScores(usize, Vec<Logprobs>),
     /// The last item, always.
     End(Result<(), Interruption>),
 }

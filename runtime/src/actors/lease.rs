@@ -1,9 +1,12 @@
 //! One stay of a request's unfinished choices on one worker. Dropping it takes them off the worker.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use actix::Addr;
-use lastword_protocol::{Sampling, SeqId, Sequence};
+use lastword_protocol::{Logprobs, Sampling, SeqId, Sequence};
 
 use super::{
     request::{Job, Request},
@@ -21,6 +24,8 @@ pub struct Lease {
     pub sequences: usize,
     /// How many tokens have come under it.
     pub tokens: usize,
+    /// By choice, its prompt's log-probabilities so far. They are handed on with its first token.
+    pub prompt_scores: BTreeMap<u32, Vec<Logprobs>>,
 }
 
 impl Lease {
@@ -57,7 +62,7 @@ impl Lease {
         let sequences: Vec<_> = unfinished.map(sequence).map(adapt).collect();
         let count = sequences.len();
         worker.address.do_send(Start { lease, sequences, request });
-        Self { id: lease, worker, sequences: count, tokens: 0 }
+        Self { id: lease, worker, sequences: count, tokens: 0, prompt_scores: BTreeMap::new() }
     }
 }
 

@@ -10,7 +10,7 @@ use actix::{
     WrapFuture,
 };
 use futures_util::stream;
-use lastword_protocol::{Emitted, SeqId, grammar::GrammarError};
+use lastword_protocol::{Emitted, Logprobs, SeqId, grammar::GrammarError};
 use tokio::sync::{mpsc, oneshot};
 use tracing::{error, warn};
 
@@ -68,6 +68,10 @@ pub(super) struct Drawn(pub Emitted);
 
 #[derive(Message)]
 #[rtype("()")]
+pub(super) struct PromptScored(pub SeqId, pub Logprobs);
+
+#[derive(Message)]
+#[rtype("()")]
 pub(super) struct GrammarFailed(pub SeqId, pub GrammarError);
 
 impl Request {
@@ -103,6 +107,9 @@ impl Request {
         }
         lease.tokens += 1;
         let is_first = lease.tokens == 1;
+        if let Some(scores) = lease.prompt_scores.remove(&id.choice) {
+            self.send(Output::PromptScores(choice, scores));
+        }
         self.send(Output::Piece(Piece {
             choice,
             token,
@@ -273,6 +280,16 @@ impl Handler<Drawn> for Request {
             self.take_token(emitted);
         } else if self.warm_up.as_ref().is_some_and(|(lease, _)| lease.id == emitted.id.lease) {
             self.take_warm_up_token(ctx);
+        }
+    }
+}
+
+impl Handler<PromptScored> for Request {
+    type Result = ();
+
+    fn handle(&mut self, PromptScored(id, logprobs): PromptScored, _: &mut Context<Self>) {
+        if let Some(lease) = self.lease.as_mut().filter(|lease| lease.id == id.lease) {
+            lease.prompt_scores.entry(id.choice).or_default().push(logprobs);
         }
     }
 }

@@ -14,7 +14,7 @@ use tracing::{error, info, warn};
 use super::{
     board::{Board, Process},
     child::{Program, Started},
-    request::{Drawn, GrammarFailed, Request},
+    request::{Drawn, GrammarFailed, PromptScored, Request},
     supervisor::Supervisor,
 };
 use crate::{
@@ -233,6 +233,11 @@ impl Worker {
             process.steps += u64::from(step.gauges.running > 0 || !step.emitted.is_empty());
         });
         let Some(link) = &self.link else { return };
+        for (id, logprobs) in step.scored {
+            if let Some(lease) = link.leases.get(&id.lease) {
+                lease.request.do_send(PromptScored(id, logprobs));
+            }
+        }
         for emitted in step.emitted {
             if let Some(lease) = link.leases.get(&emitted.id.lease) {
                 lease.request.do_send(Drawn(emitted));

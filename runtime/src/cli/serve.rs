@@ -80,6 +80,9 @@ pub struct Serve {
     /// Compute every prompt afresh
     #[arg(long)]
     pub no_prefix_cache: bool,
+    /// The most tokens guessed ahead from earlier text, which changes no answer. 0 is off [default: 11 on a CPU, else 0]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..32))]
+    pub speculative_tokens: Option<u8>,
     /// Launch lastword's kernels one by one, with no CUDA graphs
     #[arg(long)]
     pub enforce_eager: bool,

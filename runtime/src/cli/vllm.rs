@@ -86,12 +86,14 @@ const ADVICE: &[(&str, &str)] = &[
 ];
 
 /// vLLM has no such flags, and `wrap` means something else by the last two.
-const ONLY_FOR_SERVE: [&str; 5] =
-    ["--kv-cache-tokens", "--threads", "--plain-kernels", "--stall-timeout", "--max-queue"];
+const ONLY_FOR_SERVE: [&str; 6] =
+    ["--kv-cache-tokens", "--speculative-tokens", "--threads", "--plain-kernels", "--stall-timeout", "--max-queue"];
 
 pub fn takes(name: &str) -> Takes {
     let is_switch = ["--no-", "--enable-", "--disable-"].iter().any(|start| name.starts_with(start));
-    if IDLE_VALUES.iter().any(|(known, _)| *known == name) || ["--shutdown-timeout", "--rope-scaling"].contains(&name) {
+    if IDLE_VALUES.iter().any(|(known, _)| *known == name)
+        || ["--shutdown-timeout", "--rope-scaling", "--speculative-config"].contains(&name)
+    {
         Takes::One
     } else if is_switch || IDLE_SWITCHES.contains(&switch(name).0) {
         Takes::Nothing
@@ -109,6 +111,13 @@ pub fn judge(flag: &Flag) -> Verdict {
     match (name, value, switch(name)) {
         ("--rope-scaling", Some(json), _) => {
             Verdict::Becomes(Flag::new("--hf-overrides", format!(r#"{{"rope_scaling": {json}}}"#)))
+        }
+        ("--speculative-config", Some(json), _) => {
+            let config: serde_json::Value = serde_json::from_str(json).unwrap_or_default();
+            match config["num_speculative_tokens"].as_u64().filter(|_| config["method"] == "ngram") {
+                Some(tokens) => Verdict::Becomes(Flag::new("--speculative-tokens", tokens)),
+                None => Verdict::NeedsVllm,
+            }
         }
         ("--shutdown-timeout", Some(seconds), _) => match seconds.parse().map(Duration::try_from_secs_f64) {
             // A shutdown uses 80% of its grace.

@@ -8,11 +8,12 @@ use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
 use super::*;
 use crate::{
-    backend::{Capacity, Chunk},
+    backend::{Capacity, Chunk, logit_rows},
     sim::Sim,
 };
 
-const ROOMY: Capacity = Capacity { blocks: 1000, idle_blocks: 0, prefill_tokens: 1000, row_tile: 1, runs_ahead: false };
+const ROOMY: Capacity =
+    Capacity { blocks: 1000, idle_blocks: 0, prefill_tokens: 1000, row_tile: 1, runs_ahead: false, guesses: 0 };
 
 fn engine(capacity: Capacity, max_running: usize) -> Engine<Sim> {
     Engine::new(Sim::new("test", Duration::ZERO, capacity), max_running)
@@ -41,12 +42,15 @@ fn alone(sequence: &Sequence) -> Vec<Token> {
 }
 
 fn sampling() -> impl Strategy<Value = Sampling> {
-    (any::<u64>(), 1..40usize, 0..10usize, any::<[bool; 3]>()).prop_map(|(seed, max_tokens, min_tokens, on)| Sampling {
+    (any::<u64>(), 1..40usize, 0..10usize, any::<[bool; 4]>()).prop_map(|(seed, max_tokens, min_tokens, on)| Sampling {
         seed,
         temperature: if on[0] { 1.0 } else { 0.0 },
         top_p: 0.9,
         frequency_penalty: if on[1] { 0.7 } else { 0.0 },
         repetition_penalty: if on[2] { 1.3 } else { 1.0 },
+        // With so few words, the text repeats itself and guesses are often right.
+        logit_bias: if on[3] { vec![(260, 9.0), (261, 6.5)] } else { Vec::new() },
+        logprobs: Some(2),
         min_tokens,
         end_tokens: vec![sim::FIRST_WORD, sim::FIRST_WORD + 1],
         ..Sampling::greedy(max_tokens)
@@ -62,17 +66,44 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn answers_do_not_depend_on_batching_chunking_preemption_or_the_prefix_cache(
+    fn answers_do_not_depend_on_batching_chunking_preemption_guesses_or_the_prefix_cache(
         requests in vec((prompt(), sampling()), 1..12),
         (blocks, idle_blocks, prefill_tokens, runs_ahead) in (7..30usize, 0..20usize, 1..40usize, any::<bool>()),
-        (max_running, row_tile) in (1..8usize, 1..10usize),
+        (max_running, row_tile, guesses) in (1..8usize, 1..10usize, prop_oneof![Just(0), 1..20usize]),
     ) {
-        let mut engine = engine(Capacity { blocks, idle_blocks, prefill_tokens, row_tile, runs_ahead }, max_running);
+        let capacity = Capacity { blocks, idle_blocks, prefill_tokens, row_tile, runs_ahead, guesses };
+        let mut engine = engine(capacity, max_running);
         let sequences: Vec<_> = (0..).zip(requests).map(|(id, (prompt, how))| sequence(id, prompt, how)).collect();
         sequences.iter().for_each(|sequence| engine.add(sequence.clone()));
         let (answers, _) = finish(&mut engine);
         for sequence in &sequences {
             prop_assert_eq!(&answers[&sequence.id.lease], &alone(sequence));
+        }
+    }
+
+    #[test]
+    fn a_prompt_is_scored_once_and_rightly_however_it_is_scheduled(
+        prompts in vec(prompt(), 1..8),
+        (blocks, idle_blocks, prefill_tokens, runs_ahead) in (7..30usize, 0..20usize, 1..200usize, any::<bool>()),
+    ) {
+        let mut engine = engine(Capacity { blocks, idle_blocks, prefill_tokens, runs_ahead, ..ROOMY }, 8);
+        let scoring = Sampling { prompt_logprobs: Some(1), repetition_penalty: 1.3, ..Sampling::greedy(20) };
+        let sequences: Vec<_> = (0..).zip(prompts).map(|(id, prompt)| sequence(id, prompt, scoring.clone())).collect();
+        sequences.iter().for_each(|sequence| engine.add(sequence.clone()));
+        let (answers, reports) = finish(&mut engine);
+        prop_assert!(reports.iter().all(|report| report.scored.len() + report.emitted.len() <= logit_rows(8)));
+        for sequence in &sequences {
+            prop_assert_eq!(&answers[&sequence.id.lease], &alone(sequence));
+            let scored = reports.iter().flat_map(|report| &report.scored).filter(|(id, _)| *id == sequence.id);
+            prop_assert_eq!(scored.clone().count(), sequence.tokens.len() - 1);
+            let (mut state, mut logits) = (sim::start("test"), [0.0; sim::VOCAB]);
+            for (pair, (_, score)) in sequence.tokens.windows(2).zip(scored) {
+                state = sim::advance(state, pair[0]);
+                sim::logits(state, &mut logits);
+                let (own, total) = (logits[pair[1] as usize], logits.iter().map(|it| it.exp()).sum::<f32>().ln());
+                prop_assert!((score.chosen - (own - total)).abs() < 1e-4);
+                prop_assert_eq!(score.rank as usize, 1 + logits.iter().filter(|&&other| other > own).count());
+            }
         }
     }
 
@@ -86,6 +117,21 @@ proptest! {
             prop_assert_eq!(alone(&moved), &answer[cut..]);
         }
     }
+}
+
+#[test]
+fn a_text_that_repeats_takes_few_steps_and_one_that_does_not_gets_few_guesses() {
+    let run = |sampling: Sampling, streams| {
+        let mut engine = engine(Capacity { guesses: 7, ..ROOMY }, 64);
+        (0..streams).for_each(|lease| engine.add(sequence(lease, vec![1], sampling.clone())));
+        let reports = finish(&mut engine).1;
+        (reports.len(), reports.iter().map(|report| report.guesses.tokens).sum::<u64>())
+    };
+    let repeating = Sampling { logit_bias: vec![(260, 100.0)], ..Sampling::greedy(200) };
+    assert!(run(repeating.clone(), 1).0 < 40);
+    assert!(run(Sampling::greedy(200), 1).1 < 20);
+    // A full batch gets none, however good they would be.
+    assert_eq!(run(repeating, 32), (200, 0));
 }
 
 #[test]

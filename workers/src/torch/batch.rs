@@ -71,7 +71,7 @@ impl Layout {
             let table = table..table + blocks.len();
             layout.spans.push(Span { rows: first..first + count, position: chunk.position, table });
             first += count;
-            layout.wanted.extend(chunk.draw.as_ref().map(|_| first as i32 - 1));
+            layout.wanted.extend((first - chunk.draws.len()) as i32..first as i32);
         }
         layout
     }

@@ -45,7 +45,7 @@ impl<K: Kernels> Backend for Eager<K> {
     }
 
     fn launch(&mut self, batch: &[Chunk<'_>]) -> Vec<Sampled> {
-        let draws: Vec<_> = batch.iter().filter_map(|chunk| chunk.draw.as_ref()).collect();
+        let draws: Vec<_> = batch.iter().flat_map(|chunk| &chunk.draws).collect();
         self.model.kernels.sample(self.forward(batch), &draws)
     }
 

@@ -22,6 +22,9 @@ use crate::{
     weights::Weights,
 };
 
+/// With the token before them, these fill two tiles of the matrix kernel.
+const CPU_GUESSES: usize = 11;
+
 /// Whoever a model is loaded for.
 pub trait User {
     /// Runs something that fails if kernels of this level do not work here.
@@ -81,7 +84,9 @@ impl<U: User> Loader<'_, U> {
 
     fn capacity(&self, blocks: usize, idle_blocks: usize, prefill_tokens: usize) -> Capacity {
         let idle_blocks = if self.spec.prefix_cache { idle_blocks } else { 0 };
-        Capacity { blocks, idle_blocks, prefill_tokens, row_tile: 1, runs_ahead: false }
+        let default_guesses = if self.spec.device == lastword_protocol::Device::Cpu { CPU_GUESSES } else { 0 };
+        let guesses = self.spec.speculative_tokens.unwrap_or(default_guesses);
+        Capacity { blocks, idle_blocks, prefill_tokens, row_tile: 1, runs_ahead: false, guesses }
     }
 
     fn model<K: Kernels>(&mut self, kernels: K, weights: &Weights, blocks: usize) -> Result<Model<K>> {

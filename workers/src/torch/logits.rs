@@ -64,6 +64,7 @@ pub fn run<G: Gpu>(args: &Args) -> Result<()> {
         max_batched_tokens: None,
         kv_cache_tokens: (!args.whole_cache).then_some(longest * sequences.len()),
         prefix_cache: false,
+        speculative_tokens: None,
         kernels: match args.kernels.as_str() {
             "plain" => KernelLevel::Plain,
             "fused" => KernelLevel::Fused,
@@ -98,23 +99,23 @@ impl User for Printer<'_> {
             backend.capacity().blocks.checked_sub(count * self.blocks_each).context("the sequences do not fit")?;
         let table = |seq| (0..self.blocks_each).map(|at| (first + at * count + seq) as u32).collect();
         let tables: Vec<Vec<u32>> = (0..count).map(table).collect();
-        let chunk = |seq: usize, position: usize, end: usize, draw| Chunk {
+        let chunk = |seq: usize, position: usize, end: usize, draws| Chunk {
             input: Input::Tokens(&self.sequences[seq][position..end]),
             position,
             blocks: &tables[seq],
-            draw,
+            draws,
         };
         let prompt = |seq: usize| self.sequences[seq].len() - last;
         for start in (0..(0..count).map(prompt).fold(0, usize::max)).step_by(step) {
             let unfinished = (0..count).filter(|&seq| start < prompt(seq));
             let mut chunks: Vec<_> =
-                unfinished.map(|seq| chunk(seq, start, prompt(seq).min(start + step), None)).collect();
+                unfinished.map(|seq| chunk(seq, start, prompt(seq).min(start + step), Vec::new())).collect();
             chunks.sort_by_key(Chunk::token_count);
             drop(backend.logits(&chunks));
         }
         let mut logits = vec![Vec::new(); count];
         for offset in 0..last {
-            let decode = |seq| chunk(seq, prompt(seq) + offset, prompt(seq) + offset + 1, Some(Draw::greedy()));
+            let decode = |seq| chunk(seq, prompt(seq) + offset, prompt(seq) + offset + 1, vec![Draw::greedy()]);
             let rows = backend.logits(&(0..count).map(decode).collect::<Vec<_>>()).to_device(tch::Device::Cpu);
             logits.iter_mut().zip(Vec::<Vec<f32>>::try_from(rows)?).for_each(|(all, row)| all.push(row));
         }

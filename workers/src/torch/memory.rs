@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use lastword_protocol::{LoadSpec, model::ModelConfig};
-use lastword_worker::BLOCK;
+use lastword_worker::{BLOCK, backend::logit_rows};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::shim;
@@ -70,6 +70,6 @@ pub fn host_bytes_held() -> u64 {
 /// Activations and logits for the largest step, with as much again for the allocator's slack.
 pub fn step_bytes(config: &ModelConfig, max_seqs: usize, prefill_tokens: usize, size: usize) -> usize {
     let widest = 3 * config.ffn + 4 * config.hidden + 3 * config.heads * config.head_dim;
-    let logits = max_seqs * config.vocab * (size + size_of::<f32>());
-    2 * ((prefill_tokens + max_seqs) * widest * size + logits)
+    let logits = logit_rows(max_seqs) * config.vocab * (size + size_of::<f32>());
+    2 * ((prefill_tokens + logit_rows(max_seqs)) * widest * size + logits)
 }

@@ -61,7 +61,7 @@ pub fn check_kernels_from<K: Kernels>(kernels: &K, config: &ModelConfig, first_b
             input: Input::Tokens(&tokens[..count]),
             position,
             blocks: &tables[seq],
-            draw: None,
+            draws: Vec::new(),
         };
         let chunks: Vec<_> = step.iter().map(chunk).collect();
         let batch = Batch::new(Layout::new(chunks.iter()), |values| Tensor::from_slice(values).to_device(options.1));

@@ -23,6 +23,7 @@ pub async fn whole(
     loop {
         match generation.next().await {
             Output::Piece(piece) => writer.take_in(piece, false, &mut Vec::new()),
+            Output::PromptScores(choice, scores) => writer.take_in_scores(choice, scores),
             Output::End(Ok(())) => break,
             Output::End(Err(why)) => return Err(error(why, &writer)),
         }
@@ -39,6 +40,7 @@ pub fn events(response: HttpResponseBuilder, generation: Generation, writer: Wri
         while let Some(next) = output {
             match next {
                 Output::Piece(piece) => writer.take_in(piece, caller.resumable, &mut out),
+                Output::PromptScores(choice, scores) => writer.take_in_scores(choice, scores),
                 // Boxed, because every stream would otherwise keep room for it from the start.
                 Output::End(end) => return Some((Box::pin(last_events(out, end, writer, caller)).await, None)),
             }

@@ -1,4 +1,4 @@
-//! Log-probabilities in the two shapes that OpenAI gives them.
+//! Log-probabilities in the two shapes that OpenAI gives them, and in vLLM's for a prompt.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,8 @@ const LOWEST: f32 = -9999.0;
 
 pub struct Scored {
     pub token: Token,
-    pub logprobs: Logprobs,
+    /// A prompt's first token has none.
+    pub logprobs: Option<Logprobs>,
     /// In characters of the answer's text.
     pub offset: usize,
 }
@@ -26,9 +27,10 @@ pub fn for_chat(scored: &[Scored], vocabulary: &Vocabulary) -> Box<RawValue> {
         json!({"token": String::from_utf8_lossy(bytes), "logprob": logprob.max(LOWEST), "bytes": bytes})
     };
     let content = list(scored, |Scored { token, logprobs, .. }| {
+        let logprobs = logprobs.as_ref()?;
         let mut chosen = entry(*token, logprobs.chosen);
         chosen["top_logprobs"] = logprobs.top.iter().map(|&(token, logprob)| entry(token, logprob)).collect();
-        chosen
+        Some(chosen)
     });
     raw(&BTreeMap::from([("content", Some(content)), ("refusal", None)]))
 }
@@ -36,19 +38,66 @@ pub fn for_chat(scored: &[Scored], vocabulary: &Vocabulary) -> Box<RawValue> {
 pub fn for_completion(scored: &[Scored], vocabulary: &Vocabulary) -> Box<RawValue> {
     let name = |token| String::from_utf8_lossy(vocabulary.bytes(token)).into_owned();
     let top = |it: &Scored| {
-        let mut top = Map::new();
+        let (logprobs, mut top) = (it.logprobs.as_ref()?, Map::new());
         // The chosen token is always listed. Where two tokens print alike, the likelier stands.
-        for &(token, logprob) in it.logprobs.top.iter().chain(&[(it.token, it.logprobs.chosen)]) {
+        for &(token, logprob) in logprobs.top.iter().chain(&[(it.token, logprobs.chosen)]) {
             top.entry(name(token)).or_insert(logprob.max(LOWEST).into());
         }
-        top
+        Some(top)
     };
     raw(&BTreeMap::from([
         ("tokens", list(scored, |it| name(it.token))),
-        ("token_logprobs", list(scored, |it| Value::from(it.logprobs.chosen.max(LOWEST)))),
+        ("token_logprobs", list(scored, |it| Value::from(it.logprobs.as_ref().map(|it| it.chosen.max(LOWEST))))),
         ("top_logprobs", list(scored, top)),
         ("text_offset", list(scored, |it| it.offset)),
     ]))
+}
+
+/// For each token, the token itself and its alternatives, by their ids. `scores` has none for the first.
+pub fn for_prompt(
+    prompt: &[Token],
+    scores: &[Logprobs],
+    alternatives: usize,
+    vocabulary: &Vocabulary,
+) -> Box<RawValue> {
+    let entries = |(&token, logprobs): (&Token, &Logprobs)| {
+        let top = (1..).zip(&logprobs.top).take(alternatives).map(|(rank, &(token, logprob))| (token, logprob, rank));
+        let mut entries = Map::new();
+        for (token, logprob, rank) in [(token, logprobs.chosen, logprobs.rank)].into_iter().chain(top) {
+            let text = String::from_utf8_lossy(vocabulary.bytes(token));
+            let entry = json!({"logprob": logprob.max(LOWEST), "rank": rank, "decoded_token": text});
+            entries.insert(token.to_string(), entry);
+        }
+        Some(raw(&entries))
+    };
+    raw(&[None].into_iter().chain(prompt[1..].iter().zip(scores).map(entries)).collect::<Vec<_>>())
+}
+
+/// A prompt's tokens as they stand in its echo, `text`.
+pub fn echoed(
+    prompt: &[Token],
+    scores: &[Logprobs],
+    alternatives: usize,
+    text: &str,
+    vocabulary: &Vocabulary,
+) -> Vec<Scored> {
+    let scores = scores.iter().map(|it| Logprobs { top: it.top.iter().take(alternatives).copied().collect(), ..*it });
+    let (mut rest, mut offset, mut scored) = (text.as_bytes(), 0, Vec::new());
+    for (&token, logprobs) in prompt.iter().zip([None].into_iter().chain(scores.map(Some))) {
+        scored.push(Scored { token, logprobs, offset });
+        // The text lacks what the tokenizer has added: special tokens, or a first space.
+        let bytes = vocabulary.bytes(token);
+        let length = match bytes {
+            _ if rest.starts_with(bytes) => bytes.len(),
+            _ if vocabulary.is_special(token) => 0,
+            [b' ', word @ ..] => word.len(),
+            _ => bytes.len(),
+        };
+        let own;
+        (own, rest) = rest.split_at(length.min(rest.len()));
+        offset += own.iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
+    }
+    scored
 }
 
 fn list<T: Serialize>(scored: &[Scored], each: impl Fn(&Scored) -> T) -> Vec<Box<RawValue>> {

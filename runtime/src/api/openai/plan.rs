@@ -11,7 +11,7 @@ use super::{
     prompts::{self, Opening},
     resuming, sampling,
     tools::Toolbox,
-    wire::{Chat, Completion, Options, whole},
+    wire::{Chat, Completion, Options, Whole, whole},
     writer::{Form, Writer},
 };
 use crate::{
@@ -26,6 +26,11 @@ pub const MAX_CHOICES: usize = 128;
 /// What a response that is not streamed may gather. Each takes some 80 bytes.
 pub const MAX_KEPT_LOGPROBS: usize = 1 << 20;
 
+/// The same for prompts. A resume string has room for this many.
+pub const MAX_PROMPT_LOGPROBS: usize = 1 << 19;
+/// A stream gives them in one event, which a gateway must be able to hold.
+pub const MAX_STREAMED_PROMPT_LOGPROBS: usize = 1 << 17;
+
 pub struct Plan {
     pub answers: Vec<Answer>,
     pub writer: Writer,
@@ -39,12 +44,12 @@ pub struct Plan {
 impl Plan {
     pub fn new(route: Route, json: &Value, identity: Digest, api: &Api) -> Result<Self, ApiError> {
         let model = api.model()?;
-        let options: Options = fields(json)?;
+        let mut options: Options = fields(json)?;
         // First, so that another model is a 409 whatever it is called.
         let (head, resumed) = resuming::open(options.resume.as_deref(), identity, model)?;
         api.check_name(options.model.as_deref())?;
         sampling::refuse_unsupported(json)?;
-        let sampling = sampling::sampling(&options, model, head.seed)?;
+        let mut sampling = sampling::sampling(&options, model, head.seed)?;
         let stops: Arc<[_]> = sampling::stops(&options)?.into_iter().map(StopString::new).collect();
         let n = whole("n", options.n, 1, MAX_CHOICES)?.unwrap_or(1);
         let streamed = options.stream == Some(true);
@@ -67,11 +72,21 @@ impl Plan {
             let tokens = prompt.tokens(model, options.add_special_tokens.unwrap_or(true))?;
             ("prompt", tokens, if echo == Some(true) { prompt.texts(model) } else { Vec::new() })
         };
-        if !echoes.is_empty() && sampling.logprobs.is_some() {
-            return Err(ApiError::invalid(
-                "echo",
-                "echo with logprobs is not supported: the prompt's are not computed",
-            ));
+        let listed_scores = sampling::prompt_alternatives(&options)?;
+        sampling.prompt_logprobs = listed_scores.max(sampling.logprobs.filter(|_| !echoes.is_empty()));
+        let prompt_tokens: usize = prompts.iter().map(Vec::len).sum();
+        let scores = sampling.prompt_logprobs.map_or(0, |top| (top + 1) * n * prompt_tokens);
+        let field = if listed_scores.is_some() { "prompt_logprobs" } else { "logprobs" };
+        let most = if streamed { MAX_STREAMED_PROMPT_LOGPROBS } else { MAX_PROMPT_LOGPROBS };
+        sampling::at_most(field, scores, most, "entries for the prompts, counting n")?;
+        // One token is drawn all the same, since that is what ends a sequence.
+        let limit = options.max_completion_tokens.or(options.max_tokens);
+        let only_echo = !echoes.is_empty() && limit.is_some_and(|limit| limit.0 == 0);
+        if only_echo {
+            options.max_completion_tokens = Some(Whole(1));
+        }
+        if route == Route::Generate && listed_scores.is_some() {
+            return Err(ApiError::invalid("prompt_logprobs", "/generate gives only text: use /v1/completions"));
         }
         if route == Route::Generate && (streamed || prompts.len() * n > 1) {
             return Err(ApiError::invalid(
@@ -126,6 +141,8 @@ impl Plan {
             model: model.clone(),
             streamed,
             echoes,
+            only_echo,
+            listed_scores,
             splitter: Splitter::new(opening.section, opening.thinks, calling.clone())
                 .within_message(!opening.starts_message)
                 .streaming_calls(streamed),

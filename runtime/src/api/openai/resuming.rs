@@ -14,7 +14,9 @@ use crate::{
     actors::generation::Piece,
     http::error::ApiError,
     model::Model,
-    resume::{CALLS_GIVEN, Digest, Head, INCIDENTAL, OTHER_REQUEST, Reader, TokenRecord, Unreadable, digest},
+    resume::{
+        CALLS_GIVEN, Digest, Head, INCIDENTAL, OTHER_REQUEST, PROMPT_SCORE, Reader, TokenRecord, Unreadable, digest,
+    },
     text::Answer,
 };
 
@@ -56,18 +58,28 @@ pub fn replay(
     writer: &mut Writer,
     model: &Model,
 ) -> Result<(), ApiError> {
+    let mut scores = BTreeMap::<usize, Vec<Logprobs>>::new();
     while let Some(TokenRecord { choice, token, delivered, logprobs }) = reader.entry()? {
         if let Some(choice) = choice.checked_sub(CALLS_GIVEN).filter(|choice| *choice < answers.len()) {
             writer.recall_calls_given(choice);
             continue;
         }
+        if let Some(choice) = choice.checked_sub(PROMPT_SCORE).filter(|choice| *choice < answers.len()) {
+            let (chosen, top) = logprobs.ok_or(Unreadable::Damaged)?;
+            scores.entry(choice).or_default().push(Logprobs { chosen, rank: delivered as u32, top });
+            continue;
+        }
         let answer = answers.get_mut(choice).filter(|answer| answer.finish().is_none());
         let answer = answer.ok_or_else(|| refuse("resume holds more tokens than this request allows"))?;
         prompts::check_ids("resume", &[token], model)?;
+        if answer.tokens().is_empty() && !writer.recall_scores(choice, scores.remove(&choice).unwrap_or_default()) {
+            return Err(Unreadable::Damaged.into());
+        }
         let text = answer.push(token);
         let logprobs = logprobs.zip(answer.sampling().logprobs).map(|((chosen, mut top), wanted)| {
             top.truncate(wanted);
-            Box::new(Logprobs { chosen, top })
+            // An answer's ranks are neither kept nor shown.
+            Box::new(Logprobs { chosen, rank: 0, top })
         });
         let (offset, finish) = (answer.offset(), answer.finish());
         writer.recall(Piece { choice, token, logprobs, text, offset, finish, cached_tokens: 0 }, delivered);

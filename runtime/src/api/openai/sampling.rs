@@ -3,6 +3,7 @@
 use std::ops::Bound::{Excluded, Included};
 
 use lastword_protocol::{Sampling, Token};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::wire::{LogprobsField, Options, Stop, Whole, real, whole, within};
@@ -14,6 +15,9 @@ pub const MAX_BIASES: usize = 1024;
 pub const MAX_LOGPROBS: usize = 20;
 /// Below this a temperature is greedy in all but its overflow.
 const COLDEST: f32 = 1e-5;
+
+/// Ways of leaving a field out.
+const NOTHING: [&str; 5] = ["null", "false", "[]", "{}", "\"\""];
 
 /// Known fields that would change the answer and are not honoured, each with the values that ask for nothing.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
@@ -34,7 +38,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("logprob_token_ids", &[]),
     ("modalities", &["[\"text\"]"]),
     ("prompt_embeds", &[]),
-    ("prompt_logprobs", &[]),
     ("repetition_detection", &[]),
     ("return_tokens_as_token_ids", &[]),
     ("structural_tag", &[]),
@@ -51,7 +54,7 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
 pub fn refuse_unsupported(json: &Value) -> Result<(), ApiError> {
     for &(name, harmless) in UNSUPPORTED {
         let Some(given) = json.get(name).map(Value::to_string) else { continue };
-        if !["null", "false", "[]", "{}", "\"\""].iter().chain(harmless).any(|value| *value == given) {
+        if !NOTHING.iter().chain(harmless).any(|value| *value == given) {
             let error =
                 ApiError::invalid(name, format!("{name} is not supported, and ignoring it would change the answer"));
             return Err(ApiError { code: "unsupported_parameter".into(), ..error });
@@ -60,7 +63,7 @@ pub fn refuse_unsupported(json: &Value) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// `max_tokens` is left out, since it depends on the prompt, and `grammar`, which has yet to be checked.
+/// `max_tokens` and `prompt_logprobs` are left out, since they depend on the prompt, and `grammar`, which has yet to be checked.
 pub fn sampling(options: &Options, model: &Model, drawn_seed: u64) -> Result<Sampling, ApiError> {
     let (defaults, any) = (&model.defaults, u32::MAX as usize);
     let penalty = |name, given| real(name, given, -2.0..=2.0, "from -2 to 2").map(Option::unwrap_or_default);
@@ -100,6 +103,7 @@ pub fn sampling(options: &Options, model: &Model, drawn_seed: u64) -> Result<Sam
         max_tokens: 0,
         end_tokens,
         logprobs: alternatives(options)?,
+        prompt_logprobs: None,
         grammar: None,
     })
 }
@@ -114,6 +118,20 @@ fn alternatives(options: &Options) -> Result<Option<usize>, ApiError> {
         }
         _ => Ok(None),
     }
+}
+
+pub fn prompt_alternatives(options: &Options) -> Result<Option<usize>, ApiError> {
+    const NAME: &str = "prompt_logprobs";
+    let given = options.prompt_logprobs.as_ref().filter(|given| !NOTHING.contains(&given.to_string().as_str()));
+    let count = given.map(Whole::deserialize).transpose();
+    let count = count.map_err(|error| ApiError::invalid(NAME, format!("{NAME}: {error}")))?;
+    if count.is_some() && options.stream == Some(true) {
+        return Err(ApiError::invalid(
+            NAME,
+            "prompt_logprobs cannot be streamed: a completion's echo with logprobs can",
+        ));
+    }
+    whole(NAME, count, 0, MAX_LOGPROBS)
 }
 
 /// The answer's limit after a prompt of this length. `default` gives way to the context, and a stated limit does not.

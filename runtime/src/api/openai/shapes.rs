@@ -19,6 +19,9 @@ pub struct Envelope<'a> {
     pub usage: Option<Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<Option<Object>>>)]
+    pub prompt_logprobs: Option<Box<RawValue>>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, ToSchema)]
@@ -50,6 +53,9 @@ pub struct Choice {
     pub token_ids: Option<Vec<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<Option<Object>>>)]
+    pub prompt_logprobs: Option<Box<RawValue>>,
 }
 
 #[derive(Serialize, ToSchema)]

@@ -37,6 +37,8 @@ pub struct Options {
     pub return_token_ids: Option<bool>,
     pub logprobs: Option<LogprobsField>,
     pub top_logprobs: Option<Whole>,
+    #[schema(value_type = Option<Whole>)]
+    pub prompt_logprobs: Option<Value>,
     pub response_format: Option<ResponseFormat>,
     pub structured_outputs: Option<Structure>,
     pub guided_json: Option<Value>,

@@ -1,8 +1,10 @@
 //! Writes pieces out as OpenAI's chunks, or gathers them into one response.
 
+mod recall;
+
 use std::sync::Arc;
 
-use lastword_protocol::{Token, mix};
+use lastword_protocol::{Logprobs, Token, mix};
 use serde_json::value::RawValue;
 
 use super::{
@@ -30,6 +32,10 @@ pub struct Form {
     pub streamed: bool,
     /// For each prompt, the text to put before its answers. Empty for none.
     pub echoes: Vec<String>,
+    /// The request asked for no tokens, so the one that is drawn is not shown.
+    pub only_echo: bool,
+    /// The request's `prompt_logprobs`.
+    pub listed_scores: Option<usize>,
     /// What each choice starts with.
     pub splitter: Splitter,
     pub reasoning: bool,
@@ -56,6 +62,10 @@ struct Draft {
     parts: Parts,
     tokens: Vec<Token>,
     scored: Vec<Scored>,
+    /// The prompt's text, if it is echoed.
+    echo: Option<Arc<str>>,
+    echo_characters: usize,
+    prompt_scores: Vec<Logprobs>,
     finish: Option<Finish>,
     /// Of a resumed stream: the text of its tokens that the client lacks, and how much more the client has than they
     /// give. Both are nothing unless two releases hold text back differently.
@@ -68,14 +78,17 @@ struct Draft {
 
 impl Writer {
     pub fn new(mut form: Form, prompts: &[Arc<Rules>], n: usize, trail: Trail) -> Self {
-        let echoes = std::mem::take(&mut form.echoes);
+        let echoes: Vec<Arc<str>> = form.echoes.drain(..).map(Arc::from).collect();
         let draft = |(at, rules): (usize, &Arc<Rules>)| Draft {
             rules: rules.clone(),
             begun: false,
             splitter: form.splitter.clone(),
-            parts: Parts { content: echoes.get(at).cloned().unwrap_or_default(), ..Parts::default() },
+            parts: Parts { content: echoes.get(at).map_or("", |echo| echo).into(), ..Parts::default() },
             tokens: Vec::new(),
             scored: Vec::new(),
+            echo: echoes.get(at).cloned(),
+            echo_characters: echoes.get(at).map_or(0, |echo| echo.chars().count()),
+            prompt_scores: Vec::new(),
             finish: None,
             owed: String::new(),
             ahead: 0,
@@ -115,6 +128,14 @@ impl Writer {
         }
     }
 
+    /// A streamed choice gives them with its first token, so only a whole response needs them in its resume string.
+    pub fn take_in_scores(&mut self, choice: usize, scores: Vec<Logprobs>) {
+        if !self.form.streamed {
+            scores.iter().for_each(|logprobs| self.trail.record_prompt_score(choice, logprobs));
+        }
+        self.drafts[choice].prompt_scores = scores;
+    }
+
     /// Calls that come only with a choice's end need no record, since every release gives those.
     fn note_calls_given(&mut self, index: usize) {
         let draft = &mut self.drafts[index];
@@ -124,45 +145,18 @@ impl Writer {
         }
     }
 
-    /// Takes in a token of a resume string. `resume` must follow the last.
-    pub fn recall(&mut self, mut piece: Piece, delivered: usize) {
-        let draft = &mut self.drafts[piece.choice];
-        if self.form.streamed {
-            draft.owed += &std::mem::take(&mut piece.text);
-            (draft.ahead, draft.recalled) = (draft.ahead.saturating_add(delivered), true);
-        }
-        self.add(piece);
-    }
-
-    pub fn recall_calls_given(&mut self, choice: usize) {
-        self.drafts[choice].calls_given = true;
-    }
-
-    /// Passes over what the client already has.
-    pub fn resume(&mut self, trail: Trail) {
-        self.trail = trail;
-        for index in 0..self.drafts.len() {
-            let draft = &mut self.drafts[index];
-            let had: String = draft.owed.drain(..draft.owed.ceil_char_boundary(draft.ahead)).collect();
-            draft.ahead = draft.ahead.saturating_sub(had.len());
-            draft.splitter.push(&had, &mut draft.parts);
-            // A release that gives calls only whole has given nothing of an unfinished choice's.
-            let lacks_calls = !draft.calls_given && draft.finish.is_none();
-            let owed_calls = if lacks_calls { std::mem::take(&mut draft.parts.calls) } else { Vec::new() };
-            if draft.recalled && (draft.is_due() || draft.rules.sampling.logprobs.is_some()) {
-                self.take(index, ChoiceBody::Delta);
-            }
-            self.drafts[index].parts.calls = owed_calls;
-        }
-    }
-
     fn add(&mut self, Piece { choice, token, logprobs, text, offset, finish, cached_tokens }: Piece) {
         let draft = &mut self.drafts[choice];
-        draft.scored.extend(logprobs.map(|logprobs| Scored { token, logprobs: *logprobs, offset }));
+        self.usage.prompt_tokens_details.cached_tokens += cached_tokens;
+        if self.form.only_echo {
+            draft.finish = Some(Finish::Length);
+            return;
+        }
+        let offset = draft.echo_characters + offset;
+        draft.scored.extend(logprobs.map(|logprobs| Scored { token, logprobs: Some(*logprobs), offset }));
         draft.tokens.extend(self.form.token_ids.then_some(token));
         draft.finish = finish;
         draft.splitter.push(&text, &mut draft.parts);
-        self.usage.prompt_tokens_details.cached_tokens += cached_tokens;
         self.usage.completion_tokens += 1;
         self.usage.total_tokens += 1;
     }
@@ -194,7 +188,12 @@ impl Writer {
             let ending = if matches!(finish, Finish::EndToken(_)) { Ending::Own } else { Ending::Cut };
             draft.splitter.finish(ending, &mut draft.parts);
         }
-        let (parts, scored) = (std::mem::take(&mut draft.parts), std::mem::take(&mut draft.scored));
+        let (parts, mut scored) = (std::mem::take(&mut draft.parts), std::mem::take(&mut draft.scored));
+        let (prompt, scores, vocabulary) =
+            (&draft.rules.prompt, std::mem::take(&mut draft.prompt_scores), &form.model.vocabulary);
+        if let Some((echo, alternatives)) = draft.echo.take().zip(draft.rules.sampling.logprobs) {
+            scored.splice(..0, logprobs::echoed(prompt, &scores, alternatives, &echo, vocabulary));
+        }
         let called = draft.splitter.has_called();
         let is_chat = form.route == Route::Chat;
         let shape = if is_chat { logprobs::for_chat } else { logprobs::for_completion };
@@ -204,7 +203,7 @@ impl Writer {
                 true => message(form.message(index, parts, is_first)),
                 false => ChoiceBody::Text(parts.content),
             },
-            logprobs: draft.rules.sampling.logprobs.map(|_| shape(&scored, &form.model.vocabulary)),
+            logprobs: draft.rules.sampling.logprobs.map(|_| shape(&scored, vocabulary)),
             finish_reason: finish
                 .map(|finish| if called && finish != Finish::Length { "tool_calls" } else { finish.name() }),
             stop_reason: match finish {
@@ -213,7 +212,8 @@ impl Writer {
                 _ => None,
             },
             token_ids: form.token_ids.then(|| std::mem::take(&mut draft.tokens)),
-            prompt_token_ids: (form.token_ids && is_first).then(|| draft.rules.prompt.clone()),
+            prompt_token_ids: (form.token_ids && is_first).then(|| prompt.clone()),
+            prompt_logprobs: form.listed_scores.map(|count| logprobs::for_prompt(prompt, &scores, count, vocabulary)),
         }
     }
 
@@ -225,10 +225,13 @@ impl Writer {
             _ => "text_completion",
         };
         // A chat has one prompt, which vLLM gives beside the choices and not in them.
-        let of_chat = choices.iter_mut().filter(|_| *route == Route::Chat);
-        let prompt_token_ids = of_chat.fold(None, |found, choice| choice.prompt_token_ids.take().or(found));
+        let (mut prompt_token_ids, mut prompt_logprobs) = (None, None);
+        for choice in choices.iter_mut().filter(|_| *route == Route::Chat) {
+            prompt_token_ids = choice.prompt_token_ids.take().or(prompt_token_ids);
+            prompt_logprobs = choice.prompt_logprobs.take().or(prompt_logprobs);
+        }
         let usage = with_usage.then_some(self.usage);
-        Envelope { id, object, created: *created, model: name, choices, usage, prompt_token_ids }
+        Envelope { id, object, created: *created, model: name, choices, usage, prompt_token_ids, prompt_logprobs }
     }
 
     /// About how much it holds, and so how large a whole response would be.
@@ -236,7 +239,14 @@ impl Writer {
         let draft = |draft: &Draft| {
             let per_token = draft.rules.sampling.logprobs.map_or(0, |top| BYTES_PER_LOGPROB * (top + 1));
             let prompt = if self.form.token_ids { draft.rules.prompt.len() } else { 0 };
-            draft.parts.content.len() + draft.scored.len() * per_token + prompt * size_of::<Token>()
+            // Counted before they come, so that a request is refused if there is no room for them.
+            let scores = draft.rules.sampling.prompt_logprobs.map_or(0, |top| (top + 1) * draft.rules.prompt.len());
+            let echo = draft.echo.as_deref().map_or(0, str::len);
+            draft.parts.content.len()
+                + echo
+                + draft.scored.len() * per_token
+                + prompt * size_of::<Token>()
+                + scores * 2 * BYTES_PER_LOGPROB
         };
         self.trail.as_str().len() + self.drafts.iter().map(draft).sum::<usize>()
     }

@@ -55,19 +55,19 @@ impl<G: Gpu> GpuBackend<G> {
         let length = context.min(self.capacity.blocks * BLOCK).min(600);
         let tokens: Vec<Token> = (0..length).map(|at| (at * 7 % self.model.config.vocab) as Token).collect();
         let blocks: Vec<u32> = (0..length.div_ceil(BLOCK) as u32).collect();
-        let chunk = |position, end, draw| Chunk {
+        let chunk = |position, end, draws| Chunk {
             input: Input::Tokens(&tokens[position..end]),
             position,
             blocks: &blocks,
-            draw,
+            draws,
         };
         for start in (0..length).step_by(self.capacity.prefill_tokens) {
-            drop(self.direct(&[chunk(start, length.min(start + self.capacity.prefill_tokens), None)]));
+            drop(self.direct(&[chunk(start, length.min(start + self.capacity.prefill_tokens), Vec::new())]));
         }
         for &rows in sizes {
             // Each row decodes another position of that one sequence, so that no two write the same slot.
             let positions = (0..length).rev().step_by((length / rows).max(1)).take(rows);
-            let step: Vec<_> = positions.map(|at| chunk(at, at + 1, Some(Draw::greedy()))).collect();
+            let step: Vec<_> = positions.map(|at| chunk(at, at + 1, vec![Draw::greedy()])).collect();
             let replayed = self.replay(&step, rows).copy();
             twins::compare(&format!("the graph for {rows} rows"), &replayed, &self.direct(&step), 0.05)?;
         }
@@ -98,7 +98,7 @@ impl<G: Gpu> GpuBackend<G> {
 
 impl<G: Gpu> Inspect for GpuBackend<G> {
     fn logits(&mut self, chunks: &[Chunk<'_>]) -> Tensor {
-        let only_decodes = chunks.iter().all(|chunk| chunk.token_count() == 1 && chunk.draw.is_some());
+        let only_decodes = chunks.iter().all(|chunk| chunk.token_count() == 1 && chunk.draws.len() == 1);
         match self.graphs.as_ref().and_then(|graphs| graphs.size_for(chunks.len())) {
             Some(rows) if only_decodes => self.replay(chunks, rows),
             _ => self.direct(chunks),
@@ -115,7 +115,7 @@ impl<G: Gpu> Backend for GpuBackend<G> {
 
     fn launch(&mut self, chunks: &[Chunk<'_>]) -> Drawing<G> {
         let logits = self.logits(chunks);
-        self.sampler.launch(&logits, &chunks.iter().filter_map(|chunk| chunk.draw.as_ref()).collect::<Vec<_>>())
+        self.sampler.launch(&logits, &chunks.iter().flat_map(|chunk| &chunk.draws).collect::<Vec<_>>())
     }
 
     fn collect(&mut self, drawing: Drawing<G>) -> Vec<Sampled> {

@@ -40,7 +40,7 @@ pub fn check_decoding<G: Gpu>(kernels: &Fused<G>, contexts: &[usize], window: Op
         contexts.iter().map(|context| unused.by_ref().take(context.div_ceil(BLOCK)).collect()).collect();
     let mut chunks = Vec::new();
     for (&context, blocks) in contexts.iter().zip(&tables) {
-        chunks.push(Chunk { input: Input::Tokens(&[0]), position: context - 1, blocks, draw: None });
+        chunks.push(Chunk { input: Input::Tokens(&[0]), position: context - 1, blocks, draws: Vec::new() });
     }
     let batch = Batch::new(Layout::new(chunks.iter()), |values| kernels.gpu.upload(values));
 
@@ -83,7 +83,12 @@ fn agree(ours: &Sampled, twin: &Sampled) -> bool {
         sampled.logprobs.iter().flat_map(|given| given.top.iter().map(|top| top.1).chain([given.chosen])).collect()
     };
     let (a, b) = (values(ours), values(twin));
-    ours.token == twin.token && a.len() == b.len() && a.iter().zip(&b).all(|(a, b)| (a - b).abs() < 1e-3)
+    // Rounding may split or join a few ties.
+    let [our_rank, rank] = [ours, twin].map(|sampled| sampled.logprobs.as_ref().map_or(0, |given| given.rank));
+    ours.token == twin.token
+        && our_rank.abs_diff(rank) <= 16
+        && a.len() == b.len()
+        && a.iter().zip(&b).all(|(a, b)| (a - b).abs() < 1e-3)
 }
 
 const DRAWS: usize = 48;

@@ -67,7 +67,7 @@ impl<G: Gpu> Graphs<G> {
             staged.copy_(&model.kernels.gpu.upload(values));
             staged
         };
-        let pad = Chunk { input: Input::Tokens(&[0]), position: 0, blocks: &self.scratch, draw: Some(Draw::greedy()) };
+        let pad = Chunk { input: Input::Tokens(&[0]), position: 0, blocks: &self.scratch, draws: vec![Draw::greedy()] };
         let layout = Layout::new(chunks.iter().chain(std::iter::repeat_n(&pad, rows - chunks.len())));
         let plan = model.kernels.plan_with(&layout, &model.config.windows, |words| copy_to(&self.work, words));
         (Batch::new(layout, |values| copy_to(&self.batch, values)), plan)

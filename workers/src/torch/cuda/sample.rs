@@ -25,8 +25,9 @@ pub struct Drawing<G: Gpu> {
     tokens: Tensor,
     /// For each draw, how many alternatives it asked for.
     asked: Vec<Option<usize>>,
-    /// For the draws that asked: the chosen token's log-probability, the best ones, and their tokens.
-    logprobs: Option<[Tensor; 3]>,
+    /// For the draws that asked: the chosen token's log-probability, how many are greater, the best ones, and their
+    /// tokens.
+    logprobs: Option<[Tensor; 4]>,
     fence: G::Fence,
 }
 
@@ -56,7 +57,8 @@ impl<G: Gpu> Sampler<G> {
         let logprobs = raw.map(|(raw, rows, most)| {
             let chosen = raw.gather(1, &tokens.index_select(0, &rows).to_kind(Kind::Int64).unsqueeze(1), false);
             let (best, best_tokens) = raw.topk(most as i64, 1, true, true);
-            [chosen, best, best_tokens].map(|tensor| self.gpu.download(&tensor))
+            let greater = raw.gt_tensor(&chosen).sum_dim_intlist(1, true, Kind::Int);
+            [chosen, greater, best, best_tokens].map(|tensor| self.gpu.download(&tensor))
         });
         self.drawn = tokens;
         Drawing { tokens: self.gpu.download(&self.drawn), asked, logprobs, fence: self.gpu.fence() }
@@ -69,10 +71,10 @@ impl<G: Gpu> Sampler<G> {
         }
         let mut rows = logprobs.iter().flat_map(|tensors| (0..).map(move |row| tensors.each_ref().map(|t| t.get(row))));
         let mut next_logprobs = |count: usize| {
-            let [chosen, best, tokens] = rows.next()?;
+            let [chosen, greater, best, tokens] = rows.next()?;
             let tokens = Vec::<i64>::try_from(tokens).ok()?.into_iter().map(|token| token as Token);
             let top = tokens.zip(Vec::<f32>::try_from(best).ok()?).take(count).collect();
-            Some(Logprobs { chosen: chosen.double_value(&[0]) as f32, top })
+            Some(Logprobs { chosen: chosen.double_value(&[0]) as f32, rank: 1 + greater.int64_value(&[0]) as u32, top })
         };
         let tokens = Vec::<i32>::try_from(tokens).expect("a vector of integers");
         let sampled = |(token, asked): (i32, Option<usize>)| Sampled {

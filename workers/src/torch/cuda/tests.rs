@@ -146,7 +146,7 @@ fn the_emulator_shows_a_missing_barrier() {
 }
 
 /// Some prompts take several chunks, and the last two have penalties that change their answers.
-fn answers(backend: impl Backend) -> BTreeMap<u64, Vec<Token>> {
+fn answers(backend: impl Backend) -> (BTreeMap<u64, Vec<Token>>, Vec<f32>) {
     let mut engine = Engine::new(backend, 3);
     for lease in 0..5 {
         let sampling = Sampling {
@@ -155,6 +155,7 @@ fn answers(backend: impl Backend) -> BTreeMap<u64, Vec<Token>> {
             frequency_penalty: if lease == 3 { 1.0 } else { 0.0 },
             repetition_penalty: if lease == 4 { 1.2 } else { 1.0 },
             logit_bias: if lease < 3 { Vec::new() } else { vec![(300, 9.0), (301, 8.5), (302, 7.7)] },
+            prompt_logprobs: (lease == 1).then_some(2),
             ..Sampling::greedy(3 + 2 * lease as usize)
         };
         let tokens: Vec<Token> = (0..20 * lease as Token + 1).collect();
@@ -166,32 +167,38 @@ fn answers(backend: impl Backend) -> BTreeMap<u64, Vec<Token>> {
             warm_up: false,
         });
     }
-    let mut answers = BTreeMap::<_, Vec<_>>::new();
+    let (mut answers, mut scores) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
     while !engine.is_idle() {
-        for emitted in engine.step().emitted {
+        let step = engine.step();
+        scores.extend(step.scored.iter().map(|(_, score)| score.chosen));
+        for emitted in step.emitted {
             answers.entry(emitted.id.lease).or_default().push(emitted.token);
         }
     }
-    answers
+    (answers, scores)
 }
 
 #[test]
 fn running_ahead_with_and_without_graphs_gives_the_plain_answers() {
     let _seeded = seeded();
     let (config, options) = (shape(64, 32, 2, 1, 32), (Kind::Half, Device::Cpu));
-    let capacity = Capacity { blocks: 16, idle_blocks: 16, prefill_tokens: 12, row_tile: 1, runs_ahead: false };
+    let capacity =
+        Capacity { blocks: 16, idle_blocks: 16, prefill_tokens: 12, row_tile: 1, runs_ahead: false, guesses: 0 };
     let weights = Weights::Dummy(Kind::Half, Device::Cpu);
     let plain = Model::load(Plain { config: config.clone(), options }, &config, &weights, 128, 16 * BLOCK).unwrap();
-    let expected = answers(Eager { model: plain, capacity, bytes_held: host_bytes_held });
+    let (expected, expected_scores) = answers(Eager { model: plain, capacity, bytes_held: host_bytes_held });
     assert_eq!(expected.values().map(Vec::len).collect::<Vec<_>>(), [3, 5, 7, 9, 11]);
     assert_eq!(expected[&3][..3], [300, 301, 300]);
+    assert_eq!(expected_scores.len(), 20);
 
-    for (model, with_graphs) in [(SMALL, true), (SMALL, false), (T4, true)] {
+    for (model, with_graphs, guesses) in [(SMALL, true, 0), (SMALL, false, 0), (T4, true, 0), (SMALL, true, 3)] {
         let fused = Model::load(emulated(&config, Kind::Half, model), &config, &weights, 128, 17 * BLOCK).unwrap();
-        let mut backend = GpuBackend::new(fused, capacity);
+        let mut backend = GpuBackend::new(fused, Capacity { guesses, ..capacity });
         if with_graphs {
             backend.capture_graphs(4, 128).unwrap();
         }
-        assert_eq!(answers(backend), expected, "{model:?}, graphs: {with_graphs}");
+        let (answers, scores) = answers(backend);
+        assert_eq!(answers, expected, "{model:?}, graphs: {with_graphs}, guesses: {guesses}");
+        assert!(scores.len() == 20 && scores.iter().zip(&expected_scores).all(|(a, b)| (a - b).abs() < 0.01));
     }
 }

@@ -21,7 +21,8 @@ fn attention_in_tiles_equals_attention_at_once() {
     let (config, options, rows, context) = (shape(8, 8, 64, 2, 4), (Kind::Float, Device::Cpu), 500, 1300);
     let [keys, values] = [(); 2].map(|()| Tensor::randn([82 * BLOCK as i64, 2, 4], options));
     let (cache, blocks): (_, Vec<u32>) = (KvCache { keys, values }, (0..82).collect());
-    let chunk = Chunk { input: Input::Tokens(&vec![0; rows]), position: context - rows, blocks: &blocks, draw: None };
+    let chunk =
+        Chunk { input: Input::Tokens(&vec![0; rows]), position: context - rows, blocks: &blocks, draws: Vec::new() };
     let batch = Batch::new(Layout::new([chunk].iter()), Tensor::from_slice);
     let q = Tensor::randn([rows as i64, 64 * 4], options) * 3;
 
@@ -41,7 +42,8 @@ fn a_step_keeps_within_its_budget_at_any_context() {
         let config = ModelConfig { windows: vec![None], ..config };
         let kernels = Plain { config: config.clone(), options: (Kind::Half, Device::Cpu) };
         let model = Model::load(kernels, &config, &Weights::Dummy(Kind::Half, Device::Cpu), context, BLOCK).unwrap();
-        let capacity = Capacity { blocks: 1, idle_blocks: 0, prefill_tokens: rows, row_tile: 1, runs_ahead: false };
+        let capacity =
+            Capacity { blocks: 1, idle_blocks: 0, prefill_tokens: rows, row_tile: 1, runs_ahead: false, guesses: 0 };
         let mut backend = Eager { model, capacity, bytes_held: host_bytes_held };
 
         // Every position shares one block, because only the memory that the step takes is of interest.
@@ -50,7 +52,7 @@ fn a_step_keeps_within_its_budget_at_any_context() {
             input: Input::Tokens(&tokens),
             position: context - rows,
             blocks: &blocks,
-            draw: Some(Draw::greedy()),
+            draws: vec![Draw::greedy()],
         };
         let (peak, budget) =
             (peak_bytes(|| backend.launch(&[chunk])), ATTENTION_BYTES + step_bytes(&config, 1, rows, 2));
@@ -67,7 +69,8 @@ fn loading_holds_nothing_but_the_model_and_a_release_frees_it_all() {
     let mut model = None;
     let peak =
         peak_bytes(|| model = Model::load(kernels, &config, &Weights::Dummy(Kind::Half, Device::Cpu), 16, 16).ok());
-    let capacity = Capacity { blocks: 1, idle_blocks: 0, prefill_tokens: 1, row_tile: 1, runs_ahead: false };
+    let capacity =
+        Capacity { blocks: 1, idle_blocks: 0, prefill_tokens: 1, row_tile: 1, runs_ahead: false, guesses: 0 };
     let release = Eager { model: model.unwrap(), capacity, bytes_held: host_bytes_held }.release();
 
     assert_eq!(release.bytes_held, before);
