@@ -11,9 +11,10 @@ mod sampling;
 pub mod sim;
 pub mod sse;
 
-pub use load::{DType, Device, Gpus, KernelLevel, LoadSpec, Quantization, WorkerInfo};
+pub use load::{DType, Device, Gpus, KernelLevel, KvCacheDir, LoadSpec, Quantization, WorkerInfo};
 pub use message::{
-    Emitted, FinishReason, FromWorker, Gauges, Guesses, Logprobs, Release, SeqId, Sequence, StepReport, ToWorker,
+    Emitted, FinishReason, FromWorker, Gauges, Guesses, Logprobs, PrefixNews, Release, SeqId, Sequence, StepReport,
+    ToWorker,
 };
 pub use sampling::{Sampling, mix};
 

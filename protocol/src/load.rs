@@ -19,6 +19,7 @@ pub struct LoadSpec {
     pub max_batched_tokens: Option<usize>,
     pub kv_cache_tokens: Option<usize>,
     pub prefix_cache: bool,
+    pub kv_cache_dir: Option<KvCacheDir>,
     /// The most tokens guessed for a sequence in one step. `None` is the device's default.
     pub speculative_tokens: Option<usize>,
     /// The best that it may use.
@@ -29,6 +30,15 @@ pub struct LoadSpec {
     pub threads: Option<usize>,
     /// How often to send `Alive` when there is nothing else to send.
     pub heartbeat: Duration,
+}
+
+/// Where prefixes are saved as a worker releases, for the next one to load.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KvCacheDir {
+    pub path: PathBuf,
+    pub max_bytes: u64,
+    /// The model's fingerprint.
+    pub model: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -18,8 +20,10 @@ pub enum ToWorker {
     Cancel(SeqId),
     /// Asks the thread that reads these messages for a `Listening`.
     Ping,
-    /// Free everything, answer with `Released` and exit.
-    Release,
+    /// Free everything, answer with `Released` and exit. A worker that takes longer than this is killed.
+    Release {
+        within: Duration,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +41,29 @@ pub enum FromWorker {
     /// It is trying kernels of this level. If it fails before `Checked`, its successor should use plainer ones.
     Checking(KernelLevel),
     Checked,
+    Prefixes(PrefixNews),
+}
+
+/// What came of loading or saving the prefixes in `KvCacheDir`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum PrefixNews {
+    Loaded {
+        tokens: usize,
+        took: Duration,
+    },
+    /// Those that were in the folder already count too.
+    Saved {
+        tokens: usize,
+        took: Duration,
+    },
+    PassedOver {
+        files: usize,
+        example: String,
+        reason: String,
+    },
+    Unwritable(String),
+    NotLoaded(String),
+    NotSaved(String),
 }
 
 /// What a worker's allocator of device memory counted as the model and its cache were freed.

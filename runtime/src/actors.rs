@@ -7,6 +7,7 @@ pub mod devices;
 pub mod generation;
 mod lease;
 mod libtorch;
+mod prefix_log;
 pub mod recorder;
 pub mod request;
 pub mod supervisor;

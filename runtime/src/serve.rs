@@ -8,7 +8,7 @@ use actix::{Actor, Arbiter};
 use actix_web::web::{Data, ServiceConfig};
 use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
-use lastword_protocol::{Device, LoadSpec};
+use lastword_protocol::{Device, KvCacheDir, LoadSpec};
 use tracing::info;
 
 use crate::{
@@ -109,6 +109,11 @@ impl Service for Server {
                 max_batched_tokens: size(options.max_num_batched_tokens),
                 kv_cache_tokens: cache,
                 prefix_cache: !options.no_prefix_cache,
+                kv_cache_dir: options.kv_cache_dir.clone().map(|path| KvCacheDir {
+                    path,
+                    max_bytes: options.kv_cache_dir_size as u64,
+                    model: fingerprint.clone(),
+                }),
                 speculative_tokens: options.speculative_tokens.map(usize::from),
                 kernels: options.kernels(),
                 gpu_memory_utilization: options.gpu_memory_utilization,

@@ -16,6 +16,14 @@ pub trait Backend {
     /// Waits for a step, and returns a token for each of its draws.
     fn collect(&mut self, pending: Self::Pending) -> Vec<Sampled>;
 
+    /// The size of one KV block over all layers.
+    fn block_bytes(&self) -> usize;
+
+    /// The contents of these blocks, one after another. Users store them, so their layout is part of `saved::file`.
+    fn read_blocks(&self, blocks: &[u32]) -> Vec<u8>;
+
+    fn write_blocks(&mut self, blocks: &[u32], bytes: &[u8]);
+
     /// Frees everything. See `measure_release`.
     fn release(self) -> Release;
 }

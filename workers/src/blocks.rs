@@ -1,8 +1,12 @@
 //! The pool of KV blocks, and the prefix cache over it. It holds integers, never tensors.
 
+mod runs;
+
 use std::collections::{BTreeMap, HashMap};
 
 use lastword_protocol::Token;
+
+pub use self::runs::{RUN_BLOCKS, Run};
 
 pub const BLOCK: usize = lastword_protocol::KV_BLOCK;
 
@@ -30,6 +34,8 @@ struct Block {
     holders: u32,
     key: Option<Key>,
     idle_since: u64,
+    /// How many sequences have had its prefix on this worker.
+    uses: u32,
 }
 
 impl Blocks {
@@ -57,7 +63,7 @@ impl Blocks {
             self.evict();
         }
         let block = self.free.pop()?;
-        self.blocks[block as usize].holders = 1;
+        self.blocks[block as usize] = Block { holders: 1, ..Block::default() };
         Some(block)
     }
 
@@ -101,12 +107,20 @@ impl Blocks {
             return ROOT;
         }
         let key = (parent, tokens);
-        let (prefix, _) = self.cached.entry(key).or_insert_with(|| {
+        let &mut (prefix, id) = self.cached.entry(key).or_insert_with(|| {
             self.clock += 1;
             self.blocks[id as usize].key = Some(key);
             (self.clock, id)
         });
-        *prefix
+        self.count_use(&[id]);
+        prefix
+    }
+
+    pub fn count_use(&mut self, table: &[u32]) {
+        for &id in table {
+            let uses = &mut self.blocks[id as usize].uses;
+            *uses = uses.saturating_add(1);
+        }
     }
 
     fn evict(&mut self) {

@@ -4,6 +4,7 @@ use lastword_protocol::{SeqId, StepReport};
 
 use crate::{
     backend::Backend,
+    blocks::Blocks,
     scheduler::{Drawing, Scheduler},
     sequence::Seq,
 };
@@ -45,6 +46,11 @@ impl<B: Backend> Engine<B> {
             self.scheduler.apply(drawing, self.backend.collect(pending));
         }
         self.scheduler.report()
+    }
+
+    /// The prefix cache, and the device that has its contents.
+    pub(crate) fn cache(&mut self) -> (&mut Blocks, &mut B) {
+        (&mut self.scheduler.blocks, &mut self.backend)
     }
 
     pub fn into_backend(mut self) -> B {

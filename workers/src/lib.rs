@@ -9,6 +9,7 @@ mod guess;
 mod masks;
 pub mod process;
 pub mod sampler;
+mod saved;
 mod scheduler;
 pub mod sequence;
 pub mod sim;

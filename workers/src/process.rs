@@ -15,7 +15,7 @@ use lastword_protocol::{
     grammar::{Compiler, Lexicon},
 };
 
-use crate::{backend::Backend, engine::Engine, sequence::Seq};
+use crate::{backend::Backend, engine::Engine, saved::Saved, sequence::Seq};
 
 /// A load, or a check within one, that takes longer than this is taken to be hung: the heartbeats stop, and the runtime
 /// kills the worker.
@@ -39,7 +39,7 @@ enum Outgoing {
 enum Command {
     Start(Box<Seq>),
     Cancel(SeqId),
-    Release,
+    Release { by: Instant },
 }
 
 impl Process {
@@ -105,10 +105,18 @@ impl Process {
 
     /// Steps until told to release, and exits.
     pub fn serve(&self, spec: &LoadSpec, backend: impl Backend, info: WorkerInfo) -> ! {
+        let mut engine = Engine::new(backend, spec.max_num_seqs);
+        let tell = |news| self.send(FromWorker::Prefixes(news));
+        let saved = spec.kv_cache_dir.as_ref().map(|dir| Saved::new(dir, &info.number_format, engine.cache().1));
+        if let Some(saved) = &saved {
+            saved.load(&mut engine, tell);
+        }
         self.post(Outgoing::BeatUntil(Instant::now()));
         self.send(FromWorker::Ready(info));
-        let mut engine = Engine::new(backend, spec.max_num_seqs);
-        self.step_until_release(&mut engine, spec.heartbeat);
+        let killed_at = self.step_until_release(&mut engine, spec.heartbeat);
+        if let Some(saved) = &saved {
+            saved.save(&mut engine, killed_at, tell);
+        }
         self.end(FromWorker::Released(engine.into_backend().release()), 0)
     }
 
@@ -124,8 +132,8 @@ impl Process {
         let _ = wait.recv();
     }
 
-    /// Heartbeats come from this loop, so that silence means that it is stuck.
-    fn step_until_release<B: Backend>(&self, engine: &mut Engine<B>, heartbeat: Duration) {
+    /// Heartbeats come from this loop, so that silence means that it is stuck. Returns when the release must be over.
+    fn step_until_release<B: Backend>(&self, engine: &mut Engine<B>, heartbeat: Duration) -> Instant {
         loop {
             let first = if engine.is_idle() { self.commands.recv_timeout(heartbeat).ok() } else { None };
             if first.is_none() && engine.is_idle() {
@@ -136,7 +144,7 @@ impl Process {
                 match command {
                     Command::Start(seq) => engine.add(*seq),
                     Command::Cancel(id) => engine.cancel(id),
-                    Command::Release => return,
+                    Command::Release { by } => return by,
                 }
             }
             self.send(FromWorker::Step(engine.step()));
@@ -175,7 +183,7 @@ fn read(mut socket: BufReader<UnixStream>, lexicon: Lexicon, commands: &Sender<C
                 say_listening();
                 continue;
             }
-            Ok(ToWorker::Release) => Command::Release,
+            Ok(ToWorker::Release { within }) => Command::Release { by: Instant::now() + within },
             Ok(ToWorker::Load { .. }) | Err(_) => return,
         };
         if commands.send(command).is_err() {

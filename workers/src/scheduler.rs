@@ -21,7 +21,7 @@ pub struct Scheduler {
     running: Vec<Seq>,
     /// Begun answers first.
     waiting: VecDeque<Seq>,
-    blocks: Blocks,
+    pub blocks: Blocks,
     max_running: usize,
     prefill_tokens: usize,
     row_tile: usize,
@@ -169,6 +169,7 @@ impl Scheduler {
             self.blocks.release(&mut seq.blocks);
             return;
         }
+        self.blocks.count_use(&seq.blocks);
         seq.blocks.extend((0..needed).filter_map(|_| self.blocks.allocate()));
         seq.computed = shared * BLOCK;
         seq.cached.get_or_insert(seq.computed);

@@ -56,7 +56,8 @@ impl Sim {
             runs_ahead: false,
             guesses: spec.speculative_tokens.unwrap_or(0),
         };
-        (Self::new(&spec.model, step, capacity), WorkerInfo { kv_cache_tokens: blocks * BLOCK, ..Default::default() })
+        let info = WorkerInfo { kv_cache_tokens: blocks * BLOCK, number_format: "sim".into(), ..Default::default() };
+        (Self::new(&spec.model, step, capacity), info)
     }
 
     pub fn new(model: &str, step: Duration, capacity: Capacity) -> Self {
@@ -74,8 +75,7 @@ impl Sim {
         for (position, &token) in (chunk.position..).zip(tokens) {
             state = sim::advance(state, token);
             let slot = chunk.slot(position);
-            self.cache.resize_with(self.cache.len().max(slot / BLOCK + 1), Page::new);
-            self.cache[slot / BLOCK].0[slot % BLOCK] = state;
+            page(&mut self.cache, slot / BLOCK).0[slot % BLOCK] = state;
             states.push(state);
         }
         let sample = |(&state, draw): (&u64, &Draw)| {
@@ -85,6 +85,11 @@ impl Sim {
         };
         states[tokens.len() - chunk.draws.len()..].iter().zip(&chunk.draws).map(sample).collect()
     }
+}
+
+fn page(cache: &mut Vec<Page>, block: usize) -> &mut Page {
+    cache.resize_with(cache.len().max(block + 1), Page::new);
+    &mut cache[block]
 }
 
 impl Backend for Sim {
@@ -104,6 +109,20 @@ impl Backend for Sim {
     fn collect(&mut self, (due, sampled): Self::Pending) -> Vec<Sampled> {
         std::thread::sleep(due.saturating_duration_since(Instant::now()));
         sampled
+    }
+
+    fn block_bytes(&self) -> usize {
+        size_of::<Page>()
+    }
+
+    fn read_blocks(&self, blocks: &[u32]) -> Vec<u8> {
+        blocks.iter().flat_map(|&block| self.cache[block as usize].0).flat_map(u64::to_le_bytes).collect()
+    }
+
+    fn write_blocks(&mut self, blocks: &[u32], bytes: &[u8]) {
+        for (&block, bytes) in blocks.iter().zip(bytes.chunks_exact(size_of::<Page>())) {
+            page(&mut self.cache, block as usize).0 = bytemuck::pod_read_unaligned(bytes);
+        }
     }
 
     fn release(self) -> Release {

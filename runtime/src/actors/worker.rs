@@ -181,6 +181,7 @@ impl Worker {
         match (frame, link.state) {
             (Some(Ok(FromWorker::Alive | FromWorker::Listening)), _) => {}
             (Some(Ok(FromWorker::Step(step))), _) => self.route(step),
+            (Some(Ok(FromWorker::Prefixes(news))), _) => super::prefix_log::write(self.id, news),
             (Some(Ok(FromWorker::Ready(info))), _) => {
                 link.state = LinkState::Serving;
                 self.ready(info);
@@ -327,13 +328,13 @@ impl Handler<WorkerCommand> for Worker {
                 self.checking = None;
                 self.unlink();
             }
-            (WorkerCommand::Release, Some(link)) => {
+            (WorkerCommand::Release { within }, Some(link)) => {
                 // Requests that were told to leave may not have said so yet.
                 link.leases.keys().copied().collect::<Vec<_>>().into_iter().for_each(|lease| link.end_lease(lease));
                 link.state = LinkState::Releasing;
-                link.send(ToWorker::Release);
+                link.send(ToWorker::Release { within });
             }
-            (WorkerCommand::Release, None) => {}
+            (WorkerCommand::Release { .. }, None) => {}
         }
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::{
     Common, Devices,
-    values::{at_least, count, devices, json_object, share},
+    values::{at_least, count, devices, json_object, share, size},
 };
 
 #[derive(Args)]
@@ -71,6 +71,12 @@ pub struct Serve {
     /// Each worker's KV cache, in tokens [default: from free memory]
     #[arg(long, value_name = "N", value_parser = count)]
     pub kv_cache_tokens: Option<NonZeroUsize>,
+    /// A folder where workers save their most used prefixes as they stop, and load them at start. It reveals prompts
+    #[arg(long, value_name = "DIR")]
+    pub kv_cache_dir: Option<PathBuf>,
+    /// The most that the saved prefixes take, over all pods that share the folder
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = size)]
+    pub kv_cache_dir_size: usize,
     /// The share of a GPU's memory that its workers may take
     #[arg(long, alias = "device-memory-utilization", value_name = "SHARE", default_value = "0.9", value_parser = share)]
     pub gpu_memory_utilization: f64,
@@ -143,6 +149,8 @@ impl Serve {
             Some("a sim step must be shorter than --stall-timeout, or its worker is taken to be hung")
         } else if self.quantization == Quantization::Int8 && self.plain_kernels {
             Some("--quantization int8 needs lastword's own kernels, so it cannot go with --plain-kernels")
+        } else if self.kv_cache_dir.is_some() && self.no_prefix_cache {
+            Some("--kv-cache-dir saves the prefix cache, so it cannot go with --no-prefix-cache")
         } else {
             None
         }

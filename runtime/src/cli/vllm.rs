@@ -86,8 +86,16 @@ const ADVICE: &[(&str, &str)] = &[
 ];
 
 /// vLLM has no such flags, and `wrap` means something else by the last two.
-const ONLY_FOR_SERVE: [&str; 6] =
-    ["--kv-cache-tokens", "--speculative-tokens", "--threads", "--plain-kernels", "--stall-timeout", "--max-queue"];
+const ONLY_FOR_SERVE: [&str; 8] = [
+    "--kv-cache-dir",
+    "--kv-cache-dir-size",
+    "--kv-cache-tokens",
+    "--speculative-tokens",
+    "--threads",
+    "--plain-kernels",
+    "--stall-timeout",
+    "--max-queue",
+];
 
 pub fn takes(name: &str) -> Takes {
     let is_switch = ["--no-", "--enable-", "--disable-"].iter().any(|start| name.starts_with(start));

@@ -127,11 +127,11 @@ impl World {
             }
             Effect::Worker(worker, command) => {
                 let process = &mut self.processes[worker];
-                self.released_while_holding |=
-                    command == WorkerCommand::Release && self.requests.iter().any(|request| request.on == Some(worker));
+                self.released_while_holding |= matches!(command, WorkerCommand::Release { .. })
+                    && self.requests.iter().any(|request| request.on == Some(worker));
                 *process = match (command, *process) {
                     (WorkerCommand::Spawn, Process::Absent) => Process::Loading,
-                    (WorkerCommand::Release, Process::Serving) => Process::Releasing,
+                    (WorkerCommand::Release { .. }, Process::Serving) => Process::Releasing,
                     (WorkerCommand::Kill, Process::Loading) => Process::Killed(Some(Report::Ready)),
                     (WorkerCommand::Kill, Process::Releasing) => {
                         Process::Killed(Some(Report::Released(Default::default())))

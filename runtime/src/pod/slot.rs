@@ -117,7 +117,9 @@ impl Slot {
             State::Starting if !wanted => (State::Dying, Some(WorkerCommand::Kill)),
             State::Ready { .. } if !wanted => {
                 self.streak = 0;
-                (State::Releasing { until: now + release_timeout }, Some(WorkerCommand::Release))
+                let left = clock.map_or(Time::MAX, |clock| clock.release_by().saturating_sub(now));
+                let release = WorkerCommand::Release { within: release_timeout.min(left) };
+                (State::Releasing { until: now + release_timeout }, Some(release))
             }
             State::Releasing { .. } if due => {
                 out.push(Effect::Released(self.id, None));

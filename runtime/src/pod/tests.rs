@@ -173,7 +173,10 @@ fn a_drained_worker_streams_on_until_another_has_the_context() {
     // The receiver's crash does not touch the stream.
     assert_eq!(rig.crash(1), [vec![], vec![(0, RequestCommand::WarmUp(1))]]);
     let switch = [RequestCommand::Unplace(Move::Drain), RequestCommand::Place(1)].map(|it| Effect::Request(0, it));
-    assert_eq!(rig.feed(Event::Warmed(0, 1)), [switch[0], switch[1], Effect::Worker(0, WorkerCommand::Release)]);
+    assert_eq!(
+        rig.feed(Event::Warmed(0, 1)),
+        [switch[0], switch[1], Effect::Worker(0, WorkerCommand::Release { within: seconds(10.0) })]
+    );
 }
 
 #[test]
@@ -228,7 +231,10 @@ fn a_wrapped_engine_is_released_only_once_it_is_out_of_use() {
         rig.feed(Event::Worker(worker, Report::Ready));
     }
     assert_eq!(rig.feed(Event::Drain(Some(0))), []);
-    assert_eq!(rig.feed(Event::InUse(0, false)), [Effect::Worker(0, WorkerCommand::Release)]);
+    assert_eq!(rig.feed(Event::InUse(0, false)), [Effect::Worker(0, WorkerCommand::Release { within: seconds(10.0) })]);
     // A shutdown counts the requests itself.
-    assert!(rig.feed(Event::Shutdown(Cause::Sigterm)).contains(&Effect::Worker(1, WorkerCommand::Release)));
+    assert!(
+        rig.feed(Event::Shutdown(Cause::Sigterm))
+            .contains(&Effect::Worker(1, WorkerCommand::Release { within: seconds(10.0) }))
+    );
 }

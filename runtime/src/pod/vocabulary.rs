@@ -145,7 +145,10 @@ pub enum RequestCommand<Worker = WorkerId> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum WorkerCommand {
     Spawn,
-    Release,
+    /// It is killed if it has not confirmed in this time.
+    Release {
+        within: Time,
+    },
     Kill,
 }
 

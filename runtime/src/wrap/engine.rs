@@ -159,12 +159,12 @@ impl Handler<WorkerCommand> for Engine {
                 }
             }
             (WorkerCommand::Kill, _) => self.kill(),
-            (WorkerCommand::Release, Some(life)) if life.stage == Stage::Serving => {
+            (WorkerCommand::Release { .. }, Some(life)) if life.stage == Stage::Serving => {
                 life.stage = Stage::Releasing { kill_at: Some(Instant::now() + self.wrapper.options.stop_timeout) };
                 self.wrapper.dispatcher.feed(route::Event::Unlisted(life.upstream));
                 life.keeper.terminate();
             }
-            (WorkerCommand::Release, _) => {}
+            (WorkerCommand::Release { .. }, _) => {}
         }
     }
 }

@@ -7,6 +7,7 @@ use tch::{Kind, Tensor};
 use crate::{
     batch::{Batch, Layout},
     kernels::{Activations, Kernels},
+    kv_blocks,
     model::Model,
 };
 
@@ -51,6 +52,18 @@ impl<K: Kernels> Backend for Eager<K> {
 
     fn collect(&mut self, sampled: Vec<Sampled>) -> Vec<Sampled> {
         sampled
+    }
+
+    fn block_bytes(&self) -> usize {
+        kv_blocks::size(&self.model.caches)
+    }
+
+    fn read_blocks(&self, blocks: &[u32]) -> Vec<u8> {
+        kv_blocks::read(&self.model.caches, blocks)
+    }
+
+    fn write_blocks(&mut self, blocks: &[u32], bytes: &[u8]) {
+        kv_blocks::write(&self.model.caches, blocks, bytes);
     }
 
     fn release(self) -> Release {

@@ -11,6 +11,7 @@ mod cuda;
 mod eager;
 mod emulator;
 mod kernels;
+mod kv_blocks;
 mod load;
 mod logits;
 mod memory;

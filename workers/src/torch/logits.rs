@@ -64,6 +64,7 @@ pub fn run<G: Gpu>(args: &Args) -> Result<()> {
         max_batched_tokens: None,
         kv_cache_tokens: (!args.whole_cache).then_some(longest * sequences.len()),
         prefix_cache: false,
+        kv_cache_dir: None,
         speculative_tokens: None,
         kernels: match args.kernels.as_str() {
             "plain" => KernelLevel::Plain,

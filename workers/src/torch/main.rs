@@ -8,6 +8,7 @@ mod eager;
 #[cfg(test)]
 mod emulator;
 mod kernels;
+mod kv_blocks;
 mod load;
 mod logits;
 mod memory;

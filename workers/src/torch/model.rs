@@ -21,7 +21,7 @@ pub struct Model<K: Kernels> {
     /// `None` when it is the embedding table.
     head: Option<K::Matrix>,
     rope: K::Rows,
-    caches: Vec<KvCache>,
+    pub caches: Vec<KvCache>,
 }
 
 struct Layer<K: Kernels> {

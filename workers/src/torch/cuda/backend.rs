@@ -20,6 +20,7 @@ use crate::{
     batch::{Batch, Layout},
     eager::Inspect,
     kernels::Kernels,
+    kv_blocks,
     model::Model,
     twins,
 };
@@ -120,6 +121,18 @@ impl<G: Gpu> Backend for GpuBackend<G> {
 
     fn collect(&mut self, drawing: Drawing<G>) -> Vec<Sampled> {
         self.sampler.collect(drawing)
+    }
+
+    fn block_bytes(&self) -> usize {
+        kv_blocks::size(&self.model.caches)
+    }
+
+    fn read_blocks(&self, blocks: &[u32]) -> Vec<u8> {
+        kv_blocks::read(&self.model.caches, blocks)
+    }
+
+    fn write_blocks(&mut self, blocks: &[u32], bytes: &[u8]) {
+        kv_blocks::write(&self.model.caches, blocks, bytes);
     }
 
     fn release(self) -> Release {

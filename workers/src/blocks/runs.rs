@@ -1,0 +1,92 @@
+//! The prefix cache in pieces that can be saved, and taken in again.
+
+use std::collections::{BinaryHeap, HashMap};
+
+use lastword_protocol::Token;
+
+use super::{BLOCK, Blocks, PrefixId, ROOT};
+
+/// A run ends at every multiple of this, so that workers mostly cut a prefix alike, and a slow disk gets whole runs.
+pub const RUN_BLOCKS: usize = 16;
+
+/// Blocks that follow each other, and that have been used equally often.
+pub struct Run {
+    /// From the start of the prefix to the end of the run.
+    pub tokens: Vec<Token>,
+    /// They hold the last of those tokens.
+    pub blocks: Vec<u32>,
+    pub uses: u32,
+}
+
+/// A cached block that a run may begin with. The greatest is the most used, and of those the last used.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Link {
+    uses: u32,
+    idle_since: u64,
+    id: u32,
+    prefix: PrefixId,
+    tokens: [Token; BLOCK],
+}
+
+impl Blocks {
+    /// Up to this many blocks, most used first. A run comes after those that it continues.
+    pub fn most_used(&self, mut room: usize) -> Vec<Run> {
+        let mut children = HashMap::<PrefixId, Vec<Link>>::new();
+        for (&(parent, tokens), &(prefix, id)) in &self.cached {
+            let (uses, idle_since) = (self.blocks[id as usize].uses, self.blocks[id as usize].idle_since);
+            if uses > 0 {
+                children.entry(parent).or_default().push(Link { uses, idle_since, id, prefix, tokens });
+            }
+        }
+        // Each with the index of the run before it.
+        let mut starts: BinaryHeap<(Link, Option<usize>)> =
+            children.remove(&ROOT).into_iter().flatten().map(|link| (link, None)).collect();
+        let mut runs: Vec<Run> = Vec::new();
+        while let Some((mut link, before)) = starts.pop().filter(|_| room > 0) {
+            let tokens = before.map_or(Vec::new(), |before| runs[before].tokens.clone());
+            let mut run = Run { tokens, blocks: Vec::new(), uses: link.uses };
+            loop {
+                run.tokens.extend(link.tokens);
+                run.blocks.push(link.id);
+                room -= 1;
+                let next = children.remove(&link.prefix).unwrap_or_default();
+                let may_grow = room > 0 && !run.tokens.len().is_multiple_of(RUN_BLOCKS * BLOCK);
+                match next[..] {
+                    [only] if may_grow && only.uses >= run.uses => link = only,
+                    _ => {
+                        let capped = |link: Link| (Link { uses: link.uses.min(run.uses), ..link }, Some(runs.len()));
+                        starts.extend(next.into_iter().map(capped));
+                        break;
+                    }
+                }
+            }
+            runs.push(run);
+        }
+        runs
+    }
+
+    /// How many more blocks `adopt` can take.
+    pub fn room_to_adopt(&self) -> usize {
+        self.max_idle.min(self.total).saturating_sub(self.held())
+    }
+
+    /// Caches the blocks of `tokens` from `first` on that are not cached yet, if all before `first` are. Returns where
+    /// those begin, and the blocks, which the caller must fill.
+    ///
+    /// All are added to `held`. Once that is released, what was adopted first is evicted last.
+    pub fn adopt(&mut self, tokens: &[Token], first: usize, held: &mut Vec<u32>) -> (usize, Vec<u32>) {
+        let (before, mut adopted) = (held.len(), Vec::new());
+        let mut prefix = self.share(tokens, held);
+        let known = held.len() - before;
+        let room = if known < first { 0 } else { self.room_to_adopt() };
+        for &tokens in tokens.as_chunks::<BLOCK>().0.iter().skip(known).take(room) {
+            let id = self.allocate().expect("there is room");
+            prefix = self.publish(prefix, tokens, id);
+            // If nobody uses it here, it is not saved again, and its file grows old.
+            self.blocks[id as usize].uses = 0;
+            adopted.push(id);
+        }
+        held.extend(&adopted);
+        (known, adopted)
+    }
+}
