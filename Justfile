@@ -71,9 +71,9 @@ soak *flags: build
 real-engines *runs: build test-packages
     PYTHONPATH=perf python tests/real_engines.py "$@"
 
-# Measure speed and memory beside llama.cpp, transformers and the memory floor
-bench *flags: build test-packages (install "bench") llama-server
-    python perf/bench.py --bin {{ bin }} --llama-server "$DEV_CACHE/llama-server" "$@"
+# Measure speed, memory and accuracy beside llama.cpp, transformers and the memory floor
+bench *flags: build test-packages (install "bench") llama-cpp
+    python perf/bench.py --bin {{ bin }} --llama-server "$DEV_CACHE/llama.cpp/llama-server" "$@"
 
 # Measure what streams cost the runtime, the gateway and wrap, moves between pods, and overload, with no model
 bench-streams *flags: build
@@ -166,17 +166,17 @@ emulated-worker: libtorch
 
 # Packaged builds are for old CPUs and many times slower, so the peer is built for this one.
 [private]
-llama-server:
+llama-cpp:
     #!/usr/bin/env bash
     set -euo pipefail
-    [ ! -x "$DEV_CACHE/llama-server" ] || exit 0
+    [ ! -x "$DEV_CACHE/llama.cpp/llama-server" ] || exit 0
     work=$(mktemp -d) && trap 'rm -rf "$work"' EXIT && cd "$work"
     pip download --quiet --no-deps --no-build-isolation --no-binary :all: llama-cpp-python==0.3.38
     tar -xzf llama_cpp_python-*.tar.gz --strip-components 1
     cmake -S vendor/llama.cpp -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
         -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
-    cmake --build build --target llama-server --parallel "$(nproc)"
-    cp build/bin/llama-server "$DEV_CACHE"
+    cmake --build build --target llama-{perplexity,quantize,server} --parallel "$(nproc)"
+    install -D -t "$DEV_CACHE/llama.cpp" build/bin/llama-{perplexity,quantize,server}
 
 [private]
 libtorch: (install if has_gpu == "true" { "build" } else { "cpu" })

@@ -68,6 +68,14 @@ model:
   # It is mounted at /cache.
   cacheVolume: {}
 
+# Prefixes that pods save as they stop, so that new pods need not compute them again. Not with an engine.
+kvCache:
+  # A volume source that outlives a pod, such as {persistentVolumeClaim: {claimName: prefixes}}. Pods may share it. It is
+  # mounted at /kv-cache. Whoever can read it can read the prompts. Empty saves nothing.
+  volume: {}
+  # The most that it holds, such as 4GiB. 1GiB if empty.
+  size: ""
+
 secrets:
   # The bearer token that API routes require.
   apiKey:

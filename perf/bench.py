@@ -5,29 +5,30 @@ On a GPU it uses random weights in the shapes of Llama-3.2-1B and Llama-3.1-8B, 
 
 import argparse
 import json
-import os
-import socket
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
 
+import accuracy
 import checkpoints
 import floor
+import llama_cpp
+import speculation
 from checkpoints import WITH_TORCH
 from figures import Figures
-from server import Json, load, memory, require, serving, wait_until
+from server import Json, Server, load, memory, require, serving, wait_until
 
 PEERS = Path(__file__).parent / "peers"
-CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CPU_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+INT8 = "--quantization=int8"
 LLAMA: Json = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16"}
 SHAPES: dict[str, Json] = {
     "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True}
@@ -67,18 +68,29 @@ SAMPLED = Work(32, 960, 128, {"temperature": 0.8, "top_p": 0.9})
 UNIFORM, MIXED = Work(64, 960, 128), Work(64, 960, 128, long_prompt=31_936)
 PROMPT = Work(1, 1024, 2)
 GPU_WORK = [*DECODING, SAMPLED, PROMPT]
-PARTS = ["servers", "mixed", "floor", "transformers", "growth"]
+PARTS = ["servers", "mixed", "floor", "transformers", "growth", "restart"]
+# These need a model that has been trained.
+TEXT_PARTS = ["accuracy", "speculation"]
 
 
 def prefix_measure(state: str) -> str:
     return f"first token after a {state} prefix of {PREFIX}, ms"
 
 
+def worker_of(server: Server) -> int:
+    return int(server.status()["workers"][0]["pid"])
+
+
 class Bench:
-    def __init__(self, args: argparse.Namespace, figures: Figures, name: str, folder: Path) -> None:
+    def __init__(self, args: argparse.Namespace, figures: Figures, name: str, folder: Path, scratch: Path) -> None:
         self.args, self.figures, self.name, self.folder = args, figures, name, folder
         self.on_gpu = args.device == "cuda"
         self.dummy = not any(folder.glob("*.safetensors"))
+        self.llama_cpp = llama_cpp.peers(args.llama_server.parent, folder, scratch / name) if args.llama_server else {}
+        # Our servers, by their names in the figures.
+        self.variants: dict[str, list[str]] = {"lastword": []}
+        if not self.on_gpu and name not in SHAPES:
+            self.variants["lastword int8"] = [INT8]
         self.works = GPU_WORK if self.on_gpu or name in SHAPES else CPU_WORK
         self.mixed_works = [UNIFORM, MIXED] if self.works is GPU_WORK else []
 
@@ -90,86 +102,109 @@ class Bench:
         report = load(self.args.bin, url, **work.flags(), **work.sampling)
         self.add(f"{work}: tokens/s", engine, report["tokens_per_second"])
         # A peer may put several tokens in one event. There is no full batch if the streams did not all fit at once.
-        if engine == "lastword" and (speed := report["full_batch_events_per_second"]):
+        if engine in self.variants and (speed := report["full_batch_events_per_second"]):
             self.add(f"{work}: decoding tokens/s", engine, speed)
         self.add(f"{work}: first token, ms", engine, report["first_token_ms"]["p50"])
 
     @contextmanager
-    def lastword(self, context: int) -> Iterator[tuple[str, int]]:
-        """Its URL, and its worker's process id. A made-up model gets only the context needed, to fit a small card."""
+    def lastword(self, context: int, *more: str) -> Iterator[Server]:
+        """With no speculation unless `more` asks. A made-up model gets only the context needed, to fit a small card."""
         flags = [f"--model={self.folder}", f"--devices={self.args.device}", *["--load-format=dummy"] * self.dummy]
         if self.name in SHAPES:
             flags += [f"--max-model-len={context}", "--max-num-batched-tokens=2048"]
         began = time.perf_counter()
-        with serving(self.args.bin, *flags, env=WITH_TORCH) as server:
-            self.add("start to ready, ms", "lastword", 1000 * (time.perf_counter() - began))
+        with serving(self.args.bin, *flags, "--speculative-tokens=0", *more, env=WITH_TORCH) as server:
+            self.add("start to ready, ms", "lastword" + " int8" * (INT8 in more), 1000 * (time.perf_counter() - began))
             # The log is written by a thread of its own, and can be behind the status.
             wait_until(lambda: server.logs("Worker ready"), "the log of the start")
             print("parts of the start:", server.logs("Worker ready")[0]["load_times"], file=sys.stderr)
             (worker,) = server.status()["workers"]
             require(not worker.get("step_down"), f"the worker stepped down: {worker.get('step_down')}")
-            yield server.url, worker["pid"]
-
-    @contextmanager
-    def llama_cpp(self) -> Iterator[tuple[str, int]]:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        url, slots, threads = f"http://127.0.0.1:{port}", self.works[-1].streams, len(os.sched_getaffinity(0))
-
-        def is_up() -> bool:
-            require(process.poll() is None, "llama-server did not start")
-            with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health"):
-                return True
-            return False
-
-        with tempfile.NamedTemporaryFile(suffix=".gguf") as model:
-            subprocess.run([sys.executable, PEERS / "to_gguf.py", self.folder, model.name], check=True)
-            # The least context that holds the work (it rounds up to 256), and no store of old prompts, to spare memory.
-            flags = f"--port {port} --parallel {slots} --ctx-size {slots * 512} --threads {threads} --cache-ram 0"
-            line = [self.args.llama_server, "--model", model.name, *flags.split()]
-            with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-                try:
-                    wait_until(is_up, "llama-server")
-                    yield url, process.pid
-                finally:
-                    process.kill()
+            yield server
 
     def servers(self) -> None:
         """Repeats take turns, so that a machine's slow minute falls on every server alike."""
         with ExitStack() as stack:
-            ours = {"lastword": stack.enter_context(self.lastword(4096))}
-            if self.args.llama_server and not self.dummy:
-                ours["llama.cpp"] = stack.enter_context(self.llama_cpp())
-            urls = {name: url for name, (url, _) in ours.items()} | dict(self.args.peer)
+            started = {}
+            for name, flags in self.variants.items():
+                server = stack.enter_context(self.lastword(4096, *flags))
+                started[name] = server.url, worker_of(server)
+            for name, peer in self.llama_cpp.items():
+                started[name] = stack.enter_context(peer.serving(self.works[-1].streams))
+            urls = {name: url for name, (url, _) in started.items()} | dict(self.args.peer)
             for work in self.works:
                 warm_up: Json = work.flags() | {"max_tokens": 4}
                 for url in urls.values():
                     load(self.args.bin, url, **warm_up)
-                for name, url in [*urls.items()] * self.args.repeats:
-                    self.measure(name, url, work)
-            for name, (_, pid) in ours.items():
+                for _ in range(self.args.repeats):
+                    for name, url in urls.items():
+                        self.measure(name, url, work)
+                    # A shared host's bandwidth changes by the minute.
+                    if not self.on_gpu and work.streams == 1:
+                        self.add_floor([work])
+            for name, (_, pid) in started.items():
                 self.add("peak host memory, MiB", name, memory(pid))
             for seed in range(self.args.repeats):
                 for state in ("new", "cached"):
-                    flags: Json = {"prompt_tokens": PREFIX + 16, "shared_prefix": PREFIX, "max_tokens": 1, "seed": seed}
-                    first = load(self.args.bin, urls["lastword"], **flags)["first_token_ms"]["p50"]
-                    self.add(prefix_measure(state), "lastword", first)
+                    self.time_prefix(state, "lastword", urls["lastword"], seed)
+
+    def time_prefix(self, state: str, engine: str, url: str, seed: int) -> None:
+        flags: Json = {"prompt_tokens": PREFIX + 16, "shared_prefix": PREFIX, "max_tokens": 1, "seed": seed}
+        self.add(prefix_measure(state), engine, load(self.args.bin, url, **flags)["first_token_ms"]["p50"])
+
+    def restart(self) -> None:
+        """The first request of a new server, with nothing saved and then with what that server has saved."""
+        for engine, flags in [*self.variants.items()] * self.args.repeats:
+            with tempfile.TemporaryDirectory() as folder:
+                for state, line in [("restarted, unsaved", "Prefixes saved"), ("restarted, saved", "Prefixes loaded")]:
+                    with self.lastword(4096, *flags, f"--kv-cache-dir={folder}") as server:
+                        self.time_prefix(state, engine, server.url, 0)
+                        server.process.terminate()
+                        require(server.process.wait() == 0, "the server did not stop cleanly")
+                        (record,) = server.logs(line)
+                        require(record["tokens"] >= PREFIX, f"the prefix was not kept whole: {record}")
+                        self.add(f"{line.lower()}, ms", engine, record["ms"])
+
+    def accuracy(self) -> None:
+        if self.dummy:
+            return
+        chunks = accuracy.chunks(self.folder)
+        reference = accuracy.of_transformers(self.folder, chunks, self.args.device)
+        self.add("perplexity", "transformers", reference)
+        found = {}
+        for name, flags in self.variants.items():
+            with self.lastword(4096, *flags) as server:
+                found[name] = accuracy.of_server(server.post, chunks)
+        for name, peer in self.llama_cpp.items():
+            found[name] = peer.perplexity(accuracy.TEXT, accuracy.CHUNK, len(chunks))
+        for name, perplexity in found.items():
+            self.add("perplexity above float32's, %", name, round(100 * (perplexity / reference - 1), 2))
+
+    def speculation(self) -> None:
+        if self.dummy:
+            return
+        for name, flags in self.variants.items():
+            line = [*flags, "--no-prefix-cache"]
+            with self.lastword(4096, *line) as off, self.lastword(4096, *line, speculation.ON) as on:
+                for task in [*speculation.TASKS] * self.args.repeats:
+                    for measure, value in speculation.compare(off, on, task).items():
+                        self.add(f"{task}: {measure}", name, value)
 
     def mixed(self) -> None:
         """One long conversation among short ones, beside the short ones alone."""
         if self.mixed_works:
-            with self.lastword(32_768) as (url, _):
+            with self.lastword(32_768) as server:
                 for work in self.mixed_works * self.args.repeats:
-                    for name, server in ({"lastword": url} | dict(self.args.peer)).items():
-                        self.measure(name, server, work)
+                    for name, url in ({"lastword": server.url} | dict(self.args.peer)).items():
+                        self.measure(name, url, work)
 
     def growth(self) -> None:
         """Ten times the context and ten times the streams, each once, on a new server."""
         one, many = self.works[:2]
         for work in (Work(1, 10 * one.prompt_tokens, 10 * one.max_tokens), Work(10 * many.streams, 128, 128)):
-            with self.lastword(16_384) as (url, pid):
-                self.measure("lastword", url, work)
-                self.add(f"{work}: peak host memory, MiB", "lastword", memory(pid))
+            with self.lastword(16_384) as server:
+                self.measure("lastword", server.url, work)
+                self.add(f"{work}: peak host memory, MiB", "lastword", memory(worker_of(server)))
 
     def transformers(self) -> None:
         line = [sys.executable, str(PEERS / "transformers_generate.py"), f"--model={self.folder}"]
@@ -182,10 +217,13 @@ class Bench:
                 self.add(f"{work}: first token, ms", "transformers", run["first_token_ms"])
 
     def floor(self) -> None:
+        self.add_floor(self.works + self.mixed_works)
+
+    def add_floor(self, works: list[Work]) -> None:
         bandwidth = floor.bandwidth(self.args.device)
         torch.cuda.empty_cache()
         self.add("memory bandwidth, GB/s", "floor", bandwidth / 1e9)
-        for work in self.works + self.mixed_works:
+        for work in works:
             step = floor.step_bytes(self.folder, sum(prompt + work.max_tokens // 2 for prompt in work.prompts()))
             self.add(f"{work}: decoding tokens/s", "floor", len(work.prompts()) * bandwidth / step)
 
@@ -195,16 +233,16 @@ def arguments(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--bin", type=Path, required=True, help="the folder that holds lastword's programs")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--model", help=f"a folder or hub id, or {' or '.join(SHAPES)} for random weights")
-    parser.add_argument("--llama-server", type=Path, help="llama.cpp's server, for SmolLM2 on a CPU")
+    parser.add_argument("--llama-server", type=Path, help="llama.cpp's server, beside its other programs")
     peer = "another server of the same model, such as vLLM"
     parser.add_argument("--peer", type=lambda it: it.split("=", 1), action="append", default=[], help=peer)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
+    parser.add_argument("--only", choices=PARTS + TEXT_PARTS, nargs="+", default=PARTS + TEXT_PARTS)
     parser.add_argument("--out", type=Path, default=Path("target/bench"))
     args = parser.parse_args(words)
     if any(len(pair) != 2 for pair in args.peer):
         parser.error("--peer takes NAME=URL")
-    if args.model or args.device == "cuda":
+    if args.model not in [None, *CPU_MODELS] or args.device == "cuda":
         args.llama_server = None
     return args
 
@@ -212,13 +250,13 @@ def arguments(words: list[str]) -> argparse.Namespace:
 def steps(args: argparse.Namespace, figures: Figures) -> Iterator[tuple[str, Callable[[], None]]]:
     """Each part for each model, by name. Running one adds to `figures`."""
     with tempfile.TemporaryDirectory() as scratch:
-        for name in [args.model] if args.model else ["1B", "8B"] if args.device == "cuda" else [CPU_MODEL]:
+        for name in [args.model] if args.model else ["1B", "8B"] if args.device == "cuda" else CPU_MODELS:
             if name in SHAPES:
                 shape = SHAPES[name] | {"max_position_embeddings": 32_768}
                 folder = checkpoints.generate_without_weights(Path(scratch, name), "llama", **shape)
             elif not (folder := Path(name)).is_dir():
                 folder = Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
-            bench = Bench(args, figures, Path(name).name, folder)
+            bench = Bench(args, figures, Path(name).name, folder, Path(scratch))
             for part in args.only:
                 yield f"{bench.name}, {part}", getattr(bench, part)
 

@@ -31,7 +31,7 @@ class Figures:
             for engine, values in row.items():
                 y += 18
                 low, middle, high = (130 + scale * pick(values) for pick in (min, median, max))
-                colour = "#4c86c6" if engine == "lastword" else "#c4c9d0"
+                colour = "#4c86c6" if engine.startswith("lastword") else "#c4c9d0"
                 parts += [
                     f"<text x='122' y='{y}' text-anchor='end'>{escape(engine)}</text>",
                     f"<path d='M130 {y - 4}H{middle:.0f}' stroke='{colour}' stroke-width='14'/>",

@@ -100,6 +100,14 @@ class Server:
     def url(self) -> str:
         return f"http://{self.logs('Listening')[0]['api']}"
 
+    def post(self, path: str, body: Json) -> Any:
+        with closing(self.connect("api")) as connection:
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            reply = json.load(response)
+        require(response.status == 200, f"{path} gave {reply}")
+        return reply
+
     def stream(self, prompt: list[int], **sampling: object) -> http.client.HTTPConnection:
         body = {"prompt": prompt, "stream": True, "ignore_eos": True, "return_token_ids": True}
         connection = self.connect("api")

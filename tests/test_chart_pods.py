@@ -56,6 +56,17 @@ def test_extra_volumes_and_init_containers_reach_their_own_pods_only(component: 
     assert ("initContainers" in other, volume in other.get("volumes", [])) == (False, False)
 
 
+def test_a_volume_for_saved_prefixes_reaches_the_server_alone() -> None:
+    claim = {"persistentVolumeClaim": {"claimName": "prefixes"}}
+    objects = render(kvCache={"volume": claim, "size": "4Gi"}, gateway=ON)
+    (container,) = pod_of(objects)["containers"]
+    assert {"name": "kv-cache"} | claim in pod_of(objects)["volumes"]
+    assert {"name": "kv-cache", "mountPath": "/kv-cache"} in container["volumeMounts"]
+    assert container["args"][-2:] == ["--kv-cache-dir=/kv-cache", "--kv-cache-dir-size=4Gi"]
+    assert "kv-cache" not in json.dumps([pod_of(objects, GATEWAY), pod_of(render()), pod_of(render(kvCache=None))])
+    assert "kvCache.volume is for lastword's own engine" in refusal(kvCache={"volume": claim}, engine=VLLM)
+
+
 def test_the_gateway_requests_cpu_and_memory_unless_it_has_resources_of_its_own() -> None:
     def resources(**gateway: object) -> Json:
         return pod_of(render(gateway=ON | gateway), GATEWAY)["containers"][0]["resources"]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def lastword(tmp_path_factory: pytest.TempPathFactory) -> str:
 @pytest.fixture
 def on_gpu(serve: Serve, model: Path, lastword: str, tmp_path: Path) -> OnGpu:
     def start(cards: tuple[Card, ...] = (H100,), fault: str | None = None, **flags: object) -> Server:
-        env = driver(tmp_path, list(cards)) | ({"EMULATOR_FAULT": fault} if fault else {})
+        env = driver(Path(tempfile.mkdtemp(dir=tmp_path)), list(cards)) | ({"EMULATOR_FAULT": fault} if fault else {})
         return serve(**{"model": model, "devices": "auto", "max_num_seqs": 4} | flags, program=lastword, env=env)
 
     return start
@@ -179,3 +180,14 @@ def test_the_real_model_gives_transformers_tokens_on_graphs_with_a_penalty(on_gp
         answers.append(reference.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist())
         assert greedy_tokens(server, prompt, LENGTH, repetition_penalty=penalty) == answers[-1]
     assert answers[0] != answers[1]
+
+
+def test_a_saved_prefix_and_guesses_serve_rightly(on_gpu: OnGpu, model: Path, tmp_path: Path) -> None:
+    first = on_gpu(kv_cache_dir=tmp_path / "kv")
+    assert_serves_rightly(first, model)
+    assert_releases_everything(first)
+    second = on_gpu(kv_cache_dir=tmp_path / "kv", speculative_tokens=3)
+    assert_serves_rightly(second, model)
+    assert second.metric("vllm:prefix_cache_hits_total") == 144
+    assert greedy_tokens(second, [7], 20, logit_bias={"7": 100}) == [7] * 20
+    assert second.metric("vllm:spec_decode_num_accepted_tokens_total") > 8

@@ -38,9 +38,9 @@ def gpu_check(bundle: Path, *flags: str, **env: str) -> tuple[int, str]:
 
 
 def test_the_bundle_passes_its_rehearsal_on_the_cpu_and_reports_each_target(bundle: Path) -> None:
-    status, report = gpu_check(bundle, "--device", "cpu", "--only", "checks", "servers", "mixed", "floor")
+    status, report = gpu_check(bundle, "--device", "cpu", "--only", "checks", "servers", "mixed", "floor", "restart")
     assert status == 0, report
-    assert "16 of 16 steps passed." in report
+    assert "17 of 17 steps passed." in report
     assert "the CPU, which says nothing about CUDA" in report
     assert "tiny, 64 × (960 + 128) and 1 × (31936 + 128): decoding tokens/s" in report
     for target in ("1 × (960 + 128)", "top_p", "mixed batch", "first token of 1,024", "cached prefix"):

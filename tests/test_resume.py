@@ -55,7 +55,7 @@ def test_a_cut_at_any_token_changes_nothing(sim: Server, other: Server, seed: in
         "presence_penalty": choose([0, 0.5]),
         "repetition_penalty": choose([1, 1.1]),
         "return_token_ids": choose([False, False, True]),
-        "logprobs": None if body.get("echo") else choose([None, None, 2]),
+        "logprobs": choose([None, None, 2]),
     }
     assert assert_resumes_at_every_token(sim, other, path, body)[-1]["usage"]["completion_tokens"] > 0
 

@@ -114,7 +114,7 @@ spec:
 {{- if .engine -}}
   {{- $storage = include "lastword.engineStorage" .root | fromYaml -}}
 {{- else if eq .component "server" -}}
-  {{- $storage = include "lastword.serverStorage" .root.Values.model | fromYaml -}}
+  {{- $storage = include "lastword.serverStorage" .root.Values | fromYaml -}}
 {{- end -}}
 {{- $mounts := concat $storage.mounts (.own.extraVolumeMounts | default list) -}}
 {{- $volumes := concat $storage.volumes (.own.extraVolumes | default list) -}}
@@ -129,17 +129,23 @@ mounts: {{- include "lastword.lastWins" (list "mountPath" $mounts) | nindent 2 }
 volumes: {{ toJson $volumes }}
 {{- end }}
 
-{{/* Takes the model's values. */}}
+{{/* Takes the values. */}}
 {{- define "lastword.serverStorage" -}}
 mounts:
   - {name: cache, mountPath: /cache}
-  {{- if .volume }}
+  {{- if .model.volume }}
   - {name: model, mountPath: /model, readOnly: true}
   {{- end }}
+  {{- if (.kvCache).volume }}
+  - {name: kv-cache, mountPath: /kv-cache}
+  {{- end }}
 volumes:
-  - {{ merge (dict "name" "cache") (.cacheVolume | default (dict "emptyDir" dict)) | toJson }}
-  {{- with .volume }}
+  - {{ merge (dict "name" "cache") (.model.cacheVolume | default (dict "emptyDir" dict)) | toJson }}
+  {{- with .model.volume }}
   - {{ merge (dict "name" "model") . | toJson }}
+  {{- end }}
+  {{- with (.kvCache).volume }}
+  - {{ merge (dict "name" "kv-cache") . | toJson }}
   {{- end }}
 {{- end }}
 

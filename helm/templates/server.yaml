@@ -18,6 +18,13 @@
   (printf "--devices=%s" (include "lastword.devices" .Values))
   (printf "--max-num-seqs=%d" (int .Values.maxNumSeqs))
   (printf "--max-queue=%d" (int .Values.maxQueue)) -}}
+{{- if (.Values.kvCache).volume -}}
+  {{- if $engine.image -}}
+    {{- fail "kvCache.volume is for lastword's own engine, and would stay empty with engine.image." -}}
+  {{- end -}}
+  {{- $args = append $args "--kv-cache-dir=/kv-cache" -}}
+  {{- with .Values.kvCache.size }}{{ $args = append $args (printf "--kv-cache-dir-size=%s" .) }}{{ end -}}
+{{- end -}}
 {{- $args = concat $args .Values.extraArgs -}}
 {{- if $engine.image }}{{ $args = include "lastword.wrapArgs" . | fromJsonArray }}{{ end -}}
 {{- $resources := deepCopy .Values.resources -}}
