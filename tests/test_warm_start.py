@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import checkpoints
-from harness import REAL_MODEL, ROOT, Json, Serve, Server, completion, run, tool, wait_until
+from harness import REAL_MODEL, ROOT, Json, Serve, Server, completion, run, tool
 
 PROMPT = [at * at % 200 + 50 for at in range(2001)]
 PASSED_OVER = "Files in --kv-cache-dir passed over"
