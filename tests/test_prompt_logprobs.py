@@ -13,7 +13,7 @@ import torch
 
 import accuracy
 import checkpoints
-from cuts import assert_resumes_at_every_token
+from cuts import RESUMABLE, assert_resumes_at_every_token
 from harness import REAL_MODEL, ROOT, Front, Json, Serve, Server, serving, wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -50,12 +50,27 @@ def test_they_are_transformers_even_if_the_prompt_is_cached(real: Server) -> Non
         assert len(echoed["top_logprobs"][at]) == (1 if own["rank"] == 1 else 2)
 
 
-def test_offsets_count_characters_of_the_text_with_its_echo(real: Server) -> None:
-    reply = real.client.completions.create(model=REAL_MODEL, prompt="Café 🌊 by the<|im_end|> sea", **ECHO)
-    (choice,) = reply.choices
+# The vocabulary has no token for the two control characters, and 187 is a byte that begins no character.
+@pytest.mark.parametrize(
+    "prompt", ["Café 🌊 by the<|im_end|> sea", "a\x04b\x06c d e", [19556, 187, 187, 187, 19556, 19556]]
+)
+def test_offsets_count_characters_of_the_text_with_its_echo(real: Server, prompt: str | list[int]) -> None:
+    (choice,) = real.client.completions.create(model=REAL_MODEL, prompt=prompt, **ECHO).choices
     found = list(zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True))
     assert all(choice.text.startswith(token, offset) for token, offset in found if "\ufffd" not in token)
-    assert found[-3][1] == len("Café 🌊 by the<|im_end|> sea")
+    assert choice.logprobs.text_offset == sorted(choice.logprobs.text_offset)
+
+
+@pytest.mark.parametrize("headers", [{}, RESUMABLE])
+def test_responses_that_nobody_reads_count_toward_the_memory_budget(serve: Serve, headers: dict[str, str]) -> None:
+    server = serve(devices="sim:0ms")
+    body = ECHO | {"prompt": [5] * 190, "n": 128, "logprobs": 20, "prompt_logprobs": 20, "max_tokens": 1}
+    unread = server.send(COMPLETIONS, body, headers)
+    server.wait_for_metric("vllm:generation_tokens_total", 128)
+    assert unread.response.status == 200
+    assert server.request("POST", COMPLETIONS, body).status == 429
+    unread.close()
+    wait_until(lambda: server.request("POST", COMPLETIONS, body).status == 200, "the memory to be free")
 
 
 def test_a_chat_has_them_beside_its_choices(sim: Server) -> None:

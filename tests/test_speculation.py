@@ -58,6 +58,13 @@ def test_the_real_model_gives_the_same_tokens_and_logprobs(real: Pair, name: str
     assert (on.metric(ACCEPTED) > before, off.metric(GUESSED)) == (True, 0)
 
 
+def test_a_wrong_guess_into_a_costly_branch_of_a_grammar_does_not_fail_the_answer(real: Pair) -> None:
+    cat, bang = (real[0].request("POST", "/tokenize", {"prompt": it}).json()["tokens"][0] for it in (" cat", "!"))
+    body = {"prompt": " cat" * 40, "temperature": 0, "logit_bias": {str(bang): 100, str(cat): 50}}
+    body |= {"guided_regex": "( cat){4}(!| cat(?:(.{0,300}[a-z]{0,300} ?){0,300}))"}
+    assert [choices(server, body)[0]["text"] for server in real] == [" cat cat cat cat!"] * 2
+
+
 def test_a_move_either_way_changes_no_token(real: Pair) -> None:
     body = QUOTE | {"max_tokens": 24, "seed": 5, "temperature": 0.8, "presence_penalty": 0.4, "stream": True}
     for first, second in (real, real[::-1]):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import checkpoints
 from harness import REAL_MODEL, ROOT, Json, Serve, Server, completion, run, tool
@@ -71,6 +72,19 @@ def test_files_of_another_model_or_number_format_are_passed_over_and_kept(serve:
     for flags, answer in zip(formats, answers, strict=True):
         cached, again = ask(serve(model=model, devices="cpu", kv_cache_dir=tmp_path / "kv", **flags), PROMPT[:100])
         assert (cached, again["text"]) == (96, answer["text"])
+
+
+def test_a_change_to_one_row_of_the_weights_makes_another_model(serve: Serve, tmp_path: Path) -> None:
+    model = checkpoints.generate(tmp_path / "model", "llama")
+    first = serve(model=model, devices="cpu", kv_cache_dir=tmp_path / "kv")
+    ask(first, PROMPT[:100])
+    stop(first)
+    weights = load_file(model / "model.safetensors")
+    weights["model.embed_tokens.weight"][PROMPT[0]] = 1
+    save_file(weights, model / "model.safetensors")
+    second = serve(model=model, devices="cpu", kv_cache_dir=tmp_path / "kv")
+    assert second.logs("Model found")[0]["fingerprint"] == first.logs("Model found")[0]["fingerprint"]
+    assert (reasons(second), ask(second, PROMPT[:100])[0]) == ({"from another model": 1}, 0)
 
 
 def test_damage_costs_only_what_comes_after_it_and_is_mended_by_the_next_save(serve: Serve, tmp_path: Path) -> None:
@@ -160,7 +174,7 @@ def test_a_folder_that_cannot_be_used_is_a_warning(serve: Serve, tmp_path: Path)
     ("name", "flags"), [("fused", {}), ("plain", {"plain_kernels": True}), ("int8", {"quantization": "int8"})]
 )
 def test_files_that_an_earlier_release_saved_still_load(serve: Serve, tmp_path: Path, name: str, flags: Json) -> None:
-    flags = flags | {"model": STORED / "model", "devices": "cpu", "load_format": "dummy"}
+    flags = flags | {"model": STORED / "model", "devices": "cpu"}
     old = Path(shutil.copytree(STORED / name, tmp_path / "old"))
     assert ask(serve(kv_cache_dir=old, **flags), list(range(17)))[0] == 16
 

@@ -27,13 +27,16 @@ pub struct Compiler {
     last: Option<(String, Matcher)>,
     /// The last request's own copy, by its lease. A lexer grows as it is used, so the request's choices share one, and
     /// no other request is touched if it passes its limit.
-    shared: Option<(u64, Matcher)>,
+    shared: Option<(u64, Guide)>,
+    has_scouts: bool,
 }
 
 /// Where an answer stands in its grammar. It is a function of the answer's tokens.
 #[derive(Clone)]
 pub struct Guide {
     matcher: Matcher,
+    /// The same with a lexer of its own, to follow guesses. A wrong one must not take the answer's lexer past its limit.
+    scout: Option<Matcher>,
     /// A bit for each token that may come next, once it has been computed.
     mask: Option<Vec<u32>>,
 }
@@ -50,20 +53,25 @@ impl GrammarError {
 
 impl Compiler {
     pub fn new(lexicon: Lexicon) -> Self {
-        Self { lexicon, factory: None, last: None, shared: None }
+        Self { lexicon, factory: None, last: None, shared: None, has_scouts: false }
+    }
+
+    /// Whether its guides can `scout`.
+    pub fn with_scouts(self, has_scouts: bool) -> Self {
+        Self { has_scouts, ..self }
     }
 
     /// `lark` is in llguidance's dialect. Its default limits bound the work here and for each mask.
     pub fn start(&mut self, lease: u64, lark: &str, generated: &[Token]) -> Result<Guide, GrammarError> {
-        let matcher = match &self.shared {
-            Some((owner, matcher)) if *owner == lease => matcher.clone(),
+        let mut guide = match &self.shared {
+            Some((owner, guide)) if *owner == lease => guide.clone(),
             _ => {
                 let matcher = self.compile(lark)?.deep_clone();
-                self.shared = Some((lease, matcher.clone()));
-                matcher
+                let guide = Guide { scout: self.has_scouts.then(|| matcher.deep_clone()), matcher, mask: None };
+                self.shared = Some((lease, guide.clone()));
+                guide
             }
         };
-        let mut guide = Guide { matcher, mask: None };
         guide.advance(generated)?;
         Ok(guide)
     }
@@ -98,7 +106,13 @@ impl Lexicon {
 impl Guide {
     pub fn advance(&mut self, tokens: &[Token]) -> Result<(), GrammarError> {
         self.mask = None;
+        self.scout.take_if(|scout| scout.consume_tokens(tokens).is_err());
         self.matcher.consume_tokens(tokens).map_err(GrammarError::new)
+    }
+
+    /// A copy that may go anywhere, and fail, with no effect on this one.
+    pub fn scout(&self) -> Option<Self> {
+        Some(Self { matcher: self.scout.clone()?, scout: None, mask: self.mask.clone() })
     }
 
     /// This is where a costly grammar spends its time.

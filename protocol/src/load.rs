@@ -20,8 +20,8 @@ pub struct LoadSpec {
     pub kv_cache_tokens: Option<usize>,
     pub prefix_cache: bool,
     pub kv_cache_dir: Option<KvCacheDir>,
-    /// The most tokens guessed for a sequence in one step. `None` is the device's default.
-    pub speculative_tokens: Option<usize>,
+    /// The most tokens guessed for a sequence in one step.
+    pub speculative_tokens: usize,
     /// The best that it may use.
     pub kernels: KernelLevel,
     pub gpu_memory_utilization: f64,
@@ -51,6 +51,8 @@ pub struct WorkerInfo {
     pub kernels: Option<KernelLevel>,
     /// All that decides the bytes of a KV block, besides the model and the tokens.
     pub number_format: String,
+    /// With a `KvCacheDir`. The fingerprint only samples the weights, and would miss a change to a few rows.
+    pub weights_checksum: Option<u64>,
     /// What our CPU kernels run on.
     pub instructions: Option<String>,
     /// Why it could not even try the kernels that it was allowed.

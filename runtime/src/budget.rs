@@ -1,6 +1,9 @@
 //! Bounds on the memory that requests hold together. Bytes count until they are freed.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use bytes::Bytes;
 
@@ -54,7 +57,12 @@ impl Claim {
 
     /// The claim then lasts until the last slice of the result is dropped.
     pub fn attach(self, bytes: Bytes) -> Bytes {
-        struct Claimed(Bytes, #[expect(dead_code, reason = "held to be dropped")] Claim);
+        Arc::new(self).share_with(bytes)
+    }
+
+    /// The same, for a claim that has other holders too.
+    pub fn share_with(self: Arc<Self>, bytes: Bytes) -> Bytes {
+        struct Claimed(Bytes, #[expect(dead_code, reason = "held to be dropped")] Arc<Claim>);
         impl AsRef<[u8]> for Claimed {
             fn as_ref(&self) -> &[u8] {
                 &self.0

@@ -114,7 +114,7 @@ impl Service for Server {
                     max_bytes: options.kv_cache_dir_size as u64,
                     model: fingerprint.clone(),
                 }),
-                speculative_tokens: options.speculative_tokens.map(usize::from),
+                speculative_tokens: options.guesses(device),
                 kernels: options.kernels(),
                 gpu_memory_utilization: options.gpu_memory_utilization,
                 sharers: devices.iter().filter(|other| **other == device).count(),

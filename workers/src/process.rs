@@ -11,8 +11,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use lastword_protocol::{
-    FromWorker, KernelLevel, LoadSpec, RELEASE, SeqId, ToWorker, WorkerInfo, frame,
-    grammar::{Compiler, Lexicon},
+    FromWorker, KernelLevel, LoadSpec, RELEASE, SeqId, ToWorker, WorkerInfo, frame, grammar::Compiler,
 };
 
 use crate::{backend::Backend, engine::Engine, saved::Saved, sequence::Seq};
@@ -67,10 +66,11 @@ impl Process {
         let (reports, from_loop) = bounded(64);
         let incoming = BufReader::new(socket.try_clone()?);
         // Neither is joined: each ends the process when the socket closes.
-        let to_writer = reports.clone();
+        let (to_writer, guesses) = (reports.clone(), spec.speculative_tokens > 0);
         thread::Builder::new().stack_size(8 << 20).spawn(move || {
+            let compiler = Compiler::new(lexicon).with_scouts(guesses);
             // A panic must end the process too: a worker that takes no messages would otherwise look well.
-            let _ = panic::catch_unwind(AssertUnwindSafe(|| read(incoming, lexicon, &to_loop, &to_writer)));
+            let _ = panic::catch_unwind(AssertUnwindSafe(|| read(incoming, compiler, &to_loop, &to_writer)));
             exit(1)
         })?;
         let (heartbeat, load_by) = (spec.heartbeat, Instant::now() + LOAD_LIMIT);
@@ -107,7 +107,7 @@ impl Process {
     pub fn serve(&self, spec: &LoadSpec, backend: impl Backend, info: WorkerInfo) -> ! {
         let mut engine = Engine::new(backend, spec.max_num_seqs);
         let tell = |news| self.send(FromWorker::Prefixes(news));
-        let saved = spec.kv_cache_dir.as_ref().map(|dir| Saved::new(dir, &info.number_format, engine.cache().1));
+        let saved = spec.kv_cache_dir.as_ref().map(|dir| Saved::new(dir, &info, engine.cache().1));
         if let Some(saved) = &saved {
             saved.load(&mut engine, tell);
         }
@@ -163,8 +163,12 @@ impl Process {
 }
 
 /// Grammars are compiled here, so that a large one holds up no stream that has begun.
-fn read(mut socket: BufReader<UnixStream>, lexicon: Lexicon, commands: &Sender<Command>, reports: &Sender<Outgoing>) {
-    let mut compiler = Compiler::new(lexicon);
+fn read(
+    mut socket: BufReader<UnixStream>,
+    mut compiler: Compiler,
+    commands: &Sender<Command>,
+    reports: &Sender<Outgoing>,
+) {
     let say_listening = || drop(reports.send(Outgoing::Report(FromWorker::Listening)));
     loop {
         let command = match frame::read(&mut socket) {

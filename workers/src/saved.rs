@@ -4,6 +4,7 @@
 
 mod file;
 mod folder;
+mod intake;
 #[cfg(test)]
 mod tests;
 
@@ -14,11 +15,12 @@ use std::{
 };
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
-use lastword_protocol::{KvCacheDir, PrefixNews};
+use lastword_protocol::{KvCacheDir, PrefixNews, WorkerInfo};
 
 use self::{
     file::Format,
     folder::{Folder, Found},
+    intake::Intake,
 };
 use crate::{BLOCK, backend::Backend, engine::Engine};
 
@@ -35,32 +37,25 @@ enum Saving {
 }
 
 impl Saved {
-    pub fn new(dir: &KvCacheDir, number_format: &str, backend: &impl Backend) -> Self {
-        let format = Format::new(&dir.model, number_format, backend.block_bytes());
+    pub fn new(dir: &KvCacheDir, info: &WorkerInfo, backend: &impl Backend) -> Self {
+        let model = format!("{} {:016x}", dir.model, info.weights_checksum.unwrap_or_default());
+        let format = Format::new(&model, &info.number_format, backend.block_bytes());
         Self(Folder { path: dir.path.clone(), max_bytes: dir.max_bytes, format })
     }
 
     pub fn load(&self, engine: &mut Engine<impl Backend>, tell: impl Fn(PrefixNews)) {
         let (began, folder, (cache, backend)) = (Instant::now(), self.0.clone(), engine.cache());
         let mut disk = Disk::start(LOAD_TIME, move |found| folder.read(|file| found.send(Ok(file)).is_ok()));
-        let (mut held, mut blocks, mut passed_over) = (Vec::new(), 0, BTreeMap::<_, Vec<_>>::new());
-        while cache.room_to_adopt() > 0 {
+        let (mut intake, mut passed_over) = (Intake::new(cache, backend), BTreeMap::<_, Vec<_>>::new());
+        while intake.has_room() {
             match disk.next() {
                 None => break,
+                Some(Found::Run(run)) => intake.add(run),
                 Some(Found::Unfit { name, reason }) => passed_over.entry(reason).or_default().push(name),
                 Some(Found::Unwritable(error)) => tell(PrefixNews::Unwritable(error.to_string())),
-                Some(Found::Run(run)) => {
-                    let (first, adopted) = cache.adopt(&run.tokens, run.first_block, &mut held);
-                    if !adopted.is_empty() {
-                        let size = self.0.format.block_bytes;
-                        let bytes = &run.contents[(first - run.first_block) * size..][..adopted.len() * size];
-                        backend.write_blocks(&adopted, bytes);
-                        blocks += adopted.len();
-                    }
-                }
             }
         }
-        cache.release(&mut held);
+        let blocks = intake.finish();
         for (reason, mut names) in passed_over {
             tell(PrefixNews::PassedOver { files: names.len(), example: names.swap_remove(0), reason });
         }

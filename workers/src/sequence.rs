@@ -128,6 +128,15 @@ impl Seq {
         due.map(|position| Draw::scoring(self.tokens[position + 1], alternatives)).collect()
     }
 
+    /// A copy to push guesses on, unless its grammar cannot follow any.
+    pub fn ahead(&self) -> Option<Self> {
+        let guide = match &self.guide {
+            Some(guide) => Some(guide.scout()?),
+            None => None,
+        };
+        Some(Self { guide, ..self.clone() })
+    }
+
     /// The likeliest guess at the next token. Under a grammar, its mask must have been computed.
     pub fn guess(&self) -> Option<Guess> {
         let is_allowed = |guess: &Guess| self.guide.as_ref().is_none_or(|guide| guide.allows(guess.token));

@@ -54,7 +54,7 @@ impl Sim {
             prefill_tokens: spec.max_batched_tokens.unwrap_or(usize::MAX),
             row_tile: 1,
             runs_ahead: false,
-            guesses: spec.speculative_tokens.unwrap_or(0),
+            guesses: spec.speculative_tokens,
         };
         let info = WorkerInfo { kv_cache_tokens: blocks * BLOCK, number_format: "sim".into(), ..Default::default() };
         (Self::new(&spec.model, step, capacity), info)

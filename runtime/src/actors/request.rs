@@ -59,7 +59,7 @@ pub struct Job {
     pub board: Arc<Board>,
     pub arrived: Instant,
     /// For the prompts' memory.
-    pub _claim: Claim,
+    pub _claim: Arc<Claim>,
 }
 
 #[derive(Message)]

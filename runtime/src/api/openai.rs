@@ -218,6 +218,7 @@ pub(super) async fn answer(
     let sequences = answers.iter().filter(|answer| answer.finish().is_none()).count();
     let work = (sequences > 0).then(|| Work { sequences, rank, prefixes: Prefixes::of(answers[0].prompt()) });
     let admitted = core.admit(work, record).await?;
+    let claim = Arc::new(claim);
     let job = Job {
         answers,
         grammar,
@@ -227,7 +228,7 @@ pub(super) async fn answer(
         has_prefix_cache: api.has_prefix_cache,
         board: core.board.clone(),
         arrived,
-        _claim: claim,
+        _claim: claim.clone(),
     };
     let generation = Request::launch(job, admitted, &api.arbiter, core.metrics.clone());
     let mut response = HttpResponse::Ok();
@@ -236,9 +237,9 @@ pub(super) async fn answer(
         response.insert_header((resume::PROMPT_TOKENS_HEADER, prompt_tokens));
     }
     if streamed || caller.takes_events || caller.only_warm_up {
-        Ok(deliver::events(response, generation, writer, caller))
+        Ok(deliver::events(response, generation, writer, caller, claim))
     } else {
-        deliver::whole(response, generation, writer).await
+        deliver::whole(response, generation, writer, claim).await
     }
 }
 

@@ -11,6 +11,11 @@ use super::{
     values::{at_least, count, devices, json_object, share, size},
 };
 
+/// A step of more rows than these and their token gets no guesses.
+pub(super) const MAX_GUESSES: u8 = 31;
+/// With the token before them, these fill two tiles of the matrix kernel.
+const CPU_GUESSES: u8 = 11;
+
 #[derive(Args)]
 #[command(args_override_self = true)]
 pub struct Serve {
@@ -87,7 +92,7 @@ pub struct Serve {
     #[arg(long)]
     pub no_prefix_cache: bool,
     /// The most tokens guessed ahead from earlier text, which changes no answer. 0 is off [default: 11 on a CPU, else 0]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..32))]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=MAX_GUESSES as i64))]
     pub speculative_tokens: Option<u8>,
     /// Launch lastword's kernels one by one, with no CUDA graphs
     #[arg(long)]
@@ -154,6 +159,10 @@ impl Serve {
         } else {
             None
         }
+    }
+
+    pub fn guesses(&self, device: Device) -> usize {
+        self.speculative_tokens.unwrap_or(if device == Device::Cpu { CPU_GUESSES } else { 0 }).into()
     }
 
     /// The best that workers may use.

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use clap::Command;
 
-use super::words::{Flag, Takes};
+use super::{
+    serve::MAX_GUESSES,
+    words::{Flag, Takes},
+};
 
 pub enum Verdict {
     /// It is this flag of ours.
@@ -123,7 +126,7 @@ pub fn judge(flag: &Flag) -> Verdict {
         ("--speculative-config", Some(json), _) => {
             let config: serde_json::Value = serde_json::from_str(json).unwrap_or_default();
             match config["num_speculative_tokens"].as_u64().filter(|_| config["method"] == "ngram") {
-                Some(tokens) => Verdict::Becomes(Flag::new("--speculative-tokens", tokens)),
+                Some(tokens) => Verdict::Becomes(Flag::new("--speculative-tokens", tokens.min(MAX_GUESSES.into()))),
                 None => Verdict::NeedsVllm,
             }
         }

@@ -16,6 +16,8 @@ pub struct Run {
     /// They hold the last of those tokens.
     pub blocks: Vec<u32>,
     pub uses: u32,
+    /// The index of the run that it continues.
+    pub before: Option<usize>,
 }
 
 /// A cached block that a run may begin with. The greatest is the most used, and of those the last used.
@@ -44,7 +46,7 @@ impl Blocks {
         let mut runs: Vec<Run> = Vec::new();
         while let Some((mut link, before)) = starts.pop().filter(|_| room > 0) {
             let tokens = before.map_or(Vec::new(), |before| runs[before].tokens.clone());
-            let mut run = Run { tokens, blocks: Vec::new(), uses: link.uses };
+            let mut run = Run { tokens, blocks: Vec::new(), uses: link.uses, before };
             loop {
                 run.tokens.extend(link.tokens);
                 run.blocks.push(link.id);
@@ -74,11 +76,14 @@ impl Blocks {
     /// those begin, and the blocks, which the caller must fill.
     ///
     /// All are added to `held`. Once that is released, what was adopted first is evicted last.
-    pub fn adopt(&mut self, tokens: &[Token], first: usize, held: &mut Vec<u32>) -> (usize, Vec<u32>) {
-        let (before, mut adopted) = (held.len(), Vec::new());
-        let mut prefix = self.share(tokens, held);
-        let known = held.len() - before;
-        let room = if known < first { 0 } else { self.room_to_adopt() };
+    pub fn adopt(&mut self, tokens: &[Token], first: usize, held: &mut Vec<u32>) -> Option<(usize, Vec<u32>)> {
+        let (mut table, mut adopted) = (Vec::new(), Vec::new());
+        let mut prefix = self.share(tokens, &mut table);
+        let (known, room) = (table.len(), self.room_to_adopt());
+        if known < first {
+            self.release(&mut table);
+            return None;
+        }
         for &tokens in tokens.as_chunks::<BLOCK>().0.iter().skip(known).take(room) {
             let id = self.allocate().expect("there is room");
             prefix = self.publish(prefix, tokens, id);
@@ -86,7 +91,7 @@ impl Blocks {
             self.blocks[id as usize].uses = 0;
             adopted.push(id);
         }
-        held.extend(&adopted);
-        (known, adopted)
+        held.extend(table.iter().chain(&adopted));
+        Some((known, adopted))
     }
 }

@@ -21,7 +21,7 @@ const _: () = assert!(cfg!(target_endian = "little"));
 struct Header {
     magic: [u8; 4],
     version: u32,
-    /// The starts of the SHA-256 of the model's fingerprint, and of the name of the number format.
+    /// The starts of the SHA-256 of the model's fingerprint with its weights' checksum, and of the name of the number format.
     model: [u8; 16],
     numbers: [u8; 16],
     first_block: u32,
@@ -82,6 +82,12 @@ impl Format {
     fn header(&self, run: &Run) -> Header {
         let (first_block, blocks) = ((run.tokens.len() / BLOCK - run.blocks.len()) as u32, run.blocks.len() as u32);
         Header { magic: MAGIC, version: VERSION, model: self.model, numbers: self.numbers, first_block, blocks }
+    }
+
+    /// Whether a file begins as this run's does.
+    pub fn is_of(&self, source: &mut impl Read, run: &Run) -> bool {
+        let mut header = Header::zeroed();
+        source.read_exact(bytes_of_mut(&mut header)).is_ok() && bytes_of(&header) == bytes_of(&self.header(run))
     }
 
     pub fn write(&self, out: &mut impl Write, run: &Run, contents: &[u8]) -> io::Result<()> {

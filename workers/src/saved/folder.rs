@@ -92,21 +92,27 @@ impl Folder {
         saved: impl Fn(&Run),
     ) -> io::Result<()> {
         fs::create_dir_all(&self.path)?;
-        let (now, there) = (SystemTime::now(), self.list(EXTENSION)?);
-        let entry = |(rank, run): (u64, &Run)| {
-            let name = self.format.name(run);
-            let date = now - HEAD_START / run.uses - Duration::from_millis(rank);
-            let date = there.get(&name).map_or(date, |entry| entry.date.max(date));
-            (name, Entry { date, length: self.format.length(run) })
-        };
-        let ours: Vec<_> = (0..).zip(runs).map(entry).collect();
-        // First, so that the folder stays within its size, which may be all that its volume has.
-        let kept = self.make_room(there.clone().into_iter().chain(ours.iter().cloned()).collect())?;
-        for (run, (name, entry)) in runs.iter().zip(&ours).filter(|(_, (name, _))| kept.contains(name)) {
-            let is_there = there.get(name).is_some_and(|old| old.length == entry.length);
-            let redate = || File::open(self.path.join(name))?.set_modified(entry.date);
-            if !is_there || redate().is_err() {
+        for (name, entry) in self.list(PARTIAL)? {
+            if entry.date.elapsed().is_ok_and(|age| age > ABANDONED) {
+                self.remove(&name);
+            }
+        }
+        let there = self.list(EXTENSION)?;
+        let ours = self.entries_for(runs, &there);
+        let mut surplus = self.surplus(there.clone().into_iter().chain(ours.iter().cloned()).collect());
+        let unwanted: HashSet<_> = surplus.iter().cloned().collect();
+        let mut total: u64 = there.values().map(|entry| entry.length).sum();
+        for (run, (name, entry)) in runs.iter().zip(&ours).filter(|(_, (name, _))| !unwanted.contains(name)) {
+            let old_length = there.get(name).map_or(0, |old| old.length);
+            if old_length != entry.length || !self.renew(name, run, entry.date) {
                 let Some(contents) = contents(&run.blocks) else { return Ok(()) };
+                // Before the write, since the volume may be no larger than the limit. Only as much as this file needs,
+                // since time may be up before the next.
+                total = total - old_length + entry.length;
+                while let Some(worst) = surplus.pop_if(|_| total > self.max_bytes) {
+                    total -= there.get(&worst).map_or(0, |old| old.length);
+                    self.remove(&worst);
+                }
                 let mut file = self.partial_file()?;
                 self.format.write(&mut file, run, &contents)?;
                 // Not every file system takes a date, and the order is all that is lost without one.
@@ -116,7 +122,31 @@ impl Folder {
             saved(run);
         }
         // Another worker may have saved meanwhile.
-        self.make_room(self.list(EXTENSION)?).map(drop)
+        self.surplus(self.list(EXTENSION)?).iter().for_each(|name| self.remove(name));
+        Ok(())
+    }
+
+    fn entries_for(&self, runs: &[Run], there: &HashMap<String, Entry>) -> Vec<(String, Entry)> {
+        let now = SystemTime::now();
+        let entry = |(rank, run): (u64, &Run)| {
+            let (name, date) = (self.format.name(run), now - HEAD_START / run.uses - Duration::from_millis(rank));
+            let date = there.get(&name).map_or(date, |entry| entry.date.max(date));
+            (name, Entry { date, length: self.format.length(run) })
+        };
+        let mut entries: Vec<_> = (0..).zip(runs).map(entry).collect();
+        // A run is of no use without the one before it, so that must be loaded sooner and removed later.
+        for (at, run) in runs.iter().enumerate().rev() {
+            if let Some(before) = run.before {
+                entries[before].1.date = entries[before].1.date.max(entries[at].1.date);
+            }
+        }
+        entries
+    }
+
+    /// Gives a run's file a new date. Returns whether it could, and the file is not one to write again.
+    fn renew(&self, name: &str, run: &Run, date: SystemTime) -> bool {
+        let file = File::open(self.path.join(name));
+        file.is_ok_and(|mut file| self.format.is_of(&mut file, run) && file.set_modified(date).is_ok())
     }
 
     /// They reveal prompts, so only the owner and the group may read them.
@@ -128,25 +158,18 @@ impl Folder {
             .tempfile_in(&self.path)
     }
 
-    /// Removes what does not fit, and what was left half written. Returns the names of the rest.
-    fn make_room(&self, entries: HashMap<String, Entry>) -> io::Result<HashSet<String>> {
-        for (name, entry) in self.list(PARTIAL)? {
-            if entry.date.elapsed().is_ok_and(|age| age > ABANDONED) {
-                self.remove(&name);
-            }
-        }
-        let (mut total, mut kept) = (0, HashSet::new());
+    /// The names of those that do not fit, worst last.
+    fn surplus(&self, entries: HashMap<String, Entry>) -> Vec<String> {
+        let (mut total, mut surplus) = (0, Vec::new());
         for (name, entry) in best_first(entries) {
             // One that could never fit must not push out all that come after it.
             let could_fit = entry.length <= self.max_bytes;
             total += if could_fit { entry.length } else { 0 };
-            if could_fit && total <= self.max_bytes {
-                kept.insert(name);
-            } else {
-                self.remove(&name);
+            if !could_fit || total > self.max_bytes {
+                surplus.push(name);
             }
         }
-        Ok(kept)
+        surplus
     }
 
     /// Another worker may have been first, or the folder may be read-only.

@@ -1,6 +1,6 @@
 //! Saving and loading on the stand-in model, whose state lives in the blocks, so that a wrong one gives wrong tokens.
 
-use std::{cell::RefCell, fs, path::Path, time::SystemTime};
+use std::{cell::RefCell, fs, os::unix::fs::FileExt, path::Path, time::SystemTime};
 
 use lastword_protocol::{Sampling, SeqId, Sequence, Token};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
@@ -19,7 +19,11 @@ impl Worker {
         let capacity =
             Capacity { blocks: 1000, idle_blocks, prefill_tokens: 999, row_tile: 1, runs_ahead: false, guesses: 0 };
         let sim = Sim::new("test", Duration::ZERO, capacity);
-        let saved = Saved::new(&KvCacheDir { path: folder.into(), max_bytes, model: "test".into() }, "sim", &sim);
+        let saved = Saved::new(
+            &KvCacheDir { path: folder.into(), max_bytes, model: "test".into() },
+            &WorkerInfo::default(),
+            &sim,
+        );
         let (mut engine, news) = (Engine::new(sim, 1), RefCell::<Vec<_>>::default());
         saved.load(&mut engine, |it| news.borrow_mut().push(it));
         Self { engine, saved, news }
@@ -120,6 +124,57 @@ fn a_file_with_any_byte_changed_or_cut_anywhere_is_passed_over() {
             assert_eq!(worker.ask(&[5; 16]), (0, answer.clone()));
         }
     }
+}
+
+#[test]
+fn a_first_file_that_is_deleted_or_looks_foreign_comes_back_with_one_use() {
+    let harms: [fn(&Path); 2] = [
+        |file| fs::remove_file(file).unwrap(),
+        |file| fs::File::options().write(true).open(file).unwrap().write_all_at(b"other", 10).unwrap(),
+    ];
+    for harm in harms {
+        let folder = tempfile::tempdir().unwrap();
+        let start = || Worker::start(folder.path(), 100, ROOMY);
+        let mut first = start();
+        (0..5).for_each(|_| drop(first.ask(&[7; 800])));
+        first.stop();
+        harm(files(folder.path()).iter().min().unwrap());
+        let mut second = start();
+        assert_eq!(second.ask(&[7; 800]).0, 0);
+        second.stop();
+        assert_eq!(start().ask(&[7; 800]).0, 800);
+    }
+}
+
+#[test]
+fn files_load_whatever_the_order_of_their_dates() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut first = Worker::start(folder.path(), 100, ROOMY);
+    let answer = first.ask(&[7; 1200]).1;
+    first.stop();
+    let mut files = files(folder.path());
+    files.sort();
+    for (file, age) in files.iter().zip([3, 5, 1, 4, 2]) {
+        fs::File::open(file).unwrap().set_modified(SystemTime::now() - Duration::from_secs(age)).unwrap();
+    }
+    assert_eq!(Worker::start(folder.path(), 100, ROOMY).ask(&[7; 1200]), (1200, answer));
+}
+
+#[test]
+fn a_save_that_runs_out_of_time_has_removed_only_what_it_replaced() {
+    let folder = tempfile::tempdir().unwrap();
+    // Room for four prompts of 256 tokens.
+    let start = || Worker::start(folder.path(), 100, 13_000);
+    let mut first = start();
+    (0..4).for_each(|token| drop(first.ask(&[token; 256])));
+    first.stop();
+    let mut second = start();
+    (4..8).for_each(|token| drop(second.ask(&[token; 256])));
+    let (cache, backend) = second.engine.cache();
+    let is_in_time = std::cell::Cell::new(true);
+    let contents = |blocks: &[u32]| is_in_time.take().then(|| backend.read_blocks(blocks));
+    second.saved.0.write(&cache.most_used(100), contents, |_| ()).unwrap();
+    assert_eq!(files(folder.path()).len(), 4);
 }
 
 #[test]

@@ -37,7 +37,8 @@ impl Scheduler {
     }
 
     fn add_guesses(&mut self, share: &mut Share, step: &mut Yield, masks: &mut MaskTime) {
-        let (mut ahead, mut chance) = (self.running[share.at].clone(), 1.0);
+        let Some(mut ahead) = self.running[share.at].ahead() else { return };
+        let mut chance = 1.0;
         while let Some(guess) = ahead.guess() {
             share.guesses.push(guess);
             chance *= ahead.record.chance(guess);

@@ -82,7 +82,7 @@ impl Kernels for Cpu {
     }
 
     fn matrix(&self, weights: Tensor) -> Packed {
-        Packed::new(&weights, self.packed_kind, &self.slabs)
+        Packed::new(&weights, self.packed_kind, &self.slabs, self.pool.threads())
     }
 
     fn embed(&self, table: &Packed, batch: &Batch) -> Rows {

@@ -22,9 +22,6 @@ use crate::{
     weights::Weights,
 };
 
-/// With the token before them, these fill two tiles of the matrix kernel.
-const CPU_GUESSES: usize = 11;
-
 /// Whoever a model is loaded for.
 pub trait User {
     /// Runs something that fails if kernels of this level do not work here.
@@ -53,10 +50,7 @@ pub fn load<G: Gpu>(spec: &LoadSpec, user: impl User) -> Result<()> {
             tch::set_num_threads(threads.min(4) as i32);
             loader.on_gpu::<G>()
         }
-        _ => {
-            tch::set_num_threads(threads as i32);
-            loader.on_cpu(threads)
-        }
+        _ => loader.on_cpu(threads),
     }
 }
 
@@ -79,13 +73,16 @@ impl<U: User> Loader<'_, U> {
     }
 
     fn weights(&self, dummy_kind: Kind, device: Device) -> Result<Weights> {
-        if self.spec.dummy_weights { Ok(Weights::Dummy(dummy_kind, device)) } else { Weights::open(&self.spec.folder) }
+        if self.spec.dummy_weights {
+            Ok(Weights::Dummy(dummy_kind, device))
+        } else {
+            Weights::open(&self.spec.folder, self.spec.kv_cache_dir.is_some())
+        }
     }
 
     fn capacity(&self, blocks: usize, idle_blocks: usize, prefill_tokens: usize) -> Capacity {
         let idle_blocks = if self.spec.prefix_cache { idle_blocks } else { 0 };
-        let default_guesses = if self.spec.device == lastword_protocol::Device::Cpu { CPU_GUESSES } else { 0 };
-        let guesses = self.spec.speculative_tokens.unwrap_or(default_guesses);
+        let guesses = self.spec.speculative_tokens;
         Capacity { blocks, idle_blocks, prefill_tokens, row_tile: 1, runs_ahead: false, guesses }
     }
 
@@ -97,6 +94,7 @@ impl<U: User> Loader<'_, U> {
         self.info.dtype = Some(dtype.into());
         self.info.number_format = format!("{device}, {dtype}, weights from {weights_in}, cache in {cache_in}");
         let model = Model::load(kernels, &self.config, weights, self.spec.max_model_len, blocks * BLOCK)?;
+        self.info.weights_checksum = weights.checksum();
         self.lap("weights");
         Ok(model)
     }

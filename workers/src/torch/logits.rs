@@ -65,7 +65,7 @@ pub fn run<G: Gpu>(args: &Args) -> Result<()> {
         kv_cache_tokens: (!args.whole_cache).then_some(longest * sequences.len()),
         prefix_cache: false,
         kv_cache_dir: None,
-        speculative_tokens: None,
+        speculative_tokens: 0,
         kernels: match args.kernels.as_str() {
             "plain" => KernelLevel::Plain,
             "fused" => KernelLevel::Fused,

@@ -1,6 +1,7 @@
 //! Reads tensors by name from a folder of safetensors, or makes them up.
 
 use std::{
+    cell::Cell,
     collections::{BTreeSet, HashMap},
     fs::{self, File},
     os::unix::fs::FileExt,
@@ -8,11 +9,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use lastword_protocol::mix;
 use safetensors::{Dtype, SafeTensors, tensor::TensorInfo};
 use tch::{Device, Kind, Tensor};
 
 pub enum Weights {
-    Files(HashMap<String, Stored>),
+    /// With a checksum of what has been read, if one is kept.
+    Files(HashMap<String, Stored>, Cell<Option<u64>>),
     Dummy(Kind, Device),
 }
 
@@ -23,7 +26,7 @@ pub struct Stored {
 }
 
 impl Weights {
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Path, keeps_checksum: bool) -> Result<Self> {
         let mut tensors = HashMap::new();
         for name in shards(folder)? {
             let file = folder.join(name);
@@ -33,13 +36,18 @@ impl Weights {
                 tensors.insert(name, Stored { file: file.clone(), offset, info: info.clone() });
             }
         }
-        Ok(Self::Files(tensors))
+        Ok(Self::Files(tensors, Cell::new(keeps_checksum.then_some(0))))
+    }
+
+    /// Of every byte that has been read, in any order. Saved prefixes hold it, so it must never change.
+    pub fn checksum(&self) -> Option<u64> {
+        if let Self::Files(_, checksum) = self { checksum.get() } else { None }
     }
 
     /// The type that the embedding table is stored in, which stands for the whole model's.
     pub fn kind(&self) -> Result<Kind> {
         match self {
-            Self::Files(_) => self.stored("model.embed_tokens.weight")?.kind(),
+            Self::Files(..) => self.stored("model.embed_tokens.weight")?.kind(),
             Self::Dummy(kind, _) => Ok(*kind),
         }
     }
@@ -56,7 +64,7 @@ impl Weights {
             let mut part = whole.narrow(0, first, shape[0] as i64);
             first += shape[0] as i64;
             let source = match self {
-                Self::Files(_) => (self.stored(name)?.kind()?, Device::Cpu),
+                Self::Files(..) => (self.stored(name)?.kind()?, Device::Cpu),
                 Self::Dummy(kind, device) => (*kind, *device),
             };
             if source == options {
@@ -74,7 +82,7 @@ impl Weights {
     fn read(&self, name: &str, shape: &[usize], tensor: &mut Tensor) -> Result<()> {
         if let Self::Dummy(..) = self {
             // The same for every worker, so that a stream can move between them.
-            tch::manual_seed(name.bytes().fold(0, |seed, byte| lastword_protocol::mix(seed ^ u64::from(byte))) as i64);
+            tch::manual_seed(name.bytes().fold(0, |seed, byte| mix(seed ^ u64::from(byte))) as i64);
             let mean = if name.ends_with("norm.weight") { 1.0 } else { 0.0 };
             return Ok(tensor.f_uniform_(mean - 0.03, mean + 0.03).map(drop)?);
         }
@@ -84,11 +92,16 @@ impl Weights {
         let length = tensor.numel() * tensor.kind().elt_size_in_bytes();
         // SAFETY: the tensor is on the CPU, contiguous and this long, nothing reads it yet, and any bytes are a float.
         let bytes = unsafe { std::slice::from_raw_parts_mut(tensor.data_ptr().cast(), length) };
-        File::open(&stored.file)?.read_exact_at(bytes, stored.offset as u64).context(format!("cannot read {file}"))
+        File::open(&stored.file)?.read_exact_at(bytes, stored.offset as u64).context(format!("cannot read {file}"))?;
+        if let Self::Files(_, checksum) = self {
+            let own = || mix(u64::from(crc32fast::hash(name.as_bytes())) << 32 | u64::from(crc32fast::hash(bytes)));
+            checksum.set(checksum.get().map(|sum| sum.wrapping_add(own())));
+        }
+        Ok(())
     }
 
     fn stored(&self, name: &str) -> Result<&Stored> {
-        let found = if let Self::Files(tensors) = self { tensors.get(name) } else { None };
+        let found = if let Self::Files(tensors, _) = self { tensors.get(name) } else { None };
         found.with_context(|| format!("no safetensors file holds {name}, which config.json implies"))
     }
 }

@@ -1,13 +1,16 @@
-//! Carries a generation to its client, whole or as events.
+//! Carries a generation to its client, whole or as events. The request's claim on memory lasts until it is sent.
+
+use std::sync::Arc;
 
 use actix_web::{HttpResponse, HttpResponseBuilder};
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 
 use super::writer::Writer;
 use crate::{
     actors::generation::{Generation, Interruption, Output},
     api::caller::Caller,
+    budget::Claim,
     http::{error::ApiError, large, sse},
     offload,
 };
@@ -19,6 +22,7 @@ pub async fn whole(
     response: HttpResponseBuilder,
     mut generation: Generation,
     mut writer: Writer,
+    claim: Arc<Claim>,
 ) -> Result<HttpResponse, ApiError> {
     loop {
         match generation.next().await {
@@ -29,10 +33,16 @@ pub async fn whole(
         }
     }
     let json = offload::run_if_large(writer.bytes(), move || Box::<str>::from(writer.whole()).into_string()).await?;
-    Ok(large::json(response, json.into()))
+    Ok(large::json(response, claim.share_with(json.into())))
 }
 
-pub fn events(response: HttpResponseBuilder, generation: Generation, writer: Writer, caller: Caller) -> HttpResponse {
+pub fn events(
+    response: HttpResponseBuilder,
+    generation: Generation,
+    writer: Writer,
+    caller: Caller,
+    claim: Arc<Claim>,
+) -> HttpResponse {
     let events = stream::unfold(Some((generation, writer)), move |state| async move {
         let (mut generation, mut writer) = state?;
         let mut out = Vec::with_capacity(256);
@@ -53,7 +63,8 @@ pub fn events(response: HttpResponseBuilder, generation: Generation, writer: Wri
         }
         Some((out.into(), Some((generation, writer))))
     });
-    sse::respond(response, events)
+    let claimed = move |bytes: Bytes| if bytes.len() > BATCH_BYTES { claim.clone().share_with(bytes) } else { bytes };
+    sse::respond(response, events.map(claimed))
 }
 
 async fn last_events(mut out: Vec<u8>, end: Result<(), Interruption>, mut writer: Writer, caller: Caller) -> Bytes {

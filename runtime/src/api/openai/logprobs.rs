@@ -12,6 +12,10 @@ use crate::text::Vocabulary;
 /// JSON has no infinity, and this is what OpenAI sends for one.
 const LOWEST: f32 = -9999.0;
 
+/// How far ahead in an echo a token is looked for, in bytes: at first, and after many that were not found.
+const LOOK_AHEAD: usize = 4;
+const FURTHEST: usize = 256;
+
 pub struct Scored {
     pub token: Token,
     /// A prompt's first token has none.
@@ -83,19 +87,20 @@ pub fn echoed(
 ) -> Vec<Scored> {
     let scores = scores.iter().map(|it| Logprobs { top: it.top.iter().take(alternatives).copied().collect(), ..*it });
     let (mut rest, mut offset, mut scored) = (text.as_bytes(), 0, Vec::new());
+    let characters = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
+    let mut unplaced = 0;
     for (&token, logprobs) in prompt.iter().zip([None].into_iter().chain(scores.map(Some))) {
-        scored.push(Scored { token, logprobs, offset });
-        // The text lacks what the tokenizer has added: special tokens, or a first space.
+        // A tokenizer may add a first space or special tokens, and drop or normalise characters. So a token is looked
+        // for a little way ahead, and one that is not found stands where the last one ended.
         let bytes = vocabulary.bytes(token);
-        let length = match bytes {
-            _ if rest.starts_with(bytes) => bytes.len(),
-            _ if vocabulary.is_special(token) => 0,
-            [b' ', word @ ..] => word.len(),
-            _ => bytes.len(),
-        };
-        let own;
-        (own, rest) = rest.split_at(length.min(rest.len()));
-        offset += own.iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
+        let bytes = bytes.strip_prefix(b" ").filter(|_| offset == 0 && !rest.starts_with(b" ")).unwrap_or(bytes);
+        let reach = (LOOK_AHEAD + char::REPLACEMENT_CHARACTER.len_utf8() * unplaced).min(FURTHEST).min(rest.len());
+        let found = (0..=reach).find(|&at| rest[at..].starts_with(bytes));
+        let (skipped, length) = found.map_or((0, 0), |at| (at, bytes.len()));
+        unplaced = if found.is_some() { 0 } else { unplaced + bytes.len() };
+        scored.push(Scored { token, logprobs, offset: offset + characters(&rest[..skipped]) });
+        offset += characters(&rest[..skipped + length]);
+        rest = &rest[skipped + length..];
     }
     scored
 }

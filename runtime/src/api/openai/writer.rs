@@ -241,12 +241,14 @@ impl Writer {
             let prompt = if self.form.token_ids { draft.rules.prompt.len() } else { 0 };
             // Counted before they come, so that a request is refused if there is no room for them.
             let scores = draft.rules.sampling.prompt_logprobs.map_or(0, |top| (top + 1) * draft.rules.prompt.len());
+            let is_echoed = draft.echo.is_some() && draft.rules.sampling.logprobs.is_some();
+            let shapes = usize::from(is_echoed) + usize::from(self.form.listed_scores.is_some());
             let echo = draft.echo.as_deref().map_or(0, str::len);
             draft.parts.content.len()
                 + echo
                 + draft.scored.len() * per_token
                 + prompt * size_of::<Token>()
-                + scores * 2 * BYTES_PER_LOGPROB
+                + scores * shapes * 2 * BYTES_PER_LOGPROB
         };
         self.trail.as_str().len() + self.drafts.iter().map(draft).sum::<usize>()
     }

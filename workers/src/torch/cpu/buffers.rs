@@ -1,4 +1,4 @@
-//! Where activations live. Their memory is reused, so that a step allocates nothing that an earlier one did.
+//! Where activations live. Their memory is reused, so that a step seldom allocates any.
 
 use std::{cell::RefCell, marker::PhantomData};
 
@@ -18,6 +18,9 @@ pub struct Rows {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 struct CacheLine([f32; WIDTH]);
+
+/// A larger buffer is not kept: each might grow to hold a full batch's logits, and filling one dwarfs allocating it.
+const LARGEST_SPARE: usize = 16 << 20;
 
 thread_local! {
     /// Smallest first.
@@ -59,7 +62,9 @@ impl Rows {
 impl Drop for Rows {
     fn drop(&mut self) {
         let memory = std::mem::take(&mut self.memory);
-        SPARE.with_borrow_mut(|spare| spare.insert(spare.partition_point(|it| it.len() < memory.len()), memory));
+        if size_of_val(&memory[..]) <= LARGEST_SPARE {
+            SPARE.with_borrow_mut(|spare| spare.insert(spare.partition_point(|it| it.len() < memory.len()), memory));
+        }
     }
 }
 

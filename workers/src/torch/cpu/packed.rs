@@ -1,6 +1,6 @@
 //! Lays weights out once, at load, in the order that the matrix product reads them.
 
-use std::cell::RefCell;
+use std::{cell::RefCell, sync::Mutex, thread};
 
 use tch::{Device, Kind, Tensor};
 
@@ -45,7 +45,7 @@ macro_rules! in_format {
 }
 
 impl Packed {
-    pub fn new(weights: &Tensor, kind: Kind, slabs: &Slabs) -> Self {
+    pub fn new(weights: &Tensor, kind: Kind, slabs: &Slabs, threads: usize) -> Self {
         let (outputs, inputs) = weights.size2().expect("weights are a matrix");
         let (lanes, count) = (WIDTH as i64, (outputs as usize).div_ceil(WIDTH));
         let pack = |rows: &Tensor| {
@@ -62,9 +62,15 @@ impl Packed {
         let panel_bytes = bytes(&weights.narrow(0, 0, 1)).numel();
         let panels = slabs.take(count * panel_bytes).view([count as i64, -1]);
         let step = (PIECE / (lanes * inputs)).max(1);
-        for (mut out, rows) in panels.split(step, 0).into_iter().zip(weights.split(step * lanes, 0)) {
-            out.copy_(&bytes(&rows));
-        }
+        let pieces = Mutex::new(panels.split(step, 0).into_iter().zip(weights.split(step * lanes, 0)));
+        let next = || pieces.lock().expect("nothing can panic under this lock").next();
+        let work = || std::iter::from_fn(next).for_each(|(mut out, rows)| out.copy_(&bytes(&rows)));
+        thread::scope(|scope| {
+            for _ in 1..threads.min(count.div_ceil(step as usize)) {
+                scope.spawn(work);
+            }
+            work();
+        });
         Self { panels, kind, outputs: outputs as usize, inputs: inputs as usize }
     }
 

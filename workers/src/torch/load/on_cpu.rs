@@ -29,6 +29,8 @@ impl<U: User> Loader<'_, U> {
                 Some(kernels.context(NEEDS)?.quantised())
             }
         };
+        // libtorch's threads wait for each other at every operator, which takes very long when a core is busy elsewhere.
+        tch::set_num_threads(if kernels.is_some() { 1 } else { threads as i32 });
 
         // About a fifth of a second of arithmetic, so that streams keep moving during a prefill.
         let paced = (18_000_000_000 * threads / config.parameters()).clamp(16, 512).next_multiple_of(8);
