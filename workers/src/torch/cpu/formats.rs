@@ -1,5 +1,7 @@
 //! What the matrix product needs to know of a kind of weight, and the floating-point kinds.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use tch::Kind;
 
@@ -14,7 +16,7 @@ pub trait Format: Sync {
     type Line: Pod + Sync;
 
     /// The activations as `tile` takes them, if that is not as they are.
-    fn prepare(_: &Pool, _: &Rows) -> Option<Rows> {
+    fn prepare(_: &Pool, _: &Rows, _: Tiles) -> Option<Rows> {
         None
     }
 
@@ -27,6 +29,19 @@ pub trait Format: Sync {
 
     /// One output's weights.
     fn unpack<L: Lanes>(panel: &[Self::Line], lane: usize, out: &mut [f32]);
+}
+
+/// Rows dealt evenly into tiles.
+#[derive(Clone, Copy)]
+pub struct Tiles {
+    pub rows: usize,
+    pub count: usize,
+}
+
+impl Tiles {
+    pub fn rows_of(self, tile: usize) -> Range<usize> {
+        self.rows * tile / self.count..self.rows * (tile + 1) / self.count
+    }
 }
 
 /// What a tile fetches from memory for a later one: with each line, the next `stride` bytes from `offset` past a panel's

@@ -7,8 +7,8 @@ use tch::{Kind, Tensor};
 
 use super::{
     buffers::{Rows, Shared},
-    formats::{Ahead, Format},
-    lanes::{Job, Lanes, WIDTH},
+    formats::{Ahead, Format, Tiles},
+    lanes::{Job, Lanes, WIDTH, with_rows},
     pool::Pool,
 };
 
@@ -41,11 +41,12 @@ pub fn pack(weights: &Tensor) -> Tensor {
 impl Format for Int8 {
     type Line = [[i8; 2]; WIDTH];
 
-    /// A row becomes pairs of 16-bit integers, each in the bits of one float, and then its scale.
-    fn prepare(pool: &Pool, x: &Rows) -> Option<Rows> {
+    /// A row becomes pairs of 16-bit integers, each in the bits of one float, and then its scale. The rows of a
+    /// tile are interleaved, which spares the inner loop an address for each.
+    fn prepare(pool: &Pool, x: &Rows, tiles: Tiles) -> Option<Rows> {
         let width = x.width.div_ceil(2) + 1;
         let mut out = Rows::new(x.count, width);
-        pool.run(x.count, &Quantise { x, width, out: out.shared() });
+        pool.run(tiles.count, &Quantise { x, tiles, width, out: out.shared() });
         Some(out)
     }
 
@@ -55,23 +56,19 @@ impl Format for Int8 {
         panels: [&[Self::Line]; PANELS],
         mut ahead: Ahead,
     ) -> [[L; PANELS]; ROWS] {
-        let width = x.len() / ROWS;
-        let (pairs, groups) = (width - 1, (width - 1).div_ceil(GROUP / 2));
-        assert!(panels.iter().all(|panel| panel.len() == pairs + groups * SCALE_LINES));
+        let (row_scales, x) = x.as_chunks::<ROWS>().0.split_last().expect("a row ends in its scale");
+        assert!(panels.iter().all(|panel| panel.len() == x.len() + x.len().div_ceil(GROUP / 2) * SCALE_LINES));
         let mut totals = [[L::splat(0.0); PANELS]; ROWS];
-        for group in 0..groups {
+        for (group, x) in x.chunks(GROUP / 2).enumerate() {
             ahead.offset += SCALE_LINES * ahead.stride;
             let mut sums = [[L::splat_integer(0); PANELS]; ROWS];
-            for pair in group * GROUP / 2..pairs.min((group + 1) * GROUP / 2) {
-                let line = pair + (group + 1) * SCALE_LINES;
+            for (line, pairs) in (group * GROUP_LINES + SCALE_LINES..).zip(x) {
                 ahead.fetch::<L, _, PANELS>(panels);
                 for (at, panel) in panels.into_iter().enumerate() {
                     // SAFETY: the panels' length was checked above.
                     let weights = L::load_pairs(unsafe { panel.get_unchecked(line) });
-                    for (row, sums) in sums.iter_mut().enumerate() {
-                        // SAFETY: `x` has at least `ROWS` rows of `width`.
-                        let values = L::splat_integer(unsafe { x.get_unchecked(row * width + pair) }.to_bits());
-                        sums[at] = L::add_dot(sums[at], values, weights);
+                    for (sums, pair) in sums.iter_mut().zip(pairs) {
+                        sums[at] = L::add_dot(sums[at], L::splat_integer(pair.to_bits()), weights);
                     }
                 }
             }
@@ -82,9 +79,9 @@ impl Format for Int8 {
                 }
             }
         }
-        for (row, totals) in totals.iter_mut().enumerate() {
+        for (totals, &scale) in totals.iter_mut().zip(row_scales) {
             for total in totals {
-                *total = L::splat(0.0).add_product(*total, L::splat(x[row * width + pairs]));
+                *total = L::splat(0.0).add_product(*total, L::splat(scale));
             }
         }
         totals
@@ -106,25 +103,47 @@ fn scales(group: &[<Int8 as Format>::Line]) -> [f32; WIDTH] {
 
 struct Quantise<'a> {
     x: &'a Rows,
+    tiles: Tiles,
     width: usize,
     out: Shared<'a>,
 }
 
 impl Job for Quantise<'_> {
     #[inline(always)]
-    fn run<L: Lanes>(&self, row: usize) {
-        // Adding this leaves the nearest integer in the low bits.
-        const ROUND: f32 = 12_582_912.0;
-        let x = self.x.row(row);
-        // SAFETY: only this task has this row.
-        let (pairs, scale) = unsafe { self.out.slice(row * self.width, self.width) }.split_at_mut(self.width - 1);
-        // By their bits, since NaN is then the largest, and reaches the result through the scale.
-        let largest = f32::from_bits(x.iter().fold(1e-30_f32.to_bits(), |most, value| most.max(value.abs().to_bits())));
-        scale[0] = largest / LARGEST_ACTIVATION as f32;
-        let per_unit = LARGEST_ACTIVATION as f32 / largest;
-        // With an odd number of inputs, what lies in the last place meets a weight of 0.
-        for (out, value) in bytemuck::cast_slice_mut::<f32, u16>(pairs).iter_mut().zip(x) {
-            *out = value.mul_add(per_unit, ROUND).to_bits() as u16;
+    fn run<L: Lanes>(&self, tile: usize) {
+        let rows = self.tiles.rows_of(tile);
+        with_rows!(rows.len(), self.rows::<L>(rows.start));
+    }
+}
+
+impl Quantise<'_> {
+    #[inline(always)]
+    fn rows<L: Lanes, const ROWS: usize>(&self, first: usize) {
+        assert!(ROWS <= L::ROWS);
+        let mut apart = Rows::new(ROWS, self.width);
+        for (row, out) in (first..).zip(apart.values_mut().chunks_exact_mut(self.width)) {
+            quantise(self.x.row(row), out);
         }
+        let rows: [&[f32]; ROWS] = std::array::from_fn(|row| apart.row(row));
+        // SAFETY: only this task has these rows.
+        let out = unsafe { self.out.slice(first * self.width, ROWS * self.width) };
+        for (at, out) in (0..self.width).zip(out.as_chunks_mut::<ROWS>().0) {
+            out.iter_mut().zip(rows).for_each(|(out, row)| *out = row[at]);
+        }
+    }
+}
+
+#[inline(always)]
+fn quantise(x: &[f32], out: &mut [f32]) {
+    // Adding this leaves the nearest integer in the low bits.
+    const ROUND: f32 = 12_582_912.0;
+    let (scale, pairs) = out.split_last_mut().expect("it has room for the scale");
+    // By their bits, since NaN is then the largest, and reaches the result through the scale.
+    let largest = f32::from_bits(x.iter().fold(1e-30_f32.to_bits(), |most, value| most.max(value.abs().to_bits())));
+    *scale = largest / LARGEST_ACTIVATION as f32;
+    let per_unit = LARGEST_ACTIVATION as f32 / largest;
+    // With an odd number of inputs, what lies in the last place meets a weight of 0.
+    for (out, value) in bytemuck::cast_slice_mut::<f32, u16>(pairs).iter_mut().zip(x) {
+        *out = value.mul_add(per_unit, ROUND).to_bits() as u16;
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{
     buffers::{Rows, Shared},
-    formats::{Ahead, Format},
+    formats::{Ahead, Format, Tiles},
     lanes::{Job, Lanes, WIDTH, with_rows},
     pool::Pool,
 };
@@ -19,11 +19,13 @@ const LEAST_TILES: usize = 4;
 
 pub fn multiply<F: Format>(pool: &Pool, lines: &[F::Line], outputs: usize, x: &Rows) -> Rows {
     let mut out = Rows::new(x.count, outputs);
-    let (panels, tiles) = (outputs.div_ceil(WIDTH), x.count.div_ceil(pool.isa.rows()));
+    let (panels, tiles) = (outputs.div_ceil(WIDTH), Tiles { rows: x.count, count: x.count.div_ceil(pool.isa.rows()) });
     let (length, per_stream) = (lines.len() / panels, panels.div_ceil(STREAMS));
-    let bands = (TASKS_PER_THREAD * pool.threads()).div_ceil(per_stream).min(tiles / LEAST_TILES).max(1);
+    let bands = (TASKS_PER_THREAD * pool.threads()).div_ceil(per_stream).min(tiles.count / LEAST_TILES).max(1);
+    let prepared = F::prepare(pool, x, tiles);
+    let x = prepared.as_ref().unwrap_or(x);
     let product = Product::<F> { lines, length, per_stream, x, tiles, bands, outputs, out: out.shared() };
-    pool.run(if tiles == 0 { 0 } else { bands * per_stream }, &product);
+    pool.run(if tiles.count == 0 { 0 } else { bands * per_stream }, &product);
     out
 }
 
@@ -33,8 +35,8 @@ struct Product<'a, F: Format> {
     length: usize,
     per_stream: usize,
     x: &'a Rows,
-    /// The rows are dealt evenly into tiles, and those into bands. A task has one band.
-    tiles: usize,
+    tiles: Tiles,
+    /// The tiles are dealt evenly into bands, and a task has one.
     bands: usize,
     outputs: usize,
     out: Shared<'a>,
@@ -45,17 +47,17 @@ impl<F: Format> Job for Product<'_, F> {
     fn run<L: Lanes>(&self, task: usize) {
         let (band, first_panel) = (task / self.per_stream, task % self.per_stream);
         let panels = std::array::from_fn(|stream| first_panel + stream * self.per_stream);
-        let tiles = self.tiles * band / self.bands..self.tiles * (band + 1) / self.bands;
+        let tiles = self.tiles.count * band / self.bands..self.tiles.count * (band + 1) / self.bands;
         let line = size_of::<F::Line>();
         for (done, tile) in tiles.clone().enumerate() {
             // The next task has the panels that follow these. Each tile fetches its share of them.
             let stride = line.div_ceil(tiles.len());
             let mut ahead = Ahead { offset: self.length * (line + done * stride), stride };
-            if self.tiles == 1 {
+            if self.tiles.count == 1 {
                 ahead.offset = AHEAD_BYTES / if self.x.count * STREAMS <= L::SUMS { STREAMS } else { 1 };
             }
-            let (first, end) = (self.x.count * tile / self.tiles, self.x.count * (tile + 1) / self.tiles);
-            with_rows!(end - first, self.rows::<L>(first, panels, ahead));
+            let rows = self.tiles.rows_of(tile);
+            with_rows!(rows.len(), self.rows::<L>(rows.start, panels, ahead));
         }
     }
 }

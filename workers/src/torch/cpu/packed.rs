@@ -80,7 +80,7 @@ impl Packed {
     }
 
     fn multiply_as<F: Format>(&self, pool: &Pool, x: &Rows) -> Rows {
-        matmul::multiply::<F>(pool, self.lines::<F>(), self.outputs, F::prepare(pool, x).as_ref().unwrap_or(x))
+        matmul::multiply::<F>(pool, self.lines::<F>(), self.outputs, x)
     }
 
     /// Reads rows back out, so that a tied embedding table is held only once.
