@@ -14,7 +14,7 @@ from server import Json
 
 # The Python language reference, which comes with Python. Its lines are joined, so that every tokenizer splits it alike.
 TEXT = " ".join(" ".join(topics.values()).split())
-CHUNK, CHUNKS = 512, 24
+CHUNK, CHUNKS = 512, 16
 FIRST_SCORED = CHUNK // 2 + 1
 
 

@@ -37,7 +37,7 @@ def chat(text: str, temperature: float = 0) -> Json:
 
 TASKS = {
     "quoting": [chat(f"Repeat this text exactly, word for word:\n\n{PROSE}")],
-    "editing": [chat(f"Rename the function to summarise_orders, and give the whole code:\n\n```python\n{CODE}```")],
+    "editing": [chat(f"Add type hints to this function:\n\n```python\n{CODE}```")],
     "free writing": [chat(topic, temperature) for topic in TOPICS for temperature in (0, 0.8)],
 }
 
