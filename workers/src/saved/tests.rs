@@ -17,7 +17,7 @@ struct Worker {
 impl Worker {
     fn start(folder: &Path, idle_blocks: usize, max_bytes: u64) -> Self {
         let capacity =
-            Capacity { blocks: 1000, idle_blocks, prefill_tokens: 999, row_tile: 1, runs_ahead: false, guesses: 0 };
+            Capacity { blocks: 1000, idle_blocks, prefill_tokens: 9999, row_tile: 1, runs_ahead: false, guesses: 0 };
         let sim = Sim::new("test", Duration::ZERO, capacity);
         let saved = Saved::new(
             &KvCacheDir { path: folder.into(), max_bytes, model: "test".into() },
