@@ -74,7 +74,7 @@ def test_the_manual_lists_every_flag_with_its_default() -> None:
     listed = set(re.findall(r"^\| `(--[a-z-]+)[^`]*` \| (?:`([^`]+)`)?", manual, re.MULTILINE))
     actual = set()
     for command in ("serve", "wrap", "gateway", "status", "drain", "undrain", "shutdown"):
-        for entry in re.split(r"\n +(?=--[a-z])", run("lastword", command, "--help").stdout)[1:]:
+        for entry in re.split(r"\n +(?:-[^h], )?(?=--[a-z])", run("lastword", command, "--help").stdout)[1:]:
             # A default that follows the variable is a value. One before it is a description.
             default = "".join(re.findall(r"\[env: \S+\] \[default: (\S+)\]", " ".join(entry.split())))
             actual.add((entry.split()[0], default))
