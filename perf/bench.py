@@ -34,8 +34,9 @@ SHAPES: dict[str, Json] = {
     "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True}
     | LLAMA,
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32} | LLAMA,
-    # Small enough for a CPU to rehearse the GPU's benchmark.
-    "tiny": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1},
+    # Small enough for a CPU to rehearse the GPU's benchmark. The whole vocabulary makes decoding slow beside a prefill.
+    # With a small one, the first answer ends before the last request has arrived, and no full batch can be timed.
+    "tiny": LLAMA | {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1},
 }
 PREFIX = 2000
 

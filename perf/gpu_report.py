@@ -4,6 +4,7 @@ import platform
 import subprocess
 import traceback
 from collections.abc import Callable
+from math import isnan
 from pathlib import Path
 from statistics import median
 
@@ -71,12 +72,11 @@ def output_of(*line: str) -> str:
 
 
 def targets(figures: Figures) -> str:
-    """A row for each target whose figures were measured."""
+    """A row for each target of each model, so that one which could not be measured is not overlooked."""
     rows = [["Measure", "Measured", "Target"], ["---"] * 3]
     for model in dict.fromkeys(measure.partition(",")[0] for measure in figures.runs):
         for name, value, unit, target in targets_of(figures, model):
-            if value > 0:
-                rows.append([f"{model}, {name}", number(value) + unit, target])
+            rows.append([f"{model}, {name}", "Not measured" if isnan(value) else number(value) + unit, target])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

@@ -43,7 +43,8 @@ def test_the_bundle_passes_its_rehearsal_on_the_cpu_and_reports_each_target(bund
     assert "17 of 17 steps passed." in report
     assert "the CPU, which says nothing about CUDA" in report
     assert "tiny, 64 × (960 + 128) and 1 × (31936 + 128): decoding tokens/s" in report
-    for target in ("1 × (960 + 128)", "top_p", "mixed batch", "first token of 1,024", "cached prefix"):
+    batches = [f"{streams} × (960 + 128)" for streams in (1, 32, 128)]
+    for target in (*batches, "top_p", "mixed batch", "first token of 1,024", "cached prefix"):
         assert re.search(rf"^\| tiny, {re.escape(target)} \| \d", report, re.MULTILINE), target
 
 
@@ -56,6 +57,7 @@ def test_it_goes_on_past_a_failure_and_reports_its_cause(bundle: Path) -> None:
         ("ok", "floor"),
     ]
     assert "there is no lastword-worker beside" in report
+    assert "| tiny, mixed batch | Not measured | 75% |" in report
 
 
 def test_an_old_driver_gets_a_report_that_names_it(bundle: Path) -> None:
