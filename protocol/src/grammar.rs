@@ -110,9 +110,9 @@ impl Guide {
         self.matcher.consume_tokens(tokens).map_err(GrammarError::new)
     }
 
-    /// A copy that may go anywhere, and fail, with no effect on this one.
-    pub fn scout(&self) -> Option<Self> {
-        Some(Self { matcher: self.scout.clone()?, scout: None, mask: self.mask.clone() })
+    /// Turns a copy into one that may go anywhere, and fail, with no effect on the original.
+    pub fn into_scout(self) -> Option<Self> {
+        Some(Self { matcher: self.scout?, scout: None, mask: self.mask })
     }
 
     /// This is where a costly grammar spends its time.

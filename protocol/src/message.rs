@@ -110,8 +110,8 @@ pub struct StepReport {
 /// What speculation did since the last report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Guesses {
-    /// A run is one sequence's guesses in one step.
-    pub runs: u64,
+    /// A draft is one sequence's guesses in one step.
+    pub drafts: u64,
     pub tokens: u64,
     pub accepted: u64,
 }

@@ -130,11 +130,11 @@ impl Seq {
 
     /// A copy to push guesses on, unless its grammar cannot follow any.
     pub fn ahead(&self) -> Option<Self> {
-        let guide = match &self.guide {
-            Some(guide) => Some(guide.scout()?),
-            None => None,
-        };
-        Some(Self { guide, ..self.clone() })
+        let mut ahead = self.clone();
+        if let Some(guide) = ahead.guide.take() {
+            ahead.guide = Some(guide.into_scout()?);
+        }
+        Some(ahead)
     }
 
     /// The likeliest guess at the next token. Under a grammar, its mask must have been computed.

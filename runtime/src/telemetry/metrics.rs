@@ -63,7 +63,7 @@ pub struct Serving {
     preemptions: IntCounter,
     prefix_queries: IntCounter,
     prefix_hits: IntCounter,
-    guess_runs: IntCounter,
+    drafts: IntCounter,
     guessed_tokens: IntCounter,
     accepted_tokens: IntCounter,
     pub first_token: Histogram,
@@ -179,7 +179,7 @@ impl Metrics {
             preemptions: vllm.counter("vllm:num_preemptions_total", "Sequences preempted for lack of KV blocks."),
             prefix_queries: vllm.counter("vllm:prefix_cache_queries_total", "Tokens looked up in the prefix cache."),
             prefix_hits: vllm.counter("vllm:prefix_cache_hits_total", "Tokens found in the prefix cache."),
-            guess_runs: vllm.counter("vllm:spec_decode_num_drafts_total", "Steps of a sequence that had guesses."),
+            drafts: vllm.counter("vllm:spec_decode_num_drafts_total", "Steps of a sequence that had guesses."),
             guessed_tokens: vllm.counter("vllm:spec_decode_num_draft_tokens_total", "Tokens guessed."),
             accepted_tokens: vllm.counter("vllm:spec_decode_num_accepted_tokens_total", "Tokens guessed right."),
             first_token: vllm.histogram("vllm:time_to_first_token_seconds", "Time to the first token.", TOKEN_BUCKETS),
@@ -274,7 +274,7 @@ impl Metrics {
         self.serving.preemptions.inc_by(step.preemptions.into());
         self.serving.prefix_queries.inc_by(step.prefix_queries);
         self.serving.prefix_hits.inc_by(step.prefix_hits);
-        self.serving.guess_runs.inc_by(step.guesses.runs);
+        self.serving.drafts.inc_by(step.guesses.drafts);
         self.serving.guessed_tokens.inc_by(step.guesses.tokens);
         self.serving.accepted_tokens.inc_by(step.guesses.accepted);
     }

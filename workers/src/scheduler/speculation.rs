@@ -4,7 +4,7 @@
 //! token, so guesses decide how many tokens a step yields, and never which.
 
 use super::{Scheduler, step::Share};
-use crate::{backend::logit_rows, masks::MaskTime};
+use crate::{backend::logit_rows, masks::MaskTime, sequence::Seq};
 
 /// A step reads every weight whatever it holds. That takes about as long as the arithmetic for this many rows.
 const FIXED_ROWS: f32 = 3.0;
@@ -37,16 +37,19 @@ impl Scheduler {
     }
 
     fn add_guesses(&mut self, share: &mut Share, step: &mut Yield, masks: &mut MaskTime) {
-        let Some(mut ahead) = self.running[share.at].ahead() else { return };
+        // Most steps have no guess that is worth a row, and those copy nothing.
+        let mut copy: Option<Seq> = None;
         let mut chance = 1.0;
-        while let Some(guess) = ahead.guess() {
+        while let Some(guess) = copy.as_ref().unwrap_or(&self.running[share.at]).guess() {
             share.guesses.push(guess);
-            chance *= ahead.record.chance(guess);
+            chance *= self.running[share.at].record.chance(guess);
             if share.guesses.len() > self.max_guesses || !step.gains_from(chance) {
                 return;
             }
+            copy = copy.or_else(|| self.running[share.at].ahead());
+            let Some(ahead) = &mut copy else { return };
             ahead.push(guess.token);
-            let can_draw = !ahead.is_finished() && ahead.fault.is_none() && masks.prepare(&mut ahead);
+            let can_draw = !ahead.is_finished() && ahead.fault.is_none() && masks.prepare(ahead);
             // A guess takes a block only if one is there: it never has another sequence preempted.
             if !can_draw || !self.grow(share.at, 1 + share.guesses.len()) {
                 return;

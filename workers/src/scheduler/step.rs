@@ -115,7 +115,7 @@ impl Scheduler {
 /// Takes the first token, and each later one as long as the guess that it follows was right.
 fn accept(seq: &mut Seq, drawn: Vec<Sampled>, guesses: &[Guess], news: &mut StepReport) {
     let fed = drawn.len() - 1;
-    news.guesses.runs += u64::from(fed > 0);
+    news.guesses.drafts += u64::from(fed > 0);
     news.guesses.tokens += fed as u64;
     seq.unseen -= 1;
     for (at, Sampled { token, logprobs }) in drawn.into_iter().enumerate() {

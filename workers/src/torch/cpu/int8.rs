@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 use super::{
     buffers::{Rows, Shared},
     formats::{Ahead, Format, Tiles},
-    lanes::{Job, Lanes, WIDTH, with_rows},
+    lanes::{Job, Lanes, ROUND, WIDTH, with_rows},
     pool::Pool,
 };
 
@@ -135,8 +135,6 @@ impl Quantise<'_> {
 
 #[inline(always)]
 fn quantise(x: &[f32], out: &mut [f32]) {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUND: f32 = 12_582_912.0;
     let (scale, pairs) = out.split_last_mut().expect("it has room for the scale");
     // By their bits, since NaN is then the largest, and reaches the result through the scale.
     let largest = f32::from_bits(x.iter().fold(1e-30_f32.to_bits(), |most, value| most.max(value.abs().to_bits())));

@@ -95,11 +95,12 @@ impl Isa {
 const AVX2_ROWS: usize = 6;
 const AVX512_ROWS: usize = 7;
 
+/// Adding this to a small number leaves the nearest integer in the low bits.
+pub const ROUND: f32 = 12_582_912.0;
+
 /// `e^x` for `x <= 0`, within two units in the last place, in a form that the compiler vectorises.
 #[inline(always)]
 pub fn exp_negative(x: f32) -> f32 {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUND: f32 = 12_582_912.0;
     let clamped = if x > -80.0 { x } else { -80.0 };
     let rounded = clamped.mul_add(std::f32::consts::LOG2_E, ROUND);
     let n = rounded - ROUND;
