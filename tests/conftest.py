@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-pytest.register_assert_rewrite("engines", "harness", "sdks")
+pytest.register_assert_rewrite("engines", "harness", "prefixes", "sdks")
 
 from collector import Collector, collecting  # noqa: E402
 from engines import Engine, running, wrapping  # noqa: E402

@@ -12,6 +12,7 @@ import transformers
 
 import checkpoints
 from harness import REAL_MODEL, Json, Serve, Server, wait_until
+from prefixes import assert_stored_file_loads
 from stub_gpu import H100, T4, V100, Card, driver, emulated_programs
 
 # Longer than a thread block's pass, so that attention is split.
@@ -191,3 +192,8 @@ def test_a_saved_prefix_and_guesses_serve_rightly(on_gpu: OnGpu, model: Path, tm
     assert second.metric("vllm:prefix_cache_hits_total") == 144
     assert greedy_tokens(second, [7], 20, logit_bias={"7": 100}) == [7] * 20
     assert second.metric("vllm:spec_decode_num_accepted_tokens_total") > 8
+
+
+@pytest.mark.parametrize(("name", "flags"), [("cuda", {}), ("cuda-plain", {"plain_kernels": True})])
+def test_files_that_an_earlier_release_saved_still_load(on_gpu: OnGpu, tmp_path: Path, name: str, flags: Json) -> None:
+    assert_stored_file_loads(on_gpu, name, torch.bfloat16, tmp_path, **flags)

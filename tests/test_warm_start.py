@@ -1,7 +1,6 @@
 """With --kv-cache-dir, a new worker has the prefixes that an earlier one used, and never a wrong one."""
 
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -14,26 +13,10 @@ from safetensors.torch import load_file, save_file
 
 import checkpoints
 from harness import REAL_MODEL, ROOT, Json, Serve, Server, completion, run, tool
+from prefixes import PROMPT, ask, assert_stored_file_loads, stop
 
-PROMPT = [at * at % 200 + 50 for at in range(2001)]
 PASSED_OVER = "Files in --kv-cache-dir passed over"
-STORED = ROOT / "tests/stored/lwkv1"
 SlowDisk = Callable[[int], dict[str, str]]
-
-
-def ask(server: Server, prompt: list[int] = PROMPT) -> tuple[int, Json]:
-    """How much of the prompt was cached, and the answer with its exact log-probabilities."""
-    body = {"prompt": prompt, "max_tokens": 8, "seed": 1, "logprobs": 2, "ignore_eos": True}
-    reply = server.request("POST", "/v1/completions", body).json()
-    return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"][0]
-
-
-def stop(server: Server) -> int:
-    """Returns how many tokens it saved."""
-    server.process.terminate()
-    assert server.wait_exit() == 0
-    assert all(record["bytes_held"] == 0 for record in server.logs("Worker released"))
-    return sum(record["tokens"] for record in server.logs("Prefixes saved"))
 
 
 def reasons(server: Server) -> dict[str, int]:
@@ -174,14 +157,5 @@ def test_a_folder_that_cannot_be_used_is_a_warning(serve: Serve, tmp_path: Path)
     ("name", "flags"), [("fused", {}), ("plain", {"plain_kernels": True}), ("int8", {"quantization": "int8"})]
 )
 def test_files_that_an_earlier_release_saved_still_load(serve: Serve, tmp_path: Path, name: str, flags: Json) -> None:
-    flags = flags | {"model": STORED / "model", "devices": "cpu"}
-    old = Path(shutil.copytree(STORED / name, tmp_path / "old"))
-    assert ask(serve(kv_cache_dir=old, **flags), list(range(17)))[0] == 16
-
-    # Another layout would load as well, so the numbers are compared with those that this release computes.
-    new = serve(kv_cache_dir=tmp_path / "new", **flags)
-    ask(new, list(range(17)))
-    stop(new)
-    kind = torch.float16 if name == "int8" else torch.float32
-    then, now = (bytearray(next(folder.iterdir()).read_bytes()[48 + 64 : -4]) for folder in (old, tmp_path / "new"))
-    assert torch.allclose(torch.frombuffer(then, dtype=kind), torch.frombuffer(now, dtype=kind), atol=1e-3)
+    dtype = torch.float16 if name == "int8" else torch.float32
+    assert_stored_file_loads(serve, name, dtype, tmp_path, devices="cpu", **flags)
