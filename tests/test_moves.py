@@ -56,6 +56,26 @@ def test_a_drained_worker_streams_on_until_another_has_the_context(serve: Serve,
     server.wait_for_workers("drained", "ready")
 
 
+@pytest.mark.parametrize("between", ["pods", "workers"])
+def test_a_stream_that_is_nearly_as_fast_as_a_prefill_is_not_paused(serve: Serve, front: Front, between: str) -> None:
+    """Every guess is right, so a step makes 10 tokens, and prefills 16. The lag is 1,000 tokens, then 625, then 390."""
+    devices = ["sim:10ms"] * 2 if between == "pods" else ["sim:10ms,sim:10ms"]
+    pods = [serve(devices=it, speculative_tokens=9, **SLOW_PREFILL) for it in devices]
+    for pod in pods:
+        pod.wait_for_workers(*["ready"] * (2 // len(pods)))
+    mover = front(*pods) if between == "pods" else pods[0]
+    body = completion(5000, prompt=[65] * 1600, logit_bias={"65": 100}, stream_options={"include_usage": True})
+    chunks = mover.send(COMPLETIONS, body).chunks()
+    next(chunks)
+    old = holder(pods)
+    old.request("POST", "/v1/drain" if between == "pods" else "/v1/drain?worker=0", admin=True)
+    *_, last = chunks
+    assert last["usage"]["completion_tokens"] == 5000
+    assert mover.wait_for_log("Request ended", status=200, route=COMPLETIONS)["moves"] == 1
+    # The start, each round and the switch look up the whole context. A switch after two rounds would not reach this.
+    assert sum(pod.metric(QUERIES) for pod in pods) > 1600 + (1600 + 2600 + 3225) + 3600
+
+
 @pytest.mark.parametrize("victim", ["old", "new"])
 def test_a_death_in_the_middle_of_a_planned_move(serve: Serve, front: Front, sim: Server, victim: str) -> None:
     pods = [serve(devices="sim:10ms", **SLOW_PREFILL) for _ in range(2)]

@@ -19,9 +19,12 @@ impl Round {
         Self { began_at: tokens, last_lag: u64::MAX }
     }
 
-    /// `None` when it is time to switch. Each round must halve the lag, so there are few.
+    /// `None` when it is time to switch: the lag is small, or the last round did not shorten it.
+    ///
+    /// Any gain is worth another round. With speculation a stream can be nearly as fast as a prefill, so the lag may
+    /// shrink slowly while it is still seconds long.
     pub fn next(self, tokens: u64) -> Option<Self> {
         let lag = tokens - self.began_at;
-        (lag > CLOSE_ENOUGH && lag <= self.last_lag / 2).then_some(Self { began_at: tokens, last_lag: lag })
+        (lag > CLOSE_ENOUGH && lag < self.last_lag).then_some(Self { began_at: tokens, last_lag: lag })
     }
 }

@@ -250,10 +250,22 @@ fn streams_leave_an_upstream_with_no_worker_or_no_tokens_only_when_another_takes
 
 #[test]
 fn a_planned_move_streams_on_through_its_warm_ups_and_repeats_them_until_it_has_caught_up() {
+    moves_after_rounds(&[400, 50, 6]);
+    // With speculation, a stream can be nearly as fast as a prefill.
+    moves_after_rounds(&[400, 360, 330, 40, 6]);
+}
+
+#[test]
+fn a_planned_move_that_no_longer_gains_on_its_stream_switches() {
+    moves_after_rounds(&[400, 40, 40]);
+}
+
+/// Each warm-up lasts for this many of the source's tokens.
+fn moves_after_rounds(lags: &[usize]) {
     let mut world = streaming(2, 1, 2000);
     world.set(0, Server::Draining);
     world.probe(0);
-    for (round, steps) in [(2, 400), (3, 50), (4, 6)] {
+    for (round, &steps) in (2..).zip(lags) {
         let had = world.relays[0].client.len();
         for _ in 0..steps {
             world.read(|_, _, news| *news != News::Finished);
