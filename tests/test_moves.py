@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import checkpoints
 import stand_ins
 from harness import REAL_MODEL, Front, Serve, Server, completion, holder, text_of, undisturbed, wait_until
 from proxy import Answer, proxy
@@ -98,6 +99,15 @@ def test_a_planned_move_leaves_the_real_models_answer_unchanged(serve: Serve) ->
     server.request("POST", "/v1/drain?worker=0", admin=True)
     assert text_of([had, *chunks]) == undisturbed(server, request)
     assert server.metric("lastword_moves_total", cause="worker_drained") == 1
+
+
+def test_a_cpu_worker_keeps_a_long_context_from_its_warm_up_until_the_switch(serve: Serve, tmp_path: Path) -> None:
+    server = serve(
+        model=checkpoints.generate(tmp_path, "qwen3", head_dim=32, max_position_embeddings=8192), devices="cpu"
+    )
+    body = {"prompt": [65] * 6001, "max_tokens": 1}
+    assert server.request("POST", COMPLETIONS, body, {"Lastword-Move": "warm-up"}).status == 200
+    assert server.request("POST", COMPLETIONS, body).json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 6000
 
 
 def test_streams_leave_a_pod_whose_only_worker_is_loading(

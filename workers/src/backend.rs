@@ -39,7 +39,7 @@ pub fn measure_release(backend: impl Backend, bytes_held: fn() -> u64) -> Releas
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     pub blocks: usize,
-    /// How many blocks that nobody holds may keep their contents for the prefix cache.
+    /// While more blocks than this are cached and held by nobody, they are reused before new memory is touched.
     pub idle_blocks: usize,
     /// The most prompt tokens in one step, which bounds how long a prefill delays decoding.
     pub prefill_tokens: usize,

@@ -55,8 +55,10 @@ impl Blocks {
         self.held() as f64 / self.total as f64
     }
 
+    /// Idle blocks past `max_idle` are evicted here and not as they are released, which would give no memory back. So
+    /// a warm-up's long context is still whole when its answer comes to it.
     pub fn allocate(&mut self) -> Option<u32> {
-        if self.free.is_empty() && self.blocks.len() < self.total {
+        if self.free.is_empty() && self.blocks.len() < self.total && self.idle.len() <= self.max_idle {
             self.free.push(self.blocks.len() as u32);
             self.blocks.push(Block::default());
         } else if self.free.is_empty() {
@@ -79,9 +81,6 @@ impl Blocks {
             } else if block.holders == 0 {
                 self.free.push(id);
             }
-        }
-        while self.idle.len() > self.max_idle {
-            self.evict();
         }
     }
 
@@ -129,5 +128,28 @@ impl Blocks {
             self.cached.remove(&key);
             self.free.push(id);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cached_blocks_past_the_limit_stay_until_their_memory_is_needed() {
+        let mut blocks = Blocks::new(100, 4);
+        for token in 0..5 {
+            let (mut table, mut prefix) = (Vec::new(), ROOT);
+            for _ in 0..10 {
+                table.extend(blocks.allocate());
+                prefix = blocks.publish(prefix, [token; BLOCK], table[table.len() - 1]);
+            }
+            blocks.release(&mut table);
+            blocks.share(&[token; 10 * BLOCK], &mut table);
+            assert_eq!(table.len(), 10);
+            blocks.release(&mut table);
+        }
+        assert_eq!(blocks.blocks.len(), 10 + 4);
+        assert_eq!(blocks.most_used(100).iter().map(|run| run.blocks.len()).sum::<usize>(), 4);
     }
 }

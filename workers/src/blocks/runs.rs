@@ -31,8 +31,10 @@ struct Link {
 }
 
 impl Blocks {
-    /// Up to this many blocks, most used first. A run comes after those that it continues.
-    pub fn most_used(&self, mut room: usize) -> Vec<Run> {
+    /// Up to this many blocks, and no more than a new worker would adopt, most used first. A run comes after those that
+    /// it continues.
+    pub fn most_used(&self, room: usize) -> Vec<Run> {
+        let mut room = room.min(self.max_idle);
         let mut children = HashMap::<PrefixId, Vec<Link>>::new();
         for (&(parent, tokens), &(prefix, id)) in &self.cached {
             let (uses, idle_since) = (self.blocks[id as usize].uses, self.blocks[id as usize].idle_since);
