@@ -8,37 +8,43 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from itertools import islice, pairwise
+from itertools import islice, pairwise, product
 from pathlib import Path
 
+import speculation
 from figures import Figures
 from server import Server, load, require, serving, wait_until
 from shutdown_bench import arrivals, fresh_stream
 from streams_bench import fronted
 
 Add = Callable[[str, float], None]
-CONTEXT, MOVED_AT = 2000, 8
-REAL = "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--threads=1", "--max-model-len=4096"
+CONTEXT, MOVED_AT, ANSWER = 2000, 8, 6000
+REAL = "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--threads=1", "--max-model-len=8192"
+# The answer to a random prompt soon repeats itself. So with speculation it is as hard to catch as a stream can be.
+VARIANTS = {"no speculation": ["--speculative-tokens=0"], "speculation": [speculation.ON]}
 STREAMS, TOKENS, KILLS = 64, 500, 4
 
 
 def planned_move(front: Server, drain: Callable[[], object], has_moved: Callable[[], bool], way: str, add: Add) -> None:
     """The prefill is this stream's own time to its first token, on a worker like the one that it moves to."""
     sent = time.monotonic()
-    tokens = arrivals(fresh_stream(front, CONTEXT - MOVED_AT, CONTEXT))
+    tokens = arrivals(fresh_stream(front, CONTEXT - MOVED_AT, ANSWER))
     times = list(islice(tokens, MOVED_AT))
     drain()
-    while not has_moved():
-        times += [next(tokens) for _ in range(MOVED_AT)]
-    times += islice(tokens, 2 * MOVED_AT)
+    while not has_moved() and len(times) < ANSWER:
+        times += islice(tokens, MOVED_AT)
+    add(f"Between {way}: until it has moved or ended, ms", 1000 * (times[-1] - times[MOVED_AT - 1]))
+    add(f"Between {way}: tokens until then", len(times))
+    # Enough to pass those that the old place had sent.
+    times += islice(tokens, 8 * MOVED_AT)
     prefill, pause = times[0] - sent, max(later - earlier for earlier, later in pairwise(times[MOVED_AT - 1 :]))
     add(f"Between {way}: prefill of {CONTEXT:,} tokens, ms", 1000 * prefill)
     add(f"Between {way}: longest pause, ms", 1000 * pause)
     add(f"Between {way}: pause, percent of the prefill", 100 * pause / prefill)
 
 
-def pods(binaries: Path, add: Add) -> None:
-    with fronted(binaries, 2, *REAL, "--devices=cpu") as (gateway, *servers):
+def pods(binaries: Path, add: Add, flags: list[str]) -> None:
+    with fronted(binaries, 2, *REAL, *flags, "--devices=cpu") as (gateway, *servers):
 
         def drain() -> None:
             [holder] = [server for server in servers if server.status()["in_flight"]]
@@ -47,8 +53,8 @@ def pods(binaries: Path, add: Add) -> None:
         planned_move(gateway, drain, lambda: any(it.status()["outcomes"]["handed_off"] for it in servers), "pods", add)
 
 
-def workers(binaries: Path, add: Add) -> None:
-    with serving(binaries, *REAL, "--devices=cpu,cpu") as server:
+def workers(binaries: Path, add: Add, flags: list[str]) -> None:
+    with serving(binaries, *REAL, *flags, "--devices=cpu,cpu") as server:
 
         def drain() -> None:
             [holder] = [worker for worker in server.status()["workers"] if worker["running"]]
@@ -57,8 +63,8 @@ def workers(binaries: Path, add: Add) -> None:
         planned_move(server, drain, lambda: bool(server.logs("Worker released")), "workers", add)
 
 
-def crashes(binaries: Path, add: Add) -> None:
-    with serving(binaries, "--devices=sim:10ms") as server, ThreadPoolExecutor() as pool:
+def crashes(binaries: Path, add: Add, flags: list[str]) -> None:
+    with serving(binaries, *flags, "--devices=sim:10ms") as server, ThreadPoolExecutor() as pool:
         calm = load(binaries, server.url, streams=STREAMS, max_tokens=TOKENS)["seconds"]
         run = pool.submit(load, binaries, server.url, streams=STREAMS, max_tokens=TOKENS)
         for kill in range(1, KILLS + 1):
@@ -85,9 +91,13 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     args, figures = parser.parse_args(), Figures()
-    for name in args.only * args.repeats:
-        print(name, file=sys.stderr)
-        parts[name](args.bin.resolve(), lambda measure, value: figures.add(measure, "lastword", value))
+
+    def adder(variant: str) -> Add:
+        return lambda measure, value: figures.add(measure, variant, value)
+
+    for name, (variant, flags) in product(args.only * args.repeats, VARIANTS.items()):
+        print(f"{name}, {variant}", file=sys.stderr)
+        parts[name](args.bin.resolve(), adder(variant), flags)
     print(figures.table())
 
 
