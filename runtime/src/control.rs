@@ -10,6 +10,7 @@ use crate::{
     actors::board::Status,
     cli::{Remote, base_url},
     client,
+    upstream::Way,
 };
 
 const POLL: Duration = Duration::from_millis(200);
@@ -50,15 +51,32 @@ impl Control {
             );
         }
         if !status.pods.is_empty() {
-            let header = ["POD", "HEALTH", "RUNNING", "LOAD", "ENGINE", "PROMISE", "MODEL", "NAMES", "REASON"];
+            let header =
+                ["POD", "HEALTH", "RUNNING", "LOAD", "ENGINE", "PROMISE", "PASSED", "MODEL", "NAMES", "REASON"];
             let rows = status.pods.iter().map(|it| {
                 let known = |text: &Option<String>| text.clone().unwrap_or("-".into());
                 let names = Some(it.names.join(",")).filter(|names| !names.is_empty());
                 let (running, load) = (it.running.to_string(), it.load.to_string());
-                let [engine, promise, model, names] = [&it.engine, &it.promise, &it.model, &names].map(known);
-                [it.url.clone(), it.health.clone(), running, load, engine, promise, model, names, it.reason.clone()]
+                let passed = Some(Way::list(&it.passed)).filter(|ways| !ways.is_empty());
+                let [engine, promise, passed, model, names] =
+                    [&it.engine, &it.promise, &passed, &it.model, &names].map(known);
+                [
+                    it.url.clone(),
+                    it.health.clone(),
+                    running,
+                    load,
+                    engine,
+                    promise,
+                    passed,
+                    model,
+                    names,
+                    it.reason.clone(),
+                ]
             });
             print!("\n{}", table([header.map(String::from)].into_iter().chain(rows)));
+        }
+        for it in status.pods.iter().filter(|it| !it.closed.is_empty()) {
+            println!("\n{} has failed its trial of: {}", it.url.replace(char::is_control, "?"), Way::list(&it.closed));
         }
         let is_served = |name: &&String| status.pods.iter().any(|it| it.health == "ready" && it.names.contains(name));
         for name in status.models.iter().filter(|name| status.held.is_some() && !is_served(name)) {

@@ -42,13 +42,8 @@ pub struct Core {
     pub scrapes: Scrapes,
     /// In hex, once the model is found. A gateway has none.
     pub fingerprint: OnceLock<String>,
-    /// Once a wrapped engine has been ready.
-    pub engine: OnceLock<Engine>,
-}
-
-pub struct Engine {
-    pub name: String,
-    pub promise: &'static str,
+    /// The kind of a wrapped engine, once it has been ready.
+    pub engine: OnceLock<String>,
 }
 
 impl Core {

@@ -9,6 +9,7 @@ mod endpoint;
 mod exchange;
 pub mod headers;
 mod output;
+mod trial;
 
 use std::{
     collections::VecDeque,

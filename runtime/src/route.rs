@@ -160,7 +160,10 @@ impl Route {
     }
 
     fn deliver(&mut self, count: u64, cx: &mut Context) {
+        let generates = self.arrival.kind == CallKind::Generation;
         let Some(source) = self.source_mut() else { return };
+        // Another engine may be streaming an answer that the client gets whole. It can then stall and move as any other.
+        source.signs.tokens |= generates;
         let (id, model, is_first) = (source.id, source.model.take(), source.stage != AttemptStage::Generating);
         source.generate(cx.now);
         let (now, upstream) = (cx.now, cx.upstream(source));

@@ -1,38 +1,56 @@
 //! All that a relay needs to know of a kind of server: how to probe it, how to ask it, and how to read its stream.
 //!
-//! The kinds are `lastword`, `vllm`, `openai` and `http`. None of them does I/O or decides where a request goes. The
-//! last three share `chunks`, which reads OpenAI's streams.
+//! The kinds are `lastword`, `vllm`, `sglang`, `llama`, `openai` and `http`. None of them does I/O or decides where a
+//! request goes. All but the first share `answer`, which asks for the rest of a begun answer, and `chunks`, which reads
+//! OpenAI's streams.
 
+mod answer;
 mod call;
 mod checkpoint;
 mod chunks;
+mod dialogue;
 mod http;
 mod json;
 mod lastword;
+mod llama;
 mod models;
 mod openai;
 mod pages;
+mod prefill;
+mod profile;
+mod remainder;
+mod sglang;
 mod summary;
+mod trial;
 mod vllm;
+mod ways;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
+use answer::Continuer;
 use bytes::Bytes;
 pub use call::{Call, CallBody, Traits};
 pub use checkpoint::Checkpoint;
 pub use chunks::aborted;
+pub use dialogue::{Dialogue, Turn};
 pub use lastword::is_not_admitted;
 use lastword_protocol::sse;
 pub use pages::{Page, Pages, Unread};
+pub use profile::{Finding, Profile, sorted_keys};
 use reqwest::{StatusCode, header::HeaderMap};
 use serde_json::json;
 use sha2::{Digest as _, Sha256};
 pub use summary::note_summary;
+pub use trial::{Trial, Verdict};
+pub use ways::{Promise, Way, Ways};
 
-use crate::route::{Key, Model, Probe, Protocol, Purpose};
+use crate::route::{Key, Purpose};
 
 /// In the order that they are tried. Each later one would claim some servers of the earlier ones.
-pub const KINDS: [&dyn Kind; 4] = [&lastword::Lastword, &vllm::Vllm, &openai::OpenAi, &http::Http];
+pub const KINDS: [&dyn Kind; 6] =
+    [&lastword::Lastword, &vllm::Vllm, &sglang::Sglang, &llama::Llama, &openai::OpenAi, &http::Http];
+/// The plug-ins' way of taking tokens. One that speaks another is passed over.
+const PLUGIN_PROTOCOL: &str = "1";
 
 pub trait Kind: Sync {
     /// `None` if the server is not of this kind. It is called again once a page that it lacks has been read.
@@ -40,6 +58,15 @@ pub trait Kind: Sync {
 
     /// The request that goes on from a checkpoint.
     fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked;
+
+    /// For a kind whose servers differ in what they can continue.
+    fn continuer(&self) -> Option<&'static dyn Continuer> {
+        None
+    }
+
+    fn trial(&self, server: &Profile) -> Option<Dialogue<Verdict>> {
+        Some(trial::start(self.continuer()?, server))
+    }
 
     /// The paths and bodies of small requests that reach the model. A sound server fails none, though it may lack a
     /// route. With none, the probe has to do.
@@ -63,48 +90,6 @@ pub struct Hints {
     pub no_affinity: bool,
     /// For probes. A request carries its client's own.
     pub api_key: Option<String>,
-}
-
-pub struct Finding {
-    pub probe: Probe,
-    /// Of a server that is ready.
-    pub profile: Option<Profile>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Profile {
-    pub engine: String,
-    pub promise: Promise,
-    pub protocol: Protocol,
-    pub model: Model,
-    /// What requests may call it, and its adapters. Empty if it does not say.
-    pub names: Vec<String>,
-    /// Where each LoRA adapter was loaded from, by its name.
-    pub adapters: BTreeMap<String, String>,
-    /// It would not list its models without a key, so one model may pass for another.
-    pub hides_models: bool,
-}
-
-impl Profile {
-    /// SGLang and llama-server answer whatever the model is called.
-    pub fn takes_any_name(&self) -> bool {
-        !self.names.is_empty() && !["lastword", "vllm"].iter().any(|strict| self.engine.starts_with(strict))
-    }
-}
-
-pub fn sorted_keys(names: &[String]) -> Arc<[Key]> {
-    let mut keys: Vec<_> = names.iter().map(key_of).collect();
-    keys.sort_unstable();
-    keys.into()
-}
-
-/// What becomes of an answer that is cut in the middle.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Promise {
-    Continue,
-    ContinuePlainText,
-    Replay,
-    Drain,
 }
 
 pub type Asked = Result<Request, Needless>;
@@ -144,6 +129,11 @@ pub trait Decoder: Send {
         true
     }
 
+    /// Whether it will end the attempt, and can no longer give `Item::Answered`.
+    fn is_final(&self) -> bool {
+        false
+    }
+
     /// The size of what it holds back.
     fn held_bytes(&self) -> usize {
         0
@@ -171,6 +161,8 @@ pub enum Item {
     Diverged,
     /// Hang up, and send this to the same upstream.
     Instead(Asked),
+    /// The response was for a `Dialogue`, which has it now.
+    Answered,
 }
 
 #[derive(Default)]
@@ -210,36 +202,10 @@ pub fn key_of(text: impl AsRef<[u8]>) -> Key {
     Key::from_le_bytes(*Sha256::digest(text).first_chunk().expect("it has 32 bytes"))
 }
 
-impl Finding {
-    fn unready(probe: Probe) -> Self {
-        Self { probe, profile: None }
-    }
-
-    fn ready(profile: Profile, load: usize, capacity: usize, steps: u64) -> Self {
-        let (protocol, replays) = (profile.protocol, profile.promise != Promise::Continue);
-        let probe = Probe::Ready {
-            model: profile.model.clone(),
-            names: sorted_keys(&profile.names),
-            load,
-            capacity,
-            steps,
-            protocol,
-            replays,
-        };
-        Self { probe, profile: Some(profile) }
-    }
-}
-
-impl Promise {
-    const ALL: [Self; 4] = [Self::Continue, Self::ContinuePlainText, Self::Replay, Self::Drain];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Continue => "continue",
-            Self::ContinuePlainText => "continue_plain_text",
-            Self::Replay => "replay",
-            Self::Drain => "drain",
-        }
+impl Request {
+    fn json(path: Option<&'static str>, body: Vec<Bytes>, decoder: impl Decoder + 'static) -> Self {
+        // `curl -d` sends another type, which vLLM would refuse.
+        Self { path, headers: vec![("content-type", "application/json")], body, decoder: Box::new(decoder) }
     }
 }
 

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use crate::{
     pod::{Clock, Demand, Outcome, Phase, Pod, Rank, Refusal, Slot, State, Time, WorkerId},
     telemetry::Readings,
+    upstream::{Promise, Ways},
 };
 
 pub struct Board {
@@ -106,6 +107,12 @@ pub struct PodStatus {
     pub names: Vec<String>,
     pub engine: Option<String>,
     pub promise: Option<String>,
+    /// The ways of continuing an answer that it has passed a trial of.
+    #[serde(default)]
+    pub passed: Ways,
+    /// Those that it should have, and has failed.
+    #[serde(default)]
+    pub closed: Ways,
     pub model: Option<String>,
 }
 
@@ -202,6 +209,18 @@ impl Board {
             Some(status) => self.upstreams.lock().insert(id, status),
             None => self.upstreams.lock().remove(&id),
         };
+    }
+
+    pub fn upstreams_with_closed_ways(&self) -> usize {
+        self.upstreams.lock().values().filter(|it| !it.closed.is_empty()).count()
+    }
+
+    /// The promise and the ways of a wrapped engine. Its processes are all alike, so any that has been tried will do.
+    pub fn engine_promise(&self) -> (String, Ways) {
+        let upstreams = self.upstreams.lock();
+        let promises = upstreams.values().filter_map(|it| Some((it.promise.clone()?, it.passed.clone())));
+        let untried = Promise::Untried.name();
+        promises.min_by_key(|(promise, _)| promise == untried).unwrap_or((untried.into(), Ways::new()))
     }
 
     pub fn set_held(&self, held: usize) {

@@ -35,6 +35,9 @@ pub struct Readiness {
     pub engine: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub promise: Option<String>,
+    /// From `lastword wrap`: the ways of continuing an answer that its engine has passed a trial of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub passed: Option<Vec<String>>,
 }
 
 pub fn routes(config: &mut ServiceConfig) {
@@ -49,6 +52,7 @@ pub fn routes(config: &mut ServiceConfig) {
 
 pub async fn ready(core: Data<Core>) -> Result<HttpResponse, ApiError> {
     let (load, capacity) = core.board.read(|pod| pod.unready.map_or(Ok((pod.load, pod.capacity)), Err))?;
+    let (promise, passed) = core.engine.get().map(|_| core.board.engine_promise()).unzip();
     Ok(HttpResponse::Ok().json(Readiness {
         status: "ready".into(),
         model: core.fingerprint.get().cloned().unwrap_or_default(),
@@ -56,8 +60,9 @@ pub async fn ready(core: Data<Core>) -> Result<HttpResponse, ApiError> {
         load,
         capacity,
         steps: core.board.steps(),
-        engine: core.engine.get().map(|engine| engine.name.clone()),
-        promise: core.engine.get().map(|engine| engine.promise.into()),
+        engine: core.engine.get().cloned(),
+        promise,
+        passed: passed.map(|ways| ways.iter().map(|way| way.name().into()).collect()),
     }))
 }
 

@@ -185,7 +185,8 @@ impl Dispatcher {
     }
 
     async fn keep_probing(self: Arc<Self>, id: UpstreamId, endpoint: Arc<Endpoint>) {
-        let mut had = Vec::new();
+        let (mut had, tried) = (Vec::new(), endpoint.clone());
+        let trials = actix::spawn(async move { tried.keep_trying().await });
         loop {
             let (was_known, mut probe) = (endpoint.server().is_some(), endpoint.probe().await);
             if !was_known {
@@ -214,18 +215,26 @@ impl Dispatcher {
                 names,
                 engine: profile.map(|it| it.engine.clone()),
                 promise: profile.map(|it| it.promise.name().into()),
+                passed: profile.map(|it| it.trial.passed.clone()).unwrap_or_default(),
+                closed: profile.map(|it| it.trial.closed.clone()).unwrap_or_default(),
                 model: profile.map(|it| it.model.to_string()),
             };
-            self.board.set_upstream(id, Some(status));
+            self.show(id, Some(status));
             let _ = timeout(endpoint.probe_interval(), endpoint.probe_now.notified()).await;
         }
         info!(pod = &*endpoint.url, "Pod removed");
-        self.board.set_upstream(id, None);
+        trials.abort();
+        self.show(id, None);
         let mut shared = self.shared.lock();
         shared.endpoints.remove(&id);
         shared.stuck.remove(&id);
         drop(shared);
         self.note_engines();
+    }
+
+    fn show(&self, id: UpstreamId, status: Option<PodStatus>) {
+        self.board.set_upstream(id, status);
+        self.metrics.pods_with_closed_ways.set(self.board.upstreams_with_closed_ways() as f64);
     }
 
     fn note_names(&self, had: &[String], names: &[String]) {

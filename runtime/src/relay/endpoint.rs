@@ -8,13 +8,14 @@ use reqwest::{
     RequestBuilder,
     header::{self, HeaderValue},
 };
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
 
+use super::trial;
 use crate::{
     client,
     route::{Probe, Protocol},
-    upstream::{Call, Finding, Hints, KINDS, Kind, Page, Pages, Profile, Unread},
+    upstream::{Call, Finding, Hints, KINDS, Kind, Page, Pages, Profile, Promise, Trial, Unread, Verdict, Way},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -25,12 +26,15 @@ const PROBE_EVERY: Duration = Duration::from_millis(250);
 const PROBE_OTHERS_EVERY: Duration = Duration::from_secs(1);
 /// A dying server fails at once. One that is slower is only busy, which proves nothing either way.
 const CANARY_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_TRIAL_RETRY: Duration = Duration::from_millis(250);
+const LAST_TRIAL_RETRY: Duration = Duration::from_secs(30);
 
 pub struct Endpoint {
     pub url: Arc<str>,
     pub client: reqwest::Client,
     /// Cuts the wait for the next probe short.
     pub probe_now: Notify,
+    trial_is_due: Notify,
     prober: reqwest::Client,
     hints: Arc<Hints>,
     found: Mutex<Found>,
@@ -50,6 +54,9 @@ struct Found {
     server: Option<Arc<Server>>,
     /// If not, it has been away since, and another program may be there now.
     is_same: bool,
+    /// What the server said of itself when its trial fell due, and the result once there is one.
+    on_trial: Option<Arc<Server>>,
+    trial: Option<Trial>,
     refuses_connections: bool,
     is_unknown: bool,
     /// What the last probe found, in words.
@@ -64,7 +71,8 @@ impl Endpoint {
         // With no pool, a connection that breaks is one that the request did reach.
         let client = builder().pool_max_idle_per_host(0).connect_timeout(CONNECT_TIMEOUT).build()?;
         let prober = builder().timeout(probe_timeout).build()?;
-        Ok(Self { url: url.into(), client, probe_now: Notify::new(), prober, hints, found: Mutex::default() })
+        let (probe_now, trial_is_due) = (Notify::new(), Notify::new());
+        Ok(Self { url: url.into(), client, probe_now, trial_is_due, prober, hints, found: Mutex::default() })
     }
 
     pub fn server(&self) -> Option<Arc<Server>> {
@@ -104,14 +112,21 @@ impl Endpoint {
 
     async fn probe_once(&self) -> Probe {
         let was = self.same_server();
-        let examined = self.examine(was.as_ref().map(|server| server.kind)).await;
+        let mut examined = self.examine(was.as_ref().map(|server| server.kind)).await;
         let mut found = self.found.lock();
         found.refuses_connections = examined.as_ref().is_err_and(|error| error.is_connect() && !error.is_timeout());
         found.reason = describe(&examined, was.is_some());
+        if let Ok(Some((kind, finding))) = &mut examined {
+            self.note_trial(&mut found, *kind, finding);
+        }
         let probe = match examined {
             Ok(Some((kind, Finding { probe, profile: Some(profile) }))) => {
                 if found.server.as_ref().is_none_or(|server| server.profile != profile) {
-                    self.log(&profile);
+                    let was =
+                        found.server.as_ref().map(|it| (&it.profile.engine, &it.profile.model, &it.profile.names));
+                    if was != Some((&profile.engine, &profile.model, &profile.names)) {
+                        self.log(&profile);
+                    }
                     found.server = Some(Arc::new(Server { kind, profile }));
                 }
                 (found.is_same, found.is_unknown) = (true, false);
@@ -141,6 +156,55 @@ impl Endpoint {
         probe
     }
 
+    /// Adds the trial's result to a finding. Another release may be there after an absence, so it is then tried again.
+    fn note_trial(&self, found: &mut Found, kind: &'static dyn Kind, finding: &mut Finding) {
+        let is_untried =
+            |profile: &&Profile| profile.promise == Promise::Untried && profile.protocol == Protocol::Foreign;
+        let Some(profile) = finding.profile.as_ref().filter(is_untried) else { return };
+        let says_the_same = |it: &Server| (&it.profile.model, &it.profile.claims) == (&profile.model, &profile.claims);
+        let is_new = !found.on_trial.as_deref().is_some_and(says_the_same);
+        if is_new || !found.is_same {
+            found.trial.take_if(|_| is_new);
+            found.on_trial = Some(Arc::new(Server { kind, profile: profile.clone() }));
+            self.trial_is_due.notify_one();
+        }
+        found.trial.iter().for_each(|trial| finding.add(trial));
+    }
+
+    /// Runs each trial that falls due, and never returns.
+    pub async fn keep_trying(&self) {
+        let mut retry = None;
+        loop {
+            let _ = timeout(retry.unwrap_or(Duration::MAX), self.trial_is_due.notified()).await;
+            let Some(server) = self.found.lock().on_trial.clone() else { continue };
+            let Some(dialogue) = server.kind.trial(&server.profile) else { continue };
+            let verdict = trial::run(self, dialogue).await;
+            let waited = retry.take();
+            match verdict {
+                Verdict::Tried(trial) => self.conclude_trial(&server, trial),
+                Verdict::Later => retry = Some(waited.map_or(FIRST_TRIAL_RETRY, |it| LAST_TRIAL_RETRY.min(2 * it))),
+                Verdict::NeedsKey => {
+                    warn!(pod = &*self.url, "A pod cannot be tried without its key. Give that as --api-key");
+                }
+            }
+        }
+    }
+
+    fn conclude_trial(&self, server: &Arc<Server>, trial: Trial) {
+        let mut found = self.found.lock();
+        if found.on_trial.as_ref().is_none_or(|it| !Arc::ptr_eq(it, server)) {
+            return;
+        }
+        let (pod, promise, passed) = (&*self.url, Promise::of(&trial).name(), Way::list(&trial.passed));
+        info!(pod, promise, passed, "Pod tried");
+        if !trial.closed.is_empty() {
+            let closed = Way::list(&trial.closed);
+            warn!(pod, promise, closed, "A pod has failed a way of continuing answers, so they take the next best");
+        }
+        found.trial = Some(trial);
+        self.probe_now.notify_one();
+    }
+
     async fn examine(&self, likely: Option<&'static dyn Kind>) -> Examined {
         let mut pages = Pages::default();
         for kind in likely.into_iter().chain(KINDS) {
@@ -163,8 +227,11 @@ impl Endpoint {
     }
 
     pub async fn read(&self, url: &str) -> reqwest::Result<Page> {
-        let request = self.prober.get(url);
-        self.fetch(if let Some(key) = &self.hints.api_key { request.bearer_auth(key) } else { request }).await
+        self.fetch(self.with_key(self.prober.get(url))).await
+    }
+
+    pub(super) fn with_key(&self, request: RequestBuilder) -> RequestBuilder {
+        if let Some(key) = &self.hints.api_key { request.bearer_auth(key) } else { request }
     }
 
     /// With a client's key, and not with ours.

@@ -174,6 +174,8 @@ impl Exchange {
             && headers::has_type(response.headers(), "text/event-stream")
         {
             let model = match self.server.profile.protocol {
+                // The client has nothing of such an answer, so it may start over on other weights.
+                Protocol::Foreign | Protocol::Wrapped if !self.call.streamed => None,
                 Protocol::Foreign => Some(self.server.profile.model.clone()),
                 _ => response.headers().get(resume::MODEL_HEADER).and_then(|it| Some(it.to_str().ok()?.into())),
             };
@@ -288,7 +290,7 @@ impl Exchange {
             }
             Item::Interrupted(_) => Received::Failed(Cause::Aborted),
             Item::Diverged => Received::Diverged,
-            Item::Nothing | Item::CatchingUp | Item::Tail(_) => unreachable!("they end no response"),
+            Item::Nothing | Item::CatchingUp | Item::Tail(_) | Item::Answered => unreachable!("they end no attempt"),
         };
         self.end(last)
     }

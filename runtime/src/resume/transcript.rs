@@ -4,7 +4,7 @@
 //! Our own engine rebuilds an answer's text from its tokens. Another engine may give no tokens, or other ones the
 //! second time, so this string holds the text too, and a continuation is compared with it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
@@ -39,7 +39,7 @@ pub enum Field {
 }
 
 /// What one chunk added to one choice.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Delta {
     pub choice: u32,
     pub ids: Vec<u32>,
@@ -49,7 +49,7 @@ pub struct Delta {
     pub finishes: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Record {
     /// The short forms of the commonest deltas: one token of choice 0, with its text.
     Text(u32, String),
@@ -61,6 +61,10 @@ pub enum Record {
     IdsMissing,
     /// The answer is whole, and these chunks, such as the usage, follow its last token.
     End(Vec<String>),
+    /// A choice keeps only so many of its ids. The client has no text of the later ones, and they were drawn again.
+    Retract(u32, usize),
+    /// A choice that has no ids to count has ended at the request's limit.
+    CutOff(u32),
 }
 
 /// All that a string says.
@@ -81,10 +85,33 @@ pub struct Choice {
     pub texts: BTreeMap<Field, String>,
     pub logprobs: usize,
     pub is_finished: bool,
-    /// The last tokens gave no text, so the engine was holding some back: half a character, say.
-    pub holds_text_back: bool,
-    /// The last tokens came together, so the same may be true of the very last.
-    pub may_hold_text_back: bool,
+    pub is_cut_off: bool,
+    /// What the last text belonged to.
+    pub part: Part,
+    /// Where the last text of each kind came. Prose counts only until the first tool call.
+    pub reasoning_end: Mark,
+    pub prose_end: Mark,
+    /// How many ids there were at the last text of any kind.
+    pub ids_with_text: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Part {
+    #[default]
+    Start,
+    Reasoning,
+    Prose,
+    /// The first tool call has begun. Any later text counts as part of the calls.
+    Calls,
+}
+
+/// A chunk that added to a text.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Mark {
+    /// How many ids the choice had with it.
+    pub ids: usize,
+    /// Its place in the text.
+    pub bytes: Range<usize>,
 }
 
 /// Has the string's checksum so far, once it has begun.
@@ -96,34 +123,90 @@ impl Transcript {
         let (origin, mut reader) = Reader::open_version(text, VERSION, FIRST_CHECK)?;
         let mut transcript = Self { origin, ..Self::default() };
         while let Some(record) = reader.record()? {
-            let one = |id, field, text| Delta { ids: vec![id], texts: vec![(field, text)], ..Delta::default() };
-            match record {
-                Record::Text(id, text) => transcript.add(one(id, Field::Text, text)),
-                Record::Reasoning(id, text) => transcript.add(one(id, Field::Reasoning, text)),
-                Record::Delta(delta) => transcript.add(delta),
-                Record::Prompt(choice, digest) => transcript.choices.entry(choice).or_default().prompt = Some(digest),
-                Record::End(tail) => transcript.end = Some(tail),
-                Record::IdsMissing => transcript.lacks_ids = true,
-            }
+            transcript.apply(record);
         }
         Ok(Self { writer: Writer(Some(reader.check.0)), ..transcript })
     }
 
-    fn add(&mut self, delta: Delta) {
-        let choice = self.choices.entry(delta.choice).or_default();
-        if !delta.ids.is_empty() {
-            (choice.holds_text_back, choice.may_hold_text_back) = (delta.texts.is_empty(), delta.ids.len() > 1);
-        }
-        choice.ids.extend(delta.ids);
-        for (field, text) in delta.texts {
-            *choice.texts.entry(field).or_default() += &text;
-        }
-        choice.logprobs = choice.logprobs.saturating_add(delta.logprobs);
-        choice.is_finished |= delta.finishes;
+    /// Takes in what a record says. The writer is left as it is.
+    pub fn apply(&mut self, record: Record) {
+        let one = |id, field, text| Delta { ids: vec![id], texts: vec![(field, text)], ..Delta::default() };
+        let delta = match record {
+            Record::Text(id, text) => one(id, Field::Text, text),
+            Record::Reasoning(id, text) => one(id, Field::Reasoning, text),
+            Record::Delta(delta) => delta,
+            Record::Prompt(choice, digest) => return self.choices.entry(choice).or_default().prompt = Some(digest),
+            Record::Retract(choice, kept) => return self.choices.entry(choice).or_default().retract(kept),
+            Record::CutOff(choice) => return self.choices.entry(choice).or_default().is_cut_off = true,
+            Record::End(tail) => return self.end = Some(tail),
+            Record::IdsMissing => return self.lacks_ids = true,
+        };
+        self.choices.entry(delta.choice).or_default().add(delta);
     }
 
     pub fn is_empty(&self) -> bool {
         self.choices.values().all(|choice| choice.ids.is_empty() && choice.texts.is_empty())
+    }
+}
+
+impl Field {
+    /// Engines have two names for it.
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self, Self::Reasoning) || matches!(self, Self::Other(name) if name == "reasoning_content")
+    }
+
+    pub fn is_of_a_call(&self) -> bool {
+        matches!(self, Self::CallId(_) | Self::CallName(_) | Self::CallArguments(_))
+    }
+}
+
+impl Choice {
+    pub fn text(&self, field: &Field) -> &str {
+        self.texts.get(field).map_or("", String::as_str)
+    }
+
+    pub fn reasoning(&self) -> &str {
+        self.texts.iter().find(|(field, _)| field.is_reasoning()).map_or("", |(_, text)| text)
+    }
+
+    /// The name and the arguments of each tool call.
+    pub fn calls(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.texts.iter().filter_map(|(field, name)| match field {
+            Field::CallName(index) => Some((name.as_str(), self.text(&Field::CallArguments(*index)))),
+            _ => None,
+        })
+    }
+
+    fn add(&mut self, delta: Delta) {
+        self.ids.extend(delta.ids);
+        let has_call = delta.texts.iter().any(|(field, _)| field.is_of_a_call());
+        let has_prose = delta.texts.iter().any(|(field, _)| *field == Field::Text);
+        for (field, text) in delta.texts {
+            let start = self.text(&field).len();
+            let mark = Mark { ids: self.ids.len(), bytes: start..start + text.len() };
+            match (self.part, &field) {
+                (Part::Calls, _) => {}
+                (_, Field::Text) => (self.part, self.prose_end) = (Part::Prose, mark),
+                (_, field) if field.is_reasoning() => {
+                    (self.part, self.reasoning_end) = (if has_prose { Part::Prose } else { Part::Reasoning }, mark);
+                }
+                _ => {}
+            }
+            self.ids_with_text = self.ids.len();
+            *self.texts.entry(field).or_default() += &text;
+        }
+        if has_call {
+            self.part = Part::Calls;
+        }
+        self.logprobs = self.logprobs.saturating_add(delta.logprobs);
+        self.is_finished |= delta.finishes;
+    }
+
+    fn retract(&mut self, kept: usize) {
+        self.ids.truncate(kept);
+        for count in [&mut self.reasoning_end.ids, &mut self.prose_end.ids, &mut self.ids_with_text] {
+            *count = kept.min(*count);
+        }
     }
 }
 

@@ -72,6 +72,7 @@ impl Route {
             return self.end(Ending::NoUpstream, cx);
         }
         let (is_reading, kind, stalls) = (self.is_reading_source(), self.arrival.kind, self.trouble.stalls);
+        let streamed = self.arrival.streamed;
         let Some(source) = self.source_mut().filter(|_| is_reading) else { return };
         let upstream = &cx.fleet[&source.upstream];
         let is_unseen = !source.signs.tokens && cx.now >= source.opened_at + cx.limits.token_timeout;
@@ -85,6 +86,10 @@ impl Route {
             // It may be in the upstream's queue, where no token is due for as long as that moves.
             source.due_since = source.due_since.max(upstream.worked_at);
         }
+        if upstream.hides_tokens && upstream.counts_steps() && cx.now < source.heard_at + cx.limits.hold_timeout {
+            // Its parser may be holding a long tool call back.
+            source.due_since = source.due_since.max(upstream.worked_at);
+        }
         // Stalled where nothing is moving, with nobody else to take it, it is as good as held.
         let hold_began = cx.now.saturating_sub(cx.limits.hold_timeout);
         // Without a count of steps, a quiet engine may be busy with an answer that is not streamed.
@@ -93,8 +98,9 @@ impl Route {
         if is_watched && is_sure && source.is_stuck(0, upstream, cx.limits, cx.now) {
             cx.effects.push(Effect::Stuck(source.upstream));
         }
-        // No planned move takes a request that has not been accepted.
-        let is_unanswered = is_watched && source.stage == AttemptStage::Sent && (is_sure || source.signs.tokens);
+        // No planned move takes a request that has not been accepted, or one that may have to start over.
+        let has_shown_nothing = source.stage == AttemptStage::Sent || !streamed;
+        let is_unanswered = is_watched && has_shown_nothing && (is_sure || source.signs.tokens);
         if source.is_silent(kind, upstream, cx.limits, cx.now) {
             self.lose_source(Cause::Silent, cx);
         } else if is_unanswered && source.is_stuck(stalls, upstream, cx.limits, cx.now) {

@@ -38,12 +38,13 @@ impl Route {
     }
 
     /// Of the upstreams that may have this request and pass the test, its conversation's own, or else the least full.
-    /// For a begun answer, those that need no replay come first.
+    /// For a begun answer, those on the highest rung come first.
     pub(super) fn choose(&self, cx: &Context, passes: impl Fn(&Upstream) -> bool) -> Option<UpstreamId> {
         let fit = cx.fleet.iter().filter(|(id, it)| passes(it) && it.is_open(cx.now) && self.may_use(**id, it));
         let mut fit: Vec<_> = fit.map(|(id, upstream)| (*id, upstream)).collect();
-        if self.rank() == Rank::Begun && fit.iter().any(|(_, upstream)| !upstream.replays) {
-            fit.retain(|(_, upstream)| !upstream.replays);
+        if self.rank() == Rank::Begun {
+            let highest = fit.iter().map(|(_, upstream)| upstream.rung).max();
+            fit.retain(|(_, upstream)| Some(upstream.rung) == highest);
         }
         let least_full = || fit.iter().min_by(|(_, a), (_, b)| a.fullness().total_cmp(&b.fullness())).map(|it| it.0);
         self.arrival.conversation.and_then(|key| affinity::home(key, &fit)).or_else(least_full)

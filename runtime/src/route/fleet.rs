@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Effect, Health, Key, Model, Probe, Protocol, RequestId, Time, UpstreamId, backoff};
+use super::{Effect, Health, Key, Model, Probe, Protocol, RequestId, Rung, Time, UpstreamId, backoff};
 
 pub type Fleet = BTreeMap<UpstreamId, Upstream>;
 
@@ -12,7 +12,8 @@ pub struct Upstream {
     pub listed: bool,
     pub cordoned: bool,
     pub protocol: Protocol,
-    pub replays: bool,
+    pub rung: Rung,
+    pub hides_tokens: bool,
     pub health: Health,
     /// When it last became ready or changed its model. It may be another process than before then.
     pub ready_since: Time,
@@ -65,7 +66,8 @@ impl Upstream {
             listed: true,
             cordoned: false,
             protocol: Protocol::default(),
-            replays: false,
+            rung: Rung::default(),
+            hides_tokens: false,
             health: Health::Unready,
             ready_since: now,
             model: None,
@@ -93,15 +95,15 @@ impl Upstream {
         }
         self.doubted = false;
         self.health = match probe {
-            Probe::Ready { model, names, load, capacity, steps, protocol, replays } => {
+            Probe::Ready { model, names, load, capacity, steps, protocol, rung, hides_tokens } => {
                 if steps != self.steps {
                     (self.steps, self.worked_at) = (steps, now);
                 }
                 if self.health != Health::Ready || self.model.as_ref() != Some(&model) || self.names != names {
                     self.ready_since = now;
                 }
-                (self.model, self.capacity, self.protocol, self.replays) = (Some(model), capacity, protocol, replays);
-                self.names = names;
+                (self.model, self.capacity, self.protocol, self.rung) = (Some(model), capacity, protocol, rung);
+                (self.names, self.hides_tokens) = (names, hides_tokens);
                 self.others_load = load.saturating_sub(self.usage.attempts);
                 // vLLM passes its probes all through a drain.
                 if self.listed && !self.cordoned { Health::Ready } else { Health::Leaving }

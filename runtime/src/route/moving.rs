@@ -77,7 +77,9 @@ impl Route {
             self.trouble.tried.clear();
             return;
         };
-        let would_pause = self.arrival.streamed && source.stage == AttemptStage::Generating;
+        // Only a warm-up shows whether another engine would go on with an answer that is not streamed, or start over.
+        let needs_warm_up = self.arrival.streamed || cx.fleet[&target].protocol != Protocol::Native;
+        let would_pause = needs_warm_up && source.stage == AttemptStage::Generating;
         // A stall may be only a long prefill. A warm-up then races it, and costs the answer nothing. Other engines
         // refuse to warm up for a replay, and take a request only once they have caught up, so there the switch races.
         let may_be_replayed = would_pause && cx.fleet[&target].protocol != Protocol::Native;

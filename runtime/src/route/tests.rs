@@ -213,7 +213,8 @@ fn begun_answers_are_held_beyond_the_limit_and_go_first() {
         capacity: 1,
         steps: 0,
         protocol: Protocol::Native,
-        replays: false,
+        rung: Rung::Output,
+        hides_tokens: false,
     };
     let opened = |id, rank| Effect::Request(id, Command::Open(1, 0, Purpose::Answer(rank)));
     assert_eq!(

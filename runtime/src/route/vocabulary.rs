@@ -77,6 +77,19 @@ pub enum Protocol {
     Foreign,
 }
 
+/// How well an upstream goes on with a begun answer, from the worst.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Rung {
+    /// It generates the answer again, which can fail.
+    Replay,
+    /// It takes prose and reasoning as a prompt, and replays the rest.
+    PromptForText,
+    /// It takes any answer as a prompt, and some need their last tokens forced.
+    Prompt,
+    #[default]
+    Output,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Probe {
     /// Load and capacity are in sequences, from every gateway.
@@ -89,8 +102,9 @@ pub enum Probe {
         /// Any count that changes while it is working, or 0 if it has none.
         steps: u64,
         protocol: Protocol,
-        /// Whether it may have to generate a begun answer again, which can fail.
-        replays: bool,
+        rung: Rung,
+        /// Whether a stream may be silent there while its tokens are being made.
+        hides_tokens: bool,
     },
     /// Draining or shutting down.
     Leaving,

@@ -18,6 +18,7 @@ pub struct World {
     /// What each server reports.
     pub capacity: usize,
     pub steps: u64,
+    pub hides_tokens: bool,
     pub protocol: Protocol,
     /// Of each server's model, if they say.
     pub names: Vec<Key>,
@@ -81,6 +82,7 @@ impl World {
             length,
             capacity: 256,
             steps: 0,
+            hides_tokens: false,
             protocol: Protocol::Native,
             names: Vec::new(),
         };
@@ -137,7 +139,8 @@ impl World {
                 capacity: self.capacity,
                 steps: self.steps,
                 protocol: self.protocol,
-                replays: false,
+                rung: super::Rung::Output,
+                hides_tokens: self.hides_tokens,
             },
         };
         self.feed(Event::Probed(server as UpstreamId, probe));

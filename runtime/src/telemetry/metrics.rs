@@ -34,6 +34,7 @@ pub struct Metrics {
     pub refused: IntCounterVec,
     pub moves: IntCounterVec,
     pub move_pause: Histogram,
+    pub pods_with_closed_ways: Gauge,
     pub serving: Serving,
     pub gateway: Gateway,
     pub store: StoreMetrics,
@@ -255,6 +256,10 @@ impl Metrics {
                 labels.move_causes,
             ),
             move_pause: own.histogram("lastword_move_pause_seconds", "From a move to the next token.", TOKEN_BUCKETS),
+            pods_with_closed_ways: Maker { registry: own.registry.filter(|_| model.is_none()), model: None }.gauge(
+                "lastword_pods_with_closed_ways",
+                "Pods that have failed their trial of a way of continuing answers.",
+            ),
             serving,
             gateway,
             registry,

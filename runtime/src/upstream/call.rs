@@ -1,32 +1,21 @@
 //! The client's request, as each upstream gets it.
 
 mod conversation;
+mod tools;
 mod traits;
 
 use std::{collections::HashMap, ops::Range};
 
 use bytes::Bytes;
+use compact_str::CompactString;
 use reqwest::{Method, header::HeaderMap};
 use serde_json::{Value, value::RawValue};
+pub use tools::Tools;
 pub use traits::Traits;
 
 use crate::route::CallKind;
 
-/// The members that are ever replaced.
-const EDITED: [&str; 10] = [
-    "resume",
-    "seed",
-    "return_token_ids",
-    "include_reasoning",
-    "vllm_xargs",
-    "kv_transfer_params",
-    "prompt",
-    "max_tokens",
-    "max_completion_tokens",
-    "min_tokens",
-];
-
-/// New values for members of the body. Of two for one member, the later wins.
+/// New values for members of the body. Of two for one member, the later wins. A null adds no member.
 pub type Edits = Vec<(&'static str, Value)>;
 pub type Fields<'a> = HashMap<String, &'a RawValue>;
 
@@ -42,15 +31,26 @@ pub struct Call {
     pub traits: Traits,
 }
 
-/// A body exactly as the client wrote it, and where in it the members are that we may replace.
+/// A body exactly as the client wrote it, and where in it its members are.
 #[derive(Default)]
 pub struct CallBody {
     pub bytes: Bytes,
-    values: Vec<(&'static str, Range<usize>)>,
+    values: Vec<(CompactString, Range<usize>)>,
     /// The whole of the `resume` member, with one comma.
     resume: Option<Range<usize>>,
     /// Members other than that.
     has_others: bool,
+}
+
+impl Call {
+    /// A streamed generation of our own.
+    pub(super) fn of(path: &str, body: &Value) -> Self {
+        let text = body.to_string();
+        let fields: Fields = serde_json::from_str(&text).expect("it is an object");
+        let (index, traits) = (CallBody::index(text.as_bytes(), &fields), Traits::of(path, &fields));
+        let (method, headers, body) = (Method::POST, HeaderMap::new(), CallBody { bytes: text.into(), ..index });
+        Self { method, path: path.into(), headers, body, kind: CallKind::Generation, streamed: true, traits }
+    }
 }
 
 impl CallBody {
@@ -69,12 +69,13 @@ impl CallBody {
                 None => after(b'{', 0).unwrap_or(0) + 1..end + after(b',', end).map_or(0, |comma| comma + 1),
             }
         });
-        let values = EDITED.into_iter().filter_map(|name| Some((name, place(fields.get(name)?)))).collect();
+        let values = fields.iter().map(|(name, value)| (name.into(), place(value))).collect();
         Self { bytes: Bytes::new(), values, resume, has_others }
     }
 
-    pub(super) fn get(&self, name: &str) -> Option<Value> {
-        serde_json::from_slice(&self.bytes[self.place(name)?]).ok()
+    /// Null if it is missing.
+    pub(super) fn get(&self, name: &str) -> Value {
+        self.place(name).and_then(|place| serde_json::from_slice(&self.bytes[place]).ok()).unwrap_or_default()
     }
 
     /// With this resume string, in place of the client's own if it sent one.
@@ -96,9 +97,9 @@ impl CallBody {
         let mut has_members = self.has_others || (self.resume.is_some() && cut.is_none());
         let mut changes: Vec<_> = cut.map(|place| (place, String::new())).into_iter().collect();
         for (name, value) in edits.into_iter().collect::<indexmap::IndexMap<_, _>>() {
-            debug_assert!(EDITED.contains(&name));
             changes.push(match self.place(name) {
                 Some(place) => (place, value.to_string()),
+                None if value.is_null() => continue,
                 None => (end..end, format!("{}\"{name}\":{value}", if has_members { "," } else { "" })),
             });
             has_members = true;

@@ -32,7 +32,7 @@ impl Kind for Http {
         } else {
             return Ok(None);
         };
-        let profile = Models::default().profile(engine, Promise::Drain, &hints.model_version);
+        let profile = Profile { promise: Promise::Drain, ..Models::default().profile(engine, &hints.model_version) };
         Ok(Some(if is_ready {
             Finding::ready(profile, 0, ASSUMED_PLACES, 0)
         } else {

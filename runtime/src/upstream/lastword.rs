@@ -1,9 +1,6 @@
 //! `lastword serve` and `lastword wrap`, which speak the resume protocol.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, sync::Arc};
 
 use lastword_protocol::sse;
 use reqwest::StatusCode;
@@ -11,7 +8,7 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
     Asked, CANNOT_CONTINUE, Call, Checkpoint, Decoder, Finding, Garbled, Hints, Item, Kind, Pages, Profile, Promise,
-    Request, Response, Token, Unread,
+    Request, Response, Token, Trial, Unread, Way, Ways,
     checkpoint::note_choices,
     json::{self, text},
 };
@@ -34,9 +31,10 @@ struct Readiness {
     capacity: usize,
     #[serde(default)]
     steps: u64,
-    /// These two come from `wrap`.
+    /// The rest come from `wrap`.
     engine: Option<String>,
     promise: Option<String>,
+    passed: Option<Ways>,
 }
 
 #[derive(Deserialize)]
@@ -70,14 +68,15 @@ struct Events {
     needs_data: bool,
     has_tail: bool,
     generates: bool,
-    /// `wrap` answers 200 after a few seconds, even while its engine is still replaying.
+    /// `wrap` answers 200 after a few seconds, even while its engine is still catching up.
     awaits_replay: bool,
 }
 
 impl Kind for Lastword {
     fn examine(&self, pages: &Pages, _: &Hints) -> Result<Option<Finding>, Unread> {
         let page = pages.get("/health/ready")?;
-        if let Some(Readiness { model, names, load, capacity, steps, engine, promise }) = page.json() {
+        if let Some(Readiness { model, names, load, capacity, steps, engine, promise, passed }) = page.json() {
+            let passed = if engine.is_some() { passed.unwrap_or_default() } else { [Way::Output].into() };
             let named = |name: String| Promise::ALL.into_iter().find(|it| it.name() == name).unwrap_or(Promise::Drain);
             let profile = Profile {
                 protocol: if engine.is_some() { Protocol::Wrapped } else { Protocol::Native },
@@ -85,8 +84,11 @@ impl Kind for Lastword {
                 promise: promise.map_or(Promise::Continue, named),
                 model: model.into(),
                 names,
-                adapters: BTreeMap::new(),
-                hides_models: false,
+                // `wrap` finds its own engine's hangs.
+                hides_tokens: !passed.contains(&Way::Output),
+                claims: passed.clone(),
+                trial: Trial { passed, ..Trial::default() },
+                ..Profile::default()
             };
             return Ok(Some(Finding::ready(profile, load, capacity, steps)));
         }
@@ -114,7 +116,7 @@ impl Kind for Lastword {
             needs_data: answers && (from.is_empty() || !call.streamed),
             has_tail: false,
             generates: call.kind == CallKind::Generation,
-            awaits_replay: answers && server.promise != Promise::Continue && !from.is_empty(),
+            awaits_replay: answers && !server.may(Way::Output) && !from.is_empty(),
         };
         Ok(Request { path: None, headers, body: call.body.with_resume(&from.resume()), decoder: Box::new(events) })
     }

@@ -8,7 +8,10 @@ use serde_json::Value;
 use sha2::{Digest as _, Sha256};
 
 use super::{Page, Profile, Promise};
-use crate::{resume, route::Protocol};
+use crate::{
+    resume,
+    route::{Model, Protocol},
+};
 
 pub const PATH: &str = "/v1/models";
 
@@ -65,17 +68,28 @@ impl Models {
         self.is_hidden
     }
 
-    pub fn profile(self, engine: &str, promise: Promise, version: &str) -> Profile {
-        let named = serde_json::to_vec(&(version, &self.names)).expect("they are strings");
-        let model: String = resume::digest(Sha256::new_with_prefix(named)).map(|byte| format!("{byte:02x}")).concat();
+    pub fn profile(self, engine: &str, version: &str) -> Profile {
+        self.profile_from([], engine, version)
+    }
+
+    /// With more that is known of where the weights came from.
+    pub fn profile_from<'a>(self, source: impl IntoIterator<Item = &'a str>, engine: &str, version: &str) -> Profile {
+        let all_names = self.names.iter().cloned().chain(source.into_iter().map(String::from)).collect();
         Profile {
             engine: engine.into(),
-            promise,
+            promise: Promise::Replay,
             protocol: Protocol::Foreign,
-            model: model.into(),
+            model: digest(version, &all_names),
+            listed_model: digest(version, &self.names),
             names: self.served_as.into_iter().chain(self.adapters.keys().cloned()).collect(),
             adapters: self.adapters,
             hides_models: self.is_hidden,
+            ..Profile::default()
         }
     }
+}
+
+fn digest(version: &str, names: &BTreeSet<String>) -> Model {
+    let named = serde_json::to_vec(&(version, names)).expect("they are strings");
+    resume::digest(Sha256::new_with_prefix(named)).map(|byte| format!("{byte:02x}")).concat().into()
 }

@@ -28,6 +28,10 @@ impl Page {
         serde_json::from_slice(&self.body).ok()
     }
 
+    pub(super) fn success<T: DeserializeOwned>(&self) -> Option<T> {
+        self.json().filter(|_| self.status.is_success())
+    }
+
     /// The labels and value of each sample of a Prometheus metric.
     pub(super) fn samples<'a>(&'a self, metric: &'a str) -> impl Iterator<Item = (&'a str, f64)> {
         str::from_utf8(&self.body).unwrap_or_default().lines().filter_map(move |line| {

@@ -5,7 +5,7 @@ use std::{io, time::Duration};
 use actix_web::{HttpResponse, HttpResponseBuilder, http::StatusCode, web::Data};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use reqwest::header::HeaderMap;
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use serde::{Deserialize, de::IgnoredAny};
 use tokio::sync::mpsc::Receiver;
 
@@ -48,13 +48,22 @@ impl Responder {
     /// Comments cannot keep this connection alive: they would settle its status, and an error would then pass for a
     /// success.
     pub async fn whole(self, mut outputs: Receiver<Output>) -> Result<HttpResponse, ApiError> {
+        let mut of_stream = HeaderMap::new();
         while let Some(output) = outputs.recv().await {
             match output {
-                Output::End(end) => return Ok(self.at_once(*end)),
+                Output::End(end) => match *end {
+                    // It was built from another engine's stream, whose headers it keeps.
+                    End::Done { mut tail } if !of_stream.is_empty() => {
+                        of_stream.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+                        return Ok(large::bytes(self.head(StatusCode::OK, &of_stream), tail.pop().unwrap_or_default()));
+                    }
+                    end => return Ok(self.at_once(end)),
+                },
                 Output::Committed(headers) if self.kind != CallKind::Generation => {
                     return Ok(self.passed_stream(&headers, outputs));
                 }
-                Output::Committed(_) | Output::Tokens(_) => {}
+                Output::Committed(headers) => of_stream = *headers,
+                Output::Tokens(_) => {}
             }
         }
         Err(vanished())
@@ -183,7 +192,7 @@ impl Responder {
                 with(resume, ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_pod", message))
             }
             End::Diverged { resume } => {
-                let message = "the engine went away in mid-answer, and its replay differs from what was sent so far";
+                let message = "the engine went away in mid-answer, and no other could go on from what was sent so far";
                 with(resume, ApiError::new(failed, CANNOT_CONTINUE, message))
             }
             End::Broken => ApiError::new(StatusCode::BAD_GATEWAY, "pod_lost", "the engine went away under this call"),

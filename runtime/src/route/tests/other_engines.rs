@@ -67,6 +67,29 @@ fn a_whole_answer_leaves_an_engine_whose_count_of_steps_has_stopped() {
 }
 
 #[test]
+fn so_does_one_that_the_engine_was_asked_to_stream() {
+    let mut world = foreign(2, whole(CallKind::Generation));
+    tell(&mut world, News::Accepted(None));
+    keep_quiet(&mut world, 1, 1);
+    keep_quiet(&mut world, 62, 0);
+    assert_eq!((source(&world, 0), &world.relays[0].moves[..]), (Some(1), &[Cause::Stalled][..]));
+}
+
+#[test]
+fn where_a_parser_hides_tokens_a_silent_stream_stalls_only_if_its_engine_stands_still() {
+    for (hides_tokens, steps, seconds, calls) in
+        [(true, 1, 200, 1), (true, 0, 20, 2), (false, 1, 20, 2), (true, 1, 320, 2)]
+    {
+        let mut world = foreign(2, stream());
+        world.hides_tokens = hides_tokens;
+        keep_quiet(&mut world, 1, 1);
+        run(&mut world, 3);
+        keep_quiet(&mut world, seconds, steps);
+        assert_eq!(world.relays[0].calls.len(), calls, "{hides_tokens} {steps} {seconds}");
+    }
+}
+
+#[test]
 fn a_long_whole_answer_that_was_held_at_first_is_still_sent_again() {
     let mut world = foreign(1, whole(CallKind::Generation));
     for _ in 0..2 {

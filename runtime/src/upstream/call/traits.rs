@@ -12,31 +12,41 @@ use crate::{
     route::Key,
 };
 
-/// These do not tell the prompt from the output, or are adjusted. Any other field that is set may, known or not.
-const PLAIN: [&str; 25] = [
+/// With any of these, the answer would change if its start were part of the prompt, in a way that cannot be undone.
+const NEED_THEIR_OWN_PROMPT: [&str; 6] =
+    ["echo", "use_beam_search", "prompt_embeds", "suffix", "kv_transfer_params", "input_ids"];
+/// These leave the shape of a whole response as it is. Any other field that is set may not, known or not.
+const KEEP_THE_SHAPE: [&str; 32] = [
     "add_generation_prompt",
     "add_special_tokens",
     "cache_salt",
     "chat_template",
     "chat_template_kwargs",
     "continue_final_message",
+    "frequency_penalty",
     "ignore_eos",
-    "include_reasoning",
     "logit_bias",
     "max_completion_tokens",
     "max_tokens",
     "messages",
     "min_p",
     "min_tokens",
+    "n",
+    "parallel_tool_calls",
+    "presence_penalty",
     "priority",
     "prompt",
+    "prompt_cache_key",
+    "reasoning_effort",
     "repetition_penalty",
-    "return_token_ids",
+    "response_format",
+    "safety_identifier",
     "seed",
-    "skip_special_tokens",
+    "stop",
     "stop_token_ids",
-    "stream_interval",
+    "structured_outputs",
     "temperature",
+    "thinking_token_budget",
     "top_k",
     "top_p",
 ];
@@ -54,13 +64,19 @@ pub struct Traits {
     pub digest: Digest,
     pub is_chat: bool,
     pub choices: u32,
+    pub prompts: u32,
     pub max_tokens: Option<u64>,
     /// Whether that limit is in `max_completion_tokens`.
     has_newer_limit: bool,
     pub min_tokens: Option<u64>,
     pub needs_seed: bool,
-    /// One choice, which would be the same if its start were part of the prompt.
-    pub is_plain: bool,
+    /// Whether the answer's start may be sent as part of the prompt.
+    pub may_extend_prompt: bool,
+    /// Whether its whole response holds nothing that a stream would not tell.
+    pub has_plain_response: bool,
+    pub has_tools: bool,
+    pub has_media: bool,
+    pub wants_logprobs: bool,
     pub wants_ids: bool,
     /// Whether vLLM can be asked for token ids without a change in the answer.
     pub can_have_ids: bool,
@@ -95,7 +111,8 @@ impl Traits {
         // vLLM takes a number in quotes too.
         let number = |name| get::<f64>(fields, name).or_else(|| get::<String>(fields, name)?.trim().parse().ok());
         let is_chat = path.ends_with("/chat/completions");
-        let choices = (number("n").unwrap_or(1.0) * prompts(fields) as f64).clamp(1.0, MAX_CHOICES.into()) as u32;
+        let prompts = prompts(fields).clamp(1, MAX_CHOICES as usize) as u32;
+        let choices = (number("n").unwrap_or(1.0) * f64::from(prompts)).clamp(1.0, MAX_CHOICES.into()) as u32;
         let has_newer_limit = is_chat && is_given("max_completion_tokens");
         let limit = number(if has_newer_limit { "max_completion_tokens" } else { "max_tokens" });
 
@@ -107,24 +124,28 @@ impl Traits {
         // With ids vLLM leaves out a completion's echo. And it starts a grammar at once if the reasoning is hidden.
         let can_have_ids = !(is_set("echo") || is_given("prompt_logprobs") || (hides_reasoning && has_grammar));
 
-        let is_harmless = |name: &str| PLAIN.contains(&name) || resume::INCIDENTAL.contains(&name) || !is_set(name);
-        let is_special = |name: &str| ["n", "response_format", "parallel_tool_calls"].contains(&name);
         // A completion's `"logprobs": 0` does ask for them.
         let wants_logprobs = is_given("logprobs") && get(fields, "logprobs") != Some(false);
-        let is_plain = fields.keys().all(|name| is_harmless(name) || is_special(name))
-            && !(choices > 1 || has_format || wants_logprobs || hides_reasoning || has_media(fields));
+        let keeps_shape = |name: &str| KEEP_THE_SHAPE.contains(&name) || resume::INCIDENTAL.contains(&name);
+        let has_plain_response = fields.keys().all(|name| keeps_shape(name) || !is_set(name))
+            && !(choices > 1 || wants_logprobs || hides_reasoning || is_given("stream_options"));
         Self {
             model: get(fields, "model"),
             conversation: conversation(fields),
             digest: digest(path, fields),
             is_chat,
             choices,
+            prompts,
             max_tokens: limit.map(|limit| limit as u64).or((!is_chat).then_some(DEFAULT_COMPLETION_TOKENS)),
             has_newer_limit,
             min_tokens: number("min_tokens").map(|least| least as u64),
             // llama-server's clients send -1 for "none".
             needs_seed: number("seed").is_none_or(|seed| seed == -1.0) && number("temperature") != Some(0.0),
-            is_plain,
+            may_extend_prompt: can_have_ids && !NEED_THEIR_OWN_PROMPT.into_iter().any(is_set),
+            has_plain_response: has_plain_response && can_have_ids,
+            has_tools: is_set("tools") && get(fields, "tool_choice") != Some("none"),
+            has_media: has_media(fields),
+            wants_logprobs,
             wants_ids: is_set("return_token_ids"),
             can_have_ids,
             hides_reasoning,

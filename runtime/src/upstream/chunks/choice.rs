@@ -6,7 +6,7 @@ use super::{Options, PromptCheck, fields};
 use crate::{
     resume::{
         self, Digest,
-        transcript::{Choice, Delta, Field, Record},
+        transcript::{Choice, Delta, Field, Part, Record},
     },
     upstream::{Garbled, json::Object},
 };
@@ -23,11 +23,9 @@ pub struct Progress {
     is_finished: bool,
     has_reasoned: bool,
     has_added_text: bool,
-    /// Tokens that wait for one with text.
-    carried: Vec<u32>,
 }
 
-/// All but `calls` and `is_finished` shrink to nothing as they are repeated.
+/// `ids`, `texts` and `logprobs` shrink to nothing as they are repeated.
 #[derive(Default)]
 struct Earlier {
     ids: VecDeque<u32>,
@@ -36,6 +34,8 @@ struct Earlier {
     /// Tool calls whose id the client has. Each run draws its own.
     calls: BTreeSet<u32>,
     is_finished: bool,
+    /// Where the answer stood, if the stream is a leg. Its parser has then not seen the answer's start.
+    leg: Option<Part>,
 }
 
 pub enum Verdict {
@@ -50,19 +50,23 @@ pub enum Verdict {
 }
 
 impl Progress {
-    pub fn after(had: Choice, is_replayed: bool) -> Self {
-        let mut earlier = Earlier { is_finished: had.is_finished, ..Earlier::default() };
-        if is_replayed {
-            (earlier.ids, earlier.logprobs) = (had.ids.into(), had.logprobs);
-            for (field, text) in had.texts {
-                if let Field::CallId(call) = field {
-                    earlier.calls.insert(call);
-                } else {
-                    earlier.texts.insert(field, text.into_bytes().into());
-                }
+    pub fn after(had: Choice) -> Self {
+        let (ids, logprobs, is_finished) = (had.ids.into(), had.logprobs, had.is_finished);
+        let mut earlier = Earlier { ids, logprobs, is_finished, ..Earlier::default() };
+        for (field, text) in had.texts {
+            if let Field::CallId(call) = field {
+                earlier.calls.insert(call);
+            } else {
+                earlier.texts.insert(field, text.into_bytes().into());
             }
         }
         Self { earlier: Some(Box::new(earlier)), prompt: had.prompt, ..Self::default() }
+    }
+
+    pub fn in_leg(repeats: Choice, part: Part) -> Self {
+        let mut progress = Self::after(repeats);
+        progress.earlier.get_or_insert_default().leg = Some(part);
+        progress
     }
 
     /// Returns whether the prompt is the right one. Its ids come with a choice's first chunk.
@@ -78,7 +82,7 @@ impl Progress {
         }
         let seen = ids.map(|ids| resume::digest_of(&ids));
         match (check, seen) {
-            (PromptCheck::WithAnswer { digest, .. }, _) => return seen == Some(digest),
+            (PromptCheck::Extended(digest), _) => return digest.is_none() || seen == digest,
             (PromptCheck::Same, _) if self.prompt.is_some() => return seen == self.prompt,
             (_, Some(digest)) if seen != self.prompt => out.push(Record::Prompt(index, digest)),
             _ => {}
@@ -91,20 +95,17 @@ impl Progress {
         let (has_ids, is_first) = (ids.is_some(), !self.has_begun);
         let mut delta = Delta { choice: index, ids: ids.unwrap_or_default(), finishes, ..Delta::default() };
         let mut message = choice.get::<Object>("delta")?;
-        if options.hides_reasoning {
-            self.hide_reasoning(message.as_mut(), choice);
-        }
         let Some(repeats) = self.trim(&mut delta, has_ids, message.as_mut(), choice)? else {
             return Ok(Verdict::Diverged);
         };
+        if options.hides_reasoning {
+            self.hide_reasoning(message.as_mut(), choice);
+        }
         (self.has_begun, self.is_finished) = (true, self.is_finished || finishes);
 
         let adds_content = !delta.ids.is_empty() || !delta.texts.is_empty() || delta.logprobs > 0;
         if let Some(earlier) = &self.earlier {
-            // Reasoning here means that the server's parser has misread the tokens that were put in the prompt.
-            let is_misread = matches!(options.prompt, PromptCheck::WithAnswer { .. })
-                && !self.has_added_text
-                && delta.texts.iter().any(|(field, _)| *field != Field::Text);
+            let is_misread = !self.has_added_text && earlier.is_misread(&delta);
             if (earlier.is_finished && adds_content) || (finishes && !earlier.is_repeated()) || is_misread {
                 return Ok(Verdict::Diverged);
             }
@@ -113,26 +114,18 @@ impl Progress {
             }
             choice.clear("prompt_token_ids");
         }
-        self.has_added_text |= !delta.texts.is_empty();
-        let must_wait = options.ends_on_text && !delta.ids.is_empty() && delta.texts.is_empty() && !finishes;
-        let has_changed_ids = repeats || must_wait || !self.carried.is_empty();
-        self.carried.append(&mut delta.ids);
-        if !must_wait {
-            delta.ids = std::mem::take(&mut self.carried);
-        } else if !is_first {
-            // A first chunk goes out all the same, since it has the prompt's ids.
-            return Ok(Verdict::NothingNew);
-        }
+        self.has_added_text |= delta.texts.iter().any(|(_, text)| !text.trim_ascii().is_empty());
 
         let hides_ids = options.hides_ids || self.has_reasoned;
         if hides_ids {
             choice.clear("token_ids");
             choice.clear("prompt_token_ids");
-        } else if has_ids && has_changed_ids {
+        } else if has_ids && repeats {
             choice.set("token_ids", &delta.ids);
         }
         // vLLM sends such a chunk only for the sake of its ids.
-        let is_empty = message.as_ref().is_some_and(|it| it.0.is_empty()) && !finishes && delta.logprobs == 0;
+        let is_empty =
+            message.as_ref().is_some_and(|it| it.0.is_empty()) && !finishes && choice.raw("logprobs").is_none();
         let may_have_changed = self.earlier.is_some() || options.hides_reasoning;
         if let Some(message) = message.filter(|_| may_have_changed) {
             choice.set("delta", &message);
@@ -157,9 +150,11 @@ impl Progress {
         let mut trim = |field: Field, text: &str| {
             let cut = match (&field, earlier.texts.get_mut(&field)) {
                 (Field::CallId(call), _) if earlier.calls.contains(call) => Some(text.len()),
-                (_, Some(owed)) => cut_common(owed, text.as_bytes()).filter(|&cut| text.is_char_boundary(cut)),
+                (_, Some(owed)) if earlier.leg.is_some() && !field.is_of_a_call() => cut_words(owed, text.as_bytes()),
+                (_, Some(owed)) => cut_common(owed, text.as_bytes()),
                 (_, None) => Some(0),
             };
+            let cut = cut.filter(|&cut| text.is_char_boundary(cut));
             (differs, repeats, has_text) = (differs || cut.is_none(), repeats || cut > Some(0), true);
             let cut = cut.unwrap_or(0);
             if cut < text.len() {
@@ -200,7 +195,12 @@ impl Progress {
 
     /// With every id repeated, text that is still owed is only being held back by a parser, and is checked as it comes.
     pub fn is_behind(&self, lacks_ids: bool) -> bool {
-        self.earlier.as_ref().is_some_and(|it| if lacks_ids { !it.is_repeated() } else { !it.ids.is_empty() })
+        self.earlier.as_ref().is_some_and(|it| match it.leg {
+            // Only a new text shows that the parser reads the rest rightly.
+            Some(_) => !it.is_repeated() || !self.has_added_text,
+            None if lacks_ids => !it.is_repeated(),
+            None => !it.ids.is_empty(),
+        })
     }
 
     pub fn is_finished(&self) -> bool {
@@ -210,7 +210,15 @@ impl Progress {
 
 impl Earlier {
     fn is_repeated(&self) -> bool {
-        self.ids.is_empty() && self.texts.values().all(VecDeque::is_empty)
+        let is_forgiven = |byte: &u8| self.leg.is_some() && byte.is_ascii_whitespace();
+        self.ids.is_empty() && self.texts.values().flatten().all(is_forgiven)
+    }
+
+    /// Whether a leg's first new text shows that the engine's parser has started in the wrong state.
+    fn is_misread(&self, delta: &Delta) -> bool {
+        let mut fields = delta.texts.iter().filter(|(_, text)| !text.trim_ascii().is_empty()).map(|(field, _)| field);
+        let is_past_reasoning = matches!(self.leg, Some(Part::Prose | Part::Calls));
+        self.leg.is_some() && fields.any(|field| !self.is_repeated() || (is_past_reasoning && field.is_reasoning()))
     }
 }
 
@@ -225,4 +233,19 @@ fn cut_common<T: PartialEq>(owed: &mut VecDeque<T>, new: &[T]) -> Option<usize> 
         owed.shrink_to_fit();
     }
     Some(length)
+}
+
+/// The same, whatever white space either has. A parser drops some at the start of what it takes for a new answer.
+fn cut_words(owed: &mut VecDeque<u8>, new: &[u8]) -> Option<usize> {
+    let mut cut = 0;
+    while let (Some(old), Some(new)) = (owed.front().copied(), new.get(cut)) {
+        if old != *new && !old.is_ascii_whitespace() && !new.is_ascii_whitespace() {
+            return None;
+        }
+        if old == *new || old.is_ascii_whitespace() {
+            owed.pop_front();
+        }
+        cut += usize::from(old == *new || !old.is_ascii_whitespace());
+    }
+    Some(cut)
 }

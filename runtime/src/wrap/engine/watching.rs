@@ -14,7 +14,7 @@ use tracing::{info, warn};
 
 use super::{Engine, Stage};
 use crate::{
-    http::{self, Core},
+    http::Core,
     pod::{Event, Report, WorkerId},
     relay::Endpoint,
     route::{self, Health, View},
@@ -90,7 +90,7 @@ impl Engine {
         (life.stage, life.in_use) = (Stage::Serving, true);
         let (engine, promise) = (&server.profile.engine, server.profile.promise.name());
         self.core.fingerprint.get_or_init(|| server.profile.model.to_string());
-        self.core.engine.get_or_init(|| http::Engine { name: engine.clone(), promise });
+        self.core.engine.get_or_init(|| engine.clone());
         info!(worker = self.id, device = self.wrapper.command.device_name(self.id), engine, promise, "Worker ready");
         // Another address of this machine has the port free, unless the engine listens on them all.
         if TcpListener::bind(("127.0.0.2", life.port)).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) {

@@ -1,0 +1,48 @@
+//! The I/O of a pod's trial. It runs beside the pod's requests, and none of them waits for it.
+
+use std::time::Duration;
+
+use lastword_protocol::sse;
+use reqwest::header;
+
+use super::{Endpoint, headers};
+use crate::upstream::{Dialogue, Item, Request, Response, Turn, Verdict};
+
+/// A trial's request may stand in a long queue.
+const PATIENCE: Duration = Duration::from_secs(300);
+/// The longest is a list of a few hundred token ids.
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
+
+pub async fn run(endpoint: &Endpoint, mut trial: Dialogue<Verdict>) -> Verdict {
+    loop {
+        match trial.next_turn() {
+            Turn::Over(verdict) => return verdict,
+            Turn::Send(request) => {
+                if !matches!(send(endpoint, request).await, Some(Item::Answered)) {
+                    return Verdict::Later;
+                }
+            }
+        }
+    }
+}
+
+/// The item that ended the response.
+async fn send(endpoint: &Endpoint, Request { path, body, mut decoder, .. }: Request) -> Option<Item> {
+    let mut request = endpoint.client.post(format!("{}{}", endpoint.url, path?)).timeout(PATIENCE).body(body.concat());
+    request = request.header(header::CONTENT_TYPE, "application/json").header(header::USER_AGENT, "lastword-trial");
+    let mut response = endpoint.with_key(request).send().await.ok()?;
+    let (status, is_stream) = (response.status(), headers::has_type(response.headers(), "text/event-stream"));
+    let (mut reader, mut whole) = (sse::Reader::default(), Vec::new());
+    while let Some(bytes) = response.chunk().await.ok()?.filter(|_| whole.len() < MAX_RESPONSE_BYTES) {
+        whole.extend_from_slice(&bytes);
+        reader.push(&bytes);
+        while let Some(event) = reader.next_event().filter(|_| is_stream) {
+            match decoder.decode(event, &mut Vec::new()).ok()? {
+                Item::Nothing | Item::CatchingUp | Item::Tail(_) => {}
+                last => return Some(last),
+            }
+        }
+    }
+    // A stream that just stops is a server that has gone.
+    (!is_stream).then(|| decoder.read_whole(Response::json(status, whole.into())).ok())?
+}

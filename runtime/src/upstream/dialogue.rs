@@ -1,0 +1,189 @@
+//! Lets several requests to one server be written as one `async` function, though nothing here does I/O.
+//!
+//! The function is polled by hand. Each time it waits, it has left a `Request`. Whoever drives it sends that, and feeds
+//! the response to the request's decoder until it gives `Item::Answered`. Then the function can go on.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use lastword_protocol::sse;
+use parking_lot::Mutex;
+use reqwest::StatusCode;
+use serde_json::Value;
+use tokio::sync::oneshot;
+
+use super::{Asked, Decoder, Garbled, Item, Request, Response, Token, chunks};
+
+/// The function's side.
+#[derive(Clone, Default)]
+pub struct Line {
+    request: Arc<Mutex<Option<Request>>>,
+    /// For requests that name none, if the driver has no call of its own.
+    path: Option<&'static str>,
+}
+
+/// The driver's side.
+pub struct Dialogue<T> {
+    line: Line,
+    function: BoxFuture<'static, T>,
+}
+
+pub enum Turn<T> {
+    Send(Request),
+    Over(T),
+}
+
+/// How a decoder hands its result to the function.
+pub struct Reply<T>(Option<oneshot::Sender<T>>);
+
+/// A response that is for the function, and not for the client.
+pub struct Heard {
+    pub status: StatusCode,
+    /// Its body, or each of its chunks.
+    pub parts: Vec<Value>,
+}
+
+struct Listener {
+    parts: Vec<Value>,
+    reply: Reply<Heard>,
+}
+
+/// Gives the function its next turn once the request's own decoder has answered it.
+struct Driven {
+    decoder: Box<dyn Decoder>,
+    dialogue: Option<Dialogue<Asked>>,
+}
+
+impl<T> Dialogue<T> {
+    pub fn new<F: Future<Output = T> + Send + 'static>(function: impl FnOnce(Line) -> F) -> Self {
+        let line = Line::default();
+        Self { function: function(line.clone()).boxed(), line }
+    }
+
+    pub fn next_turn(&mut self) -> Turn<T> {
+        // Tokio's channels would otherwise pretend to be empty now and then, to make a busy task yield.
+        match tokio::task::unconstrained(&mut self.function).now_or_never() {
+            Some(result) => Turn::Over(result),
+            None => Turn::Send(self.line.request.lock().take().expect("the function waits only for its own request")),
+        }
+    }
+}
+
+impl Dialogue<Asked> {
+    /// As a chain of requests, for an exchange. The last is the one that the function returns.
+    pub fn into_request(mut self) -> Asked {
+        match self.next_turn() {
+            Turn::Over(last) => last,
+            Turn::Send(request) => {
+                Ok(Request { decoder: Box::new(Driven { decoder: request.decoder, dialogue: Some(self) }), ..request })
+            }
+        }
+    }
+}
+
+impl Line {
+    pub fn to(&self, path: &'static str) -> Self {
+        Self { path: Some(path), ..self.clone() }
+    }
+
+    /// If the decoder ends the attempt and gives no reply, this never returns.
+    pub async fn send<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> T {
+        let (sender, receiver) = oneshot::channel();
+        let request = request(Reply(Some(sender)));
+        *self.request.lock() = Some(Request { path: request.path.or(self.path), ..request });
+        receiver.await.expect("the function goes on only after a reply")
+    }
+
+    pub async fn listen(&self, path: Option<&'static str>, body: Vec<Bytes>) -> Heard {
+        self.send(|reply| Request::json(path, body, Listener { parts: Vec::new(), reply })).await
+    }
+
+    /// The response's JSON, if it is a success.
+    pub async fn ask(&self, path: &'static str, body: Vec<Bytes>) -> Option<Value> {
+        self.listen(Some(path), body).await.into_success()?.pop()
+    }
+}
+
+impl Heard {
+    pub fn into_success(self) -> Option<Vec<Value>> {
+        self.status.is_success().then_some(self.parts)
+    }
+}
+
+impl<T> Reply<T> {
+    pub fn give(&mut self, result: T) -> Item {
+        if let Some(sender) = self.0.take() {
+            let _ = sender.send(result);
+        }
+        Item::Answered
+    }
+}
+
+impl Listener {
+    fn end(&mut self, status: StatusCode) -> Item {
+        self.reply.give(Heard { status, parts: std::mem::take(&mut self.parts) })
+    }
+}
+
+impl Decoder for Listener {
+    fn decode(&mut self, event: sse::Event, _: &mut Vec<Token>) -> Result<Item, Garbled> {
+        let data = event.get("data").and_then(|data| serde_json::from_slice(&data).ok());
+        Ok(match chunks::read_event(event) {
+            Ok(Ok(_)) => {
+                self.parts.extend(data);
+                Item::CatchingUp
+            }
+            Ok(Err(Item::Nothing)) => Item::Nothing,
+            Ok(Err(Item::Done)) => self.end(StatusCode::OK),
+            Ok(Err(Item::Response(refusal))) => self.end(refusal.status),
+            Ok(Err(_)) | Err(_) => self.end(StatusCode::INTERNAL_SERVER_ERROR),
+        })
+    }
+
+    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+        // A full server has closed no way, so the request waits for it or goes to another.
+        if response.status == StatusCode::TOO_MANY_REQUESTS {
+            return chunks::read_in_place_of_stream(response);
+        }
+        self.parts.extend(serde_json::from_slice(&response.body).ok());
+        Ok(self.end(response.status))
+    }
+
+    fn has_caught_up(&self) -> bool {
+        false
+    }
+}
+
+impl Driven {
+    fn go_on(&mut self, item: Item) -> Item {
+        // It holds the whole prompt, which a long stream should not keep.
+        self.dialogue.take_if(|_| self.decoder.is_final());
+        match self.dialogue.take_if(|_| matches!(item, Item::Answered)) {
+            Some(dialogue) => Item::Instead(dialogue.into_request()),
+            None => item,
+        }
+    }
+}
+
+impl Decoder for Driven {
+    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+        self.decoder.decode(event, tokens).map(|item| self.go_on(item))
+    }
+
+    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+        self.decoder.read_whole(response).map(|item| self.go_on(item))
+    }
+
+    fn ends_well(&mut self, tokens: &mut Vec<Token>) -> bool {
+        self.decoder.ends_well(tokens)
+    }
+
+    fn has_caught_up(&self) -> bool {
+        self.decoder.has_caught_up()
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.decoder.held_bytes()
+    }
+}
