@@ -1,6 +1,6 @@
 # Your own vLLM image under `lastword wrap`, behind the gateway. Add image.repository, which lastword is copied from.
 engine:
-  image: vllm/vllm-openai:v0.35.0
+  image: vllm/vllm-openai:v0.36.0
   command: [vllm, serve, Qwen/Qwen3-8B, --tensor-parallel-size, 2, --max-model-len, 32768]
 gpusPerPod: 2
 model:

@@ -30,7 +30,7 @@ simStep: 20ms
 engine:
   # Another engine's image, such as vllm/vllm-openai:v0.35.0, to run under `lastword wrap`. Empty for `lastword serve`.
   image: ""
-  # Its whole command, such as [vllm, serve, Qwen/Qwen3-8B]. The image's entry point is not run. Any but `vllm serve`
+  # Its whole command, such as [vllm, serve, Qwen/Qwen3-8B]. The image's entry point is not run. Any but vLLM and SGLang
   # must listen on "{port}". Quote that, JSON, and words such as "on" and "true", which YAML would not leave as text.
   command: []
   # In gpu mode: the GPUs that each process sees. It must divide gpusPerPod. If null, one process sees them all.

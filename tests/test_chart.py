@@ -19,6 +19,7 @@ MODES: dict[str, Json] = {
     "gateway": {"gateway": ON, "ingress": ON},
     "spot": yaml.safe_load((ROOT / "helm/values-spot.yaml").read_text()),
     "vllm": yaml.safe_load((ROOT / "helm/values-vllm.yaml").read_text()),
+    "sglang": yaml.safe_load((ROOT / "helm/values-sglang.yaml").read_text()),
     "gateway-alone": {"gateway": {"service": "models/vllm"}, "ingress": ON, "dashboard": ON},
     "store": {"gateway": ON, "store": {"url": {"name": "redis"}, "retention": "1h", "maxResponse": "4MiB"}},
     "istio": {"mesh": "istio", "gateway": ON},

@@ -10,7 +10,7 @@ vLLM has no public hook for this, so the plug-in wraps private methods. If they 
 import logging
 import os
 
-from .patches import Misfit, Patches
+from lastword_patches import Misfit, Patches
 
 # Earlier releases have a second model runner, which passes over the output of a request that it has not seen.
 OLDEST = (0, 35)
@@ -39,8 +39,9 @@ def check_version() -> None:
     import vllm
     from packaging.version import Version
 
-    # That front end would pass a client's tokens to the engine core unchecked.
-    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
+    # That front end would pass a client's tokens to the engine core unchecked. With `auto`, vLLM sees that a plug-in is
+    # installed and takes the Python one.
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip().lower() not in ("0", "auto"):
         raise Misfit("it uses the Rust front end")
     if Version(vllm.__version__).release < OLDEST:
         raise Misfit(f"it is {vllm.__version__}, and the plug-in needs {OLDEST[0]}.{OLDEST[1]} or later")

@@ -8,7 +8,7 @@ from typing import Any
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from .patches import Patches
+from lastword_patches import Patches
 
 # The front end puts one choice's checked tokens here, in a dict, which no client's `vllm_xargs` can hold.
 OWN_TOKENS = "lastword_own_tokens"
@@ -50,7 +50,7 @@ def advance_grammar(original: Callable[..., None], self: Any, request: Any) -> N
     # Under an external launcher every rank must see the grammar at the same step, so nothing runs on a thread.
     try:
         advanced(self, request, compiled)
-    except ValueError as error:
+    except Exception as error:
         structured.grammar = error
 
 

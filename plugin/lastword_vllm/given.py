@@ -36,6 +36,9 @@ def tokens_of(request: Any, choice: int, choices: int, limits: Limits) -> list[i
     ends = {params.eos_token_id, *(params.stop_token_ids or [])}
     if len(tokens) > params.max_tokens or not ends.isdisjoint(tokens[:-1]):
         raise refuse("goes on past the end of the answer")
+    # The connector would trim the tokens off as if they were the prompt's end.
+    if tokens and (params.extra_args.get("kv_transfer_params") or {}).get("do_remote_decode"):
+        raise refuse("cannot be given to a request that another server is to decode")
     # Most routes have already cut `max_tokens` to fit. Those for speech have not.
     prompt = request.prompt_embeds if request.prompt_token_ids is None else request.prompt_token_ids
     if tokens and len(prompt) + min(len(tokens) + 1, params.max_tokens) > limits.context:

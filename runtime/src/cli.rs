@@ -69,7 +69,8 @@ pub enum Command {
         #[command(flatten)]
         server: Remote,
     },
-    /// Write the vLLM plug-in into a folder, to be put on the PYTHONPATH of a vLLM that does not run under `wrap`
+    /// Write the plug-ins into a folder, to be put on the PYTHONPATH of an engine that does not run under `wrap`
+    #[command(visible_alias = "sglang-plugin")]
     VllmPlugin { folder: PathBuf },
     #[command(hide = true)]
     Keep {
@@ -129,7 +130,7 @@ pub struct Wrap {
     /// Any text that changes with the weights. An answer moves only between servers where it is the same
     #[arg(long, value_name = "TEXT")]
     pub model_version: Option<String>,
-    /// Do not give vLLM the plug-in
+    /// Do not give vLLM or SGLang the plug-in
     #[arg(long)]
     pub no_plugin: bool,
     /// How long a request may wait for the engine to come back

@@ -25,10 +25,11 @@ pub struct Launch {
 impl Command {
     pub fn new(words: &[String], devices: &DeviceGroups) -> Result<Self, String> {
         let mut command = Self { words: words.to_vec(), groups: devices.0.clone() };
-        if command.is_vllm() {
+        if command.takes_host_and_port() {
             if command.flag("--ssl-certfile").or(command.flag("--ssl_certfile")).is_some() {
                 return Err(
-                    "lastword calls vLLM over plain HTTP on loopback: move the --ssl flags before the `--`".into()
+                    "lastword calls the engine over plain HTTP on loopback: move the --ssl flags before the `--`"
+                        .into(),
                 );
             }
             // The last of a flag wins, so a manifest's own `--host 0.0.0.0 --port 8000` can stay.
@@ -104,9 +105,12 @@ impl Command {
         names.iter().map(|name| format!("/v1/models/{name}")).collect()
     }
 
-    fn is_vllm(&self) -> bool {
-        let serves = |pair: &[String]| Path::new(&pair[0]).ends_with("vllm") && pair[1] == "serve";
-        self.words.windows(2).any(serves) || self.words.iter().any(|word| word == "vllm.entrypoints.openai.api_server")
+    /// vLLM and SGLang, by either of the ways to start each.
+    fn takes_host_and_port(&self) -> bool {
+        let is_engine = |word: &String| ["vllm", "sglang"].iter().any(|name| Path::new(word).ends_with(name));
+        let modules = ["vllm.entrypoints.openai.api_server", "sglang.launch_server"];
+        self.words.windows(2).any(|pair| is_engine(&pair[0]) && pair[1] == "serve")
+            || self.words.iter().any(|word| modules.contains(&word.as_str()))
     }
 
     fn mentions(&self, placeholder: &str) -> bool {

@@ -175,7 +175,7 @@ impl StreamHandler<News> for Engine {
             News::Report(keeper::Report::NoPlugin(cause)) => {
                 warn!(
                     worker = self.id,
-                    cause, "vLLM cannot be given the plug-in. Set TMPDIR to a folder that can be written"
+                    cause, "The engine cannot be given the plug-in. Set TMPDIR to a folder that can be written"
                 );
             }
             News::Report(keeper::Report::Started(pid)) => {

@@ -1,4 +1,4 @@
-//! The vLLM plug-in, which this program carries, so that an engine's image need not change.
+//! The plug-ins for vLLM and SGLang, which this program carries, so that an engine's image need not change.
 
 use std::{env, fs, path::Path, process::Command};
 
@@ -6,19 +6,31 @@ use anyhow::{Context, Result};
 
 macro_rules! modules {
     ($($name:literal),*) => {
-        [$((concat!("lastword_vllm/", $name), include_str!(concat!("../../../plugin/lastword_vllm/", $name)))),*]
+        [$(($name, include_str!(concat!("../../../plugin/", $name)))),*]
     };
 }
 
-const MODULES: [(&str, &str); 6] =
-    modules!("__init__.py", "core.py", "fit.py", "front_end.py", "given.py", "patches.py");
-/// What pip would write. vLLM finds its plug-ins by these.
+const MODULES: [(&str, &str); 9] = modules!(
+    "lastword_patches.py",
+    "lastword_sglang/__init__.py",
+    "lastword_sglang/front_end.py",
+    "lastword_sglang/scheduler.py",
+    "lastword_vllm/__init__.py",
+    "lastword_vllm/core.py",
+    "lastword_vllm/fit.py",
+    "lastword_vllm/front_end.py",
+    "lastword_vllm/given.py"
+);
+/// What pip would write. An engine finds its plug-ins by these.
 const METADATA: [(&str, &str); 2] = [
     (
         "lastword_vllm.dist-info/METADATA",
         concat!("Metadata-Version: 2.1\nName: lastword-vllm\nVersion: ", env!("CARGO_PKG_VERSION"), "\n"),
     ),
-    ("lastword_vllm.dist-info/entry_points.txt", "[vllm.general_plugins]\nlastword = lastword_vllm:register\n"),
+    (
+        "lastword_vllm.dist-info/entry_points.txt",
+        "[vllm.general_plugins]\nlastword = lastword_vllm:register\n[sglang.srt.plugins]\nlastword = lastword_sglang:register\n",
+    ),
 ];
 
 pub fn write(folder: &Path) -> Result<()> {
@@ -31,7 +43,7 @@ pub fn write(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Any command gets it, since a script may start vLLM. No other program looks for it.
+/// Any command gets them, since a script may start the engine. No other program looks for them.
 pub fn give(command: &mut Command) -> Result<tempfile::TempDir> {
     let folder =
         tempfile::Builder::new().prefix("lastword-plugin-").tempdir().context("no temporary folder can be made")?;
@@ -39,9 +51,10 @@ pub fn give(command: &mut Command) -> Result<tempfile::TempDir> {
     let theirs = env::var_os("PYTHONPATH").filter(|paths| !paths.is_empty());
     let paths = [folder.path().to_owned()].into_iter().chain(theirs.iter().flat_map(env::split_paths));
     command.env("PYTHONPATH", env::join_paths(paths)?);
-    // With this set, vLLM loads only the plug-ins that it names.
-    if let Ok(allowed) = env::var("VLLM_PLUGINS") {
-        command.env("VLLM_PLUGINS", format!("{allowed},lastword"));
+    // With its list set, an engine loads only the plug-ins that it names. SGLang takes an empty list for none given.
+    let lists = ["VLLM_PLUGINS", "SGLANG_PLUGINS"].into_iter().filter_map(|name| Some((name, env::var(name).ok()?)));
+    for (name, allowed) in lists.filter(|(name, allowed)| *name == "VLLM_PLUGINS" || !allowed.is_empty()) {
+        command.env(name, format!("{allowed},lastword"));
     }
     Ok(folder)
 }

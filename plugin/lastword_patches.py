@@ -1,20 +1,25 @@
-"""Wraps methods of vLLM's classes, in a way that can be undone."""
+"""What both plug-ins share: wrapping an engine's methods in a way that can be undone, and sharing its event loop."""
 
 import functools
 import inspect
+import os
+import time
 from collections.abc import Callable
 from typing import Any
 
+# A long replay gives the event loop back this often, so that other streams do not wait for it.
+SLICE_SECONDS = 0.002
+
 
 class Misfit(Exception):
-    """This vLLM is not what the plug-in was written for."""
+    """This engine is not what the plug-in was written for."""
 
 
 class Patches:
     def __init__(self) -> None:
-        self._originals: list[tuple[type, str, Callable[..., Any]]] = []
+        self._originals: list[tuple[object, str, Callable[..., Any]]] = []
 
-    def wrap(self, owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """The wrapper takes the original method, and then its parameters, under the same names."""
         original = getattr(owner, name)
         if hasattr(original, "lastword"):
@@ -37,3 +42,21 @@ class Patches:
     def undo(self) -> None:
         while self._originals:
             setattr(*self._originals.pop())
+
+
+class Slice:
+    """The time that one replay may keep the event loop."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+
+    def is_over(self) -> bool:
+        return time.monotonic() - self._began > SLICE_SECONDS
+
+    def restart(self) -> None:
+        self._began = time.monotonic()
+
+
+def announcement() -> dict[str, str]:
+    """What lastword reads to find a plug-in."""
+    return {"model_version": os.environ.get("LASTWORD_MODEL_VERSION", "").strip(), "protocol": "1"}
