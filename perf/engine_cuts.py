@@ -1,206 +1,121 @@
-"""Cuts answers at many tokens, continues each from its resume string, and compares it with the uncut run.
+#!/usr/bin/env python3
+"""Checks that answers survive a cut on your own engine and model. The wheel installs this as `lastword-check`.
 
-Give it the URL of `lastword wrap`, or of a gateway in front of an engine. It needs only the standard library.
+It cuts answers of each kind at many tokens, continues each, and judges the result. The URL may be the engine's own,
+a gateway's or `lastword wrap`'s. No process is disturbed, so it is safe on a server that is in use.
 """
 
 import argparse
-import base64
-import http.client
 import json
-import struct
+import os
+import shutil
+import socket
+import subprocess
 import sys
-import zlib
+import time
+import urllib.error
+import urllib.request
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-from server import PATIENCE, Json, require
+from lastword_check import CASES, NEED_A_SPECIAL_SERVER, UncutRunFailed, cut_everywhere
 
-Event = tuple[str, Json | None]
-
-PERSON = {
-    "type": "object",
-    "properties": {"name": {"enum": ["Ann Lee", "Bo"]}, "age": {"enum": [30, 41]}, "ok": {"type": "boolean"}},
-    "required": ["name", "age", "ok"],
-    "additionalProperties": False,
-}
-TOOL = {"type": "function", "function": {"name": "note", "parameters": PERSON, "strict": True}}
+TRIAL_SECONDS = 300
+LEGEND = """
+equal: the same as the uncut run. different: valid, and another draw after the cut, as is usual on a GPU.
+error: lost, and the client was told. wrong: a fault in lastword. Please report it."""
 
 
-def chat(content: object, **fields: object) -> Json:
-    return {"messages": [{"role": "user", "content": content}], "max_tokens": 16, "seed": 3} | fields
+def get(url: str, key: str | None = None) -> Any:
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {key}"} if key else {})
+    with urllib.request.urlopen(request, timeout=30) as reply:
+        return json.load(reply)
 
 
-def picture() -> str:
-    """A red square, as a data URL."""
-
-    def part(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    head, rows = struct.pack(">IIBBBBB", 32, 32, 8, 2, 0, 0, 0), (b"\0" + b"\xff\0\0" * 32) * 32
-    png = b"\x89PNG\r\n\x1a\n" + part(b"IHDR", head) + part(b"IDAT", zlib.compress(rows)) + part(b"IEND", b"")
-    return "data:image/png;base64," + base64.b64encode(png).decode()
+def is_lastword(url: str) -> bool:
+    try:
+        return "capacity" in get(f"{url}/health/ready")
+    except (urllib.error.HTTPError, ValueError):
+        return False
 
 
-STORY = "Tell me a story about a lighthouse."
-CASES = {
-    "plain text": chat(STORY),
-    "completion": {"prompt": "The keeper of the lighthouse", "max_tokens": 16, "seed": 3},
-    "penalties": chat(STORY, frequency_penalty=1, presence_penalty=1, repetition_penalty=1.3),
-    # With these stops the choices end at different tokens, so some cuts come after one has ended.
-    "n=3": chat(STORY, n=3, stop=[",", " of"]),
-    "stop strings": {"prompt": "one two three four five", "max_tokens": 16, "temperature": 0, "stop": ["eight nine"]},
-    "split characters": {"prompt": "🐈" * 8, "max_tokens": 12, "temperature": 0},
-    # vLLM then sends two tokens in a chunk, as it also does under load.
-    "merged chunks": {"prompt": "🐈" * 8, "max_tokens": 14, "temperature": 0, "stream_interval": 2},
-    "logprobs": {"prompt": "The keeper of the", "max_tokens": 8, "temperature": 0, "logprobs": 1},
-    "two prompts": {"prompt": ["The sea", "A stone"], "n": 2, "max_tokens": 5, "seed": 3},
-    "schema": chat(
-        "Describe a person as JSON.",
-        max_tokens=60,
-        response_format={"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}},
-    ),
-    "tool call": chat(
-        "Note that Ann Lee is 30.", max_tokens=80, tools=[TOOL], tool_choice="required", parallel_tool_calls=False
-    ),
-    # For a server with a reasoning parser. The pattern makes a small model end its reasoning.
-    "reasoning": chat(STORY, max_tokens=40, structured_outputs={"regex": "[a-z ]{20}</think>[A-Za-z ]{20}"}),
-    "image": chat([{"type": "image_url", "image_url": {"url": picture()}}, {"type": "text", "text": "What is this?"}]),
-}
-NEED_A_SPECIAL_SERVER = ["reasoning", "image"]
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
-def path_of(body: Json) -> str:
-    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
-
-
-def stream(address: str, body: Json) -> list[Event]:
-    """Each event's part of the resume string, and its data. An error is the last one's data."""
-    body = {"stream": True, "stream_options": {"include_usage": True}} | body
-    with closing(http.client.HTTPConnection(address, timeout=PATIENCE * 3)) as connection:
-        connection.request("POST", path_of(body), json.dumps(body), {"Lastword-Resume": "1"})
-        response = connection.getresponse()
-        text = response.read().decode()
-    if response.status != 200:
-        return [("", json.loads(text))]
-    blocks = [dict(line.split(": ", 1) for line in it.split("\n")) for it in text.split("\n\n") if it[:1].isalpha()]
-    require(blocks[-1]["data"] == "[DONE]" or "status" in blocks[-1], f"a stream just stopped: {text[-300:]}")
-    return [(it.get("resume", ""), json.loads(it.get("data", "null"))) for it in blocks if it.get("data") != "[DONE]"]
-
-
-def add(total: Any, part: Any) -> Any:
-    """Joins deltas as OpenAI's SDK does, so whatever is sent twice shows twice."""
-    if isinstance(total, dict) and isinstance(part, dict):
-        return total | {name: add(total.get(name), value) for name, value in part.items()}
-    if isinstance(total, str | list) and part is not None:
-        return total + part
-    return total if part is None else part
-
-
-def gather(chunks: Iterable[Json]) -> Json:
-    """What a client makes of a stream. Tool calls are keyed by their index."""
-    answer: Json = {"ids": set(), "choices": {}, "usage": None}
-    for chunk in chunks:
-        if "error" in chunk:
-            return answer | {"error": chunk["error"]}
-        answer["ids"].add((chunk["id"], chunk["created"]))
-        if usage := chunk.get("usage"):
-            answer["usage"] = [usage[name] for name in ("prompt_tokens", "completion_tokens", "total_tokens")]
-        for choice in chunk["choices"]:
-            delta = dict(choice.get("delta", {}))
-            delta["tool_calls"] = {call["index"]: call for call in delta.get("tool_calls") or []}
-            parts = {name: value for name, value in delta.items() if value}
-            answer["choices"] = add(answer["choices"], {choice["index"]: choice | {"delta": parts}})
-    return answer
-
-
-def same(one: Any, other: Any) -> bool:
-    """Log-probabilities from a prefill and from decoding may differ in their last digits."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(same(one[name], other[name]) for name in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(same, one, other))
-    if isinstance(one, float) and isinstance(other, float):
-        return abs(one - other) < 1e-3
-    return bool(one == other)
-
-
-def without_call_ids(answer: Json) -> Json:
-    """Each run draws its own. Their lengths stay, so that one which was sent twice shows."""
-    for choice in answer["choices"].values():
-        for call in choice["delta"].get("tool_calls", {}).values():
-            call["id"] = len(call["id"]) > 48
-    return answer
-
-
-def chunks_of(events: Iterable[Event]) -> list[Json]:
-    return [data for _, data in events if data]
-
-
-def keeps_json(expected: Json, answer: Json) -> bool:
-    """Whether the content and the arguments of tool calls are JSON wherever the uncut run's are."""
-
-    def parses(whole: Json) -> bool:
+@contextmanager
+def gateway_before(url: str, key: str | None) -> Iterator[str]:
+    """A gateway of our own on loopback, once it has tried the engine."""
+    program = shutil.which("lastword", path=f"{Path(__file__).parent}:{os.environ.get('PATH', '')}")
+    if program is None:
+        sys.exit("error: this is an engine's own URL, so the program lastword is needed, and it is not on the PATH")
+    port, admin_port = free_port(), free_port()
+    line = [program, "gateway", f"--backends={url}", "--host=127.0.0.1", f"--port={port}", f"--admin-port={admin_port}"]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("LASTWORD_")}
+    env |= {"LASTWORD_API_KEY": key} if key else {}
+    with subprocess.Popen([*line, "--silence-timeout=30s"], env=env, stderr=subprocess.DEVNULL) as gateway:
         try:
-            for delta in (choice["delta"] for choice in whole["choices"].values()):
-                calls = delta.get("tool_calls", {}).values()
-                for text in [call["function"]["arguments"] for call in calls] or [delta.get("content", "")]:
-                    json.loads(text)
-        except ValueError:
-            return False
-        return True
-
-    is_cut_by_length = any(choice["finish_reason"] == "length" for choice in answer["choices"].values())
-    return is_cut_by_length or parses(answer) or not parses(expected)
+            pod = tried_pod(f"http://127.0.0.1:{admin_port}/v1/status")
+            print(f"{pod['engine']} promises {pod['promise']}. It passed: {', '.join(pod['passed']) or 'nothing'}")
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            gateway.kill()
 
 
-def judge(whole: list[Event], cut: int, rest: list[Event]) -> str:
-    expected, answer = gather(chunks_of(whole)), gather(chunks_of(whole[:cut] + rest))
-    if "error" in answer:
-        return "error" if answer["error"].get("code") == "cannot_continue" else f"wrong: {answer['error']}"
-    if same(without_call_ids(answer), without_call_ids(expected)):
-        return "equal"
-    is_finished = all(
-        choice["finish_reason"] in ("stop", "length", "tool_calls") for choice in answer["choices"].values()
-    )
-    is_one = answer["ids"] == expected["ids"] and answer["usage"][0] == expected["usage"][0]
-    return "different" if is_finished and is_one and keeps_json(expected, answer) else f"wrong: {answer}"
+def tried_pod(status_url: str) -> Any:
+    deadline, reason = time.monotonic() + TRIAL_SECONDS, "the gateway did not start"
+    while time.monotonic() < deadline:
+        with suppress(OSError, IndexError):
+            pod = get(status_url)["pods"][0]
+            if pod["promise"] not in (None, "untried"):
+                return pod
+            reason = pod["reason"]
+        time.sleep(0.2)
+    sys.exit(f"error: the engine did not finish its trial within {TRIAL_SECONDS} s. Its state: {reason}")
 
 
-def places(count: int, most: int) -> list[int]:
-    """From 1 to `count`, evenly, with both ends."""
-    return sorted({1 + round(at * (count - 1) / max(1, most - 1)) for at in range(most)})
-
-
-def cut_everywhere(first: str, second: str, body: Json, most: int = 1000) -> Iterator[str]:
-    """The verdict for each cut: equal, different, error (a plain one), or wrong with the cause."""
-    whole = stream(first, body)
-    require("error" not in gather(chunks_of(whole)), f"the uncut run failed: {whole[-1]}")
-
-    def verdict(cut: int) -> str:
-        return judge(whole, cut, stream(second, body | {"resume": "".join(piece for piece, _ in whole[:cut])}))
-
-    with ThreadPoolExecutor(8) as pool:
-        yield from pool.map(verdict, places(sum(bool(piece) for piece, _ in whole), most))
+def check(url: str, model: str, key: str | None, cases: list[str], cuts: int) -> bool:
+    is_sound, has_checked = True, False
+    for name in cases:
+        try:
+            verdicts = Counter(cut_everywhere(url, url, CASES[name] | {"model": model}, cuts, key))
+        except UncutRunFailed as failure:
+            print(f"{name}: not checked, since it fails with no cut too: {failure}", flush=True)
+            continue
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
+        print(f"{name}: {counts or 'it would start over'}", flush=True)
+        is_sound, has_checked = is_sound and set(verdicts) <= {"equal", "different"}, True
+    print(LEGEND)
+    return is_sound and has_checked
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of: {', '.join(CASES)}")
+    parser = argparse.ArgumentParser(description=__doc__, epilog="It exits with 1 if any answer was lost or wrong.")
+    all_but = ", ".join(NEED_A_SPECIAL_SERVER)
+    parser.add_argument("cases", nargs="*", help=f"any of: {', '.join(CASES)}. Default: all but {all_but}")
     parser.add_argument("--url", default="127.0.0.1:8000")
-    parser.add_argument("--model", required=True, help="the served name, or a LoRA's")
+    parser.add_argument("--model", help="the served name, or a LoRA's. Default: the first that the server lists")
+    parser.add_argument("--api-key", default=os.environ.get("OPENAI_API_KEY"), help="default: OPENAI_API_KEY")
     parser.add_argument("--cuts", type=int, default=12, help="the most for each case")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"there is no case {min(unknown)}")
-    address, is_sound = args.url.removeprefix("http://").rstrip("/").removesuffix("/v1"), True
-    for name in args.cases or [name for name in CASES if name not in NEED_A_SPECIAL_SERVER]:
-        verdicts = Counter(cut_everywhere(address, address, CASES[name] | {"model": args.model}, args.cuts))
-        print(f"{name}: {', '.join(f'{count} {verdict}' for verdict, count in verdicts.items())}", flush=True)
-        is_sound &= not any(verdict.startswith("wrong") for verdict in verdicts)
-    return 0 if is_sound else 1
+    url = (args.url if "://" in args.url else f"http://{args.url}").rstrip("/").removesuffix("/v1")
+    cases = args.cases or [name for name in CASES if name not in NEED_A_SPECIAL_SERVER]
+    try:
+        listed = get(f"{url}/v1/models", args.api_key)["data"]
+        model = args.model or listed[0]["id"]
+        if is_lastword(url):
+            return int(not check(url, model, args.api_key, cases, args.cuts))
+        with gateway_before(url, args.api_key) as gateway:
+            return int(not check(gateway, model, args.api_key, cases, args.cuts))
+    except (OSError, ValueError, LookupError) as error:
+        hint = ". Give its key as --api-key" if getattr(error, "code", 0) in (401, 403) else ""
+        sys.exit(f"error: {url} cannot be checked: {error}{hint}")
 
 
 if __name__ == "__main__":

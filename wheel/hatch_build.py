@@ -1,4 +1,4 @@
-"""Fills the wheel: the programs in the folder that `WHEEL_PROGRAMS` names, the plug-in and the client."""
+"""Fills the wheel: the programs in the folder that `WHEEL_PROGRAMS` names, and the Python packages."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,8 @@ from elftools.elf.elffile import ELFFile
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PROGRAMS = ("lastword", "lastword-sim")
-PACKAGES = ("client/lastword_client", "plugin/lastword_vllm")
+PLUGINS = ("plugin/lastword_patches.py", "plugin/lastword_sglang", "plugin/lastword_vllm")
+PACKAGES = ("client/lastword_client", "perf/lastword_check", *PLUGINS)
 ARCHITECTURES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 
 
@@ -23,6 +24,7 @@ class Contents(BuildHookInterface[Any]):
         build_data["shared_scripts"] = {str(program): program.name for program in programs}
 
         root = Path(self.root).parent
+        build_data["shared_scripts"][str(root / "perf/engine_cuts.py")] = "lastword-check"
         build_data["extra_metadata"][str(root / "LICENSE")] = "LICENSE"
         for package in PACKAGES:
             build_data["force_include"][str(root / package)] = f"lastword_packages/{Path(package).name}"
