@@ -17,7 +17,7 @@ LOST, STARTED, DROPPED = "lastword_requests_lost_total", "lastword_start_time_se
 READY, HELD = "lastword_gateway_pods_ready", "lastword_gateway_requests_held"
 DRAINING, WORKERS = "lastword_draining", "lastword_workers_ready"
 LOSS, NO_POD, DOWN = "LastwordRequestsDropped", "LastwordGatewayHasNoPod", "LastwordDown"
-WARNINGS = {"LastwordShutdownNearDeadline", "LastwordDrainTimedOut"}
+WARNINGS = {"LastwordShutdownNearDeadline", "LastwordDrainTimedOut", "LastwordEngineClosedAWay"}
 # A start that was a day before the first scrape.
 LONG_AGO = -86400
 SOUND_SERVER = {DRAINING: "0x900", WORKERS: "1x900"}
@@ -159,6 +159,12 @@ def test_with_promtool_a_store_fires_its_alert_only_while_it_stays_down(tmp_path
     pods = {pod: {"lastword_store_up": values} for pod, values in stores.items()}
     pods["up"] = SOUND_SERVER | {"lastword_store_up": "1x150"}
     check_alerts(tmp_path, {}, pods, {"30s": [], "100s": [("LastwordStoreDown", "down")], "4m": []})
+
+
+def test_an_engine_that_has_failed_a_trial_raises_a_warning(tmp_path: Path) -> None:
+    closed = {"upgraded": "0x5 1x100 0x45", "sound": "0x150"}
+    pods = {pod: SOUND_SERVER | {"lastword_pods_with_closed_ways": values} for pod, values in closed.items()}
+    check_alerts(tmp_path, {}, pods, {"30s": [], "100s": [("LastwordEngineClosedAWay", "upgraded")], "4m": []})
 
 
 def test_with_prometheus_a_drop_fires_the_critical_alert_and_a_clean_shutdown_none(

@@ -78,6 +78,14 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: {{`"{{ $labels.pod }} met its shutdown deadline with requests left"`}}
+        # The pod serves as before, and nothing else would tell until a rollout had lost answers.
+        - alert: LastwordEngineClosedAWay
+          expr: |
+            lastword_pods_with_closed_ways{{ $series }} > 0
+          for: 1m
+          labels: {severity: warning}
+          annotations:
+            summary: {{`"{{ $labels.pod }} has {{ $value }} engines that failed a trial of continuing answers"`}}
         # The pod stays ready without its store, so nothing else would tell. The wait lets a Redis restart or fail over.
         - alert: LastwordStoreDown
           expr: |
