@@ -59,15 +59,15 @@ dist: build portable test-packages
     @.ci/dist {{ bin }} target/dist
     @.ci/wheel target/portable target/dist
 
-# Run 1,000 seeded schedules of kills, freezes, drains, hang-ups and signals on sim and fake vLLMs, with and without gateways
+# Run 1,000 seeded schedules of kills, freezes, drains, hang-ups and signals on sim and fake engines, with and without gateways
 chaos *flags: build test-packages
     PYTHONPATH=perf python tests/chaos.py "$@"
 
-# Send requests through a gateway on sim or fake vLLMs, with a fault about every second, and compare each answer. --responses soaks the store
+# Send requests through a gateway on sim or fake engines, with a fault about every second, and judge each answer. --responses soaks the store
 soak *flags: build
     python perf/soak.py --bin {{ bin }} "$@"
 
-# Cut answers and send signals on the engines that REAL_ENGINES starts: any of plug-in, stock, llama-server and drills
+# Cut answers and send signals on the engines that REAL_ENGINES starts. --help lists the runs
 real-engines *runs: build test-packages
     PYTHONPATH=perf python tests/real_engines.py "$@"
 
@@ -86,6 +86,10 @@ bench-store *flags: build
 # Time planned moves of a long context, and a batch that keeps losing its worker
 bench-moves *flags: build
     python perf/moves_bench.py --bin {{ bin }} "$@"
+
+# Time the pause of an answer that goes on on a real vLLM, and what a plug-in's replay costs other streams
+bench-continue *flags: build
+    python perf/continue_bench.py --bin {{ bin }} "$@"
 
 # Time shutdowns, and the pause of a stream that moves
 bench-shutdown *flags: build
