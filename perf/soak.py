@@ -1,7 +1,8 @@
 """Sends mixed requests through a gateway while its pods suffer one fault after another.
 
-Each answer is compared with its undisturbed one. The run fails if any is lost, cut or corrupt. With --responses
-it sends stored responses through three gateways that share a Redis, and strikes gateways and connections too.
+Each answer is compared with its undisturbed one. Fake engines never repeat themselves, so there each token must follow
+from the text before it. The run fails if any answer is lost, cut or corrupt. With --responses it
+sends stored responses through three gateways that share a Redis, and strikes gateways and connections too.
 """
 
 import argparse
@@ -18,17 +19,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median
 
-from server import FAKE_VLLM, Json, memory, serving, wait_until
-from soak_pods import FAULTS, BareVllm, Ours, Pod
+from server import Json, memory, serving, wait_until
+from soak_fakes import FLEETS, draw_fake_case, judge, start_fakes
+from soak_pods import FAULTS, Ours, Pod
 from soak_responses import soak_responses
 
 SIM = ["--model=sim", "--devices=sim:1ms,sim:1ms", "--stall-timeout=1s"]
 REAL = ["--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--devices=cpu,cpu", "--threads=1", "--dtype=float32"]
 REAL += ["--max-model-len=1024", "--kv-cache-tokens=8192"]
-FAKE_STEP = "--step=0.001"
-WRAPPED = ["--devices=cpu,cpu", "--stall-timeout=1s", "--", sys.executable, str(FAKE_VLLM), FAKE_STEP]
-WRAPPED += ["--plugin=on", "--port={port}"]
-DEFAULT_REQUESTS = {"sim": 1_000_000, "real": 1000, "fake-vllm": 100_000}
+DEFAULT_REQUESTS = {"sim": 1_000_000, "real": 1000} | dict.fromkeys(FLEETS, 100_000)
 DEFAULT_RESPONSES = 100_000
 SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 22]}, "ok": {"type": "boolean"}}, "required": ["n", "ok"]}
 TOOL = {"type": "function", "function": {"name": "note", "parameters": SCHEMA | {"additionalProperties": False}}}
@@ -55,14 +54,11 @@ def draw_case(rng: random.Random, is_quick: bool) -> Json:
 
 
 def start_pods(binaries: Path, model: str) -> Iterator[Pod]:
-    if model != "fake-vllm":
-        for _ in range(3 if model == "sim" else 2):
-            yield Ours(binaries, "serve", SIM if model == "sim" else REAL)
+    if model in FLEETS:
+        yield from start_fakes(binaries, model)
         return
-    for _ in range(2):
-        yield Ours(binaries, "wrap", WRAPPED)
-    for plugin in ("on", "off"):
-        yield BareVllm([FAKE_STEP, f"--plugin={plugin}"])
+    for _ in range(3 if model == "sim" else 2):
+        yield Ours(binaries, "serve", SIM if model == "sim" else REAL)
 
 
 def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: int) -> Json:
@@ -70,28 +66,28 @@ def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: in
     faults, sizes = Counter[str](), list[tuple[float, float]]()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        cases = (draw_case(rng, is_quick) for _ in range(min(requests, 5000 if is_quick else 200)))
+        count = min(requests, 5000 if is_quick else 200)
+        cases = [draw_fake_case(rng, model) if model in FLEETS else draw_case(rng, is_quick) for _ in range(count)]
         (folder / "cases").write_text("\n".join(map(json.dumps, cases)))
         pods: list[Pod] = []
         for pod in start_pods(binaries, model):
             pods.append(pod)
             stack.callback(pod.life.close)
         backends = f"--backends={','.join(pod.url for pod in pods)}"
-        timeouts = ["--silence-timeout=1s", *(["--token-timeout=1s"] if model == "fake-vllm" else [])]
+        timeouts = ["--silence-timeout=1s", *(["--token-timeout=1s"] if model in FLEETS else [])]
         gateway = stack.enter_context(serving(binaries, backends, *timeouts, command="gateway"))
         wait_until(lambda: len(gateway.logs("Pod changed")) >= len(pods), "the gateway to find its pods")
 
-        reference = BareVllm([FAKE_STEP]) if model == "fake-vllm" else next(start_pods(binaries, model))
-        with reference.life:
-            line = [str(binaries / "lastword-perf"), "compare", f"--url={gateway.url}", f"--reference={reference.url}"]
-            line += [f"--cases={folder}/cases", f"--json={folder}/report", f"--requests={requests}"]
-            line += [f"--streams={128 if is_quick else 16}"]
-            # On stock vLLM the halves of a character come in one chunk.
-            line += ["--joined"] if model == "fake-vllm" else []
+        line = [str(binaries / "lastword-perf"), "compare", f"--url={gateway.url}", f"--cases={folder}/cases"]
+        line += [f"--json={folder}/report", f"--requests={requests}", f"--streams={128 if is_quick else 16}"]
+        reference = None if model in FLEETS else next(start_pods(binaries, model))
+        with reference.life if reference else ExitStack():
+            line += [f"--reference={reference.url}" if reference else f"--answers={folder}/answers"]
             load = stack.enter_context(subprocess.Popen(line, stdout=subprocess.PIPE, text=True))
             stack.callback(load.kill)
             assert load.stdout is not None
-            print(load.stdout.readline(), end="", file=sys.stderr)
+            if reference:
+                print(load.stdout.readline(), end="", file=sys.stderr)
 
         pool = stack.enter_context(ThreadPoolExecutor(len(pods)))
         # The first pod's own process is spared, so that its memory can be followed through the whole run.
@@ -110,6 +106,9 @@ def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: in
                 load.wait(rng.uniform(0, 2 * fault_every))
 
         report: Json = json.loads((folder / "report").read_text())
+        if model in FLEETS:
+            report["corrupt"] = judge(cases, folder / "answers")
+            report["whole"] -= report["corrupt"]
         metrics = http.client.HTTPConnection(gateway.logs("Listening")[0]["api"])
         metrics.request("GET", "/metrics")
         rows = [row.split('"') for row in metrics.getresponse().read().decode().splitlines()]

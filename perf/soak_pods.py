@@ -13,7 +13,7 @@ from pathlib import Path
 from server import FAKE_VLLM, CheckFailed, Server, serving, spare_address
 
 FAULTS = {"kill worker": 3, "freeze worker": 1, "drain worker": 2, "drain": 1, "freeze": 1, "kill": 2, "terminate": 2}
-# What each is on a fake vLLM with nothing around it. Its `faults.py` says what the signals stand for.
+# What each is on a fake engine with nothing around it. Its `faults.py` says what the signals stand for.
 BARE_FAULTS = {
     "kill worker": signal.SIGUSR1,
     "freeze worker": signal.SIGHUP,
@@ -79,7 +79,7 @@ class Ours(Pod):
                 os.kill(state["pid"], signal.SIGKILL if fault == "kill worker" else signal.SIGSTOP)
 
 
-class BareVllm(Pod):
+class BareEngine(Pod):
     def start(self) -> None:
         self.life.close()
         line = [sys.executable, str(FAKE_VLLM), *self.flags]

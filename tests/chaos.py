@@ -1,7 +1,7 @@
 """Runs seeded schedules of kills, freezes, drains, hang-ups and signals against the real binaries on `sim`.
 
-One in five has a gateway in front of fake vLLMs, and a third of the rest one in front of our own pods. In one in four
-the workers take seconds to load.
+One in five has a gateway in front of fake vLLMs or SGLangs, and a third of the rest one in front of our own pods.
+In one in four the workers take seconds to load.
 
 A seed fixes what is done and when. How that interleaves with the server is up to the machine, so a failing seed may
 need several runs to fail again.
@@ -23,17 +23,16 @@ import chaos_engines
 import chaos_gateway
 import chaos_pod
 import stand_ins
-from chaos_requests import check_answer
-from engines import Engine, fake_vllm, running
+from chaos_requests import check_answer, check_unrepeatable
 from harness import Server, serving
 
 SLOW_LOAD = 2
 
 
-def run_schedule(seed: int, sim: Server, vllm: Engine, slow_program: str) -> Counter[str] | str:
+def run_schedule(seed: int, sim: Server, slow_program: str) -> Counter[str] | str:
     """Returns a tally of what happened, or else the report of a failure."""
     kind, is_slow = chaos_gateway if seed % 3 == 2 else chaos_pod, seed % 4 == 3
-    kind, reference = (chaos_engines, vllm) if seed % 5 == 4 else (kind, sim)
+    kind = chaos_engines if seed % 5 == 4 else kind
     flags, steps = kind.draw(seed)
     with ThreadPoolExecutor(len(steps)) as pool, ExitStack() as stack:
         trial = kind.Trial(flags, slow_program if is_slow else "lastword", stack)
@@ -41,7 +40,7 @@ def run_schedule(seed: int, sim: Server, vllm: Engine, slow_program: str) -> Cou
             seen = trial.play(steps, pool)
             tally = trial.check(seen)
             for it in seen:
-                check_answer(it, reference)
+                check_unrepeatable(it) if kind is chaos_engines else check_answer(it, sim)
         except Exception:
             schedule = "\n".join(map(str, [flags, *steps]))
             logs = "\n".join("".join(server.lines) for server in trial.servers)
@@ -54,11 +53,10 @@ def run_schedules(seeds: Iterable[int], jobs: int) -> Iterator[Counter[str] | st
     with (
         tempfile.TemporaryDirectory() as folder,
         serving(devices="sim:0ms") as sim,
-        running(fake_vllm("--step=0")) as vllm,
         ThreadPoolExecutor(jobs) as pool,
     ):
         slow_program = stand_ins.slow_to_load(Path(folder), SLOW_LOAD)
-        yield from pool.map(lambda seed: run_schedule(seed, sim, vllm, slow_program), seeds)
+        yield from pool.map(lambda seed: run_schedule(seed, sim, slow_program), seeds)
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""A schedule for a gateway in front of fake vLLMs: stock, with the plug-in, and under `wrap`. No request may fail."""
+"""A schedule for a gateway in front of fake engines: stock, with the plug-in, and under `wrap`. No request may fail."""
 
 import os
 import random
@@ -28,13 +28,16 @@ def draw(seed: int) -> tuple[Json, list[Step]]:
         for _ in range(rng.randint(2, 5))
     ]
     steps += [draw_request(rng, round(rng.random() ** 2, 3), rng.random() < 0.05) for _ in range(rng.randint(3, 9))]
-    return {"pods": pods, "prefill": rng.choice([0, 2])}, sorted(steps, key=lambda step: step.at)
+    return {"pods": pods, "prefill": rng.choice([0, 2]), "dialect": rng.choice(["vllm", "vllm", "sglang"])}, sorted(
+        steps, key=lambda step: step.at
+    )
 
 
 class Trial(chaos_gateway.Trial):
     def __init__(self, flags: Json, program: str, stack: ExitStack) -> None:
         self.kinds, self.stack = flags["pods"], stack
         self.flags = [f"--prefill={flags['prefill']}", f"--load-time={0 if program == 'lastword' else SLOW_LOAD}"]
+        self.flags.append(f"--dialect={flags['dialect']}")
         self.addresses = [spare_address() for _ in self.kinds]
         self.servers: list[Server] = []
         self.pods = [self.start(at) for at in range(len(self.kinds))]
@@ -89,4 +92,4 @@ class Trial(chaos_gateway.Trial):
         assert outcomes["failed"] == outcomes["dropped"] == 0, outcomes
         assert not any("panicked" in line for server in self.servers for line in server.lines), "something panicked"
         moves = int(self.gateway.metric("lastword_move_pause_seconds_count"))
-        return Counter({"gateways before vLLM": 1, "moves between vLLMs": moves})
+        return Counter({"gateways before other engines": 1, "moves between other engines": moves})

@@ -7,8 +7,9 @@ import time
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
-from engines import Engine
+from fake_vllm.oracle import fault_of
 from harness import Call, Json, Server, without_cached
+from lastword_check import gather
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,11 @@ class Seen:
     texts: dict[int, str] = field(default_factory=dict)
     finishes: dict[int, str] = field(default_factory=dict)
     usage: Json | None = None
+    chunks: list[Json] = field(default_factory=list)
 
     def add(self, chunk: Json) -> None:
         assert self.end == "unanswered", f"{chunk} came after the end"
+        self.chunks.append(chunk)
         # vLLM leaves out null fields in a stream, and not in a whole response.
         usage = without_cached(chunk.get("usage")) or {}
         self.usage = {name: value for name, value in usage.items() if value is not None} or None
@@ -83,7 +86,13 @@ def ask(address: str, step: Step) -> Seen:
     return seen
 
 
-def check_answer(seen: Seen, reference: Server | Engine) -> None:
+def check_unrepeatable(seen: Seen) -> None:
+    if seen.end == "whole":
+        fault = fault_of(seen.step.body, gather(seen.chunks))
+        assert fault is None, f"{fault}: {seen}"
+
+
+def check_answer(seen: Seen, reference: Server) -> None:
     if not seen.texts and seen.end != "whole":
         return
     calm = ask(reference.api, Step(0, "request", body=seen.step.body | {"stream": False}))

@@ -21,14 +21,18 @@ import torch
 from safetensors.torch import save_file
 
 import harness
-from engine_cuts import CASES, NEED_A_SPECIAL_SERVER, chat, cut_everywhere
-from engines import Answer, real, running, vllm_core, wrapping
+import scripted_formats
+from engines import Answer, real, running, vllm_core, wait_for_trials, wrapping
 from harness import Json, Server, wait_until
+from lastword_check import CASES, NEED_A_SPECIAL_SERVER, UncutRunFailed, chat, cut_everywhere, fault_in
 
 USUAL = [name for name in CASES if name not in NEED_A_SPECIAL_SERVER]
 TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
-REASONING = ["--reasoning-parser=olmo3", '--structured-outputs-config={"enable_in_reasoning":true}']
+SGLANG_TOOLS = ["--tool-call-parser=qwen"]
 IMAGES = ["--limit-mm-per-prompt.image=1", '--mm-processor-kwargs={"size":{"longest_edge":512}}']
+# Each is stock unless its name says otherwise.
+RUNS = ["stock", "plug-in", "rust-front-end", "image", "image-plug-in", "lora", "sglang", "sglang-reasoning"]
+RUNS += ["sglang-plug-in", "llama-server", *scripted_formats.PARSERS]
 FAULTS = [(name, part) for part in ("server", "engine core") for name in ("SIGTERM", "SIGKILL")]
 STREAMS = [chat("Tell me a story.", model="smol", max_tokens=48, seed=seed, ignore_eos=True) for seed in range(8)]
 
@@ -45,21 +49,40 @@ def random_adapter(folder: Path) -> list[str]:
     return ["--enable-lora", "--max-lora-rank=8", f"--lora-modules=tuned={folder}"]
 
 
-def cuts(column: str, most: int) -> Iterator[tuple[str, Counter[str]]]:
-    usual = {name: CASES[name] | {"model": "smol"} for name in CASES}
+def set_up(run: str, folder: Path) -> tuple[list[str], dict[str, str], dict[str, Json]]:
+    """A run's command, its environment and its requests."""
+    usual = {name: CASES[name] | {"model": "smol"} for name in USUAL}
+    if run in scripted_formats.PARSERS:
+        return *scripted_formats.server(run, folder), scripted_formats.CASES
+    if run.startswith("image"):
+        body = CASES["image"] | {"model": "smol"}
+        return real("vllm", *IMAGES), {"MODEL": "HuggingFaceTB/SmolVLM-256M-Instruct"}, {"image": body}
+    if run == "lora":
+        return real("vllm", *random_adapter(folder)), {}, {"LoRA": CASES["plain text"] | {"model": "tuned"}}
+    if run == "sglang-reasoning":
+        # With this parser, all that SmolLM2 writes is reasoning.
+        return real("sglang", "--reasoning-parser=qwen3"), {}, {name: usual[name] for name in ("plain text", "n=3")}
+    if run.startswith("sglang"):
+        return real("sglang", *SGLANG_TOOLS), {}, usual
+    if run == "llama-server":
+        return real("llama"), {}, usual
+    env = {"VLLM_USE_RUST_FRONTEND": "1"} if run == "rust-front-end" else {}
+    return real("vllm", *TOOLS), env, usual | {"regex": CASES["regex"] | {"model": "smol"}}
+
+
+def cuts(run: str, most: int, jitter: float) -> Iterator[tuple[str, Counter[str]]]:
     with tempfile.TemporaryDirectory() as folder:
-        with_lora = {name: usual[name] for name in USUAL} | {"LoRA": CASES["plain text"] | {"model": "tuned"}}
-        runs = [
-            (real("vllm", *TOOLS, *random_adapter(Path(folder))), {}, with_lora),
-            (real("vllm", *REASONING), {}, {"reasoning": usual["reasoning"]}),
-            (real("vllm", *IMAGES), {"MODEL": "HuggingFaceTB/SmolVLM-256M-Instruct"}, {"image": usual["image"]}),
-        ]
-        if column == "llama-server":
-            runs = [(real("llama"), {}, {name: usual[name] for name in USUAL})]
-        for command, env, bodies in runs:
-            with wrapping(command, env=env, stall_timeout="5m", no_plugin=column == "stock" or None) as server:
-                for name, body in bodies.items():
-                    yield name, Counter(cut_everywhere(server.api, server.api, body, most))
+        command, env, bodies = set_up(run, Path(folder))
+        env |= {"JITTER": str(jitter)} if jitter else {}
+        oracle = scripted_formats.fault_of if run in scripted_formats.PARSERS else fault_in
+        with wrapping(command, env=env, stall_timeout="5m", no_plugin="plug-in" not in run or None) as server:
+            (pod,) = wait_for_trials(server)
+            yield f"{pod['promise']}: {', '.join(pod['passed'])}", Counter()
+            for name, body in bodies.items():
+                try:
+                    yield name, Counter(cut_everywhere(server.api, server.api, body, most, oracle=oracle))
+                except UncutRunFailed as failure:
+                    yield f"{name}, which fails with no cut too: {failure}", Counter()
 
 
 def ending(answer: Answer, expected: Json) -> str:
@@ -114,7 +137,8 @@ def cell(counts: Counter[str]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="+", choices=["plug-in", "stock", "llama-server", "drills"])
+    parser.add_argument("runs", nargs="+", choices=[*RUNS, "drills"])
+    parser.add_argument("--jitter", type=float, default=0.3, help="noise for the logits of vLLM and SGLang")
     parser.add_argument("--cuts", type=int, default=8, help="the most for each case")
     args, out, passed = parser.parse_args(), sys.stdout, True
     # Real vLLM takes minutes to start on a crowded CPU.
@@ -128,9 +152,10 @@ def main() -> int:
                     print(f"| {name} | {' | '.join(map(cell, results))} |", file=out, flush=True)
                     passed &= set(results[1] + results[2]) <= {"whole", "moved"}
                 continue
-            for name, counts in cuts(run, args.cuts):
+            for name, counts in cuts(run, args.cuts, args.jitter):
                 print(f"| {run} | {name} | {cell(counts)} |", file=out, flush=True)
-                passed &= set(counts) <= ({"equal"} if run == "plug-in" else {"equal", "different", "error"})
+                of_plugin = {"equal", "different"} if args.jitter else {"equal"}
+                passed &= set(counts) <= (of_plugin if "plug-in" in run else {"equal", "different", "error"})
     return 0 if passed else 1
 
 

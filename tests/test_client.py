@@ -21,9 +21,9 @@ from anyio.from_thread import start_blocking_portal
 from collector import Collector
 from conftest import Start
 from cuts import events
-from engine_cuts import TOOL, chat, gather, without_call_ids
 from engines import CHAT, fake_vllm
 from harness import PATIENCE, Front, Json, Serve, Server, completion, serving, wait_until
+from lastword_check import TOOL, chat, gather, without_call_ids
 from lastword_client import AsyncResumingClient, ResumingClient
 from lastword_client.library import httpx
 from proxy import Answer, proxy
@@ -175,7 +175,9 @@ def test_a_gateway_and_its_pod_are_killed_at_once(connect: Connect, serve: Serve
 
 
 def test_a_killed_gateway_in_front_of_vllm(connect: Connect, start: Start, front: Front) -> None:
-    gateway, spare = (front(start(fake_vllm(f"--step={step}"))) for step in (0.05, 0.001))
+    gateway, spare = (
+        front(start(fake_vllm("--repeatable", "--release=0.35", f"--step={step}"))) for step in (0.05, 0.001)
+    )
     app, chunks = connect(gateway.api, fallback_urls=[url(spare.api)]), []
     # A null `resume` is taken out of the body, and the rest must still be the same request.
     bodies = [STREAM | {"max_tokens": 150, "resume": None}, WHOLE | {"max_tokens": 150}]

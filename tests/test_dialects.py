@@ -15,8 +15,8 @@ from tokenizers import AddedToken, Tokenizer
 
 import checkpoints
 from cuts import assert_resumes_at_every_token
-from engine_cuts import gather
 from harness import Json, Server, serving
+from lastword_check import gather
 from readers import RESPONSES, assert_whole, events_of, message_of, outline
 from schemas import check_input_items
 

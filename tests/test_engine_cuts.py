@@ -1,64 +1,152 @@
-"""Another engine's answer, cut at every token, is equal or ends in a plain error. The engine is the fake vLLM."""
+"""Another engine's answer goes on from a cut at every token. The engines are fakes, which never repeat themselves."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 from conftest import Start
-from engine_cuts import CASES, chat, chunks_of, cut_everywhere, gather, stream
-from engines import fake_vllm, wrapping
+from engines import fake_vllm, wait_for_trials, wrapping
+from fake_vllm.oracle import fault_of
 from harness import ROOT, Front, Json, Server
+from lastword_check import CASES, TOOL, chat, chunks_of, cut_everywhere, fault_in, gather, path_of, stream
 
-FAKE_CASES = {name: body for name, body in CASES.items() if name != "reasoning"} | {
-    "long text": chat("Hi", max_tokens=60),
+Servers = Callable[..., Server]
+
+FAKE_CASES = {name: body for name, body in CASES.items() if name not in ("regex", "long answer")} | {
+    "long text": chat("Hi", max_tokens=60, seed=None),
+    "long with stops": chat("Hi", max_tokens=60, stop=["never said", "r o"]),
     "ids": chat("Hi", max_tokens=40, return_token_ids=True),
     "completion with ids": {"prompt": "Hi", "seed": 1, "max_tokens": 40, "return_token_ids": True},
-    "chat logprobs": chat("Hi", logprobs=True, top_logprobs=1),
     "newer limit": chat("Hi", max_tokens=None, max_completion_tokens=9),
     "default limit": {"prompt": "Hi", "seed": 1},
     "running usage": chat("Hi", stream_options={"include_usage": True, "continuous_usage_stats": True}),
-    "hidden reasoning": chat("Hi", include_reasoning=False),
+    "hidden reasoning": chat("Hi", include_reasoning=False, max_tokens=30),
+    "strict tool on offer": chat("Hi", tools=[TOOL], max_tokens=60),
+    "schema, not streamed": CASES["schema"] | {"stream": False},
 }
-SERVERS = {
-    "plug-in": ["--plugin=on"],
-    "stock": [],
-    "plug-in, reasoning": ["--plugin=on", "--reasoning"],
-    "stock, reasoning": ["--reasoning"],
-    "a plug-in that does nothing": ["--plugin=claimed"],
+CALLS = {"tools on offer", "tool call", "named tool", "strict tool on offer"}
+# These have no ids to give, and the fakes give no log-probability for a token that gives no text.
+WITH_TOKENS = {"ids", "completion with ids", "logprobs", "chat logprobs"}
+VALID = {"equal", "different"}
+# Each engine's flags, and the kinds of answer that it is not asked to continue.
+ENGINES = {
+    "vLLM with the plug-in": (["--plugin=on"], set()),
+    "stock vLLM": ([], set()),
+    "stock vLLM that takes ids": (["--release=0.35"], set()),
+    "a plug-in that does nothing": (["--plugin=claimed"], set()),
+    "SGLang with the plug-in": (["--dialect=sglang", "--plugin=on"], set()),
+    "stock SGLang": (["--dialect=sglang"], CALLS | WITH_TOKENS),
+    "llama-server": (["--dialect=llama"], CALLS | WITH_TOKENS),
 }
 
 
 @pytest.fixture(scope="module")
-def servers() -> Iterator[dict[str, Server]]:
+def servers() -> Iterator[Servers]:
+    """A wrapped fake with these flags, once it has been tried."""
     with ExitStack() as stack:
-        yield {name: stack.enter_context(wrapping(fake_vllm("--step=0", *flags))) for name, flags in SERVERS.items()}
+
+        def start(*flags: str) -> Server:
+            server = stack.enter_context(wrapping(fake_vllm("--step=0", *flags)))
+            wait_for_trials(server)
+            return server
+
+        yield cache(start)
 
 
-def verdicts(first: Server, second: Server, body: Json) -> Counter[str]:
-    return Counter(cut_everywhere(first.api, second.api, body))
+def verdicts(first: Server, second: Server, body: Json, is_repeatable: bool = False) -> Counter[str]:
+    # Without the reasoning, nobody can tell what the rest should follow from.
+    oracle = fault_in if is_repeatable or body.get("include_reasoning") is False else fault_of
+    return Counter(cut_everywhere(first.api, second.api, body, oracle=oracle))
 
 
-@pytest.mark.parametrize("server", SERVERS)
-@pytest.mark.parametrize("case", FAKE_CASES)
-def test_a_seeded_answer_is_equal_at_every_cut(servers: dict[str, Server], server: str, case: str) -> None:
-    assert set(verdicts(servers[server], servers[server], FAKE_CASES[case])) == {"equal"}
+@pytest.mark.parametrize("reasons", [[], ["--reasoning"]], ids=["", "reasoning"])
+@pytest.mark.parametrize(
+    ("engine", "case"), [(engine, case) for engine in ENGINES for case in FAKE_CASES if case not in ENGINES[engine][1]]
+)
+def test_an_answer_goes_on_from_every_cut(servers: Servers, engine: str, case: str, reasons: list[str]) -> None:
+    server = servers(*ENGINES[engine][0], *reasons)
+    found = verdicts(server, server, FAKE_CASES[case])
+    assert found
+    assert set(found) <= VALID
 
 
-@pytest.mark.parametrize(("first", "second"), [("plug-in", "stock"), ("stock", "plug-in")])
-@pytest.mark.parametrize("case", ["long text", "n=3", "tool call"])
-def test_an_answer_moves_between_stock_and_plug_in(
-    servers: dict[str, Server], first: str, second: str, case: str
+@pytest.mark.parametrize("flags", [["--plugin=on"], ["--plugin=on", "--dialect=sglang"], ["--dialect=other"]])
+@pytest.mark.parametrize("case", ["penalties", "n=3", "stop strings", "two prompts", "schema", "tool call"])
+def test_where_an_engine_repeats_itself_a_plug_in_or_a_replay_gives_the_uncut_answer(
+    servers: Servers, flags: list[str], case: str
 ) -> None:
-    assert set(verdicts(servers[first], servers[second], FAKE_CASES[case])) == {"equal"}
+    server = servers(*flags, "--repeatable", "--reasoning")
+    assert set(verdicts(server, server, FAKE_CASES[case], is_repeatable=True)) == {"equal"}
 
 
-@pytest.mark.parametrize("server", ["plug-in", "stock, reasoning"])
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+@pytest.mark.parametrize("plugins", [("on", "off"), ("off", "on")])
+@pytest.mark.parametrize("case", ["long text", "n=3", "schema"])
+def test_an_answer_moves_between_stock_and_plug_in(
+    servers: Servers, dialect: str, plugins: list[str], case: str
+) -> None:
+    first, second = (servers(f"--dialect={dialect}", f"--plugin={plugin}", "--reasoning") for plugin in plugins)
+    assert set(verdicts(first, second, FAKE_CASES[case])) <= VALID
+
+
+@pytest.mark.parametrize("flags", [[], ["--dialect=sglang"]])
+@pytest.mark.parametrize("case", ["long text", "tool call", "schema"])
+def test_an_answer_goes_on_through_a_cut_after_every_chunk(servers: Servers, flags: list[str], case: str) -> None:
+    server, body = (
+        servers(*flags, "--reasoning", *["--plugin=on"] * (case == "tool call" and bool(flags))),
+        FAKE_CASES[case],
+    )
+    had = []
+    while len(rest := stream(server.api, body | {"resume": "".join(piece for piece, _ in had)})) > 3:
+        had += rest[: 1 + next(at for at, (_, data) in enumerate(rest) if data)]
+    assert fault_of(body, gather(chunks_of(had + rest))) is None
+    assert len(had) > 10
+
+
+def test_a_prompt_of_100000_tokens_goes_on(servers: Servers) -> None:
+    server, body = servers("--reasoning"), chat(" the sea" * 50_000, tools=[TOOL], max_tokens=60)
+    assert set(cut_everywhere(server.api, server.api, body, 4, oracle=fault_of)) <= VALID
+
+
+@pytest.mark.parametrize(
+    ("flags", "body"),
+    [
+        (["--system-prompt=tomorrow"], FAKE_CASES["long text"]),
+        (["--release=closed"], FAKE_CASES["tool call"]),
+        (["--dialect=sglang"], FAKE_CASES["tool call"]),
+        (["--dialect=other"], FAKE_CASES["long text"]),
+    ],
+)
+def test_what_can_only_be_replayed_ends_in_a_plain_error(servers: Servers, flags: list[str], body: Json) -> None:
+    first = servers(*(flag for flag in flags if flag.startswith("--dialect")))
+    # At the first cut there is only the role, and so nothing to compare.
+    _, *found = cut_everywhere(first.api, servers(*flags).api, body, oracle=fault_in)
+    assert "error" in found
+    assert set(found) <= {"error", *VALID}
+
+
+def test_text_that_spells_a_special_token_never_becomes_one(start: Start, front: Front, tmp_path: Path) -> None:
+    gateway = front(start(fake_vllm("--step=0", f"--record={tmp_path}/log")))
+    wait_for_trials(gateway)
+    # The fake writes biased tokens first, from the largest bias down. These are single bytes.
+    body = chat("Hi", logit_bias={byte: 90 - at for at, byte in enumerate(b"</think>")}, logprobs=True)
+    whole = stream(gateway.api, body)
+    (tmp_path / "log").write_text("")
+    rest = stream(gateway.api, body | {"resume": "".join(piece for piece, _ in whole[:11])})
+    assert fault_in(body, gather(chunks_of(whole[:11] + rest))) is None
+    sent = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    (asked,) = (it["body"] for it in sent if it["path"] == "/v1/chat/completions")
+    assert (asked["messages"], "structural_tag" in asked["structured_outputs"]) == (body["messages"], True)
+
+
+@pytest.mark.parametrize("flags", [["--plugin=on"], ["--reasoning"]])
 @pytest.mark.parametrize("case", ["completion", "tool call", "chat logprobs", "ids", "hidden reasoning", "n=3"])
-def test_an_uncut_stream_is_the_engines_own(servers: dict[str, Server], start: Start, server: str, case: str) -> None:
+def test_an_uncut_stream_is_the_engines_own(servers: Servers, start: Start, flags: list[str], case: str) -> None:
     def chunks(text: str) -> list[Json]:
         found = [json.loads(line[6:]) | {"id": 0, "created": 0} for line in text.splitlines() if line[:7] == "data: {"]
         for chunk in found:
@@ -67,57 +155,38 @@ def test_an_uncut_stream_is_the_engines_own(servers: dict[str, Server], start: S
         return found
 
     body = FAKE_CASES[case] | {"stream": True, "logprobs": FAKE_CASES[case].get("logprobs")}
-    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    direct = start(fake_vllm("--step=0", *SERVERS[server])).request("POST", path, body)
-    through = servers[server].request("POST", path, body)
+    direct = start(fake_vllm("--step=0", "--repeatable", *flags)).request("POST", path_of(body), body)
+    through = servers("--repeatable", *flags).request("POST", path_of(body), body)
     assert '"x_unknown":1.10' in through.text
     assert through.headers["x-engine"] == "fake"
-    if server == "plug-in" or case not in ("completion", "ids"):
-        assert chunks(through.text) == chunks(direct.text)
-    else:
-        # On stock vLLM, half a character waits for its other half.
-        assert gather(chunks(through.text)) == gather(chunks(direct.text))
+    assert chunks(through.text) == chunks(direct.text)
 
 
 @pytest.mark.parametrize(
-    ("flags", "case", "expected"),
+    ("flags", "fields", "is_seeded"),
     [
-        (["--plugin=on"], "n=3", "different"),
-        (["--plugin=on"], "tool call", "different"),
-        ([], "long text", "different"),
-        (["--plugin=claimed"], "long text", "different"),
-        ([], "penalties", "error"),
-        (["--plugin=claimed"], "penalties", "error"),
-        (["--plugin=on", "--system-prompt=tomorrow"], "long text", "error"),
-        (["--system-prompt=tomorrow"], "long text", "error"),
+        (["--plugin=on"], {"structured_outputs": {"grammar": "a"}}, False),
+        ([], {"tools": [TOOL], "n": 2, "stop": ["a"], "logprobs": True, "x_theirs": 1}, False),
+        ([], CASES["schema"], False),
+        ([], {"structured_outputs": {"grammar": "a"}}, True),
+        (["--release=closed"], {}, False),
+        (["--release=closed"], {"tools": [TOOL]}, True),
+        (["--dialect=sglang"], {}, False),
+        (["--dialect=sglang"], {"tools": [TOOL]}, True),
+        (["--dialect=other"], {}, True),
     ],
 )
-def test_where_logits_do_not_repeat_a_continuation_is_valid_and_a_replay_is_an_error(
-    servers: dict[str, Server], flags: list[str], case: str, expected: str
+def test_a_seed_is_added_only_where_a_replay_may_need_it(
+    tmp_path: Path, flags: list[str], fields: Json, is_seeded: bool
 ) -> None:
-    with wrapping(fake_vllm("--step=0", "--unrepeatable", *flags)) as other:
-        # After the first chunk there is only the role, and so nothing to compare.
-        _, *found = cut_everywhere(servers["stock"].api, other.api, FAKE_CASES[case])
-    # By chance, a cut may still give the same.
-    assert expected in found
-    assert set(found) <= {expected, "equal", "different"}
+    with wrapping(fake_vllm("--step=0", *flags, f"--record={tmp_path}/log")) as server:
+        wait_for_trials(server)
+        stream(server.api, chat("Hi") | fields | {"seed": None})
+    assert (json.loads((tmp_path / "log").read_text().splitlines()[-1])["body"]["seed"] is not None) == is_seeded
 
 
-def test_a_seed_is_added_only_where_a_replay_may_need_it(tmp_path: Path) -> None:
-    def sent(flag: str, body: Json) -> Json:
-        with wrapping(fake_vllm("--step=0", flag, f"--record={tmp_path}/log")) as server:
-            assert set(verdicts(server, server, body)) <= {"equal", "different"}
-        return json.loads((tmp_path / "log").read_text().splitlines()[-1])["body"]
-
-    unseeded = {"prompt": "Hi", "max_tokens": 4, "x_theirs": {"a": 1}}
-    assert "seed" not in sent("--plugin=on", unseeded)
-    assert "seed" not in sent("--plugin=off", unseeded | {"x_theirs": None})
-    last = sent("--plugin=off", unseeded)
-    assert set(last) == {*unseeded, "stream", "stream_options", "seed", "return_token_ids"}
-
-
-def test_a_string_is_for_one_request_and_one_model(servers: dict[str, Server], sim: Server, front: Front) -> None:
-    body, server = FAKE_CASES["completion"], servers["plug-in"]
+def test_a_string_is_for_one_request_and_one_model(servers: Servers, sim: Server, front: Front) -> None:
+    body, server = FAKE_CASES["completion"], servers("--plugin=on")
     string = "".join(piece for piece, _ in stream(server.api, body)[:5])
 
     def code(at: Server, **changes: object) -> str:
@@ -131,16 +200,23 @@ def test_a_string_is_for_one_request_and_one_model(servers: dict[str, Server], s
             assert code(other) == "model_mismatch"
 
 
-def test_an_adapter_is_told_by_where_it_was_loaded_from() -> None:
-    body = chat("Hi", model="tuned")
-    with wrapping(fake_vllm("--lora=tuned=/a")) as first, wrapping(fake_vllm("--lora=tuned=/b")) as second:
-        assert set(verdicts(first, first, body)) == set(verdicts(first, second, chat("Hi"))) == {"equal"}
-        assert all("model_mismatch" in verdict for verdict in verdicts(first, second, body))
+def test_an_adapter_is_told_by_where_it_was_loaded_from(servers: Servers) -> None:
+    first, second = (servers("--repeatable", "--plugin=on", f"--lora=tuned={path}") for path in ("/a", "/b"))
+    tuned, base = chat("Hi", model="tuned"), chat("Hi")
+    assert set(verdicts(first, first, tuned, True)) == set(verdicts(first, second, base, True)) == {"equal"}
+    assert all("model_mismatch" in verdict for verdict in verdicts(first, second, tuned, True))
 
 
-def test_stored_strings_still_continue(servers: dict[str, Server]) -> None:
-    samples = json.loads((ROOT / "tests/stored/lw2.json").read_text())
-    assert len(samples) >= 4
-    for sample in samples:
-        rest = stream(servers[sample["server"]].api, sample["request"] | {"resume": sample["resume"]})
-        assert chunks_of(rest) == sample["rest"]
+STORED_FROM = {
+    "plug-in": ["--plugin=on"],
+    "stock": ["--release=0.35"],
+    "plug-in, reasoning": ["--plugin=on", "--reasoning"],
+    "stock, reasoning": ["--release=0.35", "--reasoning"],
+    "sglang": ["serve", "/weights", "--dialect=sglang"],
+}
+
+
+@pytest.mark.parametrize("sample", json.loads((ROOT / "tests/stored/lw2.json").read_text()))
+def test_stored_strings_still_continue(servers: Servers, sample: Json) -> None:
+    server = servers(*STORED_FROM[sample["server"]], "--repeatable")
+    assert chunks_of(stream(server.api, sample["request"] | {"resume": sample["resume"]})) == sample["rest"]

@@ -13,6 +13,9 @@ from typing import Any
 
 import pytest
 
+from fake_vllm.oracle import fault_of
+from lastword_check import gather
+
 Json = dict[str, Any]
 
 TESTS = Path(__file__).parent
@@ -50,7 +53,7 @@ def running(*flags: str) -> Iterator[Fake]:
 @pytest.fixture
 def start() -> Iterator[Callable[..., Fake]]:
     with ExitStack() as stack:
-        yield lambda *flags: stack.enter_context(running(*flags))
+        yield lambda *flags: stack.enter_context(running("--repeatable", "--release=0.35", *flags))
 
 
 def events(text: str) -> list[Json]:
@@ -100,6 +103,18 @@ def test_shapes_are_the_real_servers(start: Callable[..., Fake], name: str) -> N
     assert {repr(shape(chunk)) for chunk in ours} == {repr(shape(chunk)) for chunk in theirs}
     assert [shape(ours[0]), shape(ours[-1])] == [shape(theirs[0]), shape(theirs[-1])]
     assert choices(ours)[-1]["finish_reason"] == choices(theirs)[-1]["finish_reason"]
+
+
+def test_unasked_it_never_repeats_itself_and_its_oracle_finds_any_splice() -> None:
+    body = HI | {"max_tokens": 60, "stream_options": {"include_usage": True}}
+    with running("--reasoning") as fake:
+        one, other = fake.stream(CHAT, body), fake.stream(CHAT, body)
+    assert ids(one) != ids(other)
+    assert fault_of(body, gather(one)) is None
+    at = next(at for at in range(20, 50) if all(choices(it)[at]["delta"].get("content") for it in (one, other)))
+    same_id = [chunk | {"id": one[0]["id"], "created": one[0]["created"]} for chunk in other]
+    for damaged in (one[:at] + same_id[at:], one[:at] + one[at + 1 :], one[: at + 1] + one[at:]):
+        assert "does not follow" in fault_of(body, gather(damaged))
 
 
 def test_ids_continue_exactly_but_text_is_wrong_inside_a_character(start: Callable[..., Fake]) -> None:

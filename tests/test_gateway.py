@@ -10,8 +10,8 @@ import pytest
 
 from collector import Collector
 from cuts import assert_resumes_at_every_token
-from engine_cuts import gather
 from harness import Front, Serve, Server, completion, holder, text_of, undisturbed, wait_until
+from lastword_check import gather
 
 COMPLETIONS = "/v1/completions"
 

@@ -4,42 +4,32 @@ import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from http.client import IncompleteRead
+from pathlib import Path
 
 import pytest
 
 from conftest import Start
-from engine_cuts import CASES, chat
-from engines import CHAT, FAKES, LONG, VLLM_FAULTS, Answer, Engine, assert_undisturbed, fake_vllm
-from harness import Front, Serve, Server, wait_until
+from engines import (
+    CHAT,
+    LONG,
+    VLLM_FAULTS,
+    Answer,
+    assert_follows,
+    assert_reply_follows,
+    busy,
+    fake_vllm,
+    wait_for_trials,
+)
+from harness import Front, wait_until
+from lastword_check import chat
 
 QUICK = {"silence_timeout": "500ms", "token_timeout": "500ms"}
-
-
-def busy(gateway: Server, *engines: Engine) -> Engine:
-    def find() -> Engine | None:
-        running = {pod["url"] for pod in gateway.status()["pods"] if pod["running"]}
-        return next((engine for engine in engines if f"http://{engine.api}" in running), None)
-
-    return wait_until(find, "an engine to take the request")
-
-
-def test_status_says_what_each_pod_is_and_can_promise(start: Start, serve: Serve, front: Front) -> None:
-    pods = {
-        ("lastword", "continue"): serve(),
-        ("vllm", "continue"): start(fake_vllm("--plugin=on")),
-        ("vllm", "continue_plain_text"): start(fake_vllm()),
-        ("sglang", "replay"): start([*FAKES, "sglang", "--port={port}"]),
-    }
-    gateway = front(*pods.values())
-    expected = {f"http://{pod.api}": kind for kind, pod in pods.items()}
-    wait_until(lambda: {it["url"]: (it["engine"], it["promise"]) for it in gateway.status()["pods"]} == expected, "all")
-    assert "continue_plain_text" in gateway.control("status").stdout
 
 
 @pytest.mark.parametrize("fault", VLLM_FAULTS)
 @pytest.mark.parametrize("plugin", ["on", "off"])
 def test_every_way_that_vllm_ends_means_continue_elsewhere(start: Start, front: Front, plugin: str, fault: str) -> None:
-    first, second = (start(fake_vllm(f"--plugin={plugin}", "--prefill=1")) for _ in range(2))
+    first, second = (start(fake_vllm(f"--plugin={plugin}", "--prefill=1", "--reasoning")) for _ in range(2))
     gateway = front(first, second, no_affinity=True, **QUICK)
     bodies = [LONG, LONG | {"n": 3, "frequency_penalty": 1}, LONG | {"stop": ["never said"]}] * 2
     with ThreadPoolExecutor() as pool:
@@ -47,9 +37,9 @@ def test_every_way_that_vllm_ends_means_continue_elsewhere(start: Start, front: 
         gateway.wait_for_status(in_flight=2)
         answers = [Answer(gateway, body) for body in bodies]
         first.process.send_signal(VLLM_FAULTS[fault])
-        list(pool.map(assert_undisturbed, answers, [second] * 6, bodies))
-        expected = second.request("POST", CHAT, LONG).json()["choices"]
-        assert [reply.result().json()["choices"] for reply in whole] == [expected] * 2
+        list(pool.map(assert_follows, answers))
+        for reply in whole:
+            assert_reply_follows(reply.result(), LONG)
     assert gateway.metric("lastword_moves_total") >= 3
     assert gateway.wait_for_status(in_flight=0)["outcomes"]["completed"] == 8
 
@@ -71,7 +61,7 @@ def test_a_draining_vllms_500_is_waited_out_and_a_requests_own_500_is_passed_on(
 
 
 def test_a_replay_that_differs_is_a_plain_error_and_a_counted_loss(start: Start, front: Front) -> None:
-    engines = [start(fake_vllm("--unrepeatable")) for _ in range(2)]
+    engines = [start(fake_vllm("--dialect=other")) for _ in range(2)]
     gateway = front(*engines)
     answer = Answer(gateway, LONG | {"max_tokens": 1000, "presence_penalty": 1}, 20)
     busy(gateway, *engines).process.kill()
@@ -86,10 +76,11 @@ def test_a_replay_that_differs_is_a_plain_error_and_a_counted_loss(start: Start,
     ("flags", "env"),
     [(["serve", "other"], {}), (["--served-model-name", "fake", "v2"], {}), ([], {"LASTWORD_MODEL_VERSION": "2"})],
 )
+@pytest.mark.parametrize("dialect", ["--dialect=vllm", "--dialect=sglang"])
 def test_an_answer_never_continues_on_another_model(
-    start: Start, front: Front, flags: list[str], env: dict[str, str]
+    start: Start, front: Front, flags: list[str], env: dict[str, str], dialect: str
 ) -> None:
-    engines = [start(fake_vllm("--plugin=on")), start(fake_vllm(*flags, "--plugin=on"), env=env)]
+    engines = [start(fake_vllm("--plugin=on", dialect)), start(fake_vllm(*flags, "--plugin=on", dialect), env=env)]
     gateway = front(*engines, hold_timeout="1s")
     answer = Answer(gateway, LONG | {"max_tokens": 1000})
     busy(gateway, *engines).process.kill()
@@ -101,7 +92,10 @@ def test_an_engine_with_a_key_is_told_apart_and_gets_the_clients(
     start: Start, front: Front, gateways_key: str | None
 ) -> None:
     gateway = front(start(fake_vllm("--api-key=secret", "--plugin=on")), api_key=gateways_key)
-    assert gateway.wait_for_log("Pod identified")["promise"] == "continue"
+    assert gateway.wait_for_log("Pod identified")["engine"] == "vllm"
+    gateway.wait_for_log(
+        "Pod tried" if gateways_key else "A pod cannot be tried without its key. Give that as --api-key"
+    )
     assert gateway.request("POST", CHAT, chat("Hi"), {"Authorization": "Bearer secret"}).status == 200
     assert gateway.request("POST", CHAT, chat("Hi")).status == 401
     assert any("--api-key" in line for line in gateway.lines) == (gateways_key is None)
@@ -154,32 +148,63 @@ def test_a_request_that_kills_engines_is_given_up(start: Start, front: Front) ->
     assert gateway.request("POST", CHAT, chat("Hi")).status == 200
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGUSR1, signal.SIGUSR2])
-def test_an_unseeded_answer_on_sglang_is_replayed(start: Start, front: Front, fault: int) -> None:
-    engines = [start([*FAKES, "sglang", "--port={port}"]) for _ in range(2)]
-    gateway = front(*engines)
-    answer = Answer(gateway, CASES["plain text"] | {"seed": None, "max_tokens": 200}, 20)
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP])
+def test_an_answer_on_stock_sglang_goes_on_elsewhere(start: Start, front: Front, fault: int) -> None:
+    engines = [start(fake_vllm("--dialect=sglang", "--reasoning")) for _ in range(2)]
+    gateway = front(*engines, **QUICK)
+    answer = Answer(gateway, LONG | {"max_tokens": 400}, 20)
     busy(gateway, *engines).process.send_signal(fault)
-    ended = answer.finish()
-    assert (ended["ids"], ended["usage"][1], len(ended["choices"][0]["delta"]["content"].split())) == (1, 200, 200)
+    assert_follows(answer)
     assert gateway.metric("lastword_moves_total") == 1
 
 
-def test_an_answer_that_can_only_be_replayed_stays_on_a_draining_pod(start: Start, front: Front) -> None:
-    engines = [start([*FAKES, "sglang", "--port={port}"]) for _ in range(2)]
+def test_sglangs_load_is_its_own(start: Start, front: Front) -> None:
+    engine = start(fake_vllm("--dialect=sglang"))
+    gateway = front(engine)
+    wait_for_trials(gateway)
+    others = [Answer(engine, LONG | {"max_tokens": 5000}) for _ in range(3)]
+    wait_until(lambda: gateway.status()["pods"][0]["load"] == len(others), "the load of other clients")
+
+
+def test_tokens_that_sglangs_parser_holds_back_are_no_stall(start: Start, front: Front, tmp_path: Path) -> None:
+    engines = [start(fake_vllm("--dialect=sglang", "--step=0.04", f"--record={tmp_path}/log")) for _ in range(2)]
+    gateway = front(*engines, token_timeout="1500ms")
+    # The fake writes biased tokens first. After a first one, each is a byte of a stop string that never comes whole.
+    held = bytes(range(2, 127))
+    bias = {byte: 200 - byte for byte in b"\1" + held}
+    answer = Answer(gateway, chat("Held", max_tokens=130, logit_bias=bias, stop=[held.decode() + "x"]), 0)
+    assert answer.finish()["usage"][1] == 130
+    assert (tmp_path / "log").read_text().count("Held") == 1
+
+
+def test_an_unseeded_answer_on_an_engine_that_repeats_itself_is_replayed(start: Start, front: Front) -> None:
+    engines = [start(fake_vllm("--dialect=other", "--repeatable")) for _ in range(2)]
     gateway = front(*engines)
-    answer = Answer(gateway, LONG | {"max_tokens": 400})
+    answer = Answer(gateway, LONG | {"seed": None, "max_tokens": 200}, 20)
+    busy(gateway, *engines).process.kill()
+    ended = answer.finish()
+    assert (ended["ids"], ended["usage"][1], gateway.metric("lastword_moves_total")) == (1, 200, 1)
+
+
+def test_an_answer_that_would_pause_for_long_stays_on_a_draining_pod(start: Start, front: Front) -> None:
+    engines = [start(fake_vllm("--dialect=sglang")) for _ in range(2)]
+    gateway = front(*engines)
+    answer = Answer(gateway, LONG | {"max_tokens": 400, "n": 2})
     busy(gateway, *engines).process.terminate()
     gateway.wait_for_log("Pod changed", health="Leaving")
-    assert answer.finish()["usage"][1] == 400
+    assert_follows(answer)
     assert gateway.metric("lastword_moves_total") == 0
 
 
 def test_a_begun_answer_goes_to_a_pod_with_the_plug_in_if_there_is_one(start: Start, front: Front, vacant: int) -> None:
-    first, second = (start(fake_vllm("--plugin=on", "--unrepeatable")) for _ in range(2))
+    first, second = (start(fake_vllm("--plugin=on")) for _ in range(2))
     gateway = front(first, second, f"127.0.0.1:{vacant}", no_affinity=True)
     answers = [Answer(gateway, LONG | {"max_tokens": 400, "n": 2}) for _ in range(6)]
-    start(fake_vllm("--unrepeatable"), vacant)
+    stock = start(fake_vllm("--step=0"), vacant)
     gateway.wait_for_metric("lastword_gateway_pods_ready", 3)
+    wait_for_trials(gateway)
+    tried = stock.generated()
     first.process.kill()
-    assert [answer.finish()["usage"][1] for answer in answers] == [800] * 6
+    for answer in answers:
+        assert_follows(answer)
+    assert stock.generated() == tried

@@ -24,7 +24,7 @@ def refusal(server: Server, body: Json | bytes, method: str = "POST", path: str 
 
 
 def test_a_message_is_the_chats_answer_on_every_command(sim: Server, front: Front, wrap: Wrap, start: Start) -> None:
-    engine = fake_vllm("--step=0.001")
+    engine = fake_vllm("--repeatable", "--step=0.001")
     for server in (sim, front(sim), wrap(engine), front(start(engine))):
         chat = server.request("POST", CHAT, ASK).json()
         for stream in (False, True):

@@ -35,6 +35,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.headers["User-Agent"] == "lastword-trial":
+            return self.write(503, {})
         is_canary = "a" in (body.get("prompt"), body.get("input"))
         self.server.posts += [] if is_canary else [body]
         self.write(*((200, {}) if is_canary else self.server.script(self.path, body)))
@@ -68,24 +70,22 @@ def chunk(text: str, finish_reason: str | None = None, **fields: object) -> Json
     return {"id": "a", "created": 1, "choices": [{"index": 0, "text": text, "finish_reason": finish_reason, **fields}]}
 
 
-@pytest.mark.parametrize(("decoded", "way"), [("small", "by ids"), ("small\ufffd", "by a replay")])
-def test_after_a_merged_chunk_stock_vllm_goes_on_by_ids_only_from_a_whole_character(
-    scripted: Callable[..., Scripted], front: Front, decoded: str, way: str
+def test_after_a_merged_chunk_that_ends_inside_a_character_stock_vllm_gets_a_whole_one(
+    scripted: Callable[..., Scripted], front: Front
 ) -> None:
-    def script(path: str, body: Json) -> tuple[int, object]:
-        first = chunk("small", token_ids=[5, 6], prompt_token_ids=[1])
-        if path == "/detokenize":
-            return 200, {"prompt": decoded}
-        if body["prompt"] == [1, 5, 6]:
-            return 200, [chunk(" by ids", "stop", token_ids=[7], prompt_token_ids=[1, 5, 6]), "[DONE]"]
-        return 200, [first] if len(engine.posts) == 1 else [
-            first,
-            chunk(" by a replay", "stop", token_ids=[7]),
-            "[DONE]",
-        ]
+    spelled = {(5,): "small", (5, 6): "small\ufffd"}
 
-    engine = scripted(script, "vllm")
-    assert Answer(front(engine), {"prompt": "Hi"}, 0).finish()["choices"][0]["text"] == f"small {way}"
+    def script(path: str, body: Json) -> tuple[int, object]:
+        if path == "/detokenize":
+            return 200, {"prompt": spelled[tuple(body["tokens"])]}
+        if path == "/tokenize":
+            return 200, {"tokens": [1]}
+        if body["prompt"] == "Hi":
+            return 200, [chunk("small", token_ids=[5, 6], prompt_token_ids=[1])]
+        assert (body["prompt"], '"token":6' in body["structured_outputs"]["structural_tag"]) == ([1, 5], True)
+        return 200, [chunk("", token_ids=[6], prompt_token_ids=[1, 5]), chunk("é", "stop", token_ids=[7]), "[DONE]"]
+
+    assert Answer(front(scripted(script, "vllm")), {"prompt": "Hi"}, 0).finish()["choices"][0]["text"] == "smallé"
 
 
 def test_a_finished_stream_needs_no_done(scripted: Callable[..., Scripted], front: Front) -> None:

@@ -1,4 +1,4 @@
-"""A few cases on real vLLM, llama-server and Triton, where the machine gives them. `real_engines.py` has the rest."""
+"""A few cases on real vLLM with the plug-in, llama-server and Triton. `real_engines.py` has the long runs."""
 
 import http.client
 import json
@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from conftest import Wrap
-from engine_cuts import CASES, chat, chunks_of, cut_everywhere, gather, stream
-from engines import Answer, assert_undisturbed, real, vllm_core, wrapping
+from engines import Answer, assert_undisturbed, real, vllm_core, wait_for_trials, wrapping
 from harness import BIN, Json, Server, descendants, is_running, wait_until
+from lastword_check import CASES, chat, chunks_of, cut_everywhere, gather, stream
 from sdks.programs import tool_round
 from wheels import Environment, build
 
@@ -34,7 +34,7 @@ def vllm(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
     # vLLM finds the wheel's plug-in beside the one that `wrap` gives it, as when they share an environment.
     env = {"PYTHONPATH": str(fresh.site_packages)}
     with wrapping(command, program=fresh.lastword, env=env, devices="cpu", **PATIENT) as server:
-        assert server.wait_for_log("Worker ready")["promise"] == "continue"
+        assert "output" in wait_for_trials(server)[0]["passed"]
         yield server
 
 
@@ -43,9 +43,21 @@ def test_the_wheel_in_a_fresh_environment_wraps_real_vllm(vllm: Server) -> None:
     assert set(cut_everywhere(vllm.api, vllm.api, CASES["plain text"] | SMOL, 2)) == {"equal"}
 
 
-@pytest.mark.parametrize("case", ["penalties", "n=3", "stop strings", "split characters", "two prompts", "tool call"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "penalties",
+        "n=3",
+        "stop strings",
+        "split characters",
+        "two prompts",
+        "chat logprobs",
+        "tool call",
+        "not streamed",
+    ],
+)
 def test_with_the_plug_in_a_cut_answer_equals_the_uncut_one(vllm: Server, case: str) -> None:
-    assert set(cut_everywhere(vllm.api, vllm.api, CASES[case] | SMOL, 5)) == {"equal"}
+    assert set(cut_everywhere(vllm.api, vllm.api, CASES[case] | SMOL, 4)) == {"equal"}
 
 
 @pytest.mark.parametrize(
@@ -104,10 +116,11 @@ def test_streams_go_on_after_the_engine_core_is_killed_and_no_process_is_left(vl
     assert not any(map(is_running, old + processes))
 
 
-def test_on_llama_server_an_unseeded_answer_is_replayed_after_a_crash(wrap: Wrap) -> None:
+def test_on_llama_server_an_answer_goes_on_after_a_crash(wrap: Wrap) -> None:
     server = wrap(real("llama"), **PATIENT)
-    assert set(cut_everywhere(server.api, server.api, CASES["completion"], 3)) <= {"equal", "error"}
-    # Alone, since llama-server's logits depend on its batch.
+    assert wait_for_trials(server)[0]["promise"] == "continue_plain_text"
+    for case in ("completion", "schema"):
+        assert set(cut_everywhere(server.api, server.api, CASES[case], 3)) <= {"equal", "different"}
     answer = Answer(server, chat("Tell me a story.", seed=None, max_tokens=20, ignore_eos=True), 8)
     os.kill(server.status()["workers"][0]["pid"], signal.SIGKILL)
     ended = answer.finish()

@@ -34,8 +34,8 @@ def server(request: pytest.FixtureRequest, sim: Server, front: Front, wrap: Wrap
     makers = {
         "serve": lambda: sim,
         "gateway": lambda: front(sim),
-        "wrap": lambda: wrap(fake_vllm("--plugin=on", "--step=0.001")),
-        "gateway on stock vLLM": lambda: front(start(fake_vllm("--step=0.001"))),
+        "wrap": lambda: wrap(fake_vllm("--repeatable", "--plugin=on", "--step=0.001")),
+        "gateway on stock vLLM": lambda: front(start(fake_vllm("--repeatable", "--step=0.001"))),
     }
     return makers[request.param]()
 

@@ -14,8 +14,8 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from cuts import RESUMABLE, assert_resumes_at_every_token, by_choice, cuts, events
-from engine_cuts import gather
 from harness import REAL_MODEL, ROOT, Json, Serve, Server, completion, serving, text_of, undisturbed
+from lastword_check import gather
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 FIRST_WORD, END = 256, 304

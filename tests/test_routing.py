@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from conftest import Start, Wrap
-from engines import CHAT, FAKES, fake_vllm
+from engines import CHAT, fake_vllm
 from harness import Front, Json, Serve, Server, wait_until
 
 
@@ -68,7 +68,7 @@ def test_a_named_model_is_listed_and_waited_for_before_any_pod_has_it(serve: Ser
 
 
 def sglang(name: str) -> list[str]:
-    return [*FAKES, "sglang", f"--served-model-name={name}", "--port={port}"]
+    return fake_vllm("--dialect=sglang", f"--served-model-name={name}")
 
 
 def test_an_engine_that_takes_any_name_serves_an_alias_and_its_name_before_an_upgrade(

@@ -10,8 +10,8 @@ import pytest
 import scripted
 from chats import ASK, TOOLS
 from cuts import assert_resumes_at_every_token
-from engine_cuts import gather
 from harness import Json, Serve, Server, completion
+from lastword_check import gather
 from readers import message_of
 from scripted import say
 

@@ -9,6 +9,7 @@ from responses_check import Corrupt, Repeated, check, essence
 from responses_client import Client, Lost
 from responses_load import WAYS
 from soak import soak
+from soak_fakes import FLEETS
 from soak_responses import soak_responses
 
 
@@ -20,9 +21,10 @@ def test_no_answer_is_lost_cut_or_corrupt_under_a_fault_every_half_second() -> N
     assert report["moves"]["pod_draining"] > 0
 
 
-def test_nor_on_fake_vllms_that_are_stock_have_the_plug_in_or_are_wrapped() -> None:
-    report = soak(BIN, "fake-vllm", requests=10_000, fault_every=0.5, seed=1)
-    assert (report["whole"], report["lost"], report["cut"], report["corrupt"]) == (10_000, 0, 0, 0)
+@pytest.mark.parametrize("fleet", FLEETS)
+def test_nor_on_fake_engines_that_never_repeat_themselves(fleet: str) -> None:
+    report = soak(BIN, fleet, requests=4000, fault_every=0.5, seed=1)
+    assert (report["whole"], report["lost"], report["cut"], report["corrupt"]) == (4000, 0, 0, 0)
     assert report["moves"]["pod_lost"] + report["moves"]["pod_aborted"] > 0
 
 

@@ -48,7 +48,8 @@ def test_a_response_is_continued_from_the_store_after_every_event(serve: Serve, 
 def test_the_gateway_and_the_pod_are_killed_at_once(
     serve: Serve, start: Start, front: Front, redis: Redis, engine: str
 ) -> None:
-    pods = [serve(devices="sim:20ms") if engine == "sim" else start(fake_vllm(engine, "--step=0.02")) for _ in range(2)]
+    fake = fake_vllm(engine, "--repeatable", "--release=0.35", "--step=0.02")
+    pods = [serve(devices="sim:20ms") if engine == "sim" else start(fake) for _ in range(2)]
     first, second = (front(pod, store=redis.url) for pod in pods)
     body = asking(60, input="word " * 500, ignore_eos=True)
     unasked = first.request("POST", RESPONSES, body | {"background": True}).json()

@@ -9,8 +9,8 @@ from pathlib import Path
 import openai
 import pytest
 
-from conftest import Front, Serve, Wrap
-from engines import FAKE_VLLM, LONG, Answer, assert_undisturbed, fake_vllm
+from conftest import Front, Serve, Start, Wrap
+from engines import FAKE_VLLM, LONG, Answer, assert_follows, assert_undisturbed, fake_vllm
 from harness import BIN, REAL_MODEL, ROOT, Server, holder
 from wheels import Environment, build
 
@@ -54,8 +54,21 @@ def test_its_wrap_continues_a_stream_whose_engine_is_killed(fresh: Environment, 
     server = wrap(fake_vllm("--plugin=on"), program=fresh.lastword)
     answer = Answer(server, LONG)
     os.kill(server.status()["workers"][0]["pid"], signal.SIGKILL)
-    assert_undisturbed(answer, server, LONG)
+    assert_follows(answer)
     assert server.metric("lastword_worker_restarts_total") == 1
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 0), (["--dialect=other"], 1)])
+def test_its_check_needs_only_the_url_of_an_engine(
+    fresh: Environment, start: Start, flags: list[str], status: int
+) -> None:
+    engine = start(fake_vllm("--step=0", "--api-key=key", *flags))
+    line = [fresh.bin / "lastword-check", f"--url=http://{engine.api}/v1/"]
+    done = subprocess.run(line, env={"OPENAI_API_KEY": "key"}, capture_output=True, text=True, cwd="/")
+    assert (done.returncode, done.stderr) == (status, ""), done.stdout
+    assert ("vllm promises continue." if status == 0 else "openai promises replay.") in done.stdout
+    assert "\ntool call: " in done.stdout
+    assert "--api-key" in subprocess.run(line, env={}, capture_output=True, text=True).stderr
 
 
 def test_its_client_continues_a_stream_whose_server_is_killed(fresh: Environment, serve: Serve) -> None:
@@ -95,7 +108,7 @@ def test_a_real_model_is_refused_with_the_name_of_what_is_missing(fresh: Environ
 
 
 def test_it_leaves_the_folders_of_the_separate_packages_free(fresh: Environment) -> None:
-    for package in ("lastword_client", "lastword_vllm"):
+    for package in ("lastword_client", "lastword_sglang", "lastword_vllm"):
         found = Path(fresh.python(f"import importlib.util as u; print(u.find_spec({package!r}).origin)"))
         assert found.is_relative_to(fresh.site_packages)
         assert not (fresh.site_packages / package).exists()

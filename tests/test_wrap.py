@@ -14,10 +14,24 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from collector import Collector
-from conftest import Start, Wrap
-from engine_cuts import chat, chunks_of, gather, stream
-from engines import CHAT, FAKE_VLLM, FAKES, LONG, VLLM_FAULTS, Answer, assert_undisturbed, fake_vllm, wait_gone
+from conftest import Wrap
+from engines import (
+    CHAT,
+    FAKE_VLLM,
+    FAKES,
+    LONG,
+    VLLM_FAULTS,
+    Answer,
+    assert_follows,
+    assert_reply_follows,
+    fake_vllm,
+    generated_by,
+    wait_for_trials,
+    wait_gone,
+)
+from fake_vllm.oracle import fault_of
 from harness import Front, Json, Server, descendants, is_running, run, tool, wait_until
+from lastword_check import chat, chunks_of, gather, stream
 
 PLUGIN = fake_vllm("--plugin=on")
 # It ignores SIGTERM, as do a child in a session of its own and an orphan.
@@ -32,15 +46,13 @@ def environment(pid: int) -> dict[str, str]:
     return dict(entry.split("=", 1) for entry in Path(f"/proc/{pid}/environ").read_text().split("\0") if entry)
 
 
-def test_sigterm_runs_the_cascade_and_the_engine_hears_of_it_last(
-    wrap: Wrap, start: Start, collector: Collector
-) -> None:
+def test_sigterm_runs_the_cascade_and_the_engine_hears_of_it_last(wrap: Wrap, collector: Collector) -> None:
     server = wrap(PLUGIN, env=collector.env)
     processes, answer = descendants(server.process.pid), Answer(server, LONG)
     embedding = server.send("/v1/embeddings", {"input": "word " * 100})
     server.wait_for_status(in_flight=2)
     server.process.terminate()
-    assert_undisturbed(answer, start(PLUGIN), LONG)
+    assert_follows(answer)
     assert embedding.reply().status == 200
     assert server.wait_exit() == 0
     assert [line["phase"] for line in server.logs("Phase entered")] == [
@@ -64,27 +76,22 @@ def test_at_the_deadline_an_answer_is_handed_back(wrap: Wrap) -> None:
         first.process.terminate()
         *had, last = chunks_of(cut.result())
     joined = gather(had + chunks_of(stream(second.api, body | {"resume": last["error"]["resume"]})))
-    assert joined["choices"] == gather(chunks_of(stream(second.api, body)))["choices"]
+    assert fault_of(body, joined) is None
     assert first.wait_exit() == 0
     assert first.logs("Shutdown complete")[0]["handed_off"] == 1
 
 
 @pytest.mark.parametrize("fault", [*VLLM_FAULTS, "frozen", "keeper killed"])
-def test_an_engine_that_crashes_or_hangs_is_restarted_and_its_streams_go_on(
-    wrap: Wrap, start: Start, fault: str
-) -> None:
-    server, reference = (
-        wrap(fake_vllm("--plugin=on", "--load-time=1", "--prefill=1"), stall_timeout="2s"),
-        start(PLUGIN),
-    )
+def test_an_engine_that_crashes_or_hangs_is_restarted_and_its_streams_go_on(wrap: Wrap, fault: str) -> None:
+    server = wrap(fake_vllm("--plugin=on", "--load-time=1", "--prefill=1"), stall_timeout="2s")
     old, body = descendants(server.process.pid), LONG | {"n": 2, "frequency_penalty": 1}
     whole, answer = server.send(CHAT, LONG), Answer(server, body)
     os.kill(
         old[0] if fault == "keeper killed" else engine_pid(server),
         VLLM_FAULTS.get(fault, signal.SIGSTOP if fault == "frozen" else signal.SIGKILL),
     )
-    assert_undisturbed(answer, reference, body)
-    assert whole.reply().json()["choices"] == reference.request("POST", CHAT, LONG).json()["choices"]
+    assert_follows(answer)
+    assert_reply_follows(whole.reply(), LONG)
     assert server.metric("lastword_worker_restarts_total") == 1
     assert not any(map(is_running, old))
 
@@ -130,7 +137,7 @@ def test_a_request_that_crashes_the_engine_is_given_up_and_others_go_on(wrap: Wr
 
 
 @pytest.mark.parametrize("plugin", ["on", "off"])
-def test_a_drained_workers_streams_move_before_it_is_stopped(wrap: Wrap, start: Start, plugin: str) -> None:
+def test_a_drained_workers_streams_move_before_it_is_stopped(wrap: Wrap, plugin: str) -> None:
     server = wrap(fake_vllm(f"--plugin={plugin}", "--prefill=1"), devices="cpu,cpu", no_affinity=True)
     body = LONG | {"max_tokens": 400}
     answers, whole = [Answer(server, body) for _ in range(4)], [server.send(CHAT, body) for _ in range(2)]
@@ -139,7 +146,7 @@ def test_a_drained_workers_streams_move_before_it_is_stopped(wrap: Wrap, start: 
     assert server.control("drain", "--wait", worker=0).returncode == 0
     assert not is_running(pid)
     for answer in answers:
-        assert_undisturbed(answer, start(fake_vllm("--step=0")), body)
+        assert_follows(answer)
     assert [call.reply().status for call in whole] == [200, 200]
     assert server.metric("lastword_moves_total") == server.metric("lastword_moves_total", cause="pod_draining") == 2
     server.control("undrain", worker=0)
@@ -147,19 +154,17 @@ def test_a_drained_workers_streams_move_before_it_is_stopped(wrap: Wrap, start: 
 
 
 @pytest.mark.parametrize("fault", [signal.SIGTERM, signal.SIGKILL])
-def test_a_gateway_moves_answers_between_wrapped_pods(wrap: Wrap, start: Start, front: Front, fault: int) -> None:
+def test_a_gateway_moves_answers_between_wrapped_pods(wrap: Wrap, front: Front, fault: int) -> None:
     first, second = (wrap(PLUGIN, grace_period=3) for _ in range(2))
     gateway, body = front(first, second, no_affinity=True), LONG | {"max_tokens": 300, "n": 2}
     assert gateway.wait_for_log("Pod identified")["engine"] == "vllm (wrapped)"
     answers, whole = [Answer(gateway, body) for _ in range(2)], [gateway.send(CHAT, body) for _ in range(2)]
     first.wait_for_status(in_flight=2)
     first.process.send_signal(fault)
-    reference = start(fake_vllm("--step=0"))
     for answer in answers:
-        assert_undisturbed(answer, reference, body)
-    assert [call.reply().json()["choices"] for call in whole] == [
-        reference.request("POST", CHAT, body).json()["choices"]
-    ] * 2
+        assert_follows(answer)
+    for call in whole:
+        assert_reply_follows(call.reply(), body)
     if fault == signal.SIGTERM:
         assert first.wait_exit() == 0
         assert gateway.metric("lastword_moves_total", cause="pod_draining") == 1
@@ -224,6 +229,7 @@ def test_the_plug_in_turns_itself_off_where_it_does_not_fit(tmp_path: Path) -> N
 @pytest.mark.parametrize("devices", ["auto", "cpu,cpu"])
 def test_the_engines_metrics_are_passed_through(wrap: Wrap, devices: str) -> None:
     server = wrap(PLUGIN, devices=devices)
+    engines = [pod["url"].removeprefix("http://") for pod in wait_for_trials(server)]
     server.request("POST", CHAT, chat("Hi"))
     wait_until(
         lambda: (
@@ -231,7 +237,7 @@ def test_the_engines_metrics_are_passed_through(wrap: Wrap, devices: str) -> Non
         ),
         "them",
     )
-    server.wait_for_metric("vllm:generation_tokens_total", 16)
+    server.wait_for_metric("vllm:generation_tokens_total", sum(map(generated_by, engines)))
     page = server.request("GET", "/metrics").text
     assert ('worker="1"' in page) == (devices != "auto")
     # Status 3 is for style, which vLLM's names are against.
@@ -255,7 +261,7 @@ def test_an_engine_that_cannot_start_gives_a_clear_error(words: list[str], statu
 
 
 def test_sglang_is_ready_only_after_its_warm_up() -> None:
-    with Server("wrap", engine=[*FAKES, "sglang", "--port={port}", "--load-time=1"]) as server:
+    with Server("wrap", engine=fake_vllm("--dialect=sglang", "--warm-up-time=1")) as server:
         assert server.request("GET", "/health/ready").json()["error"]["code"] == "loading"
         server.wait_ready()
         assert server.request("GET", "/health/ready").json()["engine"] == "sglang"
@@ -272,6 +278,7 @@ def test_tensorflow_serving_is_ready_by_its_body_and_finishes_its_calls(
     models = f"--model_config_file={config}" if from_file else "--model_name=half"
     server = wrap([*FAKES, "tensorflow", "--rest_api_port={port}", "--port={grpc_port}", "--load-time=1", models])
     assert server.request("GET", "/v1/models/half").json()["model_version_status"][0]["state"] == "AVAILABLE"
+    server.wait_for_status(in_flight=0)
     call = server.send("/v1/models/half:predict", {"instances": [1]})
     assert server.wait_for_status(in_flight=1)["pods"][0]["engine"] == "tensorflow-serving"
     server.process.terminate()
@@ -315,4 +322,4 @@ def test_the_page_shows_the_engine_and_its_promise(wrap: Wrap) -> None:
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=tool("chromium")).new_page()
         page.goto(f"http://{server.admin}/")
-        expect(page.locator("#pods tr")).to_contain_text("vllmcontinue_plain_text", timeout=60_000)
+        expect(page.locator("#pods tr")).to_contain_text("vllmcontinueprompt_text, completion", timeout=60_000)

@@ -1,4 +1,4 @@
-"""A fake vLLM: the real wire shapes and shutdown faults, with a hash for a model."""
+"""A fake vLLM: the real wire shapes and shutdown faults, with a stand-in for a model."""
 
 import argparse
 import asyncio
@@ -10,6 +10,7 @@ from pathlib import Path
 # Running a folder puts the folder itself on the path, and not the package.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from fake_vllm.dialects import OWNERS
 from fake_vllm.engine import Engine
 from fake_vllm.faults import Faults
 from fake_vllm.routes import Routes
@@ -33,7 +34,12 @@ def parse_flags() -> argparse.Namespace:
     add("--plugin", choices=["on", "off", "claimed"], default="off", help="claimed: the gauge, and nothing else")
     add("--reasoning", action="store_true", help="chat answers begin with reasoning")
     add("--system-prompt", default="", help="goes into each chat prompt, as a date in a template would")
-    add("--unrepeatable", action="store_true", help="no other process gives the same answers")
+    add("--repeatable", action="store_true", help="the same request and seed give the same answer")
+    add("--dialect", choices=OWNERS, default="vllm")
+    releases = "0.35 takes ids as a chat's prompt, rust passes over a structural tag beside tools, "
+    releases += "and closed neither truncates a prompt nor knows such tags"
+    add("--release", choices=["0.35", "0.36", "rust", "closed"], default="0.36", help=releases)
+    add("--warm-up-time", type=float, default=0, help="seconds in which SGLang serves, and is not ready")
     add("--lora", action="append", default=[], metavar="NAME=PATH")
     add("--record", type=Path, help="append each POST to this file as a line of JSON")
     return parser.parse_args()
@@ -42,7 +48,7 @@ def parse_flags() -> argparse.Namespace:
 async def serve(flags: argparse.Namespace) -> int:
     engine = Engine(flags.step)
     listener = Listener()
-    faults = Faults(engine, listener, flags.shutdown_timeout)
+    faults = Faults(engine, listener, flags.shutdown_timeout, serves_in_drain=flags.dialect == "sglang")
     port = await listener.open(flags.host, flags.port, Routes(flags, engine, faults).handle)
     print(f"Listening on {flags.host}:{port}", flush=True)
     code = await faults.exit_code

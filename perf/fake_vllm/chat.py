@@ -9,6 +9,7 @@ from fake_vllm.shapes import TAIL, Json, compact, random_id
 class ChatAnswer(Answer):
     id_prefix = "chatcmpl-"
     chunk_object, whole_object = "chat.completion.chunk", "chat.completion"
+    reasoning_field = "reasoning"
 
     def opening(self, choices: list[Choice]) -> str:
         ids = compact(self.params.prompts[0]) if self.params.return_token_ids else "null"
@@ -39,7 +40,7 @@ class ChatAnswer(Answer):
             case Kind.CONTENT if piece.text:
                 return f'{{"content":{compact(piece.text)}}}'
             case Kind.REASONING if piece.text and not self.params.hide_reasoning:
-                return f'{{"reasoning":{compact(piece.text)}}}'
+                return f'{{"{self.reasoning_field}":{compact(piece.text)}}}'
             case Kind.TOOL_NAME:
                 call = new_call() | {"index": 0, "function": {"name": self.params.tool}}
             case Kind.ARGUMENTS:
@@ -76,11 +77,11 @@ class ChatAnswer(Answer):
         if any(piece.kind is Kind.TOOL_NAME for piece in pieces):
             function = {"name": self.params.tool, "arguments": text(Kind.ARGUMENTS)}
             message["tool_calls"] = [new_call() | {"function": function}]
-        return message | {"reasoning": None if self.params.hide_reasoning else text(Kind.REASONING) or None}
+        return message | {self.reasoning_field: None if self.params.hide_reasoning else text(Kind.REASONING) or None}
 
     def finish_reason(self, choice: Choice) -> str | None:
         """A call of a named tool ends with `stop`, as OpenAI's does."""
-        called = self.params.tool and not self.params.tool_is_named and choice.finish_reason == "stop"
+        called = choice.call_position is not None and not self.params.tool_is_named and choice.finish_reason == "stop"
         return "tool_calls" if called else choice.finish_reason
 
     def running_usage(self, choice: Choice, generated: int) -> Json:

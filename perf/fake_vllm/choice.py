@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from fake_vllm import model
+from fake_vllm import grammars, model
 from fake_vllm.params import Params
 from fake_vllm.shapes import LateRefusal
 
@@ -38,11 +38,14 @@ class Choice:
     def __init__(self, params: Params, index: int) -> None:
         self.params, self.index = params, index
         self.prompt = params.prompts[index // params.n]
-        self.context = model.Context(self.prompt, params.reasons)
+        self.context = params.context(self.prompt, params.reasons, params.weights)
         # As in vLLM, the seeds of each prompt's choices count up from the request's.
         self.key = model.digest(params.weights, None if params.seed is None else params.seed + index % params.n)
         self.length = 0
-        self.grammar_position = 0
+        self.forced, self.biased = params.forced[::-1], params.biased[::-1]
+        self.grammar_position = grammars.position(self.prompt + params.forced, params.rest) if params.rest else 0
+        self.call_position: int | None = None
+        """The parser's. It sees only the output, so a call that began in the prompt comes out as content."""
         # It does not see the prompt, so a prompt that ends inside a character gives wrong text.
         self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.held = ""
@@ -52,9 +55,9 @@ class Choice:
 
     def generate(self, end: str | None = None) -> Piece:
         """The next token. `end` is a finish reason to force on it."""
-        noise = self.context.noise(self.key + self.length if self.params.penalised else self.key)
-        candidates = self.allowed() or self.context.candidates()
-        return self.accept(candidates[noise % len(candidates)], -(noise % 4093 + 1) / 1024, end)
+        key = self.key + self.length if self.params.penalised else self.key
+        candidates = self.allowed() or ((self.biased.pop(),) if self.biased else self.context.candidates())
+        return self.accept(*self.context.draw(candidates, key), end)
 
     def replay(self, token: int) -> Piece:
         if self.finish_reason:
@@ -67,18 +70,23 @@ class Choice:
     def allowed(self) -> tuple[int, ...] | None:
         """What the grammar allows next, if it has a say. It counts output only, so by ids it starts again."""
         grammar = self.params.grammar
-        if not grammar or self.context.is_reasoning() or self.grammar_position == len(grammar):
+        if self.context.is_reasoning:
             return None
-        return grammar[self.grammar_position]
+        if self.forced:
+            return (self.forced[-1],)
+        return grammar[self.grammar_position] if grammar and self.grammar_position < len(grammar) else None
 
     def accept(self, token: int, logprob: float, end: str | None) -> Piece:
         kind = Kind.CONTENT
-        if self.context.is_reasoning():
+        if self.context.is_reasoning:
             kind = Kind.MARKUP if token in (model.THINK, model.END_THINK) else Kind.REASONING
+        elif self.forced:
+            self.forced.pop()
         elif self.allowed():
-            if self.params.tool:
-                kind = CALL_KINDS[self.grammar_position]
             self.grammar_position += 1
+        if self.params.tool and (token == model.CALL or self.call_position is not None):
+            self.call_position = 0 if self.call_position is None else self.call_position + 1
+            kind = CALL_KINDS[min(self.call_position, len(CALL_KINDS) - 1)]
         self.context.append(token)
         self.length += 1
         if token == model.EOS:
@@ -101,5 +109,11 @@ class Choice:
             self.finish_reason = "stop"
         else:
             at = len(text) if self.finish_reason else max(len(text) - self.hold, 0)
+            if not self.params.holds_always and not self.finish_reason:
+                # Other engines hold back whole tokens, and only while a stop may be starting.
+                at = 0 if any(self.may_be_stop(text[start:]) for start in range(at, len(text))) else len(text)
         self.held = "" if found else text[at:]
         return text[:at]
+
+    def may_be_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self.params.stops)

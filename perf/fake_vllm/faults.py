@@ -12,11 +12,11 @@ LINGER = 0.5
 
 
 class Faults:
-    def __init__(self, engine: Engine, listener: Listener, shutdown_timeout: float) -> None:
+    def __init__(self, engine: Engine, listener: Listener, shutdown_timeout: float, serves_in_drain: bool) -> None:
         self.engine, self.listener, self.shutdown_timeout = engine, listener, shutdown_timeout
         self.loop = asyncio.get_running_loop()
         self.exit_code: asyncio.Future[int] = self.loop.create_future()
-        self.health = 200
+        self.health, self.is_draining, self.serves_in_drain = 200, False, serves_in_drain
         self.refusal: Refusal | None = None
         """What a new POST gets."""
         for number, handler in [
@@ -31,10 +31,13 @@ class Faults:
 
     def shut_down(self) -> None:
         """Requests are cut, at once or after `--shutdown-timeout`. Health does not show the drain."""
-        if self.refusal:
+        if self.refusal or self.is_draining:
             return
-        self.refusal = DRAINING
-        self.loop.call_later(self.shutdown_timeout, self.cut)
+        self.is_draining = True
+        # SGLang drains with no deadline, and still takes requests.
+        if not self.serves_in_drain:
+            self.refusal = DRAINING
+            self.loop.call_later(self.shutdown_timeout, self.cut)
         self.exit_when_idle()
 
     def kill_core(self) -> None:

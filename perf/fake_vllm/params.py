@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from fake_vllm import model
+from fake_vllm import grammars, model, template
 from fake_vllm.shapes import Json, LateRefusal, Refusal
 
 
@@ -15,13 +15,21 @@ class Params:
     prompts: list[list[int]]
     n: int
     max_tokens: int
+    context: type[model.Context]
     weights: str
     reasons: bool
     seed: int | None
     """None when greedy."""
     penalised: bool
     stops: list[str]
+    holds_always: bool
+    """As vLLM does, it holds back as many characters as the longest stop has, less one."""
+    biased: list[int]
+    """Tokens with a large bias, which come first and in this order."""
+    forced: list[int]
     grammar: model.Grammar | None
+    rest: str | None
+    """A pattern, if the grammar goes on from the prompt."""
     tool: str | None
     tool_is_named: bool
     top_logprobs: int | None
@@ -34,7 +42,8 @@ class Params:
 
 
 def parse(body: Json, chat: bool, weights: str, flags: argparse.Namespace) -> Params:
-    prompts = [chat_prompt(body, flags.system_prompt)] if chat else text_prompts(body["prompt"])
+    context = template.context_type(flags)
+    prompts = [chat_prompt(body, flags)] if chat else text_prompts(body["prompt"], context.tokenize)
     limits = [body.get("max_completion_tokens") if chat else None, body.get("max_tokens"), 64 if chat else 16]
     max_tokens = next(int(limit) for limit in limits if limit is not None)
     n = 1 if body.get("n") is None else int(body["n"])
@@ -51,56 +60,66 @@ def parse(body: Json, chat: bool, weights: str, flags: argparse.Namespace) -> Pa
 
     seed = random.getrandbits(62) if body.get("seed") is None else int(body["seed"])
     stop = body.get("stop") or []
-    tool = forced_tool(body) if chat else None
+    tools = [tool["function"] for tool in body.get("tools") or [] if chat and body.get("tool_choice") != "none"]
+    named = body["tool_choice"]["function"]["name"] if isinstance(body.get("tool_choice"), dict) else None
+    must_call = chat and (named or body.get("tool_choice") == "required")
     wants_json = (body.get("response_format") or {}).get("type") in ("json_schema", "json_object")
+    # The grammar of the tools displaces any other.
+    forced, rest = ([], None) if must_call or any(it.get("strict") for it in tools) else structural_tag(body, flags)
+    if wants_json and flags.dialect == "llama" and chat and template.is_left_open(body, flags):
+        rest = f"{grammars.ANY}?"
+    bias = {int(token): size for token, size in (body.get("logit_bias") or {}).items() if size >= 40}
     chat_logprobs = (body.get("top_logprobs") or 0) if body.get("logprobs") else None
     top_logprobs = chat_logprobs if chat else body.get("logprobs")
     return Params(
         prompts=prompts,
         n=n,
         max_tokens=max_tokens,
+        context=context,
         weights=weights,
         reasons=flags.reasoning,
         seed=None if body.get("temperature") == 0 else seed,
         penalised=bool(body.get("frequency_penalty") or body.get("presence_penalty")),
         stops=[stop] if isinstance(stop, str) else [str(each) for each in stop],
-        grammar=model.TOOL_CALL if tool else model.JSON_ANSWER if wants_json else None,
-        tool=tool,
-        tool_is_named=isinstance(body.get("tool_choice"), dict),
+        holds_always=flags.dialect == "vllm",
+        biased=sorted(bias, key=bias.__getitem__, reverse=True),
+        forced=forced,
+        grammar=model.TOOL_CALL if must_call else model.JSON_ANSWER if wants_json or rest else None,
+        rest=rest,
+        tool=named or (tools[0]["name"] if tools else None),
+        tool_is_named=named is not None,
         top_logprobs=None if top_logprobs is None else int(top_logprobs),
         return_token_ids=bool(body.get("return_token_ids")),
-        hide_reasoning=chat and flags.reasoning and body.get("include_reasoning") is False,
+        hide_reasoning=chat and flags.reasoning and flags.dialect == "vllm" and body.get("include_reasoning") is False,
         stream=bool(body.get("stream")),
         include_usage=bool(options.get("include_usage")),
         continuous_usage=bool(options.get("include_usage") and options.get("continuous_usage_stats")),
     )
 
 
-def text_prompts(prompt: Any) -> list[list[int]]:
+def text_prompts(prompt: Any, tokenize: model.Tokenizer) -> list[list[int]]:
     several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
     prompts = prompt if several else [prompt]
-    return [checked(model.tokenize(each) if isinstance(each, str) else each) for each in prompts]
+    return [checked(tokenize(each) if isinstance(each, str) else each) for each in prompts]
 
 
-def chat_prompt(body: Json, system_prompt: str) -> list[int]:
-    rendered = render(body, system_prompt)
+def chat_prompt(body: Json, flags: argparse.Namespace) -> list[int]:
     ids = (body.get("kv_transfer_params") or {}).get("prompt_token_ids")
-    has_image = any("image_url" in part for message in body["messages"] for part in parts(message))
-    return rendered if ids is None or has_image else checked(ids)
+    has_image = any("image_url" in part for message in body["messages"] for part in template.parts(message))
+    if ids is not None and not has_image and flags.release == "0.35":
+        return checked(ids)
+    rendered = template.render(body, flags)
+    count = body.get("truncate_prompt_tokens") if flags.release != "closed" else None
+    return rendered[-count:] if count else rendered
 
 
-def render(body: Json, system_prompt: str) -> list[int]:
-    """The chat template."""
-    turns = [system_prompt] if system_prompt else []
-    for message in body["messages"]:
-        texts = [part["text"] if "text" in part else f"<{model.digest(part):x}>" for part in parts(message)]
-        turns.append(f"{message['role']}\n{''.join(texts)}")
-    return [token for turn in turns for token in (model.TURN, *model.tokenize(turn))] + [model.ASSISTANT]
-
-
-def parts(message: Json) -> list[Json]:
-    content = message.get("content") or []
-    return [{"text": content}] if isinstance(content, str) else content
+def structural_tag(body: Json, flags: argparse.Namespace) -> tuple[list[int], str | None]:
+    text, given = (body.get("structured_outputs") or {}).get("structural_tag"), body.get("response_format") or {}
+    if (not text and given.get("type") != "structural_tag") or (flags.release == "rust" and body.get("tools")):
+        return [], None
+    if flags.release == "closed":
+        raise Refusal(400, "Invalid structural tag specification.")
+    return grammars.read(json.loads(text) if text else given)
 
 
 def checked(ids: Any) -> list[int]:
@@ -111,19 +130,12 @@ def checked(ids: Any) -> list[int]:
     return list(ids)
 
 
-def forced_tool(body: Json) -> str | None:
-    choice = body.get("tool_choice")
-    if isinstance(choice, dict):
-        return str(choice["function"]["name"])
-    return str(body["tools"][0]["function"]["name"]) if choice == "required" else None
-
-
-def given_tokens(vllm_xargs: Json, choices: int) -> list[list[int]]:
+def given_tokens(fields: Json, choices: int) -> list[list[int]]:
     """The plug-in's `lastword_tokens`."""
-    if "lastword_tokens" not in vllm_xargs:
+    if "lastword_tokens" not in fields:
         return [[] for _ in range(choices)]
     try:
-        given = json.loads(vllm_xargs["lastword_tokens"])
+        given = json.loads(fields["lastword_tokens"])
     except (TypeError, ValueError):
         given = None
     if not isinstance(given, list) or len(given) != choices or not all(map(model.are_tokens, given)):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from fake_vllm import model, params
+from fake_vllm import dialects, model, params, template
 from fake_vllm.answer import TextAnswer
 from fake_vllm.chat import ChatAnswer
 from fake_vllm.engine import Engine
@@ -25,7 +25,7 @@ class Routes:
         self.flags, self.engine, self.faults = flags, engine, faults
         self.names: list[str] = flags.served_model_name
         self.loras: dict[str, str] = dict(lora.split("=", 1) for lora in flags.lora)
-        self.salt = random_id("+") if flags.unrepeatable else ""
+        self.tokenizer = template.context_type(flags).tokenize
         self.gets: dict[str, Callable[[Connection], None]] = {
             "/health": lambda connection: connection.respond(faults.health),
             "/version": lambda connection: connection.respond(200, compact({"version": VERSION})),
@@ -42,6 +42,11 @@ class Routes:
             "/sleep": lambda connection, _: connection.respond(200),
             "/v1/load_lora_adapter": lambda connection, _: connection.respond(200),
         }
+        if flags.dialect != "vllm":
+            del self.gets["/metrics"], self.posts["/tokenize"], self.posts["/detokenize"]
+            own = {"sglang": dialects.sglang(flags, engine, faults), "llama": dialects.llama(flags)}
+            gets, posts = own.get(flags.dialect, ({}, {}))
+            self.gets, self.posts = self.gets | gets, self.posts | posts
 
     def handle(self, request: Request, connection: Connection) -> None:
         if request.method == "POST" and self.flags.record:
@@ -80,15 +85,18 @@ class Routes:
 
     def generate(self, connection: Connection, body: Json, chat: bool) -> None:
         name, weights = self.find_model(body)
+        is_vllm, has_plugin = self.flags.dialect == "vllm", self.flags.plugin == "on"
+        if not is_vllm and self.flags.plugin == "off" and body.get("return_token_ids"):
+            raise Refusal(400, "return_token_ids is not supported with streaming")
         asked = params.parse(body, chat, weights, self.flags)
         # Read from the ids, so that a continuation by ids fails as its original did.
         text = b"".join(map(model.spell, asked.prompts))
         if b"!error!" in text:
             refuse(connection, SERVER_ERROR, asked.stream)
             return
-        extra = (body.get("vllm_xargs") or {}) if self.flags.plugin == "on" else {}
+        extra = (body.get("vllm_xargs" if is_vllm else "custom_params") or {}) if has_plugin else {}
         given = params.given_tokens(extra, len(asked.prompts) * asked.n)
-        answer = (ChatAnswer if chat else TextAnswer)(asked, name)
+        answer = ((ChatAnswer if is_vllm else dialects.OtherChat) if chat else TextAnswer)(asked, name)
         job = Generation(connection, answer, given, self.flags.prefill, bool(extra.get("lastword_warm_up")))
         if asked.stream:
             connection.start_stream()
@@ -106,32 +114,36 @@ class Routes:
         name, _ = self.find_model(body)
         if not body.get("stream"):
             raise Refusal(400, "The fake only streams this route.", "stream")
-        job = NamedEvents(connection, model.tokenize(str(body["input"])), name, body.get("max_output_tokens") or 4)
+        job = NamedEvents(connection, self.tokenizer(str(body["input"])), name, body.get("max_output_tokens") or 4)
         connection.start_stream()
         self.engine.add(job)
 
     def tokenize(self, connection: Connection, body: Json) -> None:
         self.find_model(body)
-        ids = params.render(body, self.flags.system_prompt) if "messages" in body else model.tokenize(body["prompt"])
+        ids = template.render(body, self.flags) if "messages" in body else self.tokenizer(body["prompt"])
         answer = {"count": len(ids), "max_model_len": self.flags.max_model_len, "tokens": ids, "token_strs": None}
         connection.respond(200, marked(answer))
 
     def detokenize(self, connection: Connection, body: Json) -> None:
-        text = b"".join(model.VOCABULARY[token] for token in body["tokens"]).decode(errors="replace")
+        text = model.spell_with_names(body["tokens"]).decode(errors="replace")
         connection.respond(200, marked({"prompt": text}))
 
     def find_model(self, body: Json) -> tuple[str, str]:
         """The name to answer with, and what stands for the weights."""
         name = body.get("model") or self.names[0]
         if name in self.loras:
-            return name, self.loras[name] + self.salt
-        if name not in self.names:
+            return name, self.loras[name]
+        if name not in self.names and self.flags.dialect == "vllm":
             raise Refusal(404, f"The model `{name}` does not exist. Valid aliases: {', '.join(self.names)}.", "model")
-        return self.names[0], self.flags.root + self.salt
+        return self.names[0], self.flags.root
 
     def models(self, connection: Connection) -> None:
-        cards = [card(name, self.flags.root, None, self.flags.max_model_len) for name in self.names]
+        is_vllm = self.flags.dialect == "vllm"
+        cards = [
+            card(name, self.flags.root if is_vllm else name, None, self.flags.max_model_len) for name in self.names
+        ]
         cards += [card(name, path, self.names[0], None) for name, path in self.loras.items()]
+        cards = [it | {"owned_by": dialects.OWNERS[self.flags.dialect]} for it in cards]
         connection.respond(200, marked({"object": "list", "data": cards}))
 
     def metrics(self, connection: Connection) -> None:

@@ -1,8 +1,10 @@
 //! Sends a set of requests over and over, and compares each answer with the one that an undisturbed server gave.
+//! For a server that never repeats itself, it writes the answers down for somebody else to judge.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs,
+    fs::{self, File},
+    io::{BufWriter, Write},
     num::NonZeroUsize,
     path::PathBuf,
     time::{Duration, Instant},
@@ -28,8 +30,11 @@ pub struct Args {
     #[arg(long, default_value = "http://127.0.0.1:8000")]
     url: String,
     /// A server with the same model, which is asked for each case once, first
-    #[arg(long, value_name = "URL")]
-    reference: String,
+    #[arg(long, value_name = "URL", required_unless_present = "answers")]
+    reference: Option<String>,
+    /// Compare nothing, and write each answer to this file, as a line of {"case": NUMBER, "chunks": [...]}
+    #[arg(long, value_name = "FILE", conflicts_with = "reference")]
+    answers: Option<PathBuf>,
     #[arg(long, env = "OPENAI_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
     /// Lines of {"path": ..., "body": ...}. Each body needs a seed
@@ -41,9 +46,6 @@ pub struct Args {
     /// Requests at a time
     #[arg(long, default_value = "16")]
     streams: NonZeroUsize,
-    /// Compare each choice as a client would join it, and not chunk by chunk
-    #[arg(long)]
-    joined: bool,
     /// Also write the counts to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -83,21 +85,25 @@ pub async fn run(args: Args) -> Result<bool> {
     let cases = cases.with_context(|| format!("{} is not a list of cases", args.cases.display()))?;
     ensure!(!cases.is_empty(), "{} has no case", args.cases.display());
     let connect = |url| Client::new(url, args.api_key.clone(), true, PATIENCE);
-    let (reference, client) = (connect(&args.reference)?, connect(&args.url)?);
-    let expected = stream::iter(&cases).map(|case| ask(&reference, case, args.joined)).buffered(args.streams.get());
-    let expected: Vec<_> = expected
-        .try_collect()
-        .await
-        .map_err(|end| anyhow!("the reference did not answer a case: {}", end.fault().unwrap_or_default()))?;
-    println!("The reference has answered {} cases", cases.len());
+    let (client, mut expected) = (connect(&args.url)?, Vec::new());
+    if let Some(reference) = args.reference.as_deref().map(connect).transpose()? {
+        let answers = stream::iter(&cases).map(|case| ask(&reference, case)).buffered(args.streams.get());
+        expected = (answers.map_ok(Answer::of).try_collect().await)
+            .map_err(|end| anyhow!("the reference did not answer a case: {}", end.fault().unwrap_or_default()))?;
+        println!("The reference has answered {} cases", cases.len());
+    }
+    let create = |path: &PathBuf| File::create(path).with_context(|| format!("cannot write {}", path.display()));
+    let mut written = args.answers.as_ref().map(create).transpose()?.map(BufWriter::new);
 
     let (began, mut report) = (Instant::now(), Report::default());
     let turns = stream::iter((0..cases.len()).cycle().take(args.requests));
-    let mut answers =
-        turns.map(async |at| (at, ask(&client, &cases[at], args.joined).await)).buffer_unordered(args.streams.get());
+    let mut answers = turns.map(async |at| (at, ask(&client, &cases[at]).await)).buffer_unordered(args.streams.get());
     while let Some((at, answer)) = answers.next().await {
-        let (count, fault) = match answer {
-            Ok(answer) if answer == expected[at] => (&mut report.whole, None),
+        if let (Some(file), Ok(chunks)) = (&mut written, &answer) {
+            writeln!(file, "{}", json!({"case": at, "chunks": chunks}))?;
+        }
+        let (count, fault) = match answer.map(Answer::of) {
+            Ok(answer) if expected.get(at).is_none_or(|expected| answer == *expected) => (&mut report.whole, None),
             Ok(answer) => (&mut report.corrupt, Some(format!("{answer:?}\nis not\n{:?}", expected[at]))),
             Err(end @ End::Cut(_)) => (&mut report.cut, end.fault()),
             Err(end) => (&mut report.lost, end.fault()),
@@ -108,6 +114,7 @@ pub async fn run(args: Args) -> Result<bool> {
             eprintln!("Case {}: {fault}", at + 1);
         }
     }
+    written.iter_mut().try_for_each(Write::flush)?;
     report.seconds = began.elapsed().as_secs_f64();
     let Report { requests, whole, lost, cut, corrupt, seconds } = report;
     println!("{requests} requests in {seconds:.0} s: {whole} whole, {lost} lost, {cut} cut, {corrupt} corrupt");
@@ -115,27 +122,15 @@ pub async fn run(args: Args) -> Result<bool> {
     Ok(whole == requests)
 }
 
-async fn ask(client: &Client, case: &Case, joined: bool) -> Result<Answer, End> {
-    let response = client.post(&case.path, &case.body).await?;
-    let (mut answer, mut ids) = (Answer::default(), BTreeSet::new());
+/// The chunks of a stream, or the one response.
+async fn ask(client: &Client, case: &Case) -> Result<Vec<Value>, End> {
+    let (response, mut chunks) = (client.post(&case.path, &case.body).await?, Vec::new());
     let mut take = |data: &[u8]| {
-        let mut chunk: Value = serde_json::from_slice(data).map_err(|error| error.to_string())?;
+        let chunk: Value = serde_json::from_slice(data).map_err(|error| error.to_string())?;
         if let Some(error) = chunk.get("error") {
             return Err(error["message"].to_string());
         }
-        ids.insert((chunk["id"].to_string(), chunk["created"].as_i64()));
-        if let Some(usage) = chunk.get_mut("usage").and_then(Value::as_object_mut) {
-            // It tells what the last pod had cached.
-            usage.remove("prompt_tokens_details");
-        }
-        answer.usage.extend(chunk.get("usage").cloned());
-        for choice in chunk["choices"].as_array_mut().into_iter().flatten() {
-            answer
-                .choices
-                .entry(choice["index"].as_u64().unwrap_or_default())
-                .or_default()
-                .push(without_call_ids(choice.take()));
-        }
+        chunks.push(chunk);
         Ok(())
     };
     if case.body["stream"] == true {
@@ -143,27 +138,25 @@ async fn ask(client: &Client, case: &Case, joined: bool) -> Result<Answer, End> 
     } else {
         take(&response.bytes().await.map_err(|error| End::Cut(root_cause(error)))?).map_err(End::Cut)?;
     }
-    if joined {
-        for chunks in answer.choices.values_mut() {
-            *chunks = vec![chunks.drain(..).fold(Value::Null, join)];
-        }
-    }
-    Ok(Answer { ids: ids.len(), ..answer })
+    Ok(chunks)
 }
 
-fn join(total: Value, part: Value) -> Value {
-    match (total, part) {
-        (Value::Object(mut total), Value::Object(part)) => {
-            for (name, value) in part {
-                let entry = total.entry(name).or_insert(Value::Null);
-                *entry = join(entry.take(), value);
+impl Answer {
+    fn of(chunks: Vec<Value>) -> Self {
+        let (mut answer, mut ids) = (Self::default(), BTreeSet::new());
+        for mut chunk in chunks {
+            ids.insert((chunk["id"].to_string(), chunk["created"].as_i64()));
+            if let Some(usage) = chunk.get_mut("usage").and_then(Value::as_object_mut) {
+                // It tells what the last pod had cached.
+                usage.remove("prompt_tokens_details");
             }
-            total.into()
+            answer.usage.extend(chunk.get("usage").cloned());
+            for choice in chunk["choices"].as_array_mut().into_iter().flatten() {
+                let index = choice["index"].as_u64().unwrap_or_default();
+                answer.choices.entry(index).or_default().push(without_call_ids(choice.take()));
+            }
         }
-        (Value::String(total), Value::String(part)) => (total + &part).into(),
-        (Value::Array(total), Value::Array(part)) => [total, part].concat().into(),
-        (total, Value::Null) => total,
-        (_, part) => part,
+        Self { ids: ids.len(), ..answer }
     }
 }
 
