@@ -46,7 +46,8 @@ impl Route {
             self.trouble.searching_since = cx.now;
         } else if !source.signs.tokens {
             // A whole response may have been in the making all this time, which was then no wait for an upstream.
-            self.trouble.searching_since += cx.now - source.opened_at;
+            // A move's target was opened before the search began.
+            self.trouble.searching_since += cx.now - source.opened_at.max(self.trouble.searching_since);
         }
         match std::mem::replace(&mut self.state, State::Held) {
             State::Moving(_, planned) => self.hurry(*planned, cx),

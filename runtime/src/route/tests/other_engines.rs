@@ -90,6 +90,44 @@ fn where_a_parser_hides_tokens_a_silent_stream_stalls_only_if_its_engine_stands_
 }
 
 #[test]
+fn a_whole_answer_that_loses_its_source_and_then_its_moves_target_is_held() {
+    let (mut router, mut opened) = (Router::new(LIMITS), Vec::new());
+    let ready = || Probe::Ready {
+        model: "model".into(),
+        names: [].into(),
+        load: 0,
+        capacity: 8,
+        steps: 0,
+        protocol: Protocol::Foreign,
+        rung: Rung::Prompt,
+        hides_tokens: false,
+    };
+    let events = [
+        (0, Event::Listed(0, 0)),
+        (0, Event::Listed(1, 1)),
+        (0, Event::Probed(0, ready())),
+        (0, Event::Arrive(0, whole(CallKind::Generation))),
+        (0, Event::Probed(1, ready())),
+        (0, Event::Attempt(0, 1, News::Accepted(None))),
+        (0, Event::Attempt(0, 1, News::Tokens(1))),
+        (0, Event::Unlisted(0)),
+        (0, Event::Attempt(0, 2, News::Finished)),
+        (1, Event::Tick),
+        (2, Event::Attempt(0, 1, News::Failed(Cause::Lost))),
+        (3, Event::Attempt(0, 3, News::Failed(Cause::Lost))),
+        (3, Event::Tick),
+    ];
+    for (seconds, event) in events {
+        for effect in router.handle(event, SECOND * seconds) {
+            if let Effect::Request(_, Command::Open(attempt, ..)) = effect {
+                opened.push(attempt);
+            }
+        }
+    }
+    assert_eq!((opened, router.held()), (vec![1, 2, 3], 1));
+}
+
+#[test]
 fn a_long_whole_answer_that_was_held_at_first_is_still_sent_again() {
     let mut world = foreign(1, whole(CallKind::Generation));
     for _ in 0..2 {
