@@ -20,6 +20,7 @@ Servers = Callable[..., Server]
 FAKE_CASES = {name: body for name, body in CASES.items() if name not in ("regex", "long answer")} | {
     "long text": chat("Hi", max_tokens=60, seed=None),
     "long with stops": chat("Hi", max_tokens=60, stop=["never said", "r o"]),
+    "stops that many words begin": chat("Hi", max_tokens=30, stop=[f"{letter}!" for letter in "adegnrst"]),
     "ids": chat("Hi", max_tokens=40, return_token_ids=True),
     "completion with ids": {"prompt": "Hi", "seed": 1, "max_tokens": 40, "return_token_ids": True},
     "newer limit": chat("Hi", max_tokens=None, max_completion_tokens=9),

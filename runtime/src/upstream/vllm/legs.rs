@@ -195,8 +195,9 @@ impl<'a> Legs<'a> {
         let (field, mark, stops) = (field.clone(), mark.clone(), self.answer.stops());
         let text = self.choice.text(&field).to_owned();
         let end = self.spelling.end_of(self.answer, &text, &mark).await?;
-        // The engine would not see a stop string that begins in the prompt.
-        let is_safe = |spelled: &str| !stops.iter().any(|stop| ends_in_start_of(spelled, stop));
+        // The engine would not see a stop string that begins in the prompt. If it held nothing back, it seeks none here.
+        let seeks_stops = end < self.spelling.up_to(self.answer, mark.ids).await?.len();
+        let is_safe = |spelled: &str| !(seeks_stops && stops.iter().any(|stop| ends_in_start_of(spelled, stop)));
         let (below, spelled) =
             self.spelling.back_from(self.answer, mark.ids, |it| it.len() <= end && is_safe(it)).await?;
         let (mut plan, mut spelled) = (Plan { split: below, ..Plan::default() }, spelled);
