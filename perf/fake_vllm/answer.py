@@ -99,9 +99,9 @@ class TextAnswer(Answer):
     def logprobs(self, choice: Choice, pieces: list[Piece]) -> Json:
         tokens = [token_text(piece.token) for piece in pieces]
         offsets = []
-        for token in tokens:
+        for piece in pieces:
             offsets.append(self.text_offsets[choice.index])
-            self.text_offsets[choice.index] += len(token)
+            self.text_offsets[choice.index] += len(piece.text)
         # The chosen token is always listed, even when no others are asked for.
         tops = [likeliest(piece, self.params.top_logprobs or 1) for piece in pieces]
         return {
