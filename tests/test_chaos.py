@@ -13,4 +13,4 @@ def test_every_answer_is_undisturbed_or_ends_in_an_error_that_its_schedule_expla
     # Schedules that disturbed nothing would pass too.
     tally = sum(results, Counter[str]())
     assert {"whole", "hung up", "admission_closed", "shutdown", "workers lost", "exit 0", "exit 3"} <= set(tally)
-    assert {"moves between pods", "moves between vLLMs", "with slow loads"} <= set(tally)
+    assert {"moves between pods", "moves between other engines", "with slow loads"} <= set(tally)

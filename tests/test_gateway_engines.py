@@ -158,6 +158,18 @@ def test_an_answer_on_stock_sglang_goes_on_elsewhere(start: Start, front: Front,
     assert gateway.metric("lastword_moves_total") == 1
 
 
+def test_text_that_sglang_held_for_a_stop_string_is_not_delivered_by_its_abort(start: Start, front: Front) -> None:
+    engines = [start(fake_vllm("--dialect=sglang", "--step=0.05")) for _ in range(2)]
+    gateway = front(*engines)
+    # The fake writes biased tokens first, and starts again with them on the second engine.
+    stop = bytes(range(2, 62))
+    body = chat("Hi", max_tokens=99, logit_bias={byte: 200 - byte for byte in b"\1" + stop}, stop=[stop.decode()])
+    answer = Answer(gateway, body, 2)
+    busy(gateway, *engines).process.send_signal(signal.SIGUSR2)
+    assert set(answer.finish()["choices"][0]["delta"]["content"]) == {"\1"}
+    assert gateway.metric("lastword_moves_total") == 1
+
+
 def test_sglangs_load_is_its_own(start: Start, front: Front) -> None:
     engine = start(fake_vllm("--dialect=sglang"))
     gateway = front(engine)

@@ -47,6 +47,12 @@ pub trait Continuer: Sync {
         false
     }
 
+    /// Whether it gives the text that it held back for a stop string in a chunk before the one that says `abort`. If the
+    /// client had that text, the stop could be missed.
+    fn flushes_before_abort(&self) -> bool {
+        true
+    }
+
     /// Whether it obeys `include_reasoning`.
     fn can_hide_reasoning(&self) -> bool {
         false
@@ -185,7 +191,7 @@ impl Answer {
             (leg.counts.other_prompts, leg.counts.other_choices) = self.count_others(leg.index).await?;
         }
         let body = self.body([self.one_choice(leg.index, leg.counts.given as u64), edits].concat());
-        let chunks = self.assembled(Chunks::for_leg(self.transcript.clone(), self.options(), leg));
+        let chunks = self.completed(Chunks::for_leg(self.transcript.clone(), self.options(), leg));
         self.relay(path, body, chunks, is_last).await?;
         self.has_run_a_leg = true;
         Some(())
@@ -362,10 +368,13 @@ impl Answer {
     pub(super) fn chunks(&self, prompt: PromptCheck) -> Chunks {
         let chunks = Chunks::new(self.transcript.clone(), Options { prompt, ..self.options() });
         let keeps_text = self.is_trial || !self.call.streamed;
-        self.assembled(if keeps_text { chunks.keeping(self.transcript.clone()) } else { chunks })
+        self.completed(if keeps_text { chunks.keeping(self.transcript.clone()) } else { chunks })
     }
 
-    fn assembled(&self, chunks: Chunks) -> Chunks {
+    fn completed(&self, mut chunks: Chunks) -> Chunks {
+        if self.engine.flushes_before_abort() {
+            chunks = chunks.watching_for(self.stops());
+        }
         match self.server.blank_for(&self.call).filter(|_| !self.call.streamed) {
             Some(blank) => chunks.assembling(blank),
             None => chunks,

@@ -63,6 +63,8 @@ pub struct Chunks {
     held: Vec<Token>,
     tail: Vec<String>,
     held_bytes: usize,
+    /// A chunk that ends in the start of one waits for the next.
+    stops: Vec<String>,
     extras: Option<Box<Extras>>,
 }
 
@@ -92,6 +94,7 @@ impl Chunks {
             held: Vec::new(),
             tail: Vec::new(),
             held_bytes: 0,
+            stops: Vec::new(),
             extras: None,
         }
     }
@@ -111,6 +114,10 @@ impl Chunks {
     pub fn keeping(mut self, transcript: Transcript) -> Self {
         self.extras.get_or_insert_default().transcript = transcript;
         self
+    }
+
+    pub fn watching_for(self, stops: Vec<String>) -> Self {
+        Self { stops, ..self }
     }
 
     /// The client gets no chunk, and this blank response at the end, filled in.
@@ -144,6 +151,7 @@ impl Chunks {
     fn take_chunk(&mut self, mut chunk: Chunk, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
         let (mut records, mut shown, mut ends) = (Vec::new(), Vec::new(), Vec::new());
         let (mut count, mut prompt_tokens, mut has_text, mut is_cut_off) = (0, None, false, false);
+        let mut may_be_stop = false;
         for mut choice in std::mem::take(&mut chunk.choices) {
             let index = choice.get("index")?.unwrap_or(0);
             let progress = self.choices.entry(index).or_default();
@@ -165,6 +173,7 @@ impl Chunks {
                     }
                     count += delta.ids.len() as u32 + u32::from(lacks_ids);
                     has_text |= !delta.texts.is_empty() || delta.ids.is_empty() || delta.finishes;
+                    may_be_stop |= delta.texts.iter().any(|(_, text)| ends_in_start_of(text, &self.stops));
                     ends.push((index as usize, delta.finishes));
                     records.push(delta.into());
                     if is_cut_off && self.lacks_ids && self.options.has_several_choices {
@@ -193,7 +202,7 @@ impl Chunks {
         let is_held = self.leg().is_some_and(|leg| leg.is_held);
         let is_behind = is_held || self.choices.values().any(|it| it.is_behind(self.lacks_ids));
         self.has_caught_up = self.has_caught_up || !is_behind;
-        let awaits_text = self.options.ends_on_text && !has_text;
+        let awaits_text = may_be_stop || (self.options.ends_on_text && !has_text);
         if self.held.is_empty() || !self.has_caught_up || awaits_text || self.is_finished() {
             return Ok(Item::CatchingUp);
         }
@@ -324,4 +333,8 @@ impl Decoder for Chunks {
     fn held_bytes(&self) -> usize {
         self.held_bytes + self.extras.as_ref().map_or(0, |it| it.text_bytes)
     }
+}
+
+pub fn ends_in_start_of(text: &str, stops: &[String]) -> bool {
+    stops.iter().any(|stop| stop.char_indices().skip(1).any(|(at, _)| text.ends_with(&stop[..at])))
 }

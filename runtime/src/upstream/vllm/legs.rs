@@ -21,7 +21,7 @@ use crate::{
         Way,
         answer::{Answer, content_check},
         call::{Edits, Tools},
-        chunks::{Check, Counts, Leg, Parser},
+        chunks::{Check, Counts, Leg, Parser, ends_in_start_of},
         remainder::{Format, Grammar},
     },
 };
@@ -197,7 +197,7 @@ impl<'a> Legs<'a> {
         let end = self.spelling.end_of(self.answer, &text, &mark).await?;
         // The engine would not see a stop string that begins in the prompt. If it held nothing back, it seeks none here.
         let seeks_stops = end < self.spelling.up_to(self.answer, mark.ids).await?.len();
-        let is_safe = |spelled: &str| !(seeks_stops && stops.iter().any(|stop| ends_in_start_of(spelled, stop)));
+        let is_safe = |spelled: &str| !(seeks_stops && ends_in_start_of(spelled, &stops));
         let (below, spelled) =
             self.spelling.back_from(self.answer, mark.ids, |it| it.len() <= end && is_safe(it)).await?;
         let (mut plan, mut spelled) = (Plan { split: below, ..Plan::default() }, spelled);
@@ -324,8 +324,4 @@ impl Parser for PlainText {
     fn delta(&mut self, text: &str, _: &[u32]) -> Value {
         if text.is_empty() { json!({}) } else { json!({"content": text}) }
     }
-}
-
-fn ends_in_start_of(text: &str, stop: &str) -> bool {
-    stop.char_indices().skip(1).any(|(at, _)| text.ends_with(&stop[..at]))
 }
