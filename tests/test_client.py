@@ -21,7 +21,7 @@ from anyio.from_thread import start_blocking_portal
 from collector import Collector
 from conftest import Start
 from cuts import events
-from engines import CHAT, fake_vllm
+from engines import CHAT, fake_vllm, wait_for_trials
 from harness import PATIENCE, Front, Json, Serve, Server, completion, serving, wait_until
 from lastword_check import TOOL, chat, gather, without_call_ids
 from lastword_client import AsyncResumingClient, ResumingClient
@@ -178,6 +178,8 @@ def test_a_killed_gateway_in_front_of_vllm(connect: Connect, start: Start, front
     gateway, spare = (
         front(start(fake_vllm("--repeatable", "--release=0.35", f"--step={step}"))) for step in (0.05, 0.001)
     )
+    # Only then does stock vLLM get the very ids, and so give the uncut answer.
+    wait_for_trials(spare)
     app, chunks = connect(gateway.api, fallback_urls=[url(spare.api)]), []
     # A null `resume` is taken out of the body, and the rest must still be the same request.
     bodies = [STREAM | {"max_tokens": 150, "resume": None}, WHOLE | {"max_tokens": 150}]

@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 
 from conftest import Start
-from engines import fake_vllm
+from engines import fake_vllm, wait_for_trials
 from harness import Front, Json, Serve, Server, holder, wait_until
 from readers import CALLING, RESPONSES, asking, assert_whole, essence, events_of, rest_of, uncut, wait_for_end
 from redis_server import Redis, running_redis
@@ -51,6 +51,8 @@ def test_the_gateway_and_the_pod_are_killed_at_once(
     fake = fake_vllm(engine, "--repeatable", "--release=0.35", "--step=0.02")
     pods = [serve(devices="sim:20ms") if engine == "sim" else start(fake) for _ in range(2)]
     first, second = (front(pod, store=redis.url) for pod in pods)
+    # Only then does stock vLLM get the very ids, and so give the uncut answer.
+    wait_for_trials(second)
     body = asking(60, input="word " * 500, ignore_eos=True)
     unasked = first.request("POST", RESPONSES, body | {"background": True}).json()
     had = list(islice(events_of(first.send(RESPONSES, body | {"stream": True})), 10))
