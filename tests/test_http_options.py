@@ -139,7 +139,7 @@ def test_a_compressed_body_is_read_by_a_pod_and_for_another_engine(sim: Server, 
         "deflate": zlib.compress(plain),
         "identity": plain,
     }
-    for server in (sim, front(sim), front(start(fake_vllm()))):
+    for server in (sim, front(sim), front(start(fake_vllm("--repeatable")))):
         for encoding, body in encoded.items():
             reply = server.request("POST", PATH, body, {"Content-Encoding": encoding})
             assert text_of([reply.json()]) == undisturbed(server, BODY)
