@@ -17,7 +17,8 @@ LOST, STARTED, DROPPED = "lastword_requests_lost_total", "lastword_start_time_se
 READY, HELD = "lastword_gateway_pods_ready", "lastword_gateway_requests_held"
 DRAINING, WORKERS = "lastword_draining", "lastword_workers_ready"
 LOSS, NO_POD, DOWN = "LastwordRequestsDropped", "LastwordGatewayHasNoPod", "LastwordDown"
-WARNINGS = {"LastwordShutdownNearDeadline", "LastwordDrainTimedOut", "LastwordEngineClosedAWay"}
+WARNINGS = {"LastwordShutdownNearDeadline", "LastwordDrainTimedOut"}
+CLOSED_WAY = "LastwordEngineClosedAWay"
 # A start that was a day before the first scrape.
 LONG_AGO = -86400
 SOUND_SERVER = {DRAINING: "0x900", WORKERS: "1x900"}
@@ -42,7 +43,7 @@ def check_alerts(folder: Path, values: Json, pods: Pods, firing_at: dict[str, li
     for at, alerts in firing_at.items():
         samples = []
         for name, pod in alerts:
-            labels = f'alertname="{name}",severity="{"warning" if name in WARNINGS else "critical"}"'
+            labels = f'alertname="{name}",severity="{"warning" if name in (*WARNINGS, CLOSED_WAY) else "critical"}"'
             samples.append({"labels": f'{{{labels},pod="{pod}"}}' if pod else f"{{{labels}}}", "value": 1})
         checks.append({"expr": query, "eval_time": at, "exp_samples": samples})
     check_with_promtool(folder, pods, checks, write_rules(folder, values))
@@ -164,7 +165,7 @@ def test_with_promtool_a_store_fires_its_alert_only_while_it_stays_down(tmp_path
 def test_an_engine_that_has_failed_a_trial_raises_a_warning(tmp_path: Path) -> None:
     closed = {"upgraded": "0x5 1x100 0x45", "sound": "0x150"}
     pods = {pod: SOUND_SERVER | {"lastword_pods_with_closed_ways": values} for pod, values in closed.items()}
-    check_alerts(tmp_path, {}, pods, {"30s": [], "100s": [("LastwordEngineClosedAWay", "upgraded")], "4m": []})
+    check_alerts(tmp_path, {}, pods, {"30s": [], "100s": [(CLOSED_WAY, "upgraded")], "4m": []})
 
 
 def test_with_prometheus_a_drop_fires_the_critical_alert_and_a_clean_shutdown_none(
