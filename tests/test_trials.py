@@ -8,7 +8,7 @@ import pytest
 
 from conftest import Start, Wrap
 from engines import CHAT, LONG, Answer, assert_follows, assert_reply_follows, busy, fake_vllm, wait_for_trials
-from harness import Front, Json, Serve, wait_until
+from harness import Front, Json, Serve, Server, wait_until
 from lastword_check import TOOL, chat, path_of
 
 STOCK = ["prompt_text", "completion", "forcing", "calls", "whole"]
@@ -50,6 +50,14 @@ def test_status_shows_what_a_pod_passed_and_a_closed_way_is_told_of(
     if closed:
         warning = "A pod has failed a way of continuing answers, so they take the next best"
         assert gateway.wait_for_log(warning)["closed"] == ",".join(closed)
+
+
+def test_no_trial_fails_by_what_the_model_happened_to_write(start: Start) -> None:
+    # About one of the fake's tokens in ten ends inside a character.
+    engine = start(fake_vllm("--step=0", "--plugin=on"))
+    for _ in range(40):
+        with Server("gateway", backends=engine.api) as gateway:
+            assert [pod["passed"] for pod in wait_for_trials(gateway)] == [["output", *STOCK]]
 
 
 def test_a_gateway_shows_the_promises_of_our_own_pods(serve: Serve, wrap: Wrap, front: Front) -> None:

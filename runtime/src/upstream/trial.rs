@@ -14,7 +14,7 @@ use super::{
     chunks::PromptCheck,
     dialogue::{Dialogue, Line},
 };
-use crate::resume::transcript::{Delta, Field, Part, Record, Transcript};
+use crate::resume::transcript::{Choice, Delta, Field, Part, Record, Transcript};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -22,6 +22,7 @@ const COMPLETIONS: &str = "/v1/completions";
 const UNLIKELY: &str = " zebra quartz";
 /// Enough to get past the markers that an answer may begin with.
 const START_TOKENS: u64 = 5;
+const MOST_START_TOKENS: u64 = 12;
 /// Enough for a call's markup, even if that is spelled letter by letter.
 const CALL_TOKENS: u64 = 48;
 
@@ -172,9 +173,16 @@ impl Examiner {
     async fn begun(&self, way: Way, fields: Value, adds_words: bool) -> Option<Answer> {
         let mut body = self.body(json!({"stream": true, "ignore_eos": true, "max_tokens": START_TOKENS}));
         body.as_object_mut()?.extend(fields.as_object()?.clone());
-        let mut answer = self.answer(&body, way);
-        let chunks = answer.chunks(PromptCheck::None);
-        answer.relay(None, answer.body(Vec::new()), chunks, true).await?;
+        let (mut answer, mut length) = (self.run(&body, way).await?, START_TOKENS);
+        // No model writes a word into the middle of a character, so no engine need go on from that.
+        while adds_words
+            && length < MOST_START_TOKENS
+            && answer.transcript.choices.values().any(ends_inside_a_character)
+        {
+            length += 1;
+            body["max_tokens"] = length.into();
+            answer = self.run(&body, way).await?;
+        }
         let mut longest = 0;
         for index in 0..answer.call.traits.choices {
             let choice = answer.transcript.choices.get_mut(&index)?;
@@ -182,11 +190,18 @@ impl Examiner {
             let field = choice.texts.keys().find(|it| it.is_reasoning() && choice.part == Part::Reasoning).cloned();
             let field = Some(field.unwrap_or(Field::Text));
             let added = if adds_words { self.extend(&mut answer, index, UNLIKELY, field).await? } else { 0 };
-            longest = longest.max(START_TOKENS + added);
+            longest = longest.max(length + added);
         }
         // Room for a marker and the words again, which a trial of forcing may add.
         body["max_tokens"] = (if way == Way::Forcing { 2 * longest + 2 } else { longest + 2 }).into();
         Some(Answer { transcript: answer.transcript, ..self.answer(&body, way) })
+    }
+
+    async fn run(&self, body: &Value, way: Way) -> Option<Answer> {
+        let mut answer = self.answer(body, way);
+        let chunks = answer.chunks(PromptCheck::None);
+        answer.relay(None, answer.body(Vec::new()), chunks, true).await?;
+        Some(answer)
     }
 
     /// Adds a text to a choice, as if the model had written it. Returns how many tokens it has.
@@ -228,6 +243,11 @@ impl Examiner {
         }
         body
     }
+}
+
+/// An engine holds back the first bytes of a character, or gives a replacement for them at the end.
+fn ends_inside_a_character(choice: &Choice) -> bool {
+    choice.ids_with_text < choice.ids.len() || choice.texts.values().any(|it| it.ends_with(char::REPLACEMENT_CHARACTER))
 }
 
 /// Some releases of llama-server begin a reply with the message that it continues.
