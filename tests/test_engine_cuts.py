@@ -11,6 +11,7 @@ import pytest
 
 from conftest import Start
 from engines import fake_vllm, wait_for_trials, wrapping
+from fake_vllm.model import SCRIPTED
 from fake_vllm.oracle import fault_of
 from harness import ROOT, Front, Json, Server
 from lastword_check import CASES, TOOL, chat, chunks_of, cut_everywhere, fault_in, gather, path_of, stream
@@ -59,6 +60,10 @@ def servers() -> Iterator[Servers]:
         yield cache(start)
 
 
+def has_text(choice: Json) -> bool:
+    return bool(choice["delta"].get("content"))
+
+
 def verdicts(first: Server, second: Server, body: Json, is_repeatable: bool = False) -> Counter[str]:
     # Without the reasoning, nobody can tell what the rest should follow from.
     oracle = fault_in if is_repeatable or body.get("include_reasoning") is False else fault_of
@@ -74,6 +79,20 @@ def test_an_answer_goes_on_from_every_cut(servers: Servers, engine: str, case: s
     found = verdicts(server, server, FAKE_CASES[case])
     assert found
     assert set(found) <= VALID
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("choices", [1, 2])
+def test_an_answer_that_has_met_its_stop_string_never_goes_on(servers: Servers, engine: str, choices: int) -> None:
+    # The fake writes biased tokens first: " z", and then " q", in which the stop string begins.
+    body = chat("Hi", n=choices, stop=["q"], logit_bias=dict(zip(SCRIPTED, (90, 80), strict=True)))
+    server = servers(*ENGINES[engine][0])
+    whole = stream(server.api, body)
+    last = max(at for at, (_, data) in enumerate(whole) if data and any(map(has_text, data["choices"])))
+    had = whole[: last + 1]
+    rest = stream(server.api, body | {"resume": "".join(piece for piece, _ in had)})
+    endings = gather(chunks_of(had + rest))["choices"].values()
+    assert [(it["delta"]["content"], it["finish_reason"]) for it in endings] == [(" z ", "stop")] * choices
 
 
 @pytest.mark.parametrize("flags", [["--plugin=on"], ["--plugin=on", "--dialect=sglang"], ["--dialect=other"]])

@@ -162,11 +162,11 @@ def test_text_that_sglang_held_for_a_stop_string_is_not_delivered_by_its_abort(s
     engines = [start(fake_vllm("--dialect=sglang", "--step=0.05")) for _ in range(2)]
     gateway = front(*engines)
     # The fake writes biased tokens first, and starts again with them on the second engine.
-    stop = bytes(range(2, 62))
-    body = chat("Hi", max_tokens=99, logit_bias={byte: 200 - byte for byte in b"\1" + stop}, stop=[stop.decode()])
+    stop = bytes(range(3, 63))
+    body = chat("Hi", max_tokens=99, logit_bias={byte: 200 - byte for byte in b"\1\2" + stop}, stop=[stop.decode()])
     answer = Answer(gateway, body, 2)
     busy(gateway, *engines).process.send_signal(signal.SIGUSR2)
-    assert set(answer.finish()["choices"][0]["delta"]["content"]) == {"\1"}
+    assert set(answer.finish()["choices"][0]["delta"]["content"]) == {"\1", "\2"}
     assert gateway.metric("lastword_moves_total") == 1
 
 

@@ -47,10 +47,9 @@ pub trait Continuer: Sync {
         false
     }
 
-    /// Whether it gives the text that it held back for a stop string in a chunk before the one that says `abort`. If the
-    /// client had that text, the stop could be missed.
-    fn flushes_before_abort(&self) -> bool {
-        true
+    /// Whether its finish reason comes in a chunk of its own, after the last text.
+    fn finishes_apart(&self) -> bool {
+        false
     }
 
     /// Whether it obeys `include_reasoning`.
@@ -372,8 +371,8 @@ impl Answer {
     }
 
     fn completed(&self, mut chunks: Chunks) -> Chunks {
-        if self.engine.flushes_before_abort() {
-            chunks = chunks.watching_for(self.stops());
+        if self.engine.finishes_apart() && !self.stops().is_empty() {
+            chunks = chunks.looking_ahead();
         }
         match self.server.blank_for(&self.call).filter(|_| !self.call.streamed) {
             Some(blank) => chunks.assembling(blank),

@@ -8,6 +8,7 @@ mod choice;
 mod endings;
 mod fields;
 mod leg;
+mod lookahead;
 
 use std::collections::BTreeMap;
 
@@ -16,6 +17,7 @@ use choice::{Progress, Verdict};
 pub use endings::{Chunk, WarmUp, Whole, aborted, read_event, read_in_place_of_stream};
 use lastword_protocol::sse;
 pub use leg::{Check, Counts, Leg, Parser};
+use lookahead::Lookahead;
 use serde_json::{Value, value::RawValue};
 
 use super::{
@@ -63,8 +65,7 @@ pub struct Chunks {
     held: Vec<Token>,
     tail: Vec<String>,
     held_bytes: usize,
-    /// A chunk that ends in the start of one waits for the next.
-    stops: Vec<String>,
+    lookahead: Option<Lookahead>,
     extras: Option<Box<Extras>>,
 }
 
@@ -94,7 +95,7 @@ impl Chunks {
             held: Vec::new(),
             tail: Vec::new(),
             held_bytes: 0,
-            stops: Vec::new(),
+            lookahead: None,
             extras: None,
         }
     }
@@ -116,8 +117,8 @@ impl Chunks {
         self
     }
 
-    pub fn watching_for(self, stops: Vec<String>) -> Self {
-        Self { stops, ..self }
+    pub fn looking_ahead(self) -> Self {
+        Self { lookahead: Some(Lookahead::default()), ..self }
     }
 
     /// The client gets no chunk, and this blank response at the end, filled in.
@@ -148,10 +149,24 @@ impl Chunks {
         self.extras.as_ref().is_some_and(|it| it.leg_has_ended) && !self.is_finished()
     }
 
-    fn take_chunk(&mut self, mut chunk: Chunk, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+    fn take(&mut self, mut chunk: Chunk, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+        if let Some(Extras { leg: Some(leg), leg_has_ended, .. }) = self.extras.as_deref_mut() {
+            *leg_has_ended |= leg.adapt(&mut chunk)?;
+        }
+        if !chunk.choices.is_empty() {
+            return self.take_choices(chunk, tokens);
+        }
+        let data = self.write(chunk.fields, &[])?;
+        if self.is_assembling() {
+            return Ok(self.assemble(Some(&data))?.unwrap_or(Item::Nothing));
+        }
+        self.tail.push(data.clone());
+        Ok(Item::Tail(data.into()))
+    }
+
+    fn take_choices(&mut self, mut chunk: Chunk, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
         let (mut records, mut shown, mut ends) = (Vec::new(), Vec::new(), Vec::new());
         let (mut count, mut prompt_tokens, mut has_text, mut is_cut_off) = (0, None, false, false);
-        let mut may_be_stop = false;
         for mut choice in std::mem::take(&mut chunk.choices) {
             let index = choice.get("index")?.unwrap_or(0);
             let progress = self.choices.entry(index).or_default();
@@ -173,7 +188,6 @@ impl Chunks {
                     }
                     count += delta.ids.len() as u32 + u32::from(lacks_ids);
                     has_text |= !delta.texts.is_empty() || delta.ids.is_empty() || delta.finishes;
-                    may_be_stop |= delta.texts.iter().any(|(_, text)| ends_in_start_of(text, &self.stops));
                     ends.push((index as usize, delta.finishes));
                     records.push(delta.into());
                     if is_cut_off && self.lacks_ids && self.options.has_several_choices {
@@ -202,7 +216,7 @@ impl Chunks {
         let is_held = self.leg().is_some_and(|leg| leg.is_held);
         let is_behind = is_held || self.choices.values().any(|it| it.is_behind(self.lacks_ids));
         self.has_caught_up = self.has_caught_up || !is_behind;
-        let awaits_text = may_be_stop || (self.options.ends_on_text && !has_text);
+        let awaits_text = self.options.ends_on_text && !has_text;
         if self.held.is_empty() || !self.has_caught_up || awaits_text || self.is_finished() {
             return Ok(Item::CatchingUp);
         }
@@ -285,24 +299,23 @@ impl Extras {
 
 impl Decoder for Chunks {
     fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
-        let mut chunk = match read_event(event)? {
+        let chunk = match read_event(event)? {
             Ok(chunk) => chunk,
             Err(Item::Done) if self.ends_well(tokens) => return Ok(Item::Done),
             Err(Item::Done) => return Err(Garbled("the stream ended before its answer did")),
             Err(item) => return Ok(item),
         };
-        if let Some(Extras { leg: Some(leg), leg_has_ended, .. }) = self.extras.as_deref_mut() {
-            *leg_has_ended |= leg.adapt(&mut chunk)?;
+        let Some(lookahead) = self.lookahead.as_mut().filter(|_| !chunk.choices.is_empty()) else {
+            return self.take(chunk, tokens);
+        };
+        let mut item = Item::CatchingUp;
+        for chunk in lookahead.pass(chunk)? {
+            item = self.take(chunk, tokens)?;
+            if matches!(item, Item::Diverged) {
+                break;
+            }
         }
-        if !chunk.choices.is_empty() {
-            return self.take_chunk(chunk, tokens);
-        }
-        let data = self.write(chunk.fields, &[])?;
-        if self.is_assembling() {
-            return Ok(self.assemble(Some(&data))?.unwrap_or(Item::Nothing));
-        }
-        self.tail.push(data.clone());
-        Ok(Item::Tail(data.into()))
+        Ok(item)
     }
 
     fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
@@ -333,8 +346,4 @@ impl Decoder for Chunks {
     fn held_bytes(&self) -> usize {
         self.held_bytes + self.extras.as_ref().map_or(0, |it| it.text_bytes)
     }
-}
-
-pub fn ends_in_start_of(text: &str, stops: &[String]) -> bool {
-    stops.iter().any(|stop| stop.char_indices().skip(1).any(|(at, _)| text.ends_with(&stop[..at])))
 }

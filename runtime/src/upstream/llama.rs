@@ -50,6 +50,10 @@ impl Kind for Llama {
 /// A seed costs it nothing, so every sampled stream gets one, for the cuts that need a replay.
 #[async_trait]
 impl Continuer for Llama {
+    fn finishes_apart(&self) -> bool {
+        true
+    }
+
     async fn tokenize(&self, answer: &Answer, text: &str) -> Option<Vec<u32>> {
         ids_in(answer.ask("/tokenize", json!({"content": text})).await)
     }

@@ -78,6 +78,10 @@ impl Continuer for Sglang {
         server.may(Way::Output)
     }
 
+    fn finishes_apart(&self) -> bool {
+        true
+    }
+
     fn covers(&self, server: &Profile, call: &Call) -> bool {
         let is_followed = !matches!(Grammar::of(&call.body), Some(Grammar::Opaque));
         server.may(Way::PromptText) && call.traits.may_extend_prompt && !call.traits.has_tools && is_followed

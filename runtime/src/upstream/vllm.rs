@@ -87,10 +87,6 @@ impl Continuer for Vllm {
         true
     }
 
-    fn flushes_before_abort(&self) -> bool {
-        false
-    }
-
     fn can_hide_reasoning(&self) -> bool {
         true
     }

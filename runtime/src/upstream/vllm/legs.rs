@@ -21,7 +21,7 @@ use crate::{
         Way,
         answer::{Answer, content_check},
         call::{Edits, Tools},
-        chunks::{Check, Counts, Leg, Parser, ends_in_start_of},
+        chunks::{Check, Counts, Leg, Parser},
         remainder::{Format, Grammar},
     },
 };
@@ -324,4 +324,8 @@ impl Parser for PlainText {
     fn delta(&mut self, text: &str, _: &[u32]) -> Value {
         if text.is_empty() { json!({}) } else { json!({"content": text}) }
     }
+}
+
+fn ends_in_start_of(text: &str, stops: &[String]) -> bool {
+    stops.iter().any(|stop| stop.char_indices().skip(1).any(|(at, _)| text.ends_with(&stop[..at])))
 }
