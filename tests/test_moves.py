@@ -67,7 +67,7 @@ def test_a_stream_that_is_nearly_as_fast_as_a_prefill_is_not_paused(serve: Serve
     mover = front(*pods) if between == "pods" else pods[0]
     body = completion(5000, prompt=[65] * 1600, logit_bias={"65": 100}, stream_options={"include_usage": True})
     chunks = mover.send(COMPLETIONS, body).chunks()
-    next(chunks)
+    list(islice(chunks, 10))
     old = holder(pods)
     old.request("POST", "/v1/drain" if between == "pods" else "/v1/drain?worker=0", admin=True)
     *_, last = chunks
