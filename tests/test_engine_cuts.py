@@ -144,10 +144,11 @@ def test_a_prompt_of_100000_tokens_goes_on(servers: Servers) -> None:
 )
 def test_what_can_only_be_replayed_ends_in_a_plain_error(servers: Servers, flags: list[str], body: Json) -> None:
     first = servers(*(flag for flag in flags if flag.startswith("--dialect")))
-    # At the first cut there is only the role, and so nothing to compare. On another prompt a few more tokens may match
-    # by chance, and the answer is then rightly one to that prompt.
-    start = 6 if "--system-prompt=tomorrow" in flags else 1
-    found = list(cut_everywhere(first.api, servers(*flags).api, body, oracle=fault_in))[start:]
+    # At the first cut there is only the role, and so nothing to compare.
+    _, *found = cut_everywhere(first.api, servers(*flags).api, body, oracle=fault_in)
+    if "--system-prompt=tomorrow" in flags:
+        # A few tokens may match by chance, and the answer is then rightly one to the new prompt.
+        found[:5] = [it for it in found[:5] if "its count of prompt tokens has changed" not in it]
     assert "error" in found
     assert set(found) <= {"error", *VALID}
 
