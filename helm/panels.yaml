@@ -3,9 +3,7 @@
 # - FRONT_ONLY leaves out the servers behind a gateway, which would count each request a second time.
 # - `needs` keeps a panel for a release that has all of these components.
 - title: Requests lost since each pod started
-  expr: >-
-    max_over_time(lastword_requests_lost_total{SERIES}[15m]) > 0
-    or max_over_time(requests_dropped_total{SERIES}[15m]) > 0
+  expr: max_over_time(lastword_requests_lost_total{SERIES}[15m]) > 0
   legend: "{{pod}}"
 - title: Responses by status
   expr: sum by (status) (rate(lastword_http_responses_total{SERIES}[$__rate_interval]) FRONT_ONLY)

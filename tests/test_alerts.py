@@ -13,7 +13,7 @@ from redis_server import running_redis
 
 ON = {"enabled": True}
 LAYOUTS: dict[str, Json] = {"servers": {}, "both": {"gateway": ON}, "gateway": {"gateway": {"service": "models/vllm"}}}
-LOST, STARTED, DROPPED = "lastword_requests_lost_total", "lastword_start_time_seconds", "requests_dropped_total"
+LOST, STARTED = "lastword_requests_lost_total", "lastword_start_time_seconds"
 READY, HELD = "lastword_gateway_pods_ready", "lastword_gateway_requests_held"
 DRAINING, WORKERS = "lastword_draining", "lastword_workers_ready"
 LOSS, NO_POD, DOWN = "LastwordRequestsDropped", "LastwordGatewayHasNoPod", "LastwordDown"
@@ -88,20 +88,18 @@ def test_with_promtool_every_loss_fires_one_alert_which_ends_again(tmp_path: Pat
         "lives-on": {LOST: "7x10 8x890", STARTED: old},
         "before-its-first-scrape": {LOST: "_ 1x900", STARTED: "_ 0x900"},
         "scraped-once": {LOST: "_ _ 1 stale", STARTED: "_ _ 3 stale"},
-        "exits-at-once": {LOST: "0 0 4 stale", DROPPED: "0 0 4 stale", STARTED: f"{LONG_AGO}x2 stale"},
-        "meets-every-part": {LOST: "0 1 2 stale", DROPPED: "0 1 2 stale", STARTED: "0 0 0 stale"},
+        "exits-at-once": {LOST: "0 0 4 stale", STARTED: f"{LONG_AGO}x2 stale"},
+        "meets-every-part": {LOST: "0 1 2 stale", STARTED: "0 0 0 stale"},
         "then-restarts": {LOST: "0x9 1 0x890", STARTED: restarted},
         "restarts-to-the-same-count": {LOST: "1x900", STARTED: restarted},
         "between-two-restarts": {LOST: "1x11 0x890", STARTED: f"{LONG_AGO}x10 21 23x890"},
-        "previous-release": {DROPPED: "0 0 4 stale"},
-        "previous-release-scraped-once": {DROPPED: "_ _ 1 stale"},
     }
     sound = {
-        "young": {LOST: "0x900", DROPPED: "0x900", STARTED: young},
+        "young": {LOST: "0x900", STARTED: young},
         "lost-long-ago": {LOST: "5x900", STARTED: old},
         "lost-long-ago-and-restarts": {LOST: "5x10 0x890", STARTED: restarted},
         "lost-long-ago-and-misses-scrapes": {LOST: "5x10 stale _x20 5x870", STARTED: old},
-        "stranger": {LOST: "1 2 3", DROPPED: "1 2 3", STARTED: young},
+        "stranger": {LOST: "1 2 3", STARTED: young},
     }
     # A few at a time, since promtool lets a query load only 10,000 samples.
     pods = list((lossy | sound).items())

@@ -63,7 +63,7 @@ def test_a_volume_for_saved_prefixes_reaches_the_server_alone() -> None:
     assert {"name": "kv-cache"} | claim in pod_of(objects)["volumes"]
     assert {"name": "kv-cache", "mountPath": "/kv-cache"} in container["volumeMounts"]
     assert container["args"][-2:] == ["--kv-cache-dir=/kv-cache", "--kv-cache-dir-size=4Gi"]
-    assert "kv-cache" not in json.dumps([pod_of(objects, GATEWAY), pod_of(render()), pod_of(render(kvCache=None))])
+    assert "kv-cache" not in json.dumps([pod_of(objects, GATEWAY), pod_of(render())])
     assert "kvCache.volume is for lastword's own engine" in refusal(kvCache={"volume": claim}, engine=VLLM)
 
 
@@ -142,13 +142,23 @@ def test_every_linkerd_gets_the_same_word_on_native_sidecars() -> None:
         assert [found[it] for it in names] == [expected] * 3
 
 
-def test_values_kept_from_the_first_chart_still_work() -> None:
+@pytest.mark.parametrize(
+    "values",
+    [
+        *({name: None} for name in ("engine", "kvCache", "store", "serviceAccount", "networkPolicy", "scaleToZero")),
+        {"store": {"url": {"name": "redis", "key": None}}},
+        {"gateway": ON | {"autoscaling": ON | {"maxReplicas": None}}},
+        {"httpRoute": {"timeout": None}},
+    ],
+)
+def test_a_release_that_lacks_a_default_is_told_how_to_upgrade(values: Json) -> None:
     # A null takes the chart's default away, as `helm upgrade --reuse-values` does.
-    extras = ["serviceAccount", "extraVolumes", "extraVolumeMounts", "initContainers"]
-    kept: Json = dict.fromkeys([*extras, "allowShortServerGrace", "httpRoute", "networkPolicy", "scaleToZero"])
-    kept["gateway"] = ON | dict.fromkeys([*extras, "autoscaling"])
-    kept |= {"ingress": ON | {"exposeMetrics": None}, "podMonitor": ON | {"throughSidecar": None}}
-    assert render(**kept, mesh="istio") == render(gateway=ON, ingress=ON, podMonitor=ON, mesh="istio")
+    assert "--reset-then-reuse-values" in refusal(**values)
+
+
+def test_a_list_or_a_switch_may_be_left_blank() -> None:
+    blank = dict.fromkeys(["extraVolumes", "extraVolumeMounts", "initContainers"])
+    assert render(**blank, allowShortServerGrace=None, gateway=ON | blank) == render(gateway=ON)
 
 
 @pytest.mark.parametrize(

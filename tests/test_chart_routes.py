@@ -105,9 +105,11 @@ def test_the_ingress_can_be_asked_for_metrics() -> None:
     assert (ingress("/metrics"), route("/metrics")) == ("lastword", None)
 
 
-@pytest.mark.parametrize(("given", "timeouts"), [(None, {"request": "0s"}), ("2h", {"request": "2h"}), ("", None)])
-def test_no_rule_of_the_route_cuts_a_long_stream_unless_asked(given: str | None, timeouts: Json | None) -> None:
-    objects = render(gateway=ON, service={"port": 80}, httpRoute=ROUTE | {"timeout": given})
+@pytest.mark.parametrize(
+    ("given", "timeouts"), [({}, {"request": "0s"}), ({"timeout": "2h"}, {"request": "2h"}), ({"timeout": ""}, None)]
+)
+def test_no_rule_of_the_route_cuts_a_long_stream_unless_asked(given: Json, timeouts: Json | None) -> None:
+    objects = render(gateway=ON, service={"port": 80}, httpRoute=ROUTE | given)
     rules = objects["HTTPRoute/lastword"]["spec"]["rules"]
     expected = (timeouts, [{"name": "lastword-gateway", "port": 80}])
     assert [(it.get("timeouts"), it["backendRefs"]) for it in rules] == [expected] * 3

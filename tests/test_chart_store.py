@@ -45,14 +45,6 @@ def test_every_pod_gets_what_was_set_and_nothing_otherwise(values: Json, workloa
     assert store_settings(**values) == {name: {} for name in workloads}
 
 
-def test_values_kept_from_a_chart_with_no_store_still_work() -> None:
-    # A null takes the chart's default away, as `helm upgrade --reuse-values` does.
-    assert render(gateway=ON, store=None) == render(gateway=ON)
-    assert "share no store" in render_notes({"store": None})
-    assert render(store={"url": {"name": "redis", "key": None}, "size": None}) == render(store=SHARED)
-    assert render(store={"url": None, "size": "1GiB"}) == render(store={"size": "1GiB"})
-
-
 def test_the_url_can_be_under_another_key() -> None:
     secret = {"name": "redis", "key": "uri"}
     assert store_settings(store={"url": secret}) == {"Deployment/lastword": {"LASTWORD_STORE": secret}}

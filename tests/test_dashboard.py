@@ -58,13 +58,10 @@ def test_a_request_is_counted_once(tmp_path: Path, layout: str) -> None:
     check_with_promtool(tmp_path, pods, checks)
 
 
-def test_a_loss_is_shown_once_for_a_pod_of_either_release(tmp_path: Path) -> None:
-    pods = {
-        "new": {"lastword_requests_lost_total": "0 1 3 stale", "requests_dropped_total": "0 0 2 stale"},
-        "old": {"requests_dropped_total": "0 0 4 stale"},
-    }
+def test_a_loss_is_shown_after_its_pod_has_gone(tmp_path: Path) -> None:
+    pods = {"gone": {"lastword_requests_lost_total": "0 1 3 stale"}, "sound": {"lastword_requests_lost_total": "0x400"}}
     query = f"sum by (pod) ({queries('both')['Requests lost since each pod started']})"
-    samples = [{"labels": '{pod="new"}', "value": 3}, {"labels": '{pod="old"}', "value": 4}]
+    samples = [{"labels": '{pod="gone"}', "value": 3}]
     check_with_promtool(tmp_path, pods, [{"expr": query, "eval_time": "10m", "exp_samples": samples}])
 
 

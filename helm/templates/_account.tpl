@@ -5,17 +5,16 @@
 {{- $root := first . -}}
 {{- $isServer := eq (last .) "server" -}}
 {{- $key := $isServer | ternary "serviceAccount" "gateway.serviceAccount" -}}
-{{- $given := ($isServer | ternary $root.Values $root.Values.gateway).serviceAccount | default dict -}}
-{{- $create := dig "create" (not $isServer) $given -}}
+{{- $given := ($isServer | ternary $root.Values $root.Values.gateway).serviceAccount -}}
 {{- $name := $given.name | default "" -}}
-{{- if $create -}}
+{{- if $given.create -}}
   {{- $name = $name | default (include ($isServer | ternary "lastword.name" "lastword.front") $root) -}}
 {{- else if $given.annotations -}}
   {{- fail (printf "%s.annotations needs %s.create. Annotate an existing account yourself." $key $key) -}}
 {{- else if and (not $isServer) (not $name) -}}
   {{- fail "gateway.serviceAccount.create is false, so gateway.serviceAccount.name must name an existing account." -}}
 {{- end -}}
-{{- toJson (dict "create" $create "name" $name "annotations" $given.annotations) -}}
+{{- toJson (dict "create" $given.create "name" $name "annotations" $given.annotations) -}}
 {{- end }}
 
 {{- define "lastword.accountName" -}}

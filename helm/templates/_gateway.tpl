@@ -2,7 +2,7 @@
 {{- define "lastword.gatewayArgs" -}}
 {{- $extra := .Values.gateway.extraArgs | default list -}}
 {{- $args := list "gateway" (printf "--service=%s" (include "lastword.backend" .)) -}}
-{{- if (.Values.engine).image -}}
+{{- if .Values.engine.image -}}
   {{- range .Values.engine.passRoutes }}{{ $args = printf "--pass-route=%s" . | append $args }}{{ end -}}
 {{- else if not .Values.gateway.service -}}
   {{- $names := include "lastword.flagValues" (list "--served-model-name" .Values.extraArgs) | fromJsonArray -}}
@@ -25,7 +25,7 @@
 
 {{/* How long the gateway holds a request for a cold start. Empty without scaleToZero. */}}
 {{- define "lastword.holdSeconds" -}}
-{{- if (.Values.scaleToZero).enabled -}}
+{{- if .Values.scaleToZero.enabled -}}
   {{- $startup := int .Values.startupSeconds -}}
   {{- $hold := .Values.scaleToZero.holdSeconds | default (add $startup 300) | int -}}
   {{- if le $hold $startup -}}

@@ -1,8 +1,3 @@
-{{/*
-`helm upgrade --reuse-values` gives a release none of the defaults that are newer than its chart. So the templates read
-each such value as one that may be missing, and repeat its default.
-*/}}
-
 {{/* Short enough to take a suffix, and a StatefulSet's revision hash. */}}
 {{- define "lastword.name" -}}
 {{- $default := contains "lastword" .Release.Name | ternary .Release.Name (printf "%s-lastword" .Release.Name) -}}
@@ -17,8 +12,8 @@ each such value as one that may be missing, and repeat its default.
 {{/* The most pods that there can be behind that Service, outside a rollout. */}}
 {{- define "lastword.frontReplicas" -}}
 {{- if or .Values.gateway.enabled .Values.gateway.service -}}
-  {{- $autoscaling := .Values.gateway.autoscaling | default dict -}}
-  {{- empty $autoscaling.enabled | ternary .Values.gateway.replicaCount ($autoscaling.maxReplicas | default 8) | int -}}
+  {{- $autoscaling := .Values.gateway.autoscaling -}}
+  {{- $autoscaling.enabled | ternary $autoscaling.maxReplicas .Values.gateway.replicaCount | int -}}
 {{- else -}}
   {{- .Values.autoscaling.enabled | ternary .Values.autoscaling.maxReplicas .Values.replicaCount | int -}}
 {{- end -}}

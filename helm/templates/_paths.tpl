@@ -9,7 +9,7 @@ coversMetrics then says that /metrics needs such a rule.
 {{- $prefixes := list "/v1" "/health" "/version" "/shutdown" "/generate" "/tokenize" "/detokenize" -}}
 {{- $exact := list "/openapi.json" -}}
 {{- $coversMetrics := false -}}
-{{- if or .Values.gateway.enabled .Values.gateway.service (.Values.engine).image -}}
+{{- if or .Values.gateway.enabled .Values.gateway.service .Values.engine.image -}}
   {{- /* The first segments of runtime/src/api/forward/routes.rs. A test holds the two together. */ -}}
   {{- $prefixes = concat $prefixes (list "/v2" "/rerank" "/reranking" "/score" "/classify" "/pooling" "/generative_scoring"
     "/cohere" "/invocations" "/completion" "/completions" "/infill" "/embedding" "/embeddings" "/apply-template" "/encode") -}}
@@ -32,7 +32,7 @@ coversMetrics then says that /metrics needs such a rule.
 
 {{/* The pass routes of the pods that clients call, as a JSON list. One that the chart cannot read counts as any path. */}}
 {{- define "lastword.passRoutes" -}}
-{{- $engine := .Values.engine | default dict -}}
+{{- $engine := .Values.engine -}}
 {{- $args := .Values.extraArgs -}}
 {{- $env := .Values.extraEnv | default list -}}
 {{- if or .Values.gateway.enabled .Values.gateway.service -}}

@@ -27,7 +27,7 @@ spec:
   {{- with include "lastword.accountName" (list .root .component) }}
   serviceAccountName: {{ quote . }}
   {{- end }}
-  automountServiceAccountToken: {{ or (not $isServer) ($values.serviceAccount).automountToken false }}
+  automountServiceAccountToken: {{ or (not $isServer) $values.serviceAccount.automountToken false }}
   securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
   {{- range $name, $value := merge (pick .own "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity") (pick $values "imagePullSecrets") }}
   {{- with $value }}
@@ -136,7 +136,7 @@ mounts:
   {{- if .model.volume }}
   - {name: model, mountPath: /model, readOnly: true}
   {{- end }}
-  {{- if (.kvCache).volume }}
+  {{- if .kvCache.volume }}
   - {name: kv-cache, mountPath: /kv-cache}
   {{- end }}
 volumes:
@@ -144,7 +144,7 @@ volumes:
   {{- with .model.volume }}
   - {{ merge (dict "name" "model") . | toJson }}
   {{- end }}
-  {{- with (.kvCache).volume }}
+  {{- with .kvCache.volume }}
   - {{ merge (dict "name" "kv-cache") . | toJson }}
   {{- end }}
 {{- end }}
@@ -157,8 +157,7 @@ volumes:
 - {name: LASTWORD_LOG_FORMAT, value: json}
 - {name: LASTWORD_GRACE_PERIOD, value: {{ int .grace }}s}
 - {name: LASTWORD_WITHDRAW_DELAY, value: {{ int $values.withdrawDelaySeconds }}s}
-{{- /* `helm upgrade --reuse-values` can leave a release with no `store`, or with only the part of it that was set. */}}
-{{- $store := merge dict ($values.store | default dict) (dict "url" (dict "key" "url")) }}
+{{- $store := $values.store }}
 {{- $secrets := dict "LASTWORD_API_KEY" $values.secrets.apiKey "LASTWORD_ADMIN_TOKEN" $values.secrets.adminToken "LASTWORD_STORE" $store.url }}
 {{- if $isServer }}{{ $_ := set $secrets "HF_TOKEN" $values.secrets.hfToken }}{{ end }}
 {{- range $name, $secret := $secrets }}

@@ -18,8 +18,7 @@ spec:
         # Each part looks back over a window, so the alert outlasts its pod. In order, they find:
         # - a count that rose, which ends the alert again in a process that lives on;
         # - a young process with any loss, since `increase` misses what came before the first scrape. The step is
-        #   shorter than a scrape interval, so that a process which was scraped only once is seen;
-        # - a drop by a pod of a release that has no count of losses, as in the middle of an upgrade.
+        #   shorter than a scrape interval, so that a process which was scraped only once is seen.
         - alert: LastwordRequestsDropped
           expr: |
             increase(lastword_requests_lost_total{{ $recent }}) > 0
@@ -29,13 +28,12 @@ spec:
                 (lastword_start_time_seconds{{ $series }} and lastword_requests_lost_total{{ $series }} > 0)[15m:1s]
               ) < 15 * 60
             )
-            or max_over_time(requests_dropped_total{{ $recent }}) > 0
           labels: {severity: critical}
           annotations:
             summary: {{`"{{ $labels.pod }} lost requests in the last 15 minutes. Its log has a line with lost=true for each"`}}
         {{- if $hasGateway }}
         - alert: LastwordGatewayHasNoPod
-          {{- if (.Values.scaleToZero).enabled }}
+          {{- if .Values.scaleToZero.enabled }}
           # No pod is normal until a request waits. The window bridges the gap between a client's tries.
           expr: |
             lastword_gateway_pods_ready{{ $series }} == 0

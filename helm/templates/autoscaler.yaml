@@ -1,5 +1,5 @@
 {{- /* With scaleToZero, KEDA makes the servers' HPA. */ -}}
-{{- if and .Values.autoscaling.enabled (not .Values.gateway.service) (not (.Values.scaleToZero).enabled) -}}
+{{- if and .Values.autoscaling.enabled (not .Values.gateway.service) (not .Values.scaleToZero.enabled) -}}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -17,7 +17,7 @@ spec:
   behavior: {{ include "lastword.scalingBehavior" .Values.gracePeriodSeconds }}
 {{- end }}
 {{- $gateway := .Values.gateway }}
-{{- if and ($gateway.autoscaling).enabled (or $gateway.enabled $gateway.service) }}
+{{- if and $gateway.autoscaling.enabled (or $gateway.enabled $gateway.service) }}
 {{- $resources := include "lastword.gatewayResources" . | fromJson }}
 {{- if not (or ($resources.requests).cpu ($resources.limits).cpu) }}
   {{- fail "gateway.autoscaling aims for a share of the CPU request, so it needs gateway.resources.requests.cpu." }}
@@ -30,7 +30,7 @@ metadata:
   labels: {{- include "lastword.labels" (list . "gateway") | nindent 4 }}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "lastword.front" . }}}
-  minReplicas: {{ $gateway.autoscaling.minReplicas | default 2 | int }}
+  minReplicas: {{ int $gateway.autoscaling.minReplicas }}
   maxReplicas: {{ include "lastword.frontReplicas" . }}
   metrics:
     # The container's own use, which leaves a mesh's sidecar out.
@@ -38,6 +38,6 @@ spec:
       containerResource:
         name: cpu
         container: lastword
-        target: {type: Utilization, averageUtilization: {{ $gateway.autoscaling.targetCPUUtilization | default 80 | int }}}
+        target: {type: Utilization, averageUtilization: {{ int $gateway.autoscaling.targetCPUUtilization }}}
   behavior: {{ include "lastword.scalingBehavior" $gateway.gracePeriodSeconds }}
 {{- end }}

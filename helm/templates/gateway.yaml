@@ -18,7 +18,7 @@ metadata:
   name: {{ $name }}
   labels: {{- include "lastword.labels" $self | nindent 4 }}
 spec:
-  {{- if not ($gateway.autoscaling).enabled }}
+  {{- if not $gateway.autoscaling.enabled }}
   replicas: {{ int $gateway.replicaCount }}
   {{- end }}
   selector:

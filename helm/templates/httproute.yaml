@@ -1,4 +1,4 @@
-{{- if (.Values.httpRoute).enabled -}}
+{{- if .Values.httpRoute.enabled -}}
 {{- $route := .Values.httpRoute -}}
 {{- if not $route.parentRefs -}}
   {{- fail "httpRoute.enabled needs httpRoute.parentRefs, such as [{name: public, namespace: gateways}]." -}}
@@ -30,7 +30,7 @@ spec:
       backendRefs:
         - {name: {{ include "lastword.front" $ }}, port: {{ int $.Values.service.port }}}
       {{- /* It covers the whole stream, and Envoy's default is 15 s. */}}
-      {{- with dig "timeout" "0s" $route }}
+      {{- with $route.timeout }}
       timeouts: {request: {{ quote . }}}
       {{- end }}
     {{- end }}

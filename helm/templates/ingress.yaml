@@ -1,7 +1,7 @@
 {{- if .Values.ingress.enabled -}}
 {{- /* A request that is not streamed gets no byte while it is held. */ -}}
 {{- $timeout := include "lastword.holdSeconds" . | add 3600 | toString -}}
-{{- $open := .Values.ingress.exposeMetrics | default false | ternary (dict "prefixes" (list "/")) (include "lastword.openPaths" . | fromJson) -}}
+{{- $open := .Values.ingress.exposeMetrics | ternary (dict "prefixes" (list "/")) (include "lastword.openPaths" . | fromJson) -}}
 {{- $backend := dict "service" (dict "name" (include "lastword.front" .) "port" (dict "name" "http")) | toJson -}}
 {{- $streaming := dict
   "nginx.ingress.kubernetes.io/proxy-buffering" "off"

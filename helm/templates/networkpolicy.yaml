@@ -1,5 +1,5 @@
 {{- /* The kubelet's probes need no rule, since a pod's own node may always call it. KEDA calls only Prometheus. */ -}}
-{{- if (.Values.networkPolicy).enabled -}}
+{{- if .Values.networkPolicy.enabled -}}
 {{- $policy := .Values.networkPolicy -}}
 {{- $prometheus := dict "key" "app.kubernetes.io/name" "operator" "In" "values" (list "prometheus" "prometheus-agent") -}}
 {{- $scrapers := $policy.scrapers | default (list (dict "namespaceSelector" dict "podSelector" (dict "matchExpressions" (list $prometheus)))) -}}

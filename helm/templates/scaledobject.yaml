@@ -1,5 +1,5 @@
-{{- if (.Values.scaleToZero).enabled -}}
-{{- $prometheus := .Values.scaleToZero.prometheus | default dict -}}
+{{- if .Values.scaleToZero.enabled -}}
+{{- $prometheus := .Values.scaleToZero.prometheus -}}
 {{- $autoscaling := .Values.autoscaling -}}
 {{- if .Values.gateway.service -}}
   {{- fail "gateway.service installs no servers, so scaleToZero has none to scale." -}}
@@ -15,7 +15,7 @@
   {{- fail "With scaleToZero, replicaCount is the number of pods while there are requests, so it cannot be 0." -}}
 {{- end -}}
 {{- $series := printf "{%s}" (include "lastword.series" .) -}}
-{{- $idle := .Values.scaleToZero.idleSeconds | default 900 | int -}}
+{{- $idle := int .Values.scaleToZero.idleSeconds -}}
 {{- /*
 These are 1 or 0, so they choose between some pods and none, and never ask for more pods. With no series they are errors,
 on which KEDA scales nothing: a lost scrape must not look like an idle gateway.

@@ -1,5 +1,4 @@
-{{- /* `helm upgrade --reuse-values` can leave a release with no `engine` at all. */ -}}
-{{- $engine := .Values.engine | default dict -}}
+{{- $engine := .Values.engine -}}
 {{- if and $engine.command (not $engine.image) -}}
   {{- fail "engine.command needs engine.image, such as vllm/vllm-openai:v0.35.0." -}}
 {{- end -}}
@@ -18,7 +17,7 @@
   (printf "--devices=%s" (include "lastword.devices" .Values))
   (printf "--max-num-seqs=%d" (int .Values.maxNumSeqs))
   (printf "--max-queue=%d" (int .Values.maxQueue)) -}}
-{{- if (.Values.kvCache).volume -}}
+{{- if .Values.kvCache.volume -}}
   {{- if $engine.image -}}
     {{- fail "kvCache.volume is for lastword's own engine, and would stay empty with engine.image." -}}
   {{- end -}}
@@ -37,7 +36,7 @@ metadata:
   name: {{ $name }}
   labels: {{- include "lastword.labels" $self | nindent 4 }}
 spec:
-  {{- if not (or .Values.autoscaling.enabled (.Values.scaleToZero).enabled) }}
+  {{- if not (or .Values.autoscaling.enabled .Values.scaleToZero.enabled) }}
   replicas: {{ int .Values.replicaCount }}
   {{- end }}
   selector:
