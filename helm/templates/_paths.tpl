@@ -10,7 +10,7 @@ coversMetrics then says that /metrics needs such a rule.
 {{- $exact := list "/openapi.json" -}}
 {{- $coversMetrics := false -}}
 {{- if or .Values.gateway.enabled .Values.gateway.service .Values.engine.image -}}
-  {{- /* The first segments of runtime/src/api/forward/routes.rs. A test holds the two together. */ -}}
+  {{- /* The first segments of the routes that the gateway and `wrap` pass on. A test holds the two together. */ -}}
   {{- $prefixes = concat $prefixes (list "/v2" "/rerank" "/reranking" "/score" "/classify" "/pooling" "/generative_scoring"
     "/cohere" "/invocations" "/completion" "/completions" "/infill" "/embedding" "/embeddings" "/apply-template" "/encode") -}}
   {{- range include "lastword.passRoutes" . | fromJsonArray -}}
