@@ -6,6 +6,7 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 export LIBTORCH := `python3 -c 'import sysconfig; print(sysconfig.get_path("platlib"))'` / "torch"
 export CARGO_BUILD_BUILD_DIR := env("DEV_CACHE") / "build"
 bin := "target/release"
+module := "PYTHONPATH=perf:tests python -P -m"
 has_gpu := if path_exists("/dev/nvidiactl") == "true" { "true" } else { path_exists("/dev/dxg") }
 # Whoever has a GPU, or has run `build` already, gets the programs that are fully optimised.
 profile := if has_gpu == "true" { "release" } else if path_exists(bin / "lastword") == "true" { "release" } else { "quick" }
@@ -13,7 +14,7 @@ static := "--release --locked --target-dir target/static -- -C target-feature=+c
 quick := "--profile quick --no-default-features --features lastword-worker/torch"
 # Selects the Rust tests that run on the real clock, and so must not be left waiting for the CPU.
 real_clock := "store::"
-portable_test := "tests/test_install.py::test_the_portable_program_runs_with_no_library_at_all"
+portable_test := "tests/release/test_install.py::test_the_portable_program_runs_with_no_library_at_all"
 
 [private]
 default:
@@ -61,43 +62,43 @@ dist: build portable test-packages
 
 # Run 1,000 seeded schedules of kills, freezes, drains, hang-ups and signals on sim and fake engines, with and without gateways
 chaos *flags: build test-packages
-    PYTHONPATH=perf python tests/chaos.py "$@"
+    {{ module }} chaos.schedules "$@"
 
 # Send requests through a gateway on sim or fake engines, with a fault about every second, and judge each answer. --responses soaks the store
 soak *flags: build
-    python perf/soak.py --bin {{ bin }} "$@"
+    {{ module }} soak.completions --bin {{ bin }} "$@"
 
 # Cut answers and send signals on the engines that REAL_ENGINES starts. --help lists the runs
 real-engines *runs: build test-packages
-    PYTHONPATH=perf python tests/real_engines.py "$@"
+    {{ module }} engines.long_runs "$@"
 
 # Measure speed, memory and accuracy beside llama.cpp, transformers and the memory floor
 bench *flags: build test-packages (install "bench") llama-cpp
-    python perf/bench.py --bin {{ bin }} --llama-server "$DEV_CACHE/llama.cpp/llama-server" "$@"
+    {{ module }} bench.suite --bin {{ bin }} --llama-server "$DEV_CACHE/llama.cpp/llama-server" "$@"
 
 # Measure what streams cost the runtime, the gateway and wrap, moves between pods, and overload, with no model
 bench-streams *flags: build
-    python perf/streams_bench.py --bin {{ bin }} "$@"
+    {{ module }} bench.streams --bin {{ bin }} "$@"
 
 # Measure what the store adds to a token, the pause of a takeover, and its memory. It needs redis-server
 bench-store *flags: build
-    python perf/store_bench.py --bin {{ bin }} "$@"
+    {{ module }} bench.store --bin {{ bin }} "$@"
 
 # Time planned moves of a long context, and a batch that keeps losing its worker
 bench-moves *flags: build
-    python perf/moves_bench.py --bin {{ bin }} "$@"
+    {{ module }} bench.moves --bin {{ bin }} "$@"
 
 # Time the pause of an answer that goes on on a real vLLM, and what a plug-in's replay costs other streams
 bench-continue *flags: build
-    python perf/continue_bench.py --bin {{ bin }} "$@"
+    {{ module }} bench.continuation --bin {{ bin }} "$@"
 
 # Time shutdowns, and the pause of a stream that moves
 bench-shutdown *flags: build
-    python perf/shutdown_bench.py --bin {{ bin }} "$@"
+    {{ module }} bench.shutdown --bin {{ bin }} "$@"
 
 # Run rollout drills on the cluster that KUBECONFIG names
 drills *flags: build
-    python perf/drills.py "$@"
+    {{ module }} drills.rollouts "$@"
 
 # Check and benchmark the CUDA path, and write target/gpu-report.md. With no GPU here, only make the bundle
 gpu-check *flags: gpu-bundle
@@ -108,13 +109,13 @@ gpu-check *flags: gpu-bundle
         exit 0
     fi
     just test-packages
-    python perf/gpu_check.py --bin {{ bin }} --report target/gpu-report.md "$@"
+    {{ module }} bench.gpu_check --bin {{ bin }} --report target/gpu-report.md "$@"
 
 # Pack that check for a GPU machine that has torch 2.11, transformers and no network
 gpu-bundle: build
     @rm -rf target/gpu-check && mkdir -p target/gpu-check/bin
     @for program in lastword lastword-worker lastword-perf; do strip -o target/gpu-check/bin/$program {{ bin }}/$program; done
-    @cp -r perf/*.py perf/peers target/gpu-check
+    @cp -r perf/bench perf/bench/gpu_check.py tests/support target/gpu-check
     @tar -C target -czf target/gpu-check.tar.gz --exclude __pycache__ gpu-check
     @echo "For another machine: unpack target/gpu-check.tar.gz there, and in gpu-check/ run: python3 gpu_check.py --bin bin"
 
@@ -157,9 +158,9 @@ node-sdks:
     #!/usr/bin/env bash
     set -euo pipefail
     folder=$DEV_CACHE/sdks
-    if ! command -v npm >/dev/null || cmp -s tests/sdks/package-lock.json "$folder/installed.json"; then exit 0; fi
-    echo "Installing tests/sdks/package.json into $folder" >&2
-    mkdir -p "$folder" && cp tests/sdks/package*.json "$folder" && cd "$folder"
+    if ! command -v npm >/dev/null || cmp -s tests/support/sdks/package-lock.json "$folder/installed.json"; then exit 0; fi
+    echo "Installing tests/support/sdks/package.json into $folder" >&2
+    mkdir -p "$folder" && cp tests/support/sdks/package*.json "$folder" && cd "$folder"
     npm ci --ignore-scripts --no-audit --no-fund
     cp package-lock.json installed.json
 

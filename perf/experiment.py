@@ -16,7 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
-from server import CheckFailed, Json, address, metric, require
+# Users run this file by its path, which leaves `support` out of reach.
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support.server import CheckFailed, Json, address, metric, require
 
 MANIFESTS = Path(__file__).resolve().parent / "experiments"
 LITMUS_IMAGE = "litmuschaos/go-runner:3.31.0"

@@ -14,11 +14,14 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from drills import GATEWAY, ROOT, SIM, Drill, output, release
-from redis_process import redis
-from responses_check import Verdicts, check, essence
-from responses_client import Client
-from server import CheckFailed, Json, address, metric, require, serving, wait_until
+# Users run this file by its path, which leaves `support` out of reach.
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
+from drills.rollouts import GATEWAY, ROOT, SIM, Drill, output, release
+from soak.responses_check import Verdicts, check, essence
+from soak.responses_client import Client
+from support.redis_process import redis
+from support.server import CheckFailed, Json, address, metric, require, serving, wait_until
 
 TOKENS = 200
 VALUES = SIM | GATEWAY | {"simStep": "100ms", "store": {"url": {"name": "drill"}}}

@@ -6,12 +6,12 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-pytest.register_assert_rewrite("engines", "harness", "prefixes", "sdks")
+pytest.register_assert_rewrite("support")
 
-from collector import Collector, collecting  # noqa: E402
-from engines import Engine, running, wrapping  # noqa: E402
-from harness import BIN, Front, Serve, Server, serving  # noqa: E402
-from proxy import Proxy  # noqa: E402
+from support.engines import Engine, running, wrapping  # noqa: E402
+from support.fakes.collector import Collector, collecting  # noqa: E402
+from support.fakes.proxy import Proxy  # noqa: E402
+from support.harness import BIN, Front, Serve, Server, serving  # noqa: E402
 
 Start, Wrap = Callable[..., Engine], Callable[..., Server]
 

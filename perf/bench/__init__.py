@@ -1,0 +1,1 @@
+"""The benchmarks, their peers and the GPU check."""

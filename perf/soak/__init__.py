@@ -1,0 +1,1 @@
+"""Long runs under one fault after another."""

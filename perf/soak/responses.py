@@ -1,0 +1,121 @@
+"""The soak of stored responses: gateways and pods share a real Redis, and suffer one fault after another."""
+
+import asyncio
+import random
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from soak.pods import FAULTS, Ours
+from soak.responses_load import KEY, Load
+from support.redis_process import redis
+from support.server import Json, metric, serving, spare_address, wait_until
+
+LEASE = 2
+SIM = ["--model=sim", "--devices=sim:20ms,sim:20ms", "--stall-timeout=1s"]
+# Dealt in a new order each round, so that a short run has every kind. Each is what one gateway and one pod suffer,
+# where "any" is one of the other soak's faults.
+ROUND = [("", "any")] * 4 + [("kill", ""), ("terminate", ""), ("freeze", ""), ("kill", "kill")] * 2
+EVERYTHING = ("kill all", "kill all")
+
+
+class Replica(Ours):
+    """A gateway or a pod, whose counts outlive its restarts."""
+
+    def __init__(self, binaries: Path, command: str, flags: list[str]) -> None:
+        self.is_listed, self.earlier_takeovers = True, 0
+        super().__init__(binaries, command, flags)
+
+    def takeovers(self) -> int:
+        return self.earlier_takeovers + int(metric(self.url, "lastword_responses_taken_over_total"))
+
+    def suffer(self, fault: str, worker: int, lasts: float) -> None:
+        if fault in ("kill", "terminate"):
+            self.earlier_takeovers = self.takeovers()
+        # A load balancer goes on sending it calls for a moment.
+        unlisting = threading.Timer(0.05, setattr, (self, "is_listed", False))
+        unlisting.start()
+        super().suffer(fault, worker, lasts)
+        unlisting.join()
+        self.is_listed = True
+
+
+def strike(gateways: list[Replica], pods: list[Replica], every: float, seed: int, end: threading.Event) -> Counter[str]:
+    """Deals faults until the end, and returns once every replica is back."""
+    rng, faults = random.Random(seed), Counter[str]()
+    deck: list[tuple[str, str]] = []
+    with ThreadPoolExecutor(len(gateways + pods)) as pool:
+        while not end.wait(rng.uniform(0, 2 * every)):
+            deck = deck or rng.sample([*ROUND, EVERYTHING], len(ROUND) + 1)
+            card = deck.pop()
+            needed = all if card == EVERYTHING else any
+            while not all(needed(it.is_free() for it in group) for group in (gateways, pods)):
+                time.sleep(0.01)
+            names = []
+            for fault, group, kind in zip(card, (gateways, pods), ("gateway", "pod"), strict=True):
+                if not fault:
+                    continue
+                if fault == "any":
+                    [fault] = rng.choices(list(FAULTS), list(FAULTS.values()))
+                names.append(f"{kind}: {fault}")
+                # A freeze takes twice `lasts`. A gateway's ends from just before its leases lapse to well after.
+                lasts = rng.uniform(0.4, 1) * LEASE if (fault, kind) == ("freeze", "gateway") else rng.uniform(0, every)
+                for it in group if card == EVERYTHING else [rng.choice([it for it in group if it.is_free()])]:
+                    it.fault = pool.submit(it.suffer, fault.removesuffix(" all"), rng.randrange(2), lasts)
+            faults[" and ".join(names)] += 1
+    assert all(it.is_free() for it in gateways + pods)
+    return faults
+
+
+def wait_until_idle(replicas: list[Replica]) -> None:
+    """A dead holder's responses are held by nobody until its lease lapses, so the calm must outlast that."""
+    last_busy = time.monotonic()
+
+    def is_idle() -> bool:
+        nonlocal last_busy
+        if any(metric(it.url, "lastword_responses_held") for it in replicas):
+            last_busy = time.monotonic()
+        return time.monotonic() - last_busy > 2 * LEASE
+
+    wait_until(is_idle, "every response to finish")
+
+
+def soak_responses(binaries: Path, responses: int, fault_every: float, seed: int) -> Json:
+    with ExitStack() as stack:
+        store = stack.enter_context(redis(*spare_address()))
+        # The pods have the store too, as they do under the chart, so they also take responses over.
+        shared = [f"--store={store.url}", f"--api-key={KEY}"]
+
+        def start(command: str, *flags: str) -> Replica:
+            replica = Replica(binaries, command, [*shared, *flags])
+            stack.callback(replica.life.close)
+            return replica
+
+        pods = [start("serve", *SIM) for _ in range(3)]
+        backends = f"--backends={','.join(pod.url for pod in pods)}"
+        gateways = [start("gateway", backends, "--silence-timeout=1s") for _ in range(3)]
+
+        load = Load(lambda: random.choice([it for it in gateways if it.is_listed] or gateways).url, seed)
+        with serving(binaries, "--model=sim", "--devices=sim:1ms") as reference:
+            asyncio.run(load.draw_cases(reference.url.removeprefix("http://"), min(responses // 5 + 1, 5000)))
+        print(f"Got the undisturbed answers to {len(load.cases)} conversations", file=sys.stderr)
+
+        began, end = time.monotonic(), threading.Event()
+        striking = stack.enter_context(ThreadPoolExecutor(1)).submit(strike, gateways, pods, fault_every, seed, end)
+        stack.callback(end.set)
+        asyncio.run(load.send(responses, until=striking.done))
+        end.set()
+        faults = striking.result()
+        wait_until_idle(gateways + pods)
+        asyncio.run(load.check_unasked())
+        return load.report() | {
+            "seconds": round(time.monotonic() - began),
+            "faults": dict(sorted(faults.items())),
+            # A little low, since a count is read just before its process is ended.
+            "takeovers": {"gateways": sum(map(Replica.takeovers, gateways)), "pods": sum(map(Replica.takeovers, pods))},
+            "redis_peak_mib": round(store.peak_memory(), 1),
+        }

@@ -1,0 +1,1 @@
+"""The routes, as clients and their SDKs use them."""

@@ -1,0 +1,131 @@
+"""The SDKs that people use, unchanged, on the real model. Whatever the server tells them must fit its schema."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import anthropic
+import openai
+import pytest
+from huggingface_hub import snapshot_download
+from pydantic import BaseModel, Field
+
+from support.harness import REAL_MODEL, Server, serving, wait_until
+from support.sdks.programs import QUESTION, run_program, tool_round
+from support.sdks.recorder import recording
+
+STORY = {"model": REAL_MODEL, "input": "Tell me a long story.", "max_output_tokens": 24}
+
+
+class Trip(BaseModel):
+    city: str = Field(max_length=20)
+    continent: Literal["Europe", "Asia"]
+    days: int = Field(ge=1, le=9)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+    """The model's own default temperature is made 0, so that answers repeat though no SDK asks for that."""
+    folder = tmp_path_factory.mktemp("model")
+    for file in Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"])).iterdir():
+        if file.name == "generation_config.json":
+            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | {"temperature": 0}))
+        else:
+            (folder / file.name).symlink_to(file)
+    with serving(model=folder, devices="cpu", dtype="float32", served_model_name=REAL_MODEL, api_key="key") as server:
+        yield server
+
+
+@pytest.fixture
+def client(server: Server) -> Iterator[openai.OpenAI]:
+    with recording(server) as recorder, openai.OpenAI(base_url=f"{recorder.url}/v1", api_key="key") as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def story(server: Server) -> str:
+    return as_chat(server, [("user", STORY["input"])], STORY["max_output_tokens"])[0]
+
+
+def as_chat(server: Server, turns: list[tuple[str, str]], limit: int) -> tuple[str, int]:
+    """The text of a chat completion, and how many tokens its prompt had."""
+    body = {"messages": [{"role": role, "content": text} for role, text in turns], "max_tokens": limit}
+    reply = server.request("POST", "/v1/chat/completions", body, {"Authorization": "Bearer key"}).json()
+    return reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens"]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "openai_python.py",
+        "openai_node.mjs",
+        "openai_agents.py",
+        "pydantic_agent.py",
+        "vercel_ai.mjs",
+        "anthropic_python.py",
+    ],
+)
+def test_a_streamed_tool_round_ends_in_a_text_that_uses_the_result(server: Server, program: str) -> None:
+    assert "17" in tool_round(program, server, REAL_MODEL)
+
+
+def test_vercels_sdk_has_a_second_turn_in_which_it_names_the_first_answer_by_its_id(server: Server) -> None:
+    with recording(server) as recorder:
+        told = run_program("vercel_ai_turns.mjs", recorder.url, REAL_MODEL, QUESTION, "Are you sure?")
+    turns = [("user", QUESTION), ("assistant", told["first"]), ("user", "Are you sure?")]
+    assert (told["second"], told["input_tokens"]) == as_chat(server, turns, 12)
+
+
+def test_parse_gives_a_pydantic_object(client: openai.OpenAI) -> None:
+    question = "Plan three days in the capital of France, as JSON."
+    response = client.responses.parse(model=REAL_MODEL, input=question, text_format=Trip, max_output_tokens=80)
+    assert response.output_parsed.city == "Paris"
+
+
+def test_a_background_response_is_polled_until_it_ends(client: openai.OpenAI, story: str) -> None:
+    begun = client.responses.create(background=True, **STORY)
+    assert begun.status in ("queued", "in_progress")
+    wait_until(lambda: client.responses.retrieve(begun.id).status == "incomplete", "the response to meet its limit")
+    assert client.responses.retrieve(begun.id).output_text == story
+    assert [item.content[0].text for item in client.responses.input_items.list(begun.id)] == [STORY["input"]]
+
+
+def test_a_background_response_is_cancelled(client: openai.OpenAI) -> None:
+    begun = client.responses.create(
+        background=True, extra_body={"ignore_eos": True}, **STORY | {"max_output_tokens": 4000}
+    )
+    assert client.responses.cancel(begun.id).status == "cancelled"
+    assert client.responses.retrieve(begun.id).status == "cancelled"
+
+
+@pytest.mark.parametrize("call", ["retrieve", "stream"])
+def test_the_python_sdk_resumes_a_background_stream(client: openai.OpenAI, story: str, call: str) -> None:
+    with client.responses.create(background=True, stream=True, **STORY) as stream:
+        events = [next(stream)]
+        while events[-1].type != "response.output_text.delta":
+            events.append(next(stream))
+    place = {"response_id": events[0].response.id, "starting_after": events[-1].sequence_number}
+    with (
+        client.responses.stream(**place)
+        if call == "stream"
+        else client.responses.retrieve(stream=True, **place) as rest
+    ):
+        events += rest
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == story
+    assert events[-1].response.output_text == story
+
+
+def test_the_node_sdk_resumes_a_background_stream(server: Server, story: str) -> None:
+    with recording(server) as recorder:
+        told = run_program("openai_node_resume.mjs", recorder.url, REAL_MODEL, STORY["input"])
+    assert told["numbers"] == list(range(len(told["numbers"])))
+    assert "".join(told["pieces"]) == told["text"] == story
+
+
+def test_the_anthropic_sdk_counts_the_tokens_that_a_message_then_uses(server: Server) -> None:
+    request = {"model": REAL_MODEL, "system": "Be brief.", "messages": [{"role": "user", "content": QUESTION}]}
+    with recording(server) as recorder, anthropic.Anthropic(base_url=recorder.url, api_key="key") as client:
+        counted, used = client.messages.count_tokens(**request), client.messages.create(max_tokens=2, **request).usage
+    assert counted.input_tokens == used.input_tokens + (used.cache_read_input_tokens or 0)

@@ -1,0 +1,1 @@
+"""Seeded schedules of faults against the real programs."""

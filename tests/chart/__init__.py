@@ -1,0 +1,1 @@
+"""The Helm chart, with its alerts and its dashboard."""

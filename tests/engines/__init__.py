@@ -1,0 +1,1 @@
+"""Other engines, fake and real, under `wrap` and behind the gateway."""

@@ -1,0 +1,68 @@
+"""A few cases on real engines that never repeat themselves: with noise in their logits, or with a scripted model."""
+
+import json
+from collections.abc import Iterator
+
+import pytest
+
+from engines import scripted_formats
+from lastword_check import CASES, chunks_of, cut_everywhere, gather, stream
+from support.engines import real, wait_for_trials, wrapping
+from support.harness import Server
+
+SMOL = {"model": "smol"}
+VALID = {"equal", "different"}
+# A step on a crowded CPU can take seconds.
+PATIENT = {"stall_timeout": "2m"}
+
+
+@pytest.fixture(scope="class")
+def stock_vllm(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+    command, env = scripted_formats.server("qwen3", tmp_path_factory.mktemp("model"))
+    with wrapping(command, env=env, no_plugin=True, **PATIENT) as server:
+        yield server
+
+
+@pytest.fixture(scope="class")
+def sglang() -> Iterator[Server]:
+    with wrapping(real("sglang", "--tool-call-parser=qwen"), env={"JITTER": "0.3"}, **PATIENT) as server:
+        yield server
+
+
+class TestStockVllmInQwensFormat:
+    """The script draws each word anew, so a call that goes on shows that its ids were forced."""
+
+    def test_it_passes_its_trial(self, stock_vllm: Server) -> None:
+        (pod,) = wait_for_trials(stock_vllm)
+        assert (pod["promise"], pod["closed"]) == ("continue", [])
+        assert set(pod["passed"]) >= {"prompt_text", "completion", "forcing", "whole"}
+
+    @pytest.mark.parametrize("case", scripted_formats.CASES)
+    def test_every_kind_goes_on(self, stock_vllm: Server, case: str) -> None:
+        wait_for_trials(stock_vllm)
+        body, address = scripted_formats.CASES[case], stock_vllm.api
+        assert set(cut_everywhere(address, address, body, 8, oracle=scripted_formats.fault_of)) <= VALID
+
+
+class TestSglang:
+    def test_it_passes_its_trial_with_the_plug_in_and_without(self, sglang: Server) -> None:
+        assert wait_for_trials(sglang)[0]["passed"][:2] == ["output", "prompt_text"]
+
+    @pytest.mark.parametrize("case", ["n=3", "chat logprobs", "two prompts", "tool call"])
+    def test_a_cut_answer_goes_on(self, sglang: Server, case: str) -> None:
+        assert set(cut_everywhere(sglang.api, sglang.api, CASES[case] | SMOL, 4)) <= VALID
+
+    @pytest.mark.parametrize(
+        ("case", "tokens", "cause"),
+        [
+            ("schema", "[[504, 504]]", "do not follow the grammar"),
+            ("plain text", "[[49152]]", "this model's token ids"),
+            ("plain text", "[[2, 504]]", "past the end"),
+            ("plain text", json.dumps([[504] * 17]), "past the end"),
+            ("plain text", "{", "for each choice"),
+        ],
+    )
+    def test_bad_tokens_harm_only_their_own_request(self, sglang: Server, case: str, tokens: str, cause: str) -> None:
+        body = CASES[case] | SMOL | {"custom_params": {"lastword_tokens": tokens}}
+        assert cause in gather(chunks_of(stream(sglang.api, body)))["error"]["message"]
+        assert sglang.metric("lastword_worker_restarts_total") == 0

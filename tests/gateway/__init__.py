@@ -1,0 +1,1 @@
+"""The gateway in front of our own pods."""

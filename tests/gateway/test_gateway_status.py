@@ -1,0 +1,67 @@
+"""What the gateway's status, command, page and log say of its pods."""
+
+import signal
+
+from playwright.sync_api import expect, sync_playwright
+
+from support.harness import PATIENCE, Front, Json, Serve, Server, completion, tool, wait_until
+
+MARKUP = "<img src=x onerror=document.title=1>\x1b[31m"
+
+
+def pod_in(gateway: Server, pod: Server, **fields: object) -> Json:
+    def find() -> Json | None:
+        wanted = fields | {"url": f"http://{pod.api}"}
+        return next((it for it in gateway.status()["pods"] if wanted.items() <= it.items()), None)
+
+    return wait_until(find, f"a pod with {fields}")
+
+
+def test_each_change_of_a_pod_has_its_cause(serve: Serve, front: Front) -> None:
+    pod = serve(devices="sim:20ms")
+    gateway = front(pod, silence_timeout="500ms")
+    pod.send("/v1/completions", completion(8000))
+    pod_in(gateway, pod, health="ready", engine="lastword", names=["sim"], load=1, running=0)
+    assert "1 of 1 pods ready" in gateway.control("status").stdout
+    pod.control("drain")
+    pod_in(gateway, pod, health="leaving", reason="it is draining or shutting down")
+    gateway.wait_for_log("Pod changed", health="Leaving", reason="it is draining or shutting down")
+    pod.process.send_signal(signal.SIGSTOP)
+    gateway.wait_for_log("Pod changed", health="Silent", reason="a probe got no answer in time")
+    pod.process.kill()
+    wait_until(lambda: "Connection refused" in pod_in(gateway, pod, load=0)["reason"], "the refusal")
+
+    gateway.send("/v1/completions", completion(5))
+    gateway.wait_for_status(held=1)
+    summary, _, header, row, *_ = gateway.control("status").stdout.splitlines()
+    assert summary.endswith("1 held. NO POD IS READY")
+    assert row[header.index("REASON") :].startswith("a probe failed: Connection refused")
+
+
+def test_the_page_follows_pods_as_they_come_and_go(serve: Serve, front: Front, vacant: int) -> None:
+    first = serve(devices="sim:20ms", served_model_name=MARKUP)
+    gateway = front(first, f"127.0.0.1:{vacant}")
+    assert "\x1b" not in gateway.control("status").stdout
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=tool("chromium")).new_page()
+        expect.set_options(timeout=1000 * PATIENCE)
+        page.goto(f"http://{gateway.admin}/")
+        rows = [page.locator("#pods tr", has_text=f"127.0.0.1:{port}") for port in (first.api.split(":")[1], vacant)]
+        expect(page.locator("#pods-ready")).to_have_text("1 of 2")
+        expect(rows[0]).to_contain_text("<img src=x")
+        expect(rows[1]).to_contain_text("Connection refused")
+        expect(page.locator("#worker-table")).to_be_hidden()
+
+        first.process.kill()
+        call = gateway.send("/v1/completions", completion(100))
+        expect(page.locator("#outage")).to_have_text("No pod is ready, so requests are held.")
+        expect(page.locator("#held")).to_have_text("1")
+        expect(rows[0]).to_contain_text("Connection refused")
+
+        serve(devices="sim:20ms", port=vacant)
+        expect(rows[1]).to_contain_text("it passes its probes")
+        expect(page.locator("#held")).to_have_text("0")
+        expect(page.locator("#outage")).to_contain_text("No ready pod has <img src=x")
+        assert len(list(call.chunks())) == 100
+        expect(page.locator("#completed")).to_have_text("1")
+        assert (page.title(), page.locator("img").count()) == ("lastword", 0)

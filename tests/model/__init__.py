@@ -1,0 +1,1 @@
+"""Loading and running a model, with transformers as the reference."""

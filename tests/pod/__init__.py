@@ -1,0 +1,1 @@
+"""One server's life: admission, faults, moves, signals and shutdown."""

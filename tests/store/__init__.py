@@ -1,0 +1,1 @@
+"""Stored responses, with a real Redis."""

@@ -1,0 +1,1 @@
+"""Stand-ins for engines, workers, models, drivers and the services that lastword calls."""

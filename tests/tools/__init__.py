@@ -1,0 +1,1 @@
+"""The instruments in `perf`, and the fake engine that other tests rest on."""
