@@ -19,7 +19,7 @@ from string import Template
 # Users run this file by its path, which leaves `support` out of reach.
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.server import CheckFailed, Json, address, metric, require
+from support import CheckFailed, Json, address, metric, require
 
 MANIFESTS = Path(__file__).resolve().parent / "experiments"
 LITMUS_IMAGE = "litmuschaos/go-runner:3.31.0"
@@ -202,7 +202,7 @@ def moves(gateways: list[Json], fault: Fault) -> int:
         (spec,) = (it for it in pod["spec"]["containers"] if it["name"] == "lastword")
         at = address(pod["status"]["podIP"], spec["ports"][0]["containerPort"])
         try:
-            total += sum(metric(at, f'lastword_moves_total{{cause="{cause}"}}') for cause in fault.causes)
+            total += sum(metric(at, "lastword_moves_total", cause=cause) for cause in fault.causes)
         except OSError as error:
             raise CheckFailed(f"cannot read the metrics of {pod['metadata']['name']} at {at}: {error}") from error
     return round(total)

@@ -20,8 +20,8 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from drills.rollouts import GATEWAY, ROOT, SIM, Drill, output, release
 from soak.responses_check import Verdicts, check, essence
 from soak.responses_client import Client
-from support.redis_process import redis
-from support.server import CheckFailed, Json, address, metric, require, serving, wait_until
+from support import CheckFailed, Json, address, metric, require, serving, wait_until
+from support.redis import running_redis
 
 TOKENS = 200
 VALUES = SIM | GATEWAY | {"simStep": "100ms", "store": {"url": {"name": "drill"}}}
@@ -78,13 +78,13 @@ async def judge(address: str, key: str, started: list[Json], undisturbed: list[J
 def drill(binaries: Path, image: str, count: int) -> Json:
     key, bodies = secrets.token_hex(), [{"input": f"Story {n}", "seed": n} for n in range(count)]
     bodies = [body | {"max_output_tokens": TOKENS} for body in bodies]
-    with serving(binaries, "--model=sim", "--devices=sim:1ms") as reference:
-        undisturbed = asyncio.run(create(reference.url.removeprefix("http://"), key, bodies))
+    with serving(programs=binaries) as reference:
+        undisturbed = asyncio.run(create(reference.api, key, bodies))
     with ExitStack() as stack:
         node = output(
             "kubectl", "get", "nodes", '-o=jsonpath={.items[0].status.addresses[?(@.type=="InternalIP")].address}'
         )
-        store = stack.enter_context(redis(node, 16379))
+        store = stack.enter_context(running_redis(host=node, locked=True))
         namespace = stack.enter_context(release(Drill(VALUES, []), image, [], {"url": store.url, "api-key": key}))
         service = output("kubectl", "get", "service/lastword-gateway", "-n", namespace, "-o=jsonpath={.spec.clusterIP}")
         service = address(service, 8000)

@@ -1,17 +1,16 @@
+# ruff: noqa: E402
 import http.client
-import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 
 import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support.engines import Engine, running, wrapping  # noqa: E402
-from support.fakes.collector import Collector, collecting  # noqa: E402
-from support.fakes.proxy import Proxy  # noqa: E402
-from support.harness import BIN, Front, Serve, Server, serving  # noqa: E402
+from support import BIN, Engine, Front, Process, Serve, Server, free_port, fronting, running, serving, wrapping
+from support.fakes.collector import Collector, collecting
+from support.fakes.proxy import Proxy
 
 Start, Wrap = Callable[..., Engine], Callable[..., Server]
 
@@ -19,6 +18,16 @@ Start, Wrap = Callable[..., Engine], Callable[..., Server]
 def pytest_sessionstart() -> None:
     if not (BIN / "lastword").exists():
         raise pytest.UsageError(f"there is no lastword in {BIN}: run `./dev build`, or set LASTWORD_BIN")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """A failure shows the log of each process that ran at the time."""
+    report = yield
+    if report.failed:
+        for it in [it for it in list(Process.known) if it.closed_at >= call.start]:
+            report.sections.append((f"Log of {it.process.pid}", f"{' '.join(it.line)}\n{it.log.tail(30_000)}"))
+    return report
 
 
 @pytest.fixture
@@ -48,11 +57,8 @@ def front() -> Iterator[Front]:
     with ExitStack() as stack:
 
         def start(*pods: Server | Engine | Proxy | str, **flags: object) -> Server:
-            backends = ", ".join(pod if isinstance(pod, str) else pod.api for pod in pods)
-            gateway = stack.enter_context(Server("gateway", backends=backends, **flags))
-            gateway.wait_ready()
-            gateway.wait_for_metric("lastword_gateway_pods_ready", sum(not isinstance(pod, str) for pod in pods))
-            return gateway
+            backends = [pod if isinstance(pod, str) else pod.api for pod in pods]
+            return stack.enter_context(fronting(backends, ready=sum(not isinstance(it, str) for it in pods), **flags))
 
         yield start
 
@@ -60,8 +66,7 @@ def front() -> Iterator[Front]:
 @pytest.fixture
 def vacant() -> int:
     """A port with no server yet."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return free_port()
 
 
 @pytest.fixture

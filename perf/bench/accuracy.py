@@ -9,8 +9,8 @@ from statistics import fmean
 import torch
 from tokenizers import Tokenizer
 
+from support import Json
 from support.fakes import checkpoints
-from support.server import Json
 
 # The Python language reference, which comes with Python. Its lines are joined, so that every tokenizer splits it alike.
 TEXT = " ".join(" ".join(topics.values()).split())

@@ -18,7 +18,7 @@ from pathlib import Path
 from statistics import median
 
 from lastword_check import Json, chat, path_of, stream
-from support.server import require, serving, wait_until
+from support import fronting, require, wait_until
 
 SENTENCE = "The keeper climbed the stair and lit the lamp. "
 WITH_TEXT = ("content", "reasoning")
@@ -46,9 +46,9 @@ def to_first_text(engine: str, address: str, body: Json) -> float:
 
 
 def pause(args: argparse.Namespace) -> None:
-    with serving(args.bin, f"--backends={args.engine}", "--silence-timeout=60s", command="gateway") as gateway:
-        wait_until(lambda: gateway.logs("Pod tried"), "the engine's trial")
-        address = gateway.logs("Listening")[0]["api"]
+    with fronting([args.engine], silence_timeout="60s", programs=args.bin) as gateway:
+        gateway.wait_for_log("Pod tried")
+        address = gateway.api
         for name, thinks in (("prose", False), ("reasoning", True)):
             body = chat(SENTENCE * (args.context // 11), model=args.model, max_tokens=24, ignore_eos=True)
             body |= {"return_token_ids": True, "chat_template_kwargs": {"enable_thinking": thinks}}

@@ -19,10 +19,11 @@ from typing import Any
 import torch
 
 from bench import suite
+from bench.clients import stream
 from bench.gpu_report import Report
+from support import PATIENCE, Json, Server, clean_environment, require, started, wait_until
 from support.fakes import checkpoints
 from support.fakes.checkpoints import WITH_TORCH
-from support.server import PATIENCE, Json, Server, require, serving, wait_until
 
 VOCAB = 4099
 SIZE: Json = {"vocab_size": VOCAB, "hidden_size": 256, "intermediate_size": 704, "max_position_embeddings": 8192}
@@ -39,7 +40,8 @@ DECODED, CHUNK = 8, 96
 STREAMS = 16
 # `lastword` tells its workers where libtorch is. A worker that is started from here must be told too.
 LIBRARIES = [f"{WITH_TORCH['LIBTORCH']}/{folder}" for folder in ("lib", "../nvidia/cu13/lib")]
-FOR_WORKER = WITH_TORCH | {"LD_LIBRARY_PATH": ":".join(filter(None, [*LIBRARIES, WITH_TORCH.get("LD_LIBRARY_PATH")]))}
+FOR_WORKER = clean_environment() | WITH_TORCH
+FOR_WORKER["LD_LIBRARY_PATH"] = ":".join(filter(None, [*LIBRARIES, WITH_TORCH.get("LD_LIBRARY_PATH")]))
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,9 @@ class Subject:
     def serving(self, workers: int) -> AbstractContextManager[Server]:
         """With the default budget of memory, and the default dtype."""
         devices = ",".join([self.target.device] * workers)
-        return serving(self.binaries, "--model", str(self.folder), "--devices", devices, env=WITH_TORCH)
+        return started(
+            "serve", "--model", str(self.folder), "--devices", devices, env=WITH_TORCH, programs=self.binaries
+        )
 
     def check_logits(self, dtype: str, kernels: str, prompts: list[list[int]] = PROMPTS, *flags: str) -> str:
         expected, tolerance = self.expect(prompts, dtype)
@@ -129,8 +133,8 @@ class Subject:
         with self.serving(workers=1) as server:
             kinds: list[Json] = [{"temperature": 0}, {"top_k": top_k, "seed": 1}]
             kinds.append({"temperature": 0, "frequency_penalty": penalty, "logit_bias": dict.fromkeys(range(5, 9), 20)})
-            streams = [server.stream(prompt, max_tokens=length, **kind) for kind in kinds for prompt in PROMPTS]
-            answers = [read_whole(stream, length) for stream in streams]
+            streams = [stream(server.api, prompt, max_tokens=length, **kind) for kind in kinds for prompt in PROMPTS]
+            answers = [read_whole(it, length) for it in streams]
             (worker,) = server.status()["workers"]
             require(worker["kernels"] == self.target.best_kernels, f"the worker stepped down: {worker['step_down']}")
             require(worker["restarts"] == 0, "the worker crashed on the way")
@@ -156,7 +160,7 @@ class Subject:
         length = self.target.long_answer
         with self.serving(workers=2) as server:
             pids = [worker["pid"] for worker in server.status()["workers"]]
-            streams = [server.stream(PROMPTS[2], max_tokens=length, seed=seed) for seed in range(STREAMS)]
+            streams = [stream(server.api, PROMPTS[2], max_tokens=length, seed=seed) for seed in range(STREAMS)]
             shares = [STREAMS // 2] * 2
             wait_until(lambda: [w["running"] for w in server.status()["workers"]] == shares, "both workers to be busy")
             server.process.terminate()

@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from support.server import require, wait_until
+from support import Process, free_port
 
 THREADS = len(os.sched_getaffinity(0))
 
@@ -25,25 +24,19 @@ class Peer:
     @contextmanager
     def serving(self, slots: int) -> Iterator[tuple[str, int]]:
         """Its URL and its process id."""
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         url = f"http://127.0.0.1:{port}"
 
         def is_up() -> bool:
-            require(process.poll() is None, "llama-server did not start")
             with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health"):
                 return True
             return False
 
         # The least context that holds the work (it rounds up to 256), and no store of old prompts, to spare memory.
         flags = f"--port {port} --parallel {slots} --ctx-size {slots * 512} --threads {THREADS} --cache-ram 0"
-        line = self._line("llama-server", flags)
-        with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-            try:
-                wait_until(is_up, "llama-server")
-                yield url, process.pid
-            finally:
-                process.kill()
+        with Process(self._line("llama-server", flags)) as server:
+            server.wait_for(is_up, "llama-server")
+            yield url, server.process.pid
 
     def perplexity(self, text: str, chunk: int, chunks: int) -> float:
         line = self._line("llama-perplexity", f"--ctx-size {chunk} --chunks {chunks} --threads {THREADS} --no-escape")

@@ -12,10 +12,11 @@ from itertools import islice, pairwise, product
 from pathlib import Path
 
 from bench import speculation
+from bench.clients import load
 from bench.figures import Figures
 from bench.shutdown import arrivals, fresh_stream
 from bench.streams import fronted
-from support.server import Server, load, require, serving, wait_until
+from support import Server, require, started, wait_until
 
 Add = Callable[[str, float], None]
 CONTEXT, MOVED_AT, ANSWER = 2000, 8, 6000
@@ -48,23 +49,23 @@ def pods(binaries: Path, add: Add, flags: list[str]) -> None:
 
         def drain() -> None:
             [holder] = [server for server in servers if server.status()["in_flight"]]
-            holder.admin("POST", "/v1/drain")
+            holder.ask("POST", "/v1/drain", admin=True)
 
         planned_move(gateway, drain, lambda: any(it.status()["outcomes"]["handed_off"] for it in servers), "pods", add)
 
 
 def workers(binaries: Path, add: Add, flags: list[str]) -> None:
-    with serving(binaries, *REAL, *flags, "--devices=cpu,cpu") as server:
+    with started("serve", *REAL, *flags, "--devices=cpu,cpu", programs=binaries) as server:
 
         def drain() -> None:
             [holder] = [worker for worker in server.status()["workers"] if worker["running"]]
-            server.admin("POST", f"/v1/drain?worker={holder['id']}")
+            server.ask("POST", f"/v1/drain?worker={holder['id']}", admin=True)
 
         planned_move(server, drain, lambda: bool(server.logs("Worker released")), "workers", add)
 
 
 def crashes(binaries: Path, add: Add, flags: list[str]) -> None:
-    with serving(binaries, *flags, "--devices=sim:10ms") as server, ThreadPoolExecutor() as pool:
+    with started("serve", *flags, "--devices=sim:10ms", programs=binaries) as server, ThreadPoolExecutor() as pool:
         calm = load(binaries, server.url, streams=STREAMS, max_tokens=TOKENS)["seconds"]
         run = pool.submit(load, binaries, server.url, streams=STREAMS, max_tokens=TOKENS)
         for kill in range(1, KILLS + 1):

@@ -19,7 +19,8 @@ from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
 
-from support.server import PATIENCE, Server, require, serving, wait_until
+from bench.clients import stream
+from support import PATIENCE, Server, require, started, wait_until
 
 PROMPT, ANSWER, MOVED_AT = 128, 48, 16
 BUSY_STREAMS = 8
@@ -39,7 +40,7 @@ SUBJECTS = {"sim": Subject("sim", "sim:20ms"), "real": Subject("HuggingFaceTB/Sm
 
 def fresh_stream(server: Server, prompt_length: int, answer_length: int) -> http.client.HTTPConnection:
     """The prompt is random, so that no worker has it cached. Both models have these tokens."""
-    return server.stream(random.choices(range(32, 256), k=prompt_length), max_tokens=answer_length, temperature=0)
+    return stream(server.api, random.choices(range(32, 256), k=prompt_length), max_tokens=answer_length, temperature=0)
 
 
 def arrivals(connection: http.client.HTTPConnection) -> Iterator[float]:
@@ -100,11 +101,11 @@ def pause(server: Server, kill: bool) -> float:
     if kill:
         os.kill(worker["pid"], signal.SIGKILL)
     else:
-        server.admin("POST", f"/v1/drain?worker={worker['id']}")
+        server.ask("POST", f"/v1/drain?worker={worker['id']}", admin=True)
     times += tokens
     require(len(times) == ANSWER, f"a moved stream had {len(times)} of {ANSWER} tokens")
-    server.admin("DELETE", f"/v1/drain?worker={worker['id']}")
-    wait_until(server.is_ready, "the worker to come back")
+    server.ask("DELETE", f"/v1/drain?worker={worker['id']}", admin=True)
+    server.wait_all_ready()
     return max(later - earlier for earlier, later in pairwise(times[MOVED_AT - 1 :]))
 
 
@@ -116,7 +117,7 @@ def row(subject: Subject, what: str, times: list[float], target: float | None, r
 
 def measure(binaries: Path, subject: Subject, repeats: int) -> Iterator[str]:
     def on_new_server(*measures: Callable[[Server], float]) -> list[float]:
-        with serving(binaries, *subject.flags()) as server:
+        with started("serve", *subject.flags(), programs=binaries) as server:
             return [measure(server) for measure in measures]
 
     # A new server for each repeat, because a worker that keeps dying is restarted ever more slowly.

@@ -2,7 +2,7 @@
 
 import time
 
-from support.server import Json, Server, require
+from support import Json, Server, require
 
 # The default on a CPU.
 ON = "--speculative-tokens=11"
@@ -49,7 +49,7 @@ def compare(off: Server, on: Server, task: str) -> dict[str, float]:
         replies = []
         for server in (off, on) if at % 2 else (on, off):
             began = time.perf_counter()
-            replies.append(server.post("/v1/chat/completions", body))
+            replies.append(server.ask("POST", "/v1/chat/completions", body))
             seconds[server] += time.perf_counter() - began
         require(replies[0]["choices"] == replies[1]["choices"], "speculation changed an answer")
         tokens += replies[0]["usage"]["completion_tokens"]

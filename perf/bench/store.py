@@ -10,27 +10,25 @@ import socket
 import sys
 import time
 from bisect import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
+from bench.clients import connect
 from bench.figures import Figures
-from support.redis_process import redis
-from support.server import Json, Server, memory, metric, require, serving, spare_address, wait_until
+from support import Json, Server, fronting, memory, metric, require, started
+from support.redis import running_redis
 
 Add = Callable[[str, str, float], None]
 STREAMS = 1000
 TOKEN = b"event: response.output_text.delta"
 
 
-@contextmanager
-def gateway(binaries: Path, pods: list[Server], *flags: str) -> Iterator[Server]:
-    with serving(binaries, f"--backends={','.join(pod.url for pod in pods)}", *flags, command="gateway") as front:
-        wait_until(lambda: len(front.logs("Pod changed")) == len(pods), "the gateway to find its pods")
-        yield front
+def gateway(binaries: Path, pods: list[Server], *flags: str) -> AbstractContextManager[Server]:
+    return fronting([pod.api for pod in pods], *flags, programs=binaries)
 
 
 def post(connection: http.client.HTTPConnection, body: Json) -> http.client.HTTPConnection:
@@ -74,10 +72,10 @@ def delay(binaries: Path, add: Add) -> None:
     """A token's lag is counted from when a stream straight from its pod got the token of the same step."""
     for count, step in ((20, 500), (10, 250), (4, 100)):
         with ExitStack() as stack:
-            store = stack.enter_context(redis(*spare_address()))
+            store = stack.enter_context(running_redis(locked=True))
             flags = f"--devices=sim:{step}ms", f"--max-num-seqs={STREAMS + 1}"
             # Each has a model of its own, so that it is known which pod a stream is on.
-            pods = [stack.enter_context(serving(binaries, f"pod{at}", *flags)) for at in range(count)]
+            pods = [stack.enter_context(started("serve", f"pod{at}", *flags, programs=binaries)) for at in range(count)]
             medians, load = {}, f"{count} pods, {STREAMS * 1000 // step:,} tokens/s"
             for name, store_flags in {"store: false": [], "Embedded": [], "Redis": [f"--store={store.url}"]}.items():
                 with gateway(binaries, pods, *store_flags) as front:
@@ -90,12 +88,12 @@ def delay(binaries: Path, add: Add) -> None:
 def lags_through(front: Server, pods: list[Server], step: int, is_stored: bool) -> list[float]:
     tokens = 10_000 // step + 10
     body = {"stream": True, "max_output_tokens": tokens}
-    direct, began = [pod.connect("api") for pod in pods], time.perf_counter()
+    direct, began = [connect(pod.api) for pod in pods], time.perf_counter()
     for at, connection in enumerate(direct):
         # A pod's first stream sets the beat of its steps, and real pods do not step together.
         time.sleep(max(0, began + at * step / 1000 / len(pods) - time.perf_counter()))
         post(connection, body | {"store": False})
-    address, models = front.url.removeprefix("http://"), [at % len(pods) for at in range(STREAMS)]
+    address, models = front.api, [at % len(pods) for at in range(STREAMS)]
     bodies = [body | {"store": is_stored, "model": f"pod{at}"} for at in models]
     times = arrivals(direct + [post(http.client.HTTPConnection(address), it) for it in bodies], lambda: None)
     require({len(own) for own in times} == {tokens}, "a stream was cut")
@@ -115,14 +113,16 @@ def takeover(binaries: Path, add: Add) -> None:
     for streams in (100, STREAMS):
         for way, fault in {"kill -9": signal.SIGKILL, "SIGTERM": signal.SIGTERM}.items():
             with ExitStack() as stack:
-                store = stack.enter_context(redis(*spare_address()))
-                pod = stack.enter_context(serving(binaries, "--devices=sim:200ms", f"--max-num-seqs={2 * streams}"))
+                store = stack.enter_context(running_redis(locked=True))
+                pod = stack.enter_context(
+                    started("serve", "--devices=sim:200ms", f"--max-num-seqs={2 * streams}", programs=binaries)
+                )
                 first, second = (
                     stack.enter_context(gateway(binaries, [pod], f"--store={store.url}")) for _ in range(2)
                 )
-                with closing(first.connect("api")) as connection:
+                with closing(connect(first.api)) as connection:
                     made = [create(connection, {"background": True, "max_output_tokens": 50}) for _ in range(streams)]
-                address = second.url.removeprefix("http://")
+                address = second.api
                 followers = [http.client.HTTPConnection(address) for _ in made]
                 for follower, response in zip(followers, made, strict=True):
                     follower.request("GET", f"/v1/responses/{response['id']}?stream=true")
@@ -136,9 +136,12 @@ def takeover(binaries: Path, add: Add) -> None:
 
 def footprint(binaries: Path, add: Add) -> None:
     """Ten times as many responses as are retained: by size in the embedded store, and by time in Redis."""
-    with redis(*spare_address()) as store:
+    with running_redis(locked=True) as store:
         for name, flags in {"Embedded": [], "Redis": [f"--store={store.url}", "--store-retention=5s"]}.items():
-            with serving(binaries, "--devices=sim:0ms", *flags) as server, ThreadPoolExecutor(16) as pool:
+            with (
+                started("serve", "--devices=sim:0ms", *flags, programs=binaries) as server,
+                ThreadPoolExecutor(16) as pool,
+            ):
                 for turn in range(1, 11):
                     made = sum(pool.map(turn_over, [server] * 16, [0.5 if flags else 0] * 16))
                     if turn in (2, 10):
@@ -151,7 +154,7 @@ def footprint(binaries: Path, add: Add) -> None:
 def turn_over(server: Server, pace: float) -> int:
     """Makes ten responses each `pace` seconds until its first is no longer retained, and returns how many."""
     body, count = {"max_output_tokens": 50, "input": "word " * 1000}, 1
-    with closing(server.connect("api")) as connection:
+    with closing(connect(server.api)) as connection:
         first = create(connection, body)["id"]
         while True:
             due = time.monotonic() + pace

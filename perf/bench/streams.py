@@ -1,7 +1,6 @@
 """Measures the runtime, the gateway and `wrap` with no model in the way: on `sim`, and on the fake vLLM."""
 
 import argparse
-import http.client
 import os
 import selectors
 import signal
@@ -15,8 +14,9 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median, quantiles
 
+from bench.clients import connect, load, stream
 from bench.figures import Figures
-from support.server import FAKE_VLLM, Server, load, memory, require, serving, wait_until
+from support import Server, fake_vllm, fronting, memory, require, started, wrapping
 
 STEP = 20
 
@@ -25,29 +25,16 @@ STEP = 20
 def fronted(binaries: Path, pods: int, *flags: str, gateway: str = "--moves-at-once=4") -> Iterator[list[Server]]:
     """A gateway, and then its pods."""
     with ExitStack() as stack:
-        servers = [stack.enter_context(serving(binaries, *flags)) for _ in range(pods)]
-        backends = ",".join(server.url for server in servers)
-        front = stack.enter_context(serving(binaries, f"--backends={backends}", gateway, command="gateway"))
-        wait_until(lambda: len(front.logs("Pod changed")) == pods, "the gateway to find its pods")
-        yield [front, *servers]
+        servers = [stack.enter_context(started("serve", *flags, programs=binaries)) for _ in range(pods)]
+        yield [stack.enter_context(fronting([it.api for it in servers], gateway, programs=binaries)), *servers]
 
 
-class Bare(Server):
-    """An engine, reached with nothing in between."""
-
-    def __init__(self, url: str) -> None:
-        self.address = url.removeprefix("http://")
-
-    def connect(self, port: str) -> http.client.HTTPConnection:
-        return http.client.HTTPConnection(self.address)
-
-
-def arrivals(servers: list[Server], tokens: int, midway: Callable[[], object]) -> list[list[float]]:
+def arrivals(addresses: list[str], tokens: int, midway: Callable[[], object]) -> list[list[float]]:
     """Opens a stream to each, and gives the time of each token in ms. Calls `midway` when all have ten."""
-    times: list[list[float]] = [[] for _ in servers]
+    times: list[list[float]] = [[] for _ in addresses]
     with ExitStack() as stack, selectors.DefaultSelector() as selector:
-        for server, own in zip(servers, times, strict=True):
-            connection = stack.enter_context(closing(server.stream([1] * 128, max_tokens=tokens)))
+        for address, own in zip(addresses, times, strict=True):
+            connection = stack.enter_context(closing(stream(address, [1] * 128, max_tokens=tokens)))
             selector.register(connection.sock, selectors.EVENT_READ, (connection.sock, own))
         pending = True
         while selector.get_map():
@@ -70,7 +57,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def runtime(binaries: Path, add: Callable[[str, float], None]) -> None:
-    with serving(binaries, f"--devices=sim:{2 * STEP}ms", "--max-num-seqs=1000") as server:
+    with started("serve", f"--devices=sim:{2 * STEP}ms", "--max-num-seqs=1000", programs=binaries) as server:
         before = cpu_seconds(server.process.pid)
         tokens = load(binaries, server.url, streams=1000, max_tokens=200)["output_tokens"]
         add(
@@ -93,31 +80,31 @@ def footprint(binaries: Path, add: Callable[[str, float], None]) -> None:
 def delay(binaries: Path, add: Callable[[str, float], None]) -> None:
     """Two streams get their tokens from the same steps, one of them through the gateway."""
     with fronted(binaries, 1, f"--devices=sim:{STEP}ms") as servers:
-        through, direct = arrivals(servers, 300, lambda: None)
+        through, direct = arrivals([server.api for server in servers], 300, lambda: None)
     lags = [min((late - early for early in direct), key=abs) for late in through[10:-10]]
     add("The gateway adds to a token, median, ms", median(lags))
     add("The gateway adds to a token, p99, ms", quantiles(lags, n=100)[-1])
 
 
 def wrap(binaries: Path, add: Callable[[str, float], None]) -> None:
-    def wrapping(step: float) -> AbstractContextManager[Server]:
-        engine = [sys.executable, str(FAKE_VLLM), "--plugin=on", f"--step={step}", "--port={port}"]
-        return serving(binaries, "--", *engine, command="wrap")
+    def wrapped(step: float) -> AbstractContextManager[Server]:
+        return wrapping(fake_vllm("--plugin=on", f"--step={step}"), programs=binaries)
 
-    with wrapping(STEP / 1000) as server:
-        through, direct = arrivals([server, Bare(server.status()["pods"][0]["url"])], 300, lambda: None)
+    with wrapped(STEP / 1000) as server:
+        engine = server.status()["pods"][0]["url"].removeprefix("http://")
+        through, direct = arrivals([server.api, engine], 300, lambda: None)
     lags = [min((late - early for early in direct), key=abs) for late in through[10:-10]]
     add("wrap adds to a token, median, ms", median(lags))
     add("wrap adds to a token, p99, ms", quantiles(lags, n=100)[-1])
 
     # The fake has one core, so its step is long enough for it to keep up.
-    with wrapping(4 * STEP / 1000) as server:
+    with wrapped(4 * STEP / 1000) as server:
         before = cpu_seconds(server.process.pid)
         tokens = load(binaries, server.url, streams=1000, max_tokens=200)["output_tokens"]
         add("1,000 streams: tokens for each second of wrap's CPU", tokens / (cpu_seconds(server.process.pid) - before))
 
     for streams, tokens, step in [(5000, 10, 1), (200, 1000, 0.01), (200, 3000, 0.01)]:
-        with wrapping(step) as server:
+        with wrapped(step) as server:
             load(binaries, server.url, streams=8, requests=8, prompt_tokens=16, max_tokens=2)
             before = memory(server.process.pid)
             load(binaries, server.url, rate=1000, requests=streams, prompt_tokens=16, max_tokens=tokens)
@@ -133,7 +120,7 @@ def moves(binaries: Path, add: Callable[[str, float], None]) -> None:
     }
     for way, (fault, pace) in ways.items():
         with fronted(binaries, 2, f"--devices=sim:{STEP}ms", "--grace-period=3s", gateway=pace) as (gateway, pod, _):
-            times = arrivals([gateway] * 128, 150, lambda: pod.process.send_signal(fault))  # noqa: B023
+            times = arrivals([gateway.api] * 128, 150, lambda: pod.process.send_signal(fault))  # noqa: B023
             # Half of the streams were on that pod.
             pauses = sorted(max(b - a for a, b in pairwise(own)) for own in times)[64:]
             add(f"Pause of 64 streams after {way}, p99, ms", quantiles(pauses, n=100, method="inclusive")[-1])
@@ -147,12 +134,12 @@ def moves(binaries: Path, add: Callable[[str, float], None]) -> None:
 def overload(binaries: Path, add: Callable[[str, float], None]) -> None:
     """64 places and answers of a second serve 64 requests a second. It gets 640."""
     flags = f"--devices=sim:{STEP}ms", "--max-num-seqs=64", "--max-queue=128"
-    with serving(binaries, *flags) as server, ThreadPoolExecutor() as pool:
+    with started("serve", *flags, programs=binaries) as server, ThreadPoolExecutor() as pool:
         run = pool.submit(load, binaries, server.url, True, rate=640, requests=640 * 30, max_tokens=1000 // STEP)
         sizes, probes = [], []
         while not run.done():
             began = time.perf_counter()
-            with closing(server.connect("api")) as probe:
+            with closing(connect(server.api)) as probe:
                 probe.request("GET", "/health")
                 require(probe.getresponse().status == 200, "a probe failed")
             probes.append(1000 * (time.perf_counter() - began))

@@ -12,16 +12,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
 
 from bench import accuracy, floor, llama_cpp, speculation
+from bench.clients import load
 from bench.figures import Figures
+from support import Json, Server, memory, require, started, wait_until
 from support.fakes import checkpoints
 from support.fakes.checkpoints import WITH_TORCH
-from support.server import Json, Server, load, memory, require, serving, wait_until
 
 PEERS = Path(__file__).parent / "peers"
 CPU_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
@@ -111,7 +113,9 @@ class Bench:
         if self.name in SHAPES:
             flags += [f"--max-model-len={context}", "--max-num-batched-tokens=2048"]
         began = time.perf_counter()
-        with serving(self.args.bin, *flags, "--speculative-tokens=0", *more, env=WITH_TORCH) as server:
+        with started(
+            "serve", *flags, "--speculative-tokens=0", *more, env=WITH_TORCH, programs=self.args.bin
+        ) as server:
             self.add("start to ready, ms", "lastword" + " int8" * (INT8 in more), 1000 * (time.perf_counter() - began))
             # The log is written by a thread of its own, and can be behind the status.
             wait_until(lambda: server.logs("Worker ready"), "the log of the start")
@@ -172,7 +176,7 @@ class Bench:
         found = {}
         for name, flags in self.variants.items():
             with self.lastword(4096, *flags) as server:
-                found[name] = accuracy.of_server(server.post, chunks)
+                found[name] = accuracy.of_server(partial(server.ask, "POST"), chunks)
         for name, peer in self.llama_cpp.items():
             found[name] = peer.perplexity(accuracy.TEXT, accuracy.CHUNK, len(chunks))
         for name, perplexity in found.items():

@@ -17,7 +17,7 @@ from pathlib import Path
 from drills.rollouts import A_REAL_VLLM, VLLM, Drill, output, release
 from lastword_check import CASES, NEED_A_SPECIAL_SERVER, chunks_of, fault_in, gather, stream
 from store_drill import addresses, pods
-from support.server import Json, address, metric, wait_until
+from support import Json, address, metric, wait_until
 
 CLIENTS = 8
 # So that most of the time goes to answers that have begun.

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import experiment
-from support.server import CheckFailed, Json, address, require, wait_until
+from support import CheckFailed, Json, Process, address, require, spare_host
 
 ROOT = Path(__file__).resolve().parents[2]
 HELM_UPGRADE = 'helm upgrade lastword "$CHART" --namespace "$NAMESPACE" --reuse-values'
@@ -173,7 +173,7 @@ def release(drill: Drill, image: str, value_files: list[Path], secret: Json | No
 @contextmanager
 def nginx(upstream: str, read_timeout: str = "60s") -> Iterator[str]:
     """An nginx with its default policy for retries, as an ingress would be. Gives its address."""
-    address = f"127.{'.'.join(str(1 + byte % 254) for byte in uuid.uuid4().bytes[:3])}:8000"
+    address = f"{spare_host()}:8000"
     temporary = "".join(f"{kind}_temp_path tmp;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     config = f"""daemon off; master_process off; pid nginx.pid; error_log /dev/null;
         events {{ worker_connections 65536; }}
@@ -186,12 +186,9 @@ def nginx(upstream: str, read_timeout: str = "60s") -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "nginx.conf").write_text(config)
         line = [shutil.which("nginx") or "/usr/sbin/nginx", "-e", "/dev/null", "-p", folder, "-c", "nginx.conf"]
-        with subprocess.Popen(["sh", "-c", 'ulimit -n "$(ulimit -Hn)"; exec "$@"', "-", *line]) as process:
-            try:
-                wait_until((Path(folder) / "nginx.pid").exists, "nginx")
-                yield address
-            finally:
-                process.kill()
+        with Process(["sh", "-c", 'ulimit -n "$(ulimit -Hn)"; exec "$@"', "-", *line]) as process:
+            process.wait_for((Path(folder) / "nginx.pid").exists, "nginx")
+            yield address
 
 
 def run(name: str, drill: Drill, args: argparse.Namespace) -> Json:

@@ -6,7 +6,6 @@ sends stored responses through three gateways that share a Redis, and strikes ga
 """
 
 import argparse
-import http.client
 import json
 import random
 import subprocess
@@ -19,10 +18,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median
 
-from soak.fleets import FLEETS, draw_fake_case, judge, start_fakes
-from soak.pods import FAULTS, Ours, Pod
+from soak.fleets import FLEETS, draw_fake_case, fake_pods, judge
+from soak.pods import Pod, draw_fault, own_pod, scaled
 from soak.responses import soak_responses
-from support.server import Json, memory, serving, wait_until
+from support import Json, fronting, memory
+from support.faults import ENDINGS, OwnPod
 
 SIM = ["--model=sim", "--devices=sim:1ms,sim:1ms", "--stall-timeout=1s"]
 REAL = ["--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--devices=cpu,cpu", "--threads=1", "--dtype=float32"]
@@ -53,12 +53,12 @@ def draw_case(rng: random.Random, is_quick: bool) -> Json:
     return {"path": "/v1/chat/completions" if is_chat else "/v1/completions", "body": body}
 
 
-def start_pods(binaries: Path, model: str) -> Iterator[Pod]:
+def pods_of(binaries: Path, model: str) -> Iterator[Pod]:
     if model in FLEETS:
-        yield from start_fakes(binaries, model)
+        yield from fake_pods(binaries, model)
         return
     for _ in range(3 if model == "sim" else 2):
-        yield Ours(binaries, "serve", SIM if model == "sim" else REAL)
+        yield own_pod(OwnPod, binaries, "serve", *(SIM if model == "sim" else REAL))
 
 
 def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: int) -> Json:
@@ -69,20 +69,17 @@ def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: in
         count = min(requests, 5000 if is_quick else 200)
         cases = [draw_fake_case(rng, model) if model in FLEETS else draw_case(rng, is_quick) for _ in range(count)]
         (folder / "cases").write_text("\n".join(map(json.dumps, cases)))
-        pods: list[Pod] = []
-        for pod in start_pods(binaries, model):
-            pods.append(pod)
-            stack.callback(pod.life.close)
-        backends = f"--backends={','.join(pod.url for pod in pods)}"
+        pods = list(pods_of(binaries, model))
+        for pod in pods:
+            stack.enter_context(pod)
         timeouts = ["--silence-timeout=1s", *(["--token-timeout=1s"] if model in FLEETS else [])]
-        gateway = stack.enter_context(serving(binaries, backends, *timeouts, command="gateway"))
-        wait_until(lambda: len(gateway.logs("Pod changed")) >= len(pods), "the gateway to find its pods")
+        gateway = stack.enter_context(fronting([pod.api for pod in pods], *timeouts, programs=binaries))
 
         line = [str(binaries / "lastword-perf"), "compare", f"--url={gateway.url}", f"--cases={folder}/cases"]
         line += [f"--json={folder}/report", f"--requests={requests}", f"--streams={128 if is_quick else 16}"]
-        reference = None if model in FLEETS else next(start_pods(binaries, model))
-        with reference.life if reference else ExitStack():
-            line += [f"--reference={reference.url}" if reference else f"--answers={folder}/answers"]
+        reference = None if model in FLEETS else next(pods_of(binaries, model))
+        with reference or ExitStack():
+            line += [f"--reference={reference.api}" if reference else f"--answers={folder}/answers"]
             load = stack.enter_context(subprocess.Popen(line, stdout=subprocess.PIPE, text=True))
             stack.callback(load.kill)
             assert load.stdout is not None
@@ -91,16 +88,17 @@ def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: in
 
         pool = stack.enter_context(ThreadPoolExecutor(len(pods)))
         # The first pod's own process is spared, so that its memory can be followed through the whole run.
-        spared = pods[0] if is_quick and isinstance(pods[0], Ours) else None
+        spared = pods[0] if is_quick and isinstance(pods[0], OwnPod) else None
         while load.poll() is None:
             sizes.append(
                 (memory(gateway.process.pid, "VmRSS"), memory(spared.server.process.pid, "VmRSS") if spared else 0)
             )
-            [fault] = rng.choices(list(FAULTS), list(FAULTS.values()))
-            free = [pod for pod in pods if pod.is_free() and not (pod is spared and fault in ("kill", "terminate"))]
+            fault = draw_fault(rng)
+            free = [pod for pod in pods if pod.is_free() and not (pod is spared and fault in ENDINGS)]
             # Now and then it strikes every pod at once.
             for pod in rng.sample(free, len(free) if rng.random() < 0.1 else min(1, len(free))):
-                pod.fault = pool.submit(pod.suffer, fault, rng.randrange(2), rng.uniform(0, fault_every))
+                worker, lasts = rng.randrange(2), scaled(rng.uniform(0, fault_every), fault, pod)
+                pod.fault = pool.submit(pod.suffer, fault, lasts, worker)
                 faults[fault] += 1
             with suppress(subprocess.TimeoutExpired):
                 load.wait(rng.uniform(0, 2 * fault_every))
@@ -109,9 +107,7 @@ def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: in
         if model in FLEETS:
             report["corrupt"] = judge(cases, folder / "answers")
             report["whole"] -= report["corrupt"]
-        metrics = http.client.HTTPConnection(gateway.logs("Listening")[0]["api"])
-        metrics.request("GET", "/metrics")
-        rows = [row.split('"') for row in metrics.getresponse().read().decode().splitlines()]
+        rows = [row.split('"') for row in gateway.request("GET", "/metrics").text.splitlines()]
         moves = {row[1]: int(row[2][1:]) for row in rows if row[0].startswith("lastword_moves_total")}
     tenths = [sizes[len(sizes) * at // 10 : len(sizes) * (at + 1) // 10 + 1] for at in range(10)]
     by_tenth = [[round(median(size[which] for size in tenth), 1) for tenth in tenths] for which in (0, 1)]

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lastword_check import CASES, gather
-from soak.pods import BareEngine, Ours, Pod
+from soak.pods import Pod, bare_engine, own_pod
+from support import Json, fake_vllm
 from support.fakes.fake_vllm.oracle import fault_of
-from support.server import FAKE_VLLM, Json
+from support.faults import OwnPod
 
 STEP = "--step=0.001"
 FAULTS_SHOWN = 20
@@ -25,13 +26,13 @@ FLEETS = {
 CANNOT_CONTINUE_CALLS = ("fake-stock-sglang", "fake-llama-server")
 
 
-def start_fakes(binaries: Path, fleet: str) -> Iterator[Pod]:
+def fake_pods(binaries: Path, fleet: str) -> Iterator[Pod]:
     for flags in FLEETS[fleet]:
         if flags[0] == "wrap":
-            engine = [sys.executable, str(FAKE_VLLM), STEP, *flags[1:], "--port={port}"]
-            yield Ours(binaries, "wrap", ["--devices=cpu,cpu", "--stall-timeout=1s", "--", *engine])
+            engine = fake_vllm(STEP, *flags[1:])
+            yield own_pod(OwnPod, binaries, "wrap", devices="cpu,cpu", stall_timeout="1s", engine=engine)
         else:
-            yield BareEngine([STEP, *flags])
+            yield bare_engine(STEP, *flags)
 
 
 def draw_fake_case(rng: random.Random, fleet: str) -> Json:

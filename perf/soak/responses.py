@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from soak.pods import FAULTS, Ours
+from soak.pods import draw_fault, own_pod, scaled
 from soak.responses_load import KEY, Load
-from support.redis_process import redis
-from support.server import Json, metric, serving, spare_address, wait_until
+from support import Json, metric, serving, wait_until
+from support.faults import ENDINGS, OwnPod
+from support.redis import running_redis
 
 LEASE = 2
 SIM = ["--model=sim", "--devices=sim:20ms,sim:20ms", "--stall-timeout=1s"]
@@ -23,23 +24,21 @@ ROUND = [("", "any")] * 4 + [("kill", ""), ("terminate", ""), ("freeze", ""), ("
 EVERYTHING = ("kill all", "kill all")
 
 
-class Replica(Ours):
+class Replica(OwnPod):
     """A gateway or a pod, whose counts outlive its restarts."""
 
-    def __init__(self, binaries: Path, command: str, flags: list[str]) -> None:
-        self.is_listed, self.earlier_takeovers = True, 0
-        super().__init__(binaries, command, flags)
+    is_listed, earlier_takeovers = True, 0
 
     def takeovers(self) -> int:
-        return self.earlier_takeovers + int(metric(self.url, "lastword_responses_taken_over_total"))
+        return self.earlier_takeovers + int(metric(self.api, "lastword_responses_taken_over_total"))
 
-    def suffer(self, fault: str, worker: int, lasts: float) -> None:
-        if fault in ("kill", "terminate"):
+    def suffer(self, fault: str, lasts: float, worker: int = 0) -> None:
+        if fault in ENDINGS:
             self.earlier_takeovers = self.takeovers()
         # A load balancer goes on sending it calls for a moment.
         unlisting = threading.Timer(0.05, setattr, (self, "is_listed", False))
         unlisting.start()
-        super().suffer(fault, worker, lasts)
+        super().suffer(fault, lasts, worker)
         unlisting.join()
         self.is_listed = True
 
@@ -60,12 +59,13 @@ def strike(gateways: list[Replica], pods: list[Replica], every: float, seed: int
                 if not fault:
                     continue
                 if fault == "any":
-                    [fault] = rng.choices(list(FAULTS), list(FAULTS.values()))
+                    fault = draw_fault(rng)
                 names.append(f"{kind}: {fault}")
                 # A freeze takes twice `lasts`. A gateway's ends from just before its leases lapse to well after.
                 lasts = rng.uniform(0.4, 1) * LEASE if (fault, kind) == ("freeze", "gateway") else rng.uniform(0, every)
                 for it in group if card == EVERYTHING else [rng.choice([it for it in group if it.is_free()])]:
-                    it.fault = pool.submit(it.suffer, fault.removesuffix(" all"), rng.randrange(2), lasts)
+                    worker = rng.randrange(2)
+                    it.fault = pool.submit(it.suffer, fault.removesuffix(" all"), scaled(lasts, fault, it), worker)
             faults[" and ".join(names)] += 1
     assert all(it.is_free() for it in gateways + pods)
     return faults
@@ -77,7 +77,7 @@ def wait_until_idle(replicas: list[Replica]) -> None:
 
     def is_idle() -> bool:
         nonlocal last_busy
-        if any(metric(it.url, "lastword_responses_held") for it in replicas):
+        if any(metric(it.api, "lastword_responses_held") for it in replicas):
             last_busy = time.monotonic()
         return time.monotonic() - last_busy > 2 * LEASE
 
@@ -86,22 +86,20 @@ def wait_until_idle(replicas: list[Replica]) -> None:
 
 def soak_responses(binaries: Path, responses: int, fault_every: float, seed: int) -> Json:
     with ExitStack() as stack:
-        store = stack.enter_context(redis(*spare_address()))
+        store = stack.enter_context(running_redis(locked=True))
         # The pods have the store too, as they do under the chart, so they also take responses over.
         shared = [f"--store={store.url}", f"--api-key={KEY}"]
 
         def start(command: str, *flags: str) -> Replica:
-            replica = Replica(binaries, command, [*shared, *flags])
-            stack.callback(replica.life.close)
-            return replica
+            return stack.enter_context(own_pod(Replica, binaries, command, *shared, *flags))
 
         pods = [start("serve", *SIM) for _ in range(3)]
-        backends = f"--backends={','.join(pod.url for pod in pods)}"
+        backends = f"--backends={','.join(pod.api for pod in pods)}"
         gateways = [start("gateway", backends, "--silence-timeout=1s") for _ in range(3)]
 
-        load = Load(lambda: random.choice([it for it in gateways if it.is_listed] or gateways).url, seed)
-        with serving(binaries, "--model=sim", "--devices=sim:1ms") as reference:
-            asyncio.run(load.draw_cases(reference.url.removeprefix("http://"), min(responses // 5 + 1, 5000)))
+        load = Load(lambda: random.choice([it for it in gateways if it.is_listed] or gateways).api, seed)
+        with serving(programs=binaries) as reference:
+            asyncio.run(load.draw_cases(reference.api, min(responses // 5 + 1, 5000)))
         print(f"Got the undisturbed answers to {len(load.cases)} conversations", file=sys.stderr)
 
         began, end = time.monotonic(), threading.Event()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from soak.responses_client import ENDS, Client, Lost
-from support.server import Json
+from support import Json
 
 
 class Repeated(Exception):

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from support.server import Json
+from support import Json
 
 # How long a response may make no progress before it counts as lost.
 PATIENCE = 60

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from soak.responses_check import Verdicts, check, essence
 from soak.responses_client import Client, NotFound
-from support.server import Json
+from support import Json
 
 KEY = "soak"
 CLIENTS = 320

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import pydantic
 from pydantic import BaseModel, Field
 
-from support.harness import Json
+from support import Json
 
 
 class Colour(enum.Enum):

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from support.harness import Json, Reply, Serve, Server
+from support import Json, Reply, Serve, Server
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES = [{"role": "user", "content": "the last word"}]

@@ -10,8 +10,9 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from support import Front, Serve, Server, completion, holder, text_of, undisturbed, wait_until
 from support.cuts import RESUMABLE
-from support.harness import Front, Serve, Server, completion, holder, text_of, tool, undisturbed, wait_until
+from support.needs import tool
 
 COMPLETIONS = "/v1/completions"
 

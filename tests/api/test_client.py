@@ -22,11 +22,11 @@ from conftest import Start
 from lastword_check import TOOL, chat, gather, without_call_ids
 from lastword_client import AsyncResumingClient, ResumingClient
 from lastword_client.library import httpx
+from support import PATIENCE, Front, Json, Serve, Server, completion, fake_vllm, serving, wait_until
 from support.cuts import events
-from support.engines import CHAT, fake_vllm, wait_for_trials
+from support.engines import CHAT, wait_for_trials
 from support.fakes.collector import Collector
 from support.fakes.proxy import Answer, proxy
-from support.harness import PATIENCE, Front, Json, Serve, Server, completion, serving, wait_until
 
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 STREAM, WHOLE = chat("the 🌊", max_tokens=12) | WITH_USAGE, chat("the 🌊", max_tokens=12)

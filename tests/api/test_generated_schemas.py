@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 
 from api.generated_schemas import of_pydantic
+from support import Json, Reply, Server
 from support.chats import ASK
-from support.harness import Json, Reply, Server
 from support.sdks.programs import run_program
 
 # The stand-in then writes characters and not its words, and soon ends each string, list and object.

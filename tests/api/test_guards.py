@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from support import ROOT, Json, Serve, Server, completion, serving
 from support.fakes import checkpoints
-from support.harness import ROOT, Json, Serve, Server, completion, serving, tool
+from support.needs import tool
 
 CHAT = "/v1/chat/completions"
 ASK: Json = {"messages": [{"role": "user", "content": "the"}], "max_tokens": 2, "seed": 1}

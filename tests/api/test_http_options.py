@@ -16,8 +16,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from conftest import Start
-from support.engines import fake_vllm
-from support.harness import PATIENCE, Front, Serve, Server, completion, text_of, tool, undisturbed, wait_until
+from support import PATIENCE, Front, Serve, Server, completion, fake_vllm, text_of, undisturbed, wait_until
+from support.needs import tool
 
 PATH, BODY = "/v1/completions", completion(4, stream=False)
 

@@ -6,9 +6,8 @@ from itertools import islice
 import pytest
 
 from conftest import Start, Wrap
-from support.engines import fake_vllm
+from support import Front, Json, Serve, Server, fake_vllm, holder
 from support.fakes.proxy import Answer, proxy
-from support.harness import Front, Json, Serve, Server, holder
 from support.readers import CHAT, MESSAGES, SCHEMA, gather_message, message_of, named_events
 from support.schemas import check_anthropic_error, check_token_count
 

@@ -7,9 +7,8 @@ from itertools import islice
 import pytest
 
 from conftest import Start, Wrap
-from support.engines import fake_vllm
+from support import Call, Front, Json, Serve, Server, fake_vllm, wait_until
 from support.fakes.proxy import proxy
-from support.harness import Call, Front, Json, Serve, Server, wait_until
 from support.readers import (
     CALLING,
     CHAT,

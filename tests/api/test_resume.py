@@ -14,8 +14,8 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from lastword_check import gather
+from support import REAL_MODEL, ROOT, Json, Serve, Server, completion, serving, text_of, undisturbed
 from support.cuts import RESUMABLE, assert_resumes_at_every_token, by_choice, cuts, events
-from support.harness import REAL_MODEL, ROOT, Json, Serve, Server, completion, serving, text_of, undisturbed
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 FIRST_WORD, END = 256, 304

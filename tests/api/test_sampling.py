@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from support.harness import Json, Serve, Server
+from support import Json, Serve, Server
 
 WORDS = 48
 

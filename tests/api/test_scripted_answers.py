@@ -8,11 +8,11 @@ from typing import Any
 import pytest
 
 from lastword_check import gather
+from support import Json, Serve, Server, completion
 from support.chats import ASK, TOOLS
 from support.cuts import assert_resumes_at_every_token
 from support.fakes import scripted
 from support.fakes.scripted import say
-from support.harness import Json, Serve, Server, completion
 from support.readers import message_of
 
 CHAT = "/v1/chat/completions"

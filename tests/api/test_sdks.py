@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from pydantic import BaseModel, Field
 
-from support.harness import REAL_MODEL, Server, serving, wait_until
+from support import REAL_MODEL, Server, serving, wait_until
 from support.sdks.programs import QUESTION, run_program, tool_round
 from support.sdks.recorder import recording
 

@@ -9,7 +9,7 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from support.harness import REAL_MODEL, Json, Server, serving
+from support import REAL_MODEL, Json, Server, serving
 
 
 class Place(BaseModel):

@@ -5,8 +5,9 @@ import time
 import pytest
 
 from drills.rollouts import nginx
+from support import Json, Serve, Server, completion, text_of
 from support.cuts import assert_resumes_at_every_token
-from support.harness import Json, Serve, Server, completion, text_of, tool
+from support.needs import tool
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -2,17 +2,17 @@
 
 import http.client
 import math
-import os
 import random
 import signal
 import time
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from datetime import datetime
 
 from chaos.requests import Seen, Step, ask, draw_request
-from support.harness import PATIENCE, Json, Server, is_running, wait_until
+from support import PATIENCE, Json, Server, is_running
+from support.faults import signal_worker
 
 SHORT_GRACE, LONG_GRACE = 3, 60
 DEADLINES = {SHORT_GRACE: 1.6, LONG_GRACE: 43}
@@ -54,7 +54,7 @@ class Trial:
     def play(self, steps: list[Step], pool: ThreadPoolExecutor) -> list[Seen]:
         self.pool = pool
         self.server.wait_ready()
-        wait_until(lambda: {it["state"] for it in self.server.status()["workers"]} == {"ready"}, "every worker")
+        self.server.wait_all_ready()
         start = time.monotonic()
         for step in steps:
             time.sleep(max(0, start + step.at - time.monotonic()))
@@ -78,13 +78,10 @@ class Trial:
         elif "drain" in step.action:
             self.drain(step)
         else:
-            worker = self.server.status()["workers"][step.worker]
+            number = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "thaw": signal.SIGCONT}[step.action]
             # A worker has minutes for its first word, so one frozen before it would only make the schedule long.
-            if worker["pid"] and (step.action != "freeze" or worker["state"] == "ready"):
+            if signal_worker(self.server, step.worker, number, spare_loading=step.action == "freeze"):
                 self.faults += step.action != "thaw"
-                number = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "thaw": signal.SIGCONT}[step.action]
-                with suppress(ProcessLookupError):
-                    os.kill(worker["pid"], number)
 
     def drain(self, step: Step) -> None:
         if step.action == "drain":

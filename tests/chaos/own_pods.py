@@ -1,18 +1,19 @@
 """A schedule for a gateway: its pods are killed, stopped, frozen and drained, and come back. No request may fail."""
 
-import os
 import random
 import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from functools import partial
 
 from chaos.requests import Seen, Step, ask, draw_request
-from support.harness import PATIENCE, Json, Server, wait_until
-from support.server import spare_address
+from support import PATIENCE, Json, Server, wait_until
+from support.faults import ENDINGS, OwnPod, kill_newest_worker
 
-UPSETS = {"kill": 4, "SIGTERM": 3, "freeze": 1, "kill worker": 4, "drain": 1, "drain worker": 1}
+UPSETS = {"kill": 4, "terminate": 3, "freeze": 1, "kill worker": 4, "drain": 1, "drain worker": 1}
+LASTS = {"freeze": 1.5, "drain": 0.5, "drain worker": 0.5}
 
 
 def draw(seed: int) -> tuple[Json, list[Step]]:
@@ -29,23 +30,22 @@ def draw(seed: int) -> tuple[Json, list[Step]]:
 
 class Trial:
     def __init__(self, flags: Json, program: str, stack: ExitStack) -> None:
-        self.flags, self.stack = flags | {"model": "sim", "program": program}, stack
-        self.addresses = [spare_address() for _ in range(self.flags.pop("pods"))]
         self.servers: list[Server] = []
-        self.pods = [self.start(at) for at in range(len(self.addresses))]
-        backends = ",".join(f"{host}:{port}" for host, port in self.addresses)
-        self.gateway = stack.enter_context(Server("gateway", backends=backends, silence_timeout="700ms"))
-        self.servers.append(self.gateway)
+        flags = flags | {"model": "sim", "program": program}
+        self.pods = [stack.enter_context(OwnPod(partial(self.launch, **flags))) for _ in range(flags.pop("pods"))]
+        backends = ",".join(pod.api for pod in self.pods)
+        self.gateway = stack.enter_context(self.launch("gateway", backends=backends, silence_timeout="700ms"))
 
-    def start(self, at: int) -> Server:
-        host, port = self.addresses[at]
-        self.servers.append(self.stack.enter_context(Server(host=host, port=port, **self.flags)))
-        return self.servers[-1]
+    def launch(self, command: str = "serve", **flags: object) -> Server:
+        """Does not wait for it, so that a fault can strike while it loads."""
+        server = Server(command, **flags)
+        self.servers.append(server)
+        return server
 
     def upset_again(self, step: Step) -> None:
         """Two faults at once."""
         if step.action == "kill worker":
-            self.kill_worker(self.pods[step.worker])
+            kill_newest_worker(self.pods[step.worker].server)
 
     def play(self, steps: list[Step], pool: ThreadPoolExecutor) -> list[Seen]:
         self.gateway.wait_ready()
@@ -66,38 +66,23 @@ class Trial:
 
     def upset(self, step: Step) -> None:
         pod = self.pods[step.worker]
-        if step.action in ("kill", "SIGTERM"):
-            pod.wait_for_log("Listening")
-            pod.process.send_signal(signal.SIGKILL if step.action == "kill" else signal.SIGTERM)
-            assert pod.process.wait(PATIENCE) in (0, -signal.SIGKILL), "a pod dropped a gateway's request"
-            self.pods[step.worker] = self.start(step.worker)
-            self.pods[step.worker].wait_for_log("Listening")
-        elif step.action == "freeze":
-            pod.process.send_signal(signal.SIGSTOP)
-            time.sleep(1.5)
-            pod.process.send_signal(signal.SIGCONT)
-        elif step.action == "kill worker":
-            self.kill_worker(pod)
+        struck = pod.server
+        if step.action == "kill worker":
+            kill_newest_worker(struck)
         else:
-            path = "/v1/drain?worker=0" if step.action == "drain worker" else "/v1/drain"
-            pod.request("POST", path, admin=True)
-            time.sleep(0.5)
-            pod.request("DELETE", path, admin=True)
-
-    @staticmethod
-    def kill_worker(pod: Server) -> None:
-        # One that is loading is spared, because a server whose workers all fail to start exits for good.
-        for line in pod.logs("Worker starting")[-1:]:
-            if len(pod.logs("Worker ready")) == len(pod.logs("Worker starting")) and line["pid"] in pod.children():
-                with suppress(ProcessLookupError):
-                    os.kill(line["pid"], signal.SIGKILL)
+            pod.suffer(step.action, LASTS.get(step.action, 0))
+        if step.action in ENDINGS:
+            assert struck.process.returncode in (0, -signal.SIGKILL), "a pod dropped a gateway's request"
+            pod.server.wait_for_log("Listening")
 
     def check(self, seen: list[Seen]) -> Counter[str]:
         assert {it.end for it in seen} <= {"whole", "hung up"}, [it for it in seen if it.end != "whole"]
         outcomes = self.gateway.wait_for_status(in_flight=0)["outcomes"]
         assert outcomes["completed"] >= sum(it.end == "whole" for it in seen), outcomes
         assert outcomes["failed"] == outcomes["dropped"] == 0, outcomes
-        wait_until(lambda: not any(pod.status()["in_flight"] for pod in self.pods), "the pods to be left with nothing")
+        wait_until(
+            lambda: not any(pod.server.status()["in_flight"] for pod in self.pods), "the pods to be left with nothing"
+        )
         moves = int(self.gateway.metric("lastword_moves_total"))
         self.gateway.process.terminate()
         assert self.gateway.wait_exit() == 0

@@ -8,8 +8,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from lastword_check import gather
+from support import Call, Json, Server, without_cached
 from support.fakes.fake_vllm.oracle import fault_of
-from support.harness import Call, Json, Server, without_cached
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ need several runs to fail again.
 """
 
 import argparse
-import io
 import sys
 import tempfile
 import time
@@ -16,13 +15,13 @@ import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from pathlib import Path
 
 from chaos import one_pod, other_engines, own_pods
 from chaos.requests import check_answer, check_unrepeatable
+from support import Server, serving
 from support.fakes import stand_ins
-from support.harness import Server, serving
 
 SLOW_LOAD = 2
 
@@ -63,16 +62,14 @@ def main() -> int:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=10, help="how many schedules run at once; each mostly sleeps")
     options = parser.parse_args()
-    seeds, out = range(options.first_seed, options.first_seed + options.schedules), sys.stdout
+    seeds = range(options.first_seed, options.first_seed + options.schedules)
     tally, failed, start = Counter[str](), [], time.monotonic()
-    # The harness echoes every server's log.
-    with redirect_stdout(io.StringIO()):
-        for seed, result in zip(seeds, run_schedules(seeds, options.jobs), strict=True):
-            if isinstance(result, str):
-                failed.append(seed)
-                print(result, file=out, flush=True)
-            else:
-                tally += result
+    for seed, result in zip(seeds, run_schedules(seeds, options.jobs), strict=True):
+        if isinstance(result, str):
+            failed.append(seed)
+            print(result, flush=True)
+        else:
+            tally += result
     print(", ".join(f"{name}: {count}" for name, count in sorted(tally.items())))
     print(f"{len(seeds) - len(failed)} of {len(seeds)} schedules passed in {time.monotonic() - start:.0f} s")
     if failed:

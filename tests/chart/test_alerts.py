@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from support import Front, Json, Serve, Server, completion, wait_until
 from support.chart import render
-from support.harness import Front, Json, Serve, Server, completion, wait_until
 from support.prometheus import JOB, Pods, check_with_promtool, scraping
 from support.redis import running_redis
 

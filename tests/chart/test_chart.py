@@ -7,8 +7,8 @@ from shlex import quote
 import pytest
 import yaml
 
+from support import ROOT, Json, Serve, Server
 from support.chart import ON, ROUTE, SCALES_TO_ZERO, helm, render
-from support.harness import ROOT, Json, Serve, Server
 
 MODES: dict[str, Json] = {
     "default": {},

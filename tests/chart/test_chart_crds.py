@@ -2,9 +2,8 @@
 
 import pytest
 
-from support import crds
+from support import Json, crds
 from support.chart import ON, ROUTE, SCALES_TO_ZERO, VLLM, ZERO, render
-from support.harness import Json
 
 PLAIN: Json = SCALES_TO_ZERO | {"httpRoute": ROUTE, "alerts": ON}
 PROMETHEUS = {"url": "https://metrics", "metadata": {"unsafeSsl": True}, "authenticationRef": {"name": "prometheus"}}

@@ -6,8 +6,8 @@ import re
 import pytest
 import yaml
 
+from support import Front, Json, Server
 from support.chart import ON, VLLM, helm, render, render_notes
-from support.harness import Front, Json, Server
 
 CLAIM = {"persistentVolumeClaim": {"claimName": "models"}}
 

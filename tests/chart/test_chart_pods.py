@@ -6,8 +6,8 @@ import re
 import pytest
 import yaml
 
+from support import ROOT, Json, Server
 from support.chart import ON, VLLM, pod_of, refusal, render
-from support.harness import ROOT, Json, Server
 
 GATEWAY = "lastword-gateway"
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import pytest
 
+from support import ROOT, Json, Server
 from support.chart import ON, ROUTE, VLLM, pod_of, refusal, render, render_notes
-from support.harness import ROOT, Json, Server
 
 EXPOSED: Json = {"ingress": ON, "httpRoute": ROUTE}
 # From a path to the Service that gets it.

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from support import Json, Serve, Server, completion, text_of
 from support.chart import ON, SCALES_TO_ZERO, ZERO, pod_of, refusal, render
-from support.harness import Json, Serve, Server, completion, text_of
 from support.prometheus import Pods, check_with_promtool
 
 HELD, IN_FLIGHT, ENDED = "lastword_gateway_requests_held", "lastword_requests_in_flight", "lastword_requests_total"

@@ -2,8 +2,8 @@
 
 import pytest
 
+from support import Json, Serve
 from support.chart import helm, render, render_notes
-from support.harness import Json, Serve
 from support.redis import running_redis
 
 ON = {"enabled": True}

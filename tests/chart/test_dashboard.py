@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from support import Front, Json, Server, completion
 from support.chart import render
-from support.harness import Front, Json, Server, completion
 from support.prometheus import check_with_promtool
 
 LAYOUTS: dict[str, Json] = {

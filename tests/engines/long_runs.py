@@ -4,7 +4,6 @@ Each prints a table for the docs, and fails if lastword has not kept its promise
 """
 
 import argparse
-import io
 import json
 import os
 import signal
@@ -13,7 +12,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from http.client import HTTPException
 from pathlib import Path
 
@@ -22,9 +21,8 @@ from safetensors.torch import save_file
 
 from engines import scripted_formats
 from lastword_check import CASES, NEED_A_SPECIAL_SERVER, UncutRunFailed, chat, cut_everywhere, fault_in
-from support import harness
-from support.engines import Answer, real, running, vllm_core, wait_for_trials, wrapping
-from support.harness import Json, Server, wait_until
+from support import Json, Server, calls, running, wait_until, wrapping
+from support.engines import Answer, real, vllm_core, wait_for_trials
 
 USUAL = [name for name in CASES if name not in NEED_A_SPECIAL_SERVER]
 TOOLS = ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
@@ -140,22 +138,20 @@ def main() -> int:
     parser.add_argument("runs", nargs="+", choices=[*RUNS, "drills"])
     parser.add_argument("--jitter", type=float, default=0.3, help="noise for the logits of vLLM and SGLang")
     parser.add_argument("--cuts", type=int, default=8, help="the most for each case")
-    args, out, passed = parser.parse_args(), sys.stdout, True
-    # Real vLLM takes minutes to start on a crowded CPU.
-    harness.PATIENCE = 600
-    # The harness echoes every server's log.
-    with redirect_stdout(io.StringIO()):
-        for run in args.runs:
-            if run == "drills":
-                print("| Fault | Bare vLLM | Through the gateway | Under wrap |", file=out)
-                for name, results in drills():
-                    print(f"| {name} | {' | '.join(map(cell, results))} |", file=out, flush=True)
-                    passed &= set(results[1] + results[2]) <= {"whole", "moved"}
-                continue
-            for name, counts in cuts(run, args.cuts, args.jitter):
-                print(f"| {run} | {name} | {cell(counts)} |", file=out, flush=True)
-                of_plugin = {"equal", "different"} if args.jitter else {"equal"}
-                passed &= set(counts) <= (of_plugin if "plug-in" in run else {"equal", "different", "error"})
+    args, passed = parser.parse_args(), True
+    # A real engine can take minutes over an answer on a crowded CPU.
+    calls.PATIENCE = 600
+    for run in args.runs:
+        if run == "drills":
+            print("| Fault | Bare vLLM | Through the gateway | Under wrap |")
+            for name, results in drills():
+                print(f"| {name} | {' | '.join(map(cell, results))} |", flush=True)
+                passed &= set(results[1] + results[2]) <= {"whole", "moved"}
+            continue
+        for name, counts in cuts(run, args.cuts, args.jitter):
+            print(f"| {run} | {name} | {cell(counts)} |", flush=True)
+            of_plugin = {"equal", "different"} if args.jitter else {"equal"}
+            passed &= set(counts) <= (of_plugin if "plug-in" in run else {"equal", "different", "error"})
     return 0 if passed else 1
 
 

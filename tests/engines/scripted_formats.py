@@ -8,9 +8,9 @@ from pathlib import Path
 
 from lastword_check import PERSON, TOOL, chat, fault_in
 from lastword_check.cases import LOOSE_TOOL, NAMED
+from support import ROOT, Json
 from support.engines import real
 from support.fakes.scripted_vllm.scripts import PROSE, THOUGHT, Script
-from support.harness import ROOT, Json
 
 FOLDER = ROOT / "tests/support/fakes/scripted_vllm"
 PARSERS = {"qwen3": ("qwen3", "hermes"), "qwen3.5": ("qwen3", "qwen3_coder"), "gpt-oss": ("openai_gptoss", "openai")}

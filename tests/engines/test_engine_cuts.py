@@ -11,10 +11,10 @@ import pytest
 
 from conftest import Start
 from lastword_check import CASES, TOOL, chat, chunks_of, cut_everywhere, fault_in, gather, path_of, stream
-from support.engines import fake_vllm, wait_for_trials, wrapping
+from support import ROOT, Front, Json, Server, fake_vllm, wrapping
+from support.engines import wait_for_trials
 from support.fakes.fake_vllm.model import SCRIPTED
 from support.fakes.fake_vllm.oracle import fault_of
-from support.harness import ROOT, Front, Json, Server
 
 Servers = Callable[..., Server]
 

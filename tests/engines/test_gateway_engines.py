@@ -10,18 +10,9 @@ import pytest
 
 from conftest import Start
 from lastword_check import chat
-from support.engines import (
-    CHAT,
-    LONG,
-    VLLM_FAULTS,
-    Answer,
-    assert_follows,
-    assert_reply_follows,
-    busy,
-    fake_vllm,
-    wait_for_trials,
-)
-from support.harness import Front, wait_until
+from support import Front, fake_vllm, wait_until
+from support.engines import CHAT, LONG, Answer, assert_follows, assert_reply_follows, busy, wait_for_trials
+from support.faults import VLLM_FAULTS
 
 QUICK = {"silence_timeout": "500ms", "token_timeout": "500ms"}
 

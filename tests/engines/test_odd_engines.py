@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from support import Front, Json, wait_until
 from support.engines import Answer
-from support.harness import Front, Json, wait_until
 
 TEXT = "/v1/completions"
 # Takes a POST's path and body. A list is a stream, and anything else is sent as JSON.

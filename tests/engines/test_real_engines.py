@@ -13,8 +13,8 @@ import pytest
 
 from conftest import Wrap
 from lastword_check import CASES, chat, chunks_of, cut_everywhere, gather, stream
-from support.engines import Answer, assert_undisturbed, real, vllm_core, wait_for_trials, wrapping
-from support.harness import BIN, Json, Server, descendants, is_running, wait_until
+from support import BIN, Json, Server, descendants, is_running, wait_until, wrapping
+from support.engines import Answer, assert_undisturbed, real, vllm_core, wait_for_trials
 from support.sdks.programs import tool_round
 from support.wheels import Environment, build
 

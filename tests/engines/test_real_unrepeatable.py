@@ -7,8 +7,8 @@ import pytest
 
 from engines import scripted_formats
 from lastword_check import CASES, chunks_of, cut_everywhere, gather, stream
-from support.engines import real, wait_for_trials, wrapping
-from support.harness import Server
+from support import Server, wrapping
+from support.engines import real, wait_for_trials
 
 SMOL = {"model": "smol"}
 VALID = {"equal", "different"}

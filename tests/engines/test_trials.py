@@ -8,8 +8,8 @@ import pytest
 
 from conftest import Start, Wrap
 from lastword_check import TOOL, chat, path_of
-from support.engines import CHAT, LONG, Answer, assert_follows, assert_reply_follows, busy, fake_vllm, wait_for_trials
-from support.harness import Front, Json, Serve, Server, wait_until
+from support import Front, Json, Serve, Server, fake_vllm, wait_until
+from support.engines import CHAT, LONG, Answer, assert_follows, assert_reply_follows, busy, wait_for_trials
 
 STOCK = ["prompt_text", "completion", "forcing", "calls", "whole"]
 

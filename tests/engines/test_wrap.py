@@ -15,23 +15,21 @@ from playwright.sync_api import expect, sync_playwright
 
 from conftest import Wrap
 from lastword_check import chat, chunks_of, gather, stream
+from support import Front, Json, Server, descendants, fake_vllm, is_running, metric, run, wait_gone, wait_until
 from support.engines import (
     CHAT,
+    FAKE_TENSORFLOW,
     FAKE_VLLM,
-    FAKES,
     LONG,
-    VLLM_FAULTS,
     Answer,
     assert_follows,
     assert_reply_follows,
-    fake_vllm,
-    generated_by,
     wait_for_trials,
-    wait_gone,
 )
 from support.fakes.collector import Collector
 from support.fakes.fake_vllm.oracle import fault_of
-from support.harness import Front, Json, Server, descendants, is_running, run, tool, wait_until
+from support.faults import VLLM_FAULTS
+from support.needs import tool
 
 PLUGIN = fake_vllm("--plugin=on")
 # It ignores SIGTERM, as do a child in a session of its own and an orphan.
@@ -237,7 +235,8 @@ def test_the_engines_metrics_are_passed_through(wrap: Wrap, devices: str) -> Non
         ),
         "them",
     )
-    server.wait_for_metric("vllm:generation_tokens_total", sum(map(generated_by, engines)))
+    tokens = "vllm:generation_tokens_total"
+    server.wait_for_metric(tokens, sum(metric(engine, tokens) for engine in engines))
     page = server.request("GET", "/metrics").text
     assert ('worker="1"' in page) == (devices != "auto")
     # Status 3 is for style, which vLLM's names are against.
@@ -276,7 +275,7 @@ def test_tensorflow_serving_is_ready_by_its_body_and_finishes_its_calls(
     config = tmp_path / "models"
     config.write_text('model_config_list {\n config { name: "a" base_path: "/m" }\n config {name: "half"} }')
     models = f"--model_config_file={config}" if from_file else "--model_name=half"
-    server = wrap([*FAKES, "tensorflow", "--rest_api_port={port}", "--port={grpc_port}", "--load-time=1", models])
+    server = wrap([*FAKE_TENSORFLOW, "--rest_api_port={port}", "--port={grpc_port}", "--load-time=1", models])
     assert server.request("GET", "/v1/models/half").json()["model_version_status"][0]["state"] == "AVAILABLE"
     server.wait_for_status(in_flight=0)
     call = server.send("/v1/models/half:predict", {"instances": [1]})

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import pytest
 
+from support import Front, Server, completion, last_error, text_of, undisturbed
 from support.fakes.proxy import Answer, proxy
-from support.harness import Front, Server, completion, last_error, text_of, undisturbed
 
 COMPLETIONS = "/v1/completions"
 HTML = Answer(b"<html>Welcome</html>", content_type="text/html")

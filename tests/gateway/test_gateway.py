@@ -9,9 +9,9 @@ import openai
 import pytest
 
 from lastword_check import gather
+from support import Front, Serve, Server, completion, holder, text_of, undisturbed, wait_until
 from support.cuts import assert_resumes_at_every_token
 from support.fakes.collector import Collector
-from support.harness import Front, Serve, Server, completion, holder, text_of, undisturbed, wait_until
 
 COMPLETIONS = "/v1/completions"
 

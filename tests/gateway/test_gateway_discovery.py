@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import Server, completion, tool, undisturbed, wait_until
+from support import Server, completion, undisturbed, wait_until
+from support.needs import tool
 
 
 def authority(path: Path) -> Path:

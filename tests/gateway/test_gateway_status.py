@@ -4,7 +4,8 @@ import signal
 
 from playwright.sync_api import expect, sync_playwright
 
-from support.harness import PATIENCE, Front, Json, Serve, Server, completion, tool, wait_until
+from support import PATIENCE, Front, Json, Serve, Server, completion, wait_until
+from support.needs import tool
 
 MARKUP = "<img src=x onerror=document.title=1>\x1b[31m"
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from conftest import Start, Wrap
-from support.engines import CHAT, fake_vllm
-from support.harness import Front, Json, Serve, Server, wait_until
+from support import Front, Json, Serve, Server, fake_vllm, wait_until
+from support.engines import CHAT
 
 
 def ask(model: str, **fields: object) -> Json:

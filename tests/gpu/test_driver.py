@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from support import BIN, ROOT, Json, Serve, Server, clean_environment
 from support.fakes import checkpoints
 from support.fakes.stub_gpu import CUDA_HEADERS, H100, V100, driver
-from support.harness import BIN, ROOT, Json, Serve, Server, clean_environment
 
 # The stub's arguments, and what the log must name.
 UNUSABLE: dict[str, tuple[Json, list[str]]] = {

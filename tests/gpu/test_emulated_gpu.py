@@ -10,9 +10,9 @@ import pytest
 import torch
 import transformers
 
+from support import REAL_MODEL, Json, Serve, Server, wait_until
 from support.fakes import checkpoints
 from support.fakes.stub_gpu import H100, T4, V100, Card, driver, emulated_programs
-from support.harness import REAL_MODEL, Json, Serve, Server, wait_until
 from support.prefixes import assert_stored_file_loads
 
 # Longer than a thread block's pass, so that attention is split.

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from support import BIN, PATIENCE, ROOT, clean_environment
 from support.fakes.stub_gpu import driver
-from support.harness import BIN, PATIENCE, ROOT, clean_environment
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ import pytest
 from tokenizers import AddedToken, Tokenizer
 
 from lastword_check import gather
+from support import Json, Server, serving
 from support.cuts import assert_resumes_at_every_token
 from support.fakes import checkpoints
-from support.harness import Json, Server, serving
 from support.readers import RESPONSES, assert_whole, events_of, message_of, outline
 from support.schemas import check_input_items
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
+from support import Json, Serve, Server, run
 from support.fakes import checkpoints
-from support.harness import Json, Serve, Server, run
 
 # Ragged, with one prompt that is nearly all decode, and others that cross KV blocks, chunks and the sliding window.
 SEQUENCES = checkpoints.random_sequences([5, 18, 47, 150], checkpoints.TINY["vocab_size"])

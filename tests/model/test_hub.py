@@ -9,9 +9,9 @@ from typing import Any
 import pytest
 from huggingface_hub import hf_hub_download
 
+from support import PATIENCE, Server, wait_until
 from support.fakes import scripted
 from support.fakes.hub import LISTING, MODEL, WEIGHTS, Exchange, Hub, hosting
-from support.harness import PATIENCE, Server, wait_until
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 FILES = scripted.files() | {TOOL_TEMPLATE: scripted.PLAIN.encode()}

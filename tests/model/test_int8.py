@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from bench import accuracy
+from support import REAL_MODEL, Serve, Server, run, serving
 from support.cuts import cuts, events
 from support.fakes import checkpoints
-from support.harness import REAL_MODEL, Serve, Server, run, serving
 
 COMPLETIONS = "/v1/completions"
 

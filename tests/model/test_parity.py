@@ -12,8 +12,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
+from support import REAL_MODEL, Call, Json, Server, serving, wait_until
 from support.fakes import checkpoints
-from support.harness import REAL_MODEL, Call, Json, Server, serving, wait_until
 
 MAX_TOKENS = 28
 LOG = " ".join(

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from bench import accuracy
+from support import REAL_MODEL, ROOT, Front, Json, Serve, Server, serving, wait_until
 from support.cuts import RESUMABLE, assert_resumes_at_every_token
 from support.fakes import checkpoints
-from support.harness import REAL_MODEL, ROOT, Front, Json, Serve, Server, serving, wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 ECHO = {"echo": True, "logprobs": 1, "max_tokens": 3, "seed": 1}

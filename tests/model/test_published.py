@@ -8,9 +8,9 @@ import pytest
 import transformers
 
 from model.test_families import assert_equal_to_transformers, refusal, worker_logits
+from support import ROOT, Json
 from support.chats import CLEAN, UNTIDY, lost, on_the_wire
 from support.fakes import checkpoints, scripted
-from support.harness import ROOT, Json
 
 PUBLISHED = Path(os.environ.get("PUBLISHED", ROOT.parent / "shared/published"))
 pytestmark = pytest.mark.skipif(not PUBLISHED.is_dir(), reason=f"there is no {PUBLISHED}: set PUBLISHED")

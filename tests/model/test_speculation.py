@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import pytest
 
 from bench.speculation import CODE, PROSE
+from support import REAL_MODEL, Json, Serve, Server, run, serving, text_of, wait_until
 from support.cuts import assert_resumes_at_every_token, cuts, events
-from support.harness import REAL_MODEL, Json, Serve, Server, run, serving, text_of, wait_until
 
 COMPLETIONS = "/v1/completions"
 GUESSED, ACCEPTED = "vllm:spec_decode_num_draft_tokens_total", "vllm:spec_decode_num_accepted_tokens_total"

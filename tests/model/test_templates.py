@@ -10,10 +10,10 @@ import pytest
 import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from support import Json, Serve, Server, serving
 from support.chats import AGAIN, ANSWER, ASK, CLEAN, TOOLS, TWO_CALLS, UNTIDY, lost, on_the_wire
 from support.fakes import scripted
 from support.fakes.scripted import prompt_of, say
-from support.harness import Json, Serve, Server, serving
 
 CHAT = "/v1/chat/completions"
 TOJSON = [

@@ -11,8 +11,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from support import REAL_MODEL, ROOT, Json, Serve, Server, completion, run
 from support.fakes import checkpoints
-from support.harness import REAL_MODEL, ROOT, Json, Serve, Server, completion, run, tool
+from support.needs import tool
 from support.prefixes import PROMPT, ask, assert_stored_file_loads, stop
 
 PASSED_OVER = "Files in --kv-cache-dir passed over"

@@ -6,7 +6,8 @@ import openai
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.harness import Serve, Server, completion, is_running, run, text_of, tool, undisturbed
+from support import Serve, Server, completion, is_running, run, text_of, undisturbed
+from support.needs import tool
 
 ADMIN_ROUTES = [
     ("GET", "/v1/status"),

@@ -7,11 +7,11 @@ from pathlib import Path
 import openai
 import pytest
 
+from support import Call, Serve, Server, wait_until
 from support.fakes import checkpoints
-from support.harness import Call, Serve, Server, wait_until
 
 RUNNING, WAITING, KV_USAGE = "vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"
-# At this pace the longest answer outlasts the harness's patience, so a place is freed only by hanging up.
+# At this pace the longest answer outlasts a test's patience, so a place is freed only by hanging up.
 SLOW = "sim:20ms"
 
 

@@ -6,10 +6,21 @@ import time
 from itertools import islice
 from pathlib import Path
 
+from support import (
+    Call,
+    Front,
+    Serve,
+    Server,
+    completion,
+    free_port,
+    last_error,
+    spare_host,
+    text_of,
+    undisturbed,
+    wait_until,
+)
 from support.fakes import stand_ins
 from support.fakes.proxy import Answer, proxy
-from support.harness import Call, Front, Serve, Server, completion, last_error, text_of, undisturbed, wait_until
-from support.server import spare_address
 
 COMPLETIONS = "/v1/completions"
 
@@ -60,7 +71,7 @@ def test_poison_does_not_go_from_pod_to_pod_for_ever(serve: Serve, front: Front,
 
 
 def test_a_wave_of_deaths_costs_no_request_even_with_long_prefills(serve: Serve, front: Front, sim: Server) -> None:
-    addresses = [dict(zip(("host", "port"), spare_address(), strict=True)) for _ in range(6)]
+    addresses = [{"host": spare_host(), "port": free_port()} for _ in range(6)]
     # With no cache and two tokens to a step, no stream has a token again before the next death.
     flags = {"devices": "sim:30ms", "max_num_batched_tokens": 2, "no_prefix_cache": True}
     pods = [serve(**flags, **address) for address in addresses]

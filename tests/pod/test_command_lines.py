@@ -10,15 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from support.engines import fake_vllm
-from support.harness import BIN, PATIENCE, Front, Server, clean_environment, completion
+from support import BIN, PATIENCE, Front, Server, clean_environment, completion, fake_vllm
 
 OURS = "--devices sim:1ms --port 0 --admin-port 0 --log-format json"
 
 
 @contextmanager
 def running(line: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """The harness writes its own flags, so a shell puts the line in their place."""
+    """The launcher writes its own flags, so a shell puts the line in their place."""
     script = f"exec {BIN / 'lastword'} serve {line} {OURS}"
     with Server(through=["sh", "-c", script, "sh"], env=env) as server:
         server.wait_ready()

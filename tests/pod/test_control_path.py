@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
-from support.harness import (
+from support import (
     PATIENCE,
     REAL_MODEL,
     Call,
@@ -22,9 +22,10 @@ from support.harness import (
     clean_environment,
     command_line,
     completion,
+    free_port,
+    memory,
     wait_until,
 )
-from support.server import memory, spare_address
 
 COMPLETIONS = "/v1/completions"
 
@@ -38,7 +39,7 @@ def total_cpu(server: Server) -> float:
 
 
 def test_a_blocked_standard_error_costs_only_log_lines() -> None:
-    host, port = spare_address()
+    host, port = "127.0.0.1", free_port()
 
     def get(path: str) -> tuple[int, str]:
         with suppress(ConnectionError), closing(Call(f"{host}:{port}", "GET", path, None, {})) as call:

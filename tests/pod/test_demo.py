@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.engines import wait_gone
-from support.harness import PATIENCE, REAL_MODEL, clean_environment, command_line, descendants, run
+from support import PATIENCE, REAL_MODEL, clean_environment, command_line, descendants, run, wait_gone
 
 
 @pytest.mark.parametrize("model", [[], [REAL_MODEL]], ids=["sim", "real"])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import BIN, REAL_MODEL, Serve, Server, completion, text_of, undisturbed, wait_until
+from support import BIN, REAL_MODEL, Serve, Server, completion, text_of, undisturbed, wait_until
 
 
 def busy_worker(server: Server) -> int:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from support import REAL_MODEL, Front, Serve, Server, completion, holder, text_of, undisturbed, wait_until
 from support.fakes import checkpoints, stand_ins
 from support.fakes.proxy import Answer, proxy
-from support.harness import REAL_MODEL, Front, Serve, Server, completion, holder, text_of, undisturbed, wait_until
 
 COMPLETIONS = "/v1/completions"
 GENERATED, QUERIES, HITS = (

@@ -13,7 +13,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from support.harness import Serve, Server, completion, is_running, run, text_of, undisturbed
+from support import Serve, Server, completion, is_running, run, text_of, undisturbed
 
 
 def exit_within_grace(server: Server, grace: float) -> int:

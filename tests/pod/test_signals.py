@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import REAL_MODEL, Serve, Server, completion, is_running, text_of, tool, undisturbed, wait_until
+from support import REAL_MODEL, Serve, Server, completion, is_running, text_of, undisturbed, wait_until
+from support.needs import tool
 
 
 @pytest.mark.parametrize("which", [signal.SIGTERM, signal.SIGINT])

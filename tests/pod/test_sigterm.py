@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from support.harness import PATIENCE, REAL_MODEL, Serve, Server, is_running, wait_until
+from support import PATIENCE, REAL_MODEL, Serve, Server, is_running, wait_until
 
 PHASES = ["withdraw", "close_admission", "finish", "release", "flush"]
 STREAMS, LENGTH = 16, 40

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import BIN, REAL_MODEL, ROOT, Server, completion, run, serving, tool
+from support import BIN, REAL_MODEL, ROOT, Server, completion, run, serving
+from support.needs import tool
 from support.wheels import Environment, build
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import ROOT
+from support import ROOT
 
 PURE = ["pod", "route", "blame", "warm_up"]
 

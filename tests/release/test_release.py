@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import ROOT, tool
+from support import ROOT
+from support.needs import tool
 
 VERSION = tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
 

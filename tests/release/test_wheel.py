@@ -10,8 +10,8 @@ import openai
 import pytest
 
 from conftest import Front, Serve, Start, Wrap
-from support.engines import FAKE_VLLM, LONG, Answer, assert_follows, assert_undisturbed, fake_vllm
-from support.harness import BIN, REAL_MODEL, ROOT, Server, holder
+from support import BIN, REAL_MODEL, ROOT, Server, fake_vllm, holder
+from support.engines import FAKE_VLLM, LONG, Answer, assert_follows, assert_undisturbed
 from support.wheels import Environment, build
 
 # As `vllm.plugins.load_general_plugins` does it. With no vLLM here, each call of the plug-in logs that it is off.

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import ROOT, Serve, Server, run, tool, wait_until
+from support import ROOT, Serve, Server, run, wait_until
+from support.needs import tool
 from support.readers import (
     CHAT,
     MESSAGES,

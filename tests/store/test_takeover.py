@@ -7,8 +7,8 @@ from itertools import islice
 import pytest
 
 from conftest import Start
-from support.engines import fake_vllm, wait_for_trials
-from support.harness import Front, Json, Serve, Server, holder, wait_until
+from support import Front, Json, Serve, Server, fake_vllm, holder, wait_until
+from support.engines import wait_for_trials
 from support.readers import CALLING, RESPONSES, asking, assert_whole, essence, events_of, rest_of, uncut, wait_for_end
 from support.redis import Redis, running_redis
 

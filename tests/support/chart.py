@@ -8,7 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from support.harness import ROOT, Json, tool
+from support import ROOT, Json
+from support.needs import tool
 
 ON = {"enabled": True}
 VLLM: Json = {"image": "vllm/vllm-openai:v0.35.0", "command": ["vllm", "serve", "Qwen/Qwen3-8B"]}

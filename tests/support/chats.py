@@ -3,8 +3,8 @@
 import json
 import re
 
+from support import Json
 from support.fakes.scripted import say
-from support.harness import Json
 
 FIELDS = {
     "city": {"type": "string", "description": "A city, such as 'Zürich' or <Oslo> & co."},

@@ -14,7 +14,7 @@ import jsonschema
 import pytest
 import yaml
 
-from support.harness import Json
+from support import Json
 
 
 def check(resource: Json) -> None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from support.harness import Json, Server, without_cached
+from support import Json, Server, without_cached
 
 RESUMABLE = {"Lastword-Resume": "1", "Accept": "text/event-stream"}
 

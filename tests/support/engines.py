@@ -1,33 +1,17 @@
-"""Other engines for tests: fakes, and real ones where the machine gives them."""
+"""Real engines, where the machine gives them, and how to read and judge any other engine's answers."""
 
 import json
 import os
-import signal
-import socket
-import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from lastword_check import chat, gather, path_of, same, without_call_ids
+from support import ROOT, Engine, Json, Reply, Server, descendants, wait_until
 from support.fakes.fake_vllm.oracle import fault_of
-from support.harness import ROOT, Call, Json, Reply, Server, clean_environment, descendants, is_running, wait_until
 
-FAKE_VLLM = [sys.executable, str(ROOT / "tests/support/fakes/fake_vllm")]
-FAKES = [sys.executable, str(ROOT / "tests/support/fakes/fake_tensorflow.py")]
-# As the fake's `faults.py` has them.
-VLLM_FAULTS = {
-    "SIGTERM": signal.SIGTERM,
-    "kill -9": signal.SIGKILL,
-    "core killed": signal.SIGUSR1,
-    "abort": signal.SIGUSR2,
-    "core hangs": signal.SIGHUP,
-    "silence": signal.SIGQUIT,
-}
+FAKE_TENSORFLOW = [sys.executable, str(ROOT / "tests/support/fakes/fake_tensorflow.py"), "tensorflow"]
 CHAT = "/v1/chat/completions"
 LONG = chat("Hi", max_tokens=150)
 
@@ -49,81 +33,12 @@ def vllm_core(ancestor: int) -> int:
     return core
 
 
-def generated_by(address: str) -> float:
-    """How many tokens a vLLM has made."""
-    with closing(Call(address, "GET", "/metrics", None, {})) as call:
-        lines = call.reply().text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:generation_tokens_total"))
-
-
-class Engine:
-    """A server that lastword does not own."""
-
-    def __init__(self, command: Sequence[str], port: int, env: Mapping[str, str]) -> None:
-        self.api, self.port = f"127.0.0.1:{port}", port
-        line = [word.replace("{port}", str(port)) for word in command]
-        self.process = subprocess.Popen(
-            line, env=clean_environment() | dict(env), stdout=subprocess.DEVNULL, process_group=0
-        )
-
-    def request(self, method: str, path: str, body: Json | None = None) -> Reply:
-        with closing(self.send(path, body, method)) as call:
-            return call.reply()
-
-    def send(self, path: str, body: Json | None, method: str = "POST") -> Call:
-        return Call(self.api, method, path, body, {})
-
-    def generated(self) -> float:
-        return generated_by(self.api)
-
-    def is_ready(self) -> bool:
-        assert self.process.poll() is None, "the engine ended before it was ready"
-        with suppress(OSError):
-            return self.request("GET", "/v1/models").status < 500
-        return False
-
-
-@contextmanager
-def running(command: Sequence[str], port: int = 0, env: Mapping[str, str] | None = None) -> Iterator[Engine]:
-    with socket.create_server(("127.0.0.1", port)) as listener:
-        port = listener.getsockname()[1]
-    engine = Engine(command, port, env or {})
-    try:
-        wait_until(engine.is_ready, "the engine", 600)
-        yield engine
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(engine.process.pid, signal.SIGKILL)
-        engine.process.wait()
-
-
-def fake_vllm(*flags: str) -> list[str]:
-    return [*FAKE_VLLM, *flags, "--port={port}"]
-
-
-@contextmanager
-def wrapping(command: Sequence[object], **flags: Any) -> Iterator[Server]:
-    """A `lastword wrap` whose engines are all ready."""
-    with Server("wrap", engine=command, **flags) as server:
-
-        def is_ready() -> bool:
-            assert server.process.poll() is None, f"wrap ended before it was ready:\n{''.join(server.lines)}"
-            return {worker["state"] for worker in server.status()["workers"]} == {"ready"}
-
-        wait_until(is_ready, "the engines", 600)
-        yield server
-
-
 def busy(gateway: Server, *engines: Engine) -> Engine:
     def find() -> Engine | None:
         running = {pod["url"] for pod in gateway.status()["pods"] if pod["running"]}
         return next((engine for engine in engines if f"http://{engine.api}" in running), None)
 
     return wait_until(find, "an engine to take the request")
-
-
-def wait_gone(pids: Sequence[int]) -> None:
-    wait_until(lambda: not any(map(is_running, pids)), "every process of the engine to end")
 
 
 class Answer:

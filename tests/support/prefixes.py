@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from support.harness import ROOT, Json, Serve, Server
+from support import ROOT, Json, Serve, Server
 
 PROMPT = [at * at % 200 + 50 for at in range(2001)]
 STORED = ROOT / "tests/stored/lwkv1"

@@ -1,15 +1,15 @@
 """Runs rules and queries in a real Prometheus, and in promtool on series that a test makes up."""
 
 import json
-import socket
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
+from support import Call, Json, Process, Server, free_port
 from support.chart import render
-from support.harness import Call, Json, Server, tool, wait_until
+from support.needs import tool
 
 # What the Prometheus Operator calls the targets of the chart's PodMonitor.
 JOB = "default/lastword"
@@ -42,8 +42,7 @@ def scraping(servers: dict[str, Server], rules: Path) -> Iterator[Callable[[str]
     config = rules.with_name("prometheus.json")
     settings = {"global": {"scrape_interval": interval, "evaluation_interval": "1s"}, "rule_files": [str(rules)]}
     config.write_text(json.dumps(settings | {"scrape_configs": [{"job_name": JOB, "static_configs": targets}]}))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
 
     def query(expression: str) -> list[Json]:
         path = f"/api/v1/query?query={quote(expression)}"
@@ -54,9 +53,6 @@ def scraping(servers: dict[str, Server], rules: Path) -> Iterator[Callable[[str]
     line = [tool("prometheus"), f"--config.file={config}", f"--web.listen-address={address}"]
     # Debian's build would otherwise keep its data in one place for all, and find the series of earlier tests there.
     line.append(f"--storage.tsdb.path={rules.with_name('data')}")
-    with subprocess.Popen(line, cwd=rules.parent) as prometheus:
-        try:
-            wait_until(lambda: len(query("up==1")) == len(servers), "every server to be scraped")
-            yield query
-        finally:
-            prometheus.kill()
+    with Process(line, cwd=rules.parent) as prometheus:
+        prometheus.wait_for(lambda: len(query("up==1")) == len(servers), "every server to be scraped")
+        yield query

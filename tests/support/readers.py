@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 
-from support.harness import Call, Json, Server, wait_until, without_cached
+from support import Call, Json, Server, wait_until, without_cached
 from support.schemas import check_message, check_message_event, check_response, check_response_event
 
 RESPONSES, MESSAGES, CHAT = "/v1/responses", "/v1/messages", "/v1/chat/completions"

@@ -17,7 +17,7 @@ import jsonschema
 import openai.types.responses
 import pydantic
 
-from support.harness import Json
+from support import Json
 
 
 def check_response(value: Json) -> None:

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.harness import ROOT, clean_environment
+from support import ROOT, clean_environment
 
 
 def build(programs: Path, folder: Path) -> Path:

@@ -4,8 +4,8 @@ import time
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
+from support import ROOT, serving
 from support.fakes.collector import Collector, attributes, collecting
-from support.harness import ROOT, serving
 
 WIDTH, LEFT, RIGHT, TOP, ROW = 860, 200, 80, 56, 24
 COLOURS = {"shutdown": "#57606a", "request": "#1a7f37", "release_worker": "#8250df"}

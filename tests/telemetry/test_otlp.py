@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
+from support import Front, Serve, Server, completion
 from support.fakes.collector import PROTOCOLS, Collector, Tls, attributes, collecting
-from support.harness import Front, Serve, Server, completion, tool
+from support.needs import tool
 
 OTLP = "OTEL_EXPORTER_OTLP_"
 

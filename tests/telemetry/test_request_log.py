@@ -10,8 +10,8 @@ import time
 import pytest
 
 from conftest import Start, Wrap
-from support.engines import CHAT, fake_vllm
-from support.harness import Front, Json, Serve, Server, completion, holder, last_error, wait_until
+from support import Front, Json, Serve, Server, completion, fake_vllm, holder, last_error, wait_until
+from support.engines import CHAT
 from support.readers import RESPONSES, asking, wait_for_end
 from support.redis import running_redis
 

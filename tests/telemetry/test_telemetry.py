@@ -11,8 +11,9 @@ from itertools import pairwise
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
+from support import PATIENCE, Call, Serve, Server, wait_until
 from support.fakes.collector import PROTOCOLS, Collector, attributes, collecting
-from support.harness import PATIENCE, Call, Serve, Server, tool, wait_until
+from support.needs import tool
 
 PHASES = ["withdraw", "close_admission", "finish", "release", "flush"]
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"

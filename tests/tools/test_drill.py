@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from support.harness import Json, run, tool
+from support import Json, run
+from support.needs import tool
 
 
 def drill(folder: Path, *words: str) -> tuple[int, Json]:

@@ -18,10 +18,8 @@ import yaml
 import experiment
 from drills.rollouts import DRILLS
 from experiment import FAULTS, TOOLS, Patience, Release
-from support import crds
+from support import PATIENCE, ROOT, CheckFailed, Front, Json, Serve, Server, completion, crds, holder
 from support.chart import render
-from support.harness import PATIENCE, ROOT, Front, Json, Serve, Server, completion, holder
-from support.server import CheckFailed
 
 EXPERIMENTS = [(tool, fault) for tool in TOOLS for fault in FAULTS]
 # A name that YAML would read as a number, were it not quoted.

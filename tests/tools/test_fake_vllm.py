@@ -3,33 +3,29 @@
 import http.client
 import json
 import signal
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import pytest
 
 from lastword_check import gather
+from support import ROOT, Engine, fake_vllm, running
 from support.fakes.fake_vllm.oracle import fault_of
 
 Json = dict[str, Any]
 
-FAKES = Path(__file__).parents[1] / "support/fakes"
 # From SmolLM2-135M-Instruct, served as `smol` with `--enable-auto-tool-choice --tool-call-parser hermes`.
-RECORDED = json.loads((FAKES / "recorded/vllm-0.35.0.json").read_text())
+RECORDED = json.loads((ROOT / "tests/support/fakes/recorded/vllm-0.35.0.json").read_text())
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}], "seed": 1, "max_tokens": 40}
 ENDLESS = {"prompt": "Hi", "stream": True, "max_tokens": 100_000}
 
 
 class Fake:
-    def __init__(self, process: subprocess.Popen[str], connections: ExitStack) -> None:
-        self.process, self.connections = process, connections
-        self.address = process.stdout.readline().split()[-1]
+    def __init__(self, engine: Engine, connections: ExitStack) -> None:
+        self.process, self.address, self.connections = engine.process, engine.api, connections
 
     def open(self, path: str, body: Json | None = None) -> http.client.HTTPResponse:
         connection = self.connections.enter_context(closing(http.client.HTTPConnection(self.address, timeout=30)))
@@ -41,19 +37,15 @@ class Fake:
 
 
 @contextmanager
-def running(*flags: str) -> Iterator[Fake]:
-    line = [sys.executable, str(FAKES / "fake_vllm"), "--port=0", "--step=0", *flags]
-    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as process, ExitStack() as stack:
-        try:
-            yield Fake(process, stack)
-        finally:
-            process.kill()
+def faking(*flags: str) -> Iterator[Fake]:
+    with running(fake_vllm("--step=0", *flags)) as engine, ExitStack() as stack:
+        yield Fake(engine, stack)
 
 
 @pytest.fixture
 def start() -> Iterator[Callable[..., Fake]]:
     with ExitStack() as stack:
-        yield lambda *flags: stack.enter_context(running("--repeatable", "--release=0.35", *flags))
+        yield lambda *flags: stack.enter_context(faking("--repeatable", "--release=0.35", *flags))
 
 
 def events(text: str) -> list[Json]:
@@ -107,7 +99,7 @@ def test_shapes_are_the_real_servers(start: Callable[..., Fake], name: str) -> N
 
 def test_unasked_it_never_repeats_itself_and_its_oracle_finds_any_splice() -> None:
     body = HI | {"max_tokens": 60, "stream_options": {"include_usage": True}}
-    with running("--reasoning") as fake:
+    with faking("--reasoning") as fake:
         one, other = fake.stream(CHAT, body), fake.stream(CHAT, body)
     assert ids(one) != ids(other)
     assert fault_of(body, gather(one)) is None

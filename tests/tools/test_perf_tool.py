@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from support import PATIENCE, ROOT, Json, Serve, Server, run
 from support.fakes import checkpoints
-from support.harness import PATIENCE, ROOT, Json, Serve, Server, run
 
 
 def load(server: Server, report: Path, **flags: object) -> tuple[subprocess.CompletedProcess[str], Json]:

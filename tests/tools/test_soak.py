@@ -10,7 +10,8 @@ from soak.responses import soak_responses
 from soak.responses_check import Corrupt, Repeated, check, essence
 from soak.responses_client import Client, Lost
 from soak.responses_load import WAYS
-from support.harness import BIN, Json, Server, tool
+from support import BIN, Json, Server
+from support.needs import tool
 
 
 def test_no_answer_is_lost_cut_or_corrupt_under_a_fault_every_half_second() -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import string
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from support.server import ENVIRONMENT
-
-# Has the programs use this Python's libtorch, wherever they were built.
-WITH_TORCH = ENVIRONMENT | {"LIBTORCH": str(Path(torch.__file__).parent)}
+# Has the programs use this Python's libtorch, wherever they were built. A node may need its path to find the driver.
+WITH_TORCH = {"LIBTORCH": str(Path(torch.__file__).parent)}
+WITH_TORCH |= {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
 BEGIN, END = "<|begin|>", "<|end|>"
 CHAT_TEMPLATE = (
     "{{ bos_token }}"

@@ -4,7 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from support.harness import BIN
+from support import BIN
 
 # `sim` gives each of these letters the token of its byte, so they show as they are in the frame that starts a sequence.
 POISON, POD_POISON = "!poison!", "!kills-pods!"

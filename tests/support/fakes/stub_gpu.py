@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from support.harness import BIN
+from support import BIN
 
 CUDA_HEADERS = Path(torch.__file__).parent.parent / "nvidia/cu13/include"
 # A name, and the compute capability times 10.

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from support.harness import PATIENCE, Json, Server, tool
+from support import PATIENCE, Json, Server
+from support.needs import tool
 from support.sdks.recorder import recording
 
 HERE = Path(__file__).parent

@@ -7,8 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from support import schemas
-from support.harness import Call, Json, Server
+from support import Call, Json, Server, schemas
 
 
 @dataclass
