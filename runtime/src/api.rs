@@ -3,21 +3,20 @@
 //! `openai` and `forward` answer chat completions. `responses` and `messages` are written once, over `chat`, which
 //! calls whichever of those two the process has.
 
-mod caller;
 mod chat;
-pub mod forward;
 mod messages;
-pub mod openai;
+pub mod passthrough;
 mod responses;
+mod translate;
 
 use actix_web::web::{Data, ServiceConfig};
-pub use chat::Engine;
+pub use translate::Engine;
 
 use crate::{http::Core, store::Source};
 
 /// The APIs that are translated to chat completions. Call it on the thread that is to serve them.
 pub fn translated_routes(config: &mut ServiceConfig, core: &Data<Core>, engine: Engine, store: &Source) {
-    let chat = chat::Chat { core: core.clone(), engine };
+    let chat = translate::Chat { core: core.clone(), engine };
     messages::routes(config, chat.clone());
     responses::routes(config, chat, store);
 }

@@ -19,18 +19,20 @@ use std::sync::{Arc, OnceLock};
 
 use actix::Addr;
 pub use connections::Connections;
+use error::ApiError;
+use lastword_policy::pod::{Rank, Refusal};
 pub use listeners::Listeners;
 
-use self::error::ApiError;
 use crate::{
-    actors::{
+    base::{
+        flags::Common,
+        telemetry::{Metrics, Record, Scrapes},
+    },
+    process::{
         board::Board,
         supervisor::Supervisor,
         ticket::{Commands, Ticket, Work},
     },
-    cli::Common,
-    pod::{Rank, Refusal},
-    telemetry::{Metrics, Record, Scrapes},
 };
 
 pub struct Core {

@@ -1,35 +1,20 @@
 //! `lastword`: the server, and the commands that control one. This process never loads libtorch.
 
-mod actors;
+mod answer;
 mod api;
-mod blame;
-mod budget;
-mod cli;
-mod client;
-mod control;
-mod demo;
-mod gateway;
-mod grammar_check;
+mod base;
+mod commands;
 mod http;
-mod lifecycle;
-mod model;
-mod offload;
-mod pod;
+mod native;
+mod process;
 mod relay;
-mod resume;
-mod route;
-mod serve;
 mod store;
-mod system;
-mod telemetry;
-mod text;
-mod upstream;
-mod warm_up;
-mod wrap;
 
+use crate::base::flags::{Cli, Command};
 use std::{io::Write, process::ExitCode};
 
-use cli::{Cli, Command};
+use commands::{control, demo, gateway, serve, wrap};
+use native::grammar_check;
 
 fn main() -> ExitCode {
     let command = Cli::read().command;

@@ -10,6 +10,7 @@ mod exchange;
 pub mod headers;
 mod output;
 mod trial;
+pub mod upstream;
 
 use std::{
     collections::VecDeque,
@@ -23,18 +24,22 @@ use dispatcher::Registration;
 pub use endpoint::Endpoint;
 use exchange::Received;
 use futures_util::{StreamExt, stream::LocalBoxStream};
+use lastword_policy::{
+    pod::Outcome,
+    route::{AttemptId, CallKind, Command, Ending, Event, News, Purpose, Rank, Refusal},
+};
 pub use output::{End, Output};
 use reqwest::{StatusCode, header::HeaderMap};
 use tokio::sync::mpsc;
+use upstream::{Call, Checkpoint, Token, note_summary};
 
 use crate::{
-    actors::ticket::{Commands, Ticket},
-    budget::{self, Claim},
-    pod::Outcome,
-    resume,
-    route::{AttemptId, CallKind, Command, Ending, Event, News, Purpose, Rank, Refusal},
-    telemetry::{Place, Tokens},
-    upstream::{Call, Checkpoint, Token, note_summary},
+    base::{
+        budget::{self, Claim},
+        resume,
+        telemetry::{Place, Tokens},
+    },
+    process::ticket::{Commands, Ticket},
 };
 
 pub struct Job {

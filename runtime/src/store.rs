@@ -23,7 +23,7 @@ use sha2::{Digest, Sha256};
 use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
 
-use crate::{cli::StoreOptions, telemetry::StoreMetrics};
+use crate::base::{flags::StoreOptions, telemetry::StoreMetrics};
 
 pub const LEASE: Duration = Duration::from_secs(2);
 const RENEW_EVERY: Duration = Duration::from_millis(500);

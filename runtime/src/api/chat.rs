@@ -1,180 +1,236 @@
-//! Calls this process's own chat route, with no socket in between. An answer thus moves as any chat's does.
+//! Writes what a relay gives as a response: whole, as events, or as the upstream's own stream.
 
-mod changes;
-pub mod draft;
-mod stream;
+use std::{io, time::Duration};
 
-use std::sync::Arc;
-
-use actix_web::{HttpRequest, HttpResponse, body, http::StatusCode, web::Data};
+use actix_web::{HttpResponse, HttpResponseBuilder, http::StatusCode, web::Data};
 use bytes::Bytes;
-pub use changes::{Change, Finish, Item, Translator, Usage};
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
-use serde::Deserialize;
-use serde_json::Value;
-pub use stream::{Progress, Stream};
+use futures_util::{Stream, StreamExt, stream};
+use lastword_policy::{
+    pod::{Cut, Refusal},
+    route::CallKind,
+};
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
+use serde::{Deserialize, de::IgnoredAny};
+use tokio::sync::mpsc::Receiver;
 
-use super::{caller::Caller, forward, openai};
 use crate::{
-    budget::{self, Claim},
+    answer::caller::Caller,
+    base::resume,
     http::{
         Core,
-        body::{Body, MEMORY},
-        error::ApiError,
-        records::record_of,
+        error::{self, ApiError},
+        large, sse,
     },
-    offload,
-    pod::Rank,
-    telemetry::Record,
+    native::actors::generation::Interruption,
+    relay::{
+        End, Output, headers,
+        upstream::{CANNOT_CONTINUE, Response},
+    },
 };
 
-const CHAT: &str = "/v1/chat/completions";
-const TOKENIZE: &str = "/tokenize";
+/// A stream's status waits this long for a pod's. Then it is 200, so that comments can keep the connection alive.
+const COMMIT_AFTER: Duration = Duration::from_secs(5);
+/// An error in a body discards what actix has buffered, so the last bytes get this long to leave.
+const LAST_BYTES: Duration = Duration::from_millis(100);
+/// Room for what an event has beside its values.
+const FIELD_NAMES: usize = 24;
 
-#[derive(Clone)]
-pub enum Engine {
-    Own(Data<openai::Api>),
-    Relayed(Arc<forward::Front>),
-}
-
-#[derive(Clone)]
-pub struct Chat {
+pub struct Responder {
     pub core: Data<Core>,
-    pub engine: Engine,
-}
-
-/// Who a call is made for.
-#[derive(Clone)]
-pub struct Origin {
-    headers: HeaderMap,
-    pub record: Record,
     pub caller: Caller,
+    pub kind: CallKind,
+    pub hold_timeout: Duration,
 }
 
 #[derive(Deserialize)]
-struct Counted {
-    count: u64,
+struct HasError {
+    #[serde(rename = "error")]
+    _error: IgnoredAny,
 }
 
-impl Origin {
-    pub fn of(core: &Core, request: &HttpRequest) -> Self {
-        let record = record_of(request);
-        Self::new(forward::headers(core, request, &record), core.api_key_of(request), record)
-    }
-
-    /// For an answer that goes on with no client.
-    pub fn of_takeover(core: &Core, route: &str, api_key: Option<&str>) -> Self {
-        let record = Record::of_background_work(Record::new_id(), route, core.metrics.clone());
-        let mut headers = HeaderMap::new();
-        forward::identify(&mut headers, &record);
-        Self::new(headers, api_key, record)
-    }
-
-    /// So that it goes before new requests.
-    pub fn begun(mut self) -> Self {
-        self.caller.rank = Rank::Begun;
-        self
-    }
-
-    fn new(mut headers: HeaderMap, api_key: Option<&str>, record: Record) -> Self {
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        if let Some(bearer) = api_key.and_then(|key| HeaderValue::try_from(format!("Bearer {key}")).ok()) {
-            headers.insert(AUTHORIZATION, bearer);
+impl Responder {
+    /// Comments cannot keep this connection alive: they would settle its status, and an error would then pass for a
+    /// success.
+    pub async fn whole(self, mut outputs: Receiver<Output>) -> Result<HttpResponse, ApiError> {
+        let mut of_stream = HeaderMap::new();
+        while let Some(output) = outputs.recv().await {
+            match output {
+                Output::End(end) => match *end {
+                    // It was built from another engine's stream, whose headers it keeps.
+                    End::Done { mut tail } if !of_stream.is_empty() => {
+                        of_stream.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+                        return Ok(large::bytes(self.head(StatusCode::OK, &of_stream), tail.pop().unwrap_or_default()));
+                    }
+                    end => return Ok(self.at_once(end)),
+                },
+                Output::Committed(headers) if self.kind != CallKind::Generation => {
+                    return Ok(self.passed_stream(&headers, outputs));
+                }
+                Output::Committed(headers) => of_stream = *headers,
+                Output::Tokens(_) => {}
+            }
         }
-        // Resumable, since an error event then has its status.
-        let caller =
-            Caller { resumable: true, can_go_on: false, takes_events: false, rank: Rank::New, only_warm_up: false };
-        Self { headers, record, caller }
-    }
-}
-
-impl Chat {
-    /// Its own, and that of the engine that it runs.
-    pub fn api_keys(&self) -> impl Iterator<Item = &str> {
-        let engines =
-            if let Engine::Relayed(front) = &self.engine { front.dispatcher.hints.api_key.as_deref() } else { None };
-        self.core.options.api_keys.iter().map(String::as_str).chain(engines)
+        Err(vanished())
     }
 
-    /// Counts a chat's body toward the budget, in place of the body that it was made from.
-    pub fn body(&self, bytes: Bytes, mut claim: Claim) -> Result<Body, ApiError> {
-        claim.resize(bytes.len()).map_err(|_| self.core.refuse_for_lack_of(MEMORY))?;
-        Ok(Body { bytes, claim })
-    }
-
-    /// Returns once the request has been taken, or is being held.
-    pub async fn stream(&self, body: Body, origin: Origin, translator: Translator) -> Result<Stream, ApiError> {
-        Ok(Stream::new(self.call(CHAT, body, origin).await?.into_body(), translator))
-    }
-
-    pub async fn whole(&self, body: Body, origin: Origin) -> Result<Vec<Change>, ApiError> {
-        let json = read(self.call(CHAT, body, origin).await?).await?;
-        let size = json.len();
-        let translate = move || {
-            let (mut translator, mut changes) = (Translator::default(), Vec::new());
-            translator.take(&json, &mut changes)?;
-            translator.end(&mut changes).map(|()| changes)
+    pub async fn events(self, mut outputs: Receiver<Output>) -> HttpResponse {
+        let (headers, first) = match tokio::time::timeout(COMMIT_AFTER, outputs.recv()).await {
+            Ok(Some(Output::Committed(headers))) => (*headers, None),
+            Ok(Some(Output::End(end))) if !end.is_success() => return self.at_once(*end),
+            Ok(first) => (HeaderMap::new(), Some(first)),
+            Err(_) => (HeaderMap::new(), None),
         };
-        offload::run_if_large(size, translate).await?
+        let response = self.head(StatusCode::OK, &headers);
+        sse::respond(response, until_the_end(first, outputs).flat_map(move |output| stream::iter(self.write(output))))
     }
 
-    /// Only some engines count a chat's tokens at `/tokenize`. Any says how many they were once it has run the chat, so
-    /// the body should ask for one token.
-    pub async fn count(&self, Body { bytes, claim }: Body, origin: Origin) -> Result<u64, ApiError> {
-        let first = Body { bytes: bytes.clone(), claim: budget::REQUESTS.claim() };
-        match async { read(self.call(TOKENIZE, first, origin.clone()).await?).await }.await {
-            Ok(json) => {
-                if let Ok(Counted { count }) = serde_json::from_slice(&json) {
-                    return Ok(count);
+    /// Its format is not ours, so only a broken connection is sure to tell the client of a cut.
+    fn passed_stream(self, headers: &HeaderMap, outputs: Receiver<Output>) -> HttpResponse {
+        let (mut response, has_events) = (self.head(StatusCode::OK, headers), headers::has_type(headers, sse::TYPE));
+        let parts = until_the_end(None, outputs).flat_map(move |output| {
+            stream::iter(match output {
+                Some(Output::Tokens(tokens)) => tokens.into_iter().filter_map(|token| token.data).map(Some).collect(),
+                Some(Output::End(end)) if !end.is_success() && has_events => {
+                    let error = [&b"\n\nevent: error\ndata: "[..], &self.response(*end).body, b"\n\n"].concat();
+                    vec![Some(error.into()), None]
+                }
+                Some(Output::End(end)) if !end.is_success() => vec![None],
+                Some(Output::End(_) | Output::Committed(_)) => Vec::new(),
+                None => vec![None],
+            })
+        });
+        let body = parts.then(async |part: Option<Bytes>| {
+            if part.is_none() {
+                tokio::time::sleep(LAST_BYTES).await;
+            }
+            part.ok_or(io::Error::from(io::ErrorKind::ConnectionAborted))
+        });
+        response.insert_header(("X-Accel-Buffering", "no")).force_close().streaming(body)
+    }
+
+    fn at_once(&self, end: End) -> HttpResponse {
+        let Response { status, headers, body } = self.response(end);
+        let response = self.head(ours(status), &headers);
+        if headers.is_empty() && !body.is_empty() { large::json(response, body) } else { large::bytes(response, body) }
+    }
+
+    fn head(&self, status: StatusCode, headers: &HeaderMap) -> HttpResponseBuilder {
+        let mut response = error::response(status);
+        for name in headers.keys() {
+            let mut values = headers.get_all(name).iter().map(|value| (name.as_str(), value.as_bytes()));
+            if let Some(first) = values.next() {
+                response.insert_header(first);
+            }
+            for more in values {
+                response.append_header(more);
+            }
+        }
+        if let Some(model) = self.core.fingerprint.get() {
+            response.insert_header((resume::MODEL_HEADER, model.as_str()));
+        }
+        response
+    }
+
+    /// The bytes of an output's events. A large part is not copied.
+    fn write(&self, output: Option<Output>) -> Vec<Bytes> {
+        let (mut parts, mut out, resumable) = (Vec::new(), Vec::new(), self.caller.resumable);
+        match output {
+            Some(Output::Committed(_)) => {}
+            Some(Output::Tokens(tokens)) => {
+                for token in tokens.into_iter().filter(|token| resumable || token.data.is_some()) {
+                    out.reserve(token.resume.len() + token.data.as_ref().map_or(0, Bytes::len) + FIELD_NAMES);
+                    if resumable {
+                        sse::field(&mut out, resume::FIELD, token.resume.as_bytes());
+                    }
+                    if let Some(data) = token.data {
+                        sse::field(&mut out, "data", &data);
+                    }
+                    out.push(b'\n');
                 }
             }
-            Err(error) if matches!(self.engine, Engine::Own(_)) || error.status.is_server_error() => return Err(error),
-            Err(_) => {}
+            Some(Output::End(end)) => match *end {
+                End::Done { tail } => {
+                    parts.extend(tail.into_iter().flat_map(sse::data_event));
+                    out.extend(sse::DONE);
+                }
+                End::Response(response) if response.status.is_success() => {
+                    parts.extend(sse::data_event(response.body));
+                    out.extend(sse::DONE);
+                }
+                end => self.write_error(self.response(end), &mut out),
+            },
+            None => self.write_error(render(vanished()), &mut out),
         }
-        let usage = self.whole(Body { bytes, claim }, origin).await?.into_iter().find_map(|change| match change {
-            Change::End(usage) => usage,
-            _ => None,
-        });
-        usage.map(|usage| usage.input).ok_or_else(|| engine_error("the engine does not count tokens"))
+        parts.push(out.into());
+        parts
     }
 
-    async fn call(&self, path: &'static str, body: Body, origin: Origin) -> Result<HttpResponse, ApiError> {
-        let (core, Origin { headers, record, caller }) = (self.core.clone(), origin);
-        let response = match &self.engine {
-            Engine::Own(api) if path == TOKENIZE => openai::tokenize(api.clone(), body).await?,
-            Engine::Own(api) => openai::answer(openai::Route::Chat, core, api.clone(), body, caller, record).await?,
-            Engine::Relayed(front) => {
-                let incoming = forward::Incoming { method: reqwest::Method::POST, path: path.into(), headers, body };
-                let handling = if path == CHAT { forward::Handling::Generation } else { forward::Handling::Pure };
-                forward::relay(handling, core, front, incoming, caller, record).await?
+    /// An event is an error only by its `error` field, which not every engine's has.
+    fn write_error(&self, Response { status, mut body, .. }: Response, out: &mut Vec<u8>) {
+        if serde_json::from_slice::<HasError>(&body).is_err() {
+            body = render(ApiError::new(ours(status), "engine_error", String::from_utf8_lossy(&body))).body;
+        }
+        self.caller.error_event(out, ours(status), &body);
+    }
+
+    fn response(&self, end: End) -> Response {
+        let with =
+            |resume: String, error: ApiError| ApiError { resume: Some(resume).filter(|it| !it.is_empty()), ..error };
+        let failed = StatusCode::INTERNAL_SERVER_ERROR;
+        render(match end {
+            End::Done { mut tail } => return Response::json(reqwest::StatusCode::OK, tail.pop().unwrap_or_default()),
+            End::Response(response) => return *response,
+            End::ForeignError(status) => ApiError::new(
+                ours(status),
+                "bad_upstream",
+                format!("something between the gateway and a pod answered {status}"),
+            ),
+            End::TooManyHeld => self.core.refuse(Refusal::Full),
+            End::Poison { deaths, resume } => {
+                let message = format!("{deaths} pods in a row died as they ran this request, so it is given up");
+                with(resume, ApiError::new(failed, "too_many_moves", message))
             }
+            End::NoUpstream { resume } => {
+                let wanted = if resume.is_empty() { "" } else { "with this answer's model " };
+                let message = format!("no pod {wanted}took the request within {:?}", self.hold_timeout);
+                with(resume, ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_pod", message))
+            }
+            End::Diverged { resume } => {
+                let message = "the engine went away in mid-answer, and no other could go on from what was sent so far";
+                with(resume, ApiError::new(failed, CANNOT_CONTINUE, message))
+            }
+            End::Broken => ApiError::new(StatusCode::BAD_GATEWAY, "pod_lost", "the engine went away under this call"),
+            // A 503 would tell a gateway that the call never ran.
+            End::Shutdown { .. } if self.kind == CallKind::Once => {
+                ApiError { status: StatusCode::BAD_GATEWAY, ..Interruption::Cut(Cut::Deadline).into() }
+            }
+            End::Shutdown { resume } => with(resume, Interruption::Cut(Cut::Deadline).into()),
+        })
+    }
+}
+
+/// `None` is a relay that ended with no last item. The receiver is dropped at the end, which tells the relay.
+fn until_the_end(first: Option<Option<Output>>, outputs: Receiver<Output>) -> impl Stream<Item = Option<Output>> {
+    stream::unfold(Some((first, outputs)), async |state| {
+        let (first, mut outputs) = state?;
+        let output = match first {
+            Some(output) => output,
+            None => outputs.recv().await,
         };
-        match response.status() {
-            status if status.is_success() => Ok(response),
-            status => Err(error_of(status, &read(response).await?)),
-        }
-    }
+        let goes_on = matches!(output, Some(Output::Committed(_) | Output::Tokens(_)));
+        Some((output, goes_on.then_some((None, outputs))))
+    })
 }
 
-async fn read(response: HttpResponse) -> Result<Bytes, ApiError> {
-    body::to_bytes(response.into_body()).await.map_err(|error| engine_error(&error.to_string()))
+fn vanished() -> ApiError {
+    ApiError::internal("the relay vanished")
 }
 
-/// Reads an error of ours or of another engine, whose shapes differ a little.
-fn error_of(status: StatusCode, body: &[u8]) -> ApiError {
-    let json: Value = serde_json::from_slice(body).unwrap_or_default();
-    let error = if json["error"].is_object() { &json["error"] } else { &json };
-    let text = |name: &str| error[name].as_str().map(String::from);
-    let usual_code = if status.is_client_error() { "invalid_value" } else { "engine_error" };
-    ApiError {
-        status,
-        code: text("code").map_or(usual_code.into(), Into::into),
-        message: text("message").or(text("error")).unwrap_or_else(|| String::from_utf8_lossy(body).into()),
-        param: text("param"),
-        resume: text("resume"),
-    }
+fn ours(status: reqwest::StatusCode) -> StatusCode {
+    StatusCode::from_u16(status.as_u16()).expect("both take the same range")
 }
 
-pub fn engine_error(message: &str) -> ApiError {
-    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "engine_error", message)
+fn render(error: ApiError) -> Response {
+    let status = reqwest::StatusCode::from_u16(error.status.as_u16()).expect("both take the same range");
+    Response::json(status, error.to_json().to_string().into())
 }

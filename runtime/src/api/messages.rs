@@ -8,20 +8,19 @@ use actix_web::{
     web::{Data, Payload, ServiceConfig},
 };
 use futures_util::stream;
+use lastword_policy::pod::Rank;
 use reply::Reply;
 use request::{LeftOut, Purpose, Request};
 use serde_json::json;
 
-use super::chat::{Change, Chat, Origin, Stream, Translator};
+use super::translate::{Change, Chat, Origin, Stream, Translator};
 use crate::{
-    budget,
+    base::{budget, offload},
     http::{
         body::Body,
         error::{ApiError, OtherShape, resource},
         large, sse,
     },
-    offload,
-    pod::Rank,
 };
 
 const PATH: &str = "/v1/messages";

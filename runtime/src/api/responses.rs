@@ -26,14 +26,16 @@ use follower::Follower;
 use serde_json::{Value, json};
 use stored::{Id, Log};
 
-use super::chat::{Change, Chat, Origin, draft::invalid};
+use super::translate::{Change, Chat, Origin, draft::invalid};
 use crate::{
-    budget::{self, Claim},
+    base::{
+        budget::{self, Claim},
+        offload,
+    },
     http::{
         error::{ApiError, resource},
         large,
     },
-    offload,
     store::{Fault, Key, Lost, Part, Source, Store},
 };
 

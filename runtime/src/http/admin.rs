@@ -6,6 +6,7 @@ use actix_web::{
     middleware::from_fn,
     web::{Data, Json, Query, ServiceConfig},
 };
+use lastword_policy::pod::{Cause, Event, Phase, Refusal, WorkerId};
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
 
@@ -14,10 +15,7 @@ use super::{
     error::{ApiError, resource},
     guard::{self, Door},
 };
-use crate::{
-    actors::{board::Status, supervisor::Ask},
-    pod::{Cause, Event, Phase, Refusal, WorkerId},
-};
+use crate::process::{board::Status, supervisor::Ask};
 
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; frame-ancestors 'none'";
 

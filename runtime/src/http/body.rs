@@ -9,6 +9,7 @@ use actix_web::{
 };
 use bytes::Bytes;
 use futures_util::StreamExt;
+use lastword_policy::pod::{Phase, Rank, Refusal};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
@@ -18,11 +19,9 @@ use super::{
     error::ApiError,
     floats,
 };
-use crate::{
+use crate::base::{
     budget::{Claim, REQUESTS},
-    offload,
-    pod::{Phase, Rank, Refusal},
-    resume,
+    offload, resume,
 };
 
 /// This and `MAX_VALUES` leave out a resume string, or a request at a limit could not be continued.

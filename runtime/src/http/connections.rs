@@ -3,9 +3,8 @@
 use std::{cell::RefCell, sync::Arc};
 
 use actix_web::HttpRequest;
+use lastword_policy::pod::Rank;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
-use crate::pod::Rank;
 
 /// For the threads that have yet to start, and the like.
 const UNCOUNTED: usize = 64;

@@ -3,11 +3,11 @@
 use actix_cors::Cors;
 use actix_web::{http::header, middleware::Condition};
 
-use crate::cli::{self, Allowed};
+use crate::base::flags::{self, Allowed};
 
 const PREFLIGHT_SECONDS: usize = 600;
 
-pub fn middleware(flags: &cli::Cors) -> Condition<Cors> {
+pub fn middleware(flags: &flags::Cors) -> Condition<Cors> {
     let cors = Cors::default().expose_any_header().max_age(PREFLIGHT_SECONDS);
     let cors = match flags.allowed_origins.clone() {
         None => cors,

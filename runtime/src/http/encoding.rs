@@ -9,7 +9,7 @@ use actix_web::{
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 
 use super::error::ApiError;
-use crate::budget::Claim;
+use crate::base::budget::Claim;
 
 /// The most that deflate can shrink data by.
 pub const MAX_RATIO: usize = 1032;

@@ -6,6 +6,7 @@ use actix_web::{
     HttpMessage, HttpRequest, HttpResponse, HttpResponseBuilder, ResponseError,
     http::{StatusCode, header},
 };
+use lastword_policy::pod::{Cut, Refusal};
 use lastword_protocol::grammar::GrammarError;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -13,9 +14,8 @@ use tokio::task::JoinError;
 use utoipa::ToSchema;
 
 use crate::{
-    actors::generation::{GRAMMAR_FAILED, Interruption},
-    pod::{Cut, Refusal},
-    telemetry::Record,
+    base::telemetry::Record,
+    native::actors::generation::{GRAMMAR_FAILED, Interruption},
 };
 
 #[derive(Debug)]

@@ -1,5 +1,6 @@
 //! Who may call what.
 
+use crate::process::supervisor::Tell;
 use std::net::IpAddr;
 
 use actix_web::{
@@ -10,12 +11,12 @@ use actix_web::{
     middleware::Next,
     web::Data,
 };
+use lastword_policy::pod::{Event, Phase};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tracing::warn;
 
 use super::{Core, error::ApiError};
-use crate::pod::{Event, Phase};
 
 /// The port that an admin route was reached through.
 #[derive(Clone, Copy)]
@@ -33,7 +34,7 @@ pub async fn api<B: MessageBody>(core: Data<Core>, request: ServiceRequest, next
         return refuse(request, ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
     }
     if core.board.read(|pod| pod.phase == Phase::Withdraw) {
-        core.supervisor.do_send(Event::Traffic);
+        core.supervisor.do_send(Tell(Event::Traffic));
     }
     Ok(next.call(request).await?.map_into_left_body())
 }

@@ -14,13 +14,14 @@ use actix_web::{
     web::{self, Data, ServiceConfig},
 };
 use anyhow::{Context, Result};
+use lastword_policy::pod::Phase;
 use nix::errno::Errno;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::sync::watch;
 use tracing::info;
 
 use super::{Core, admin, cors, error, guard, probes, records, tls};
-use crate::{offload, pod::Phase};
+use crate::base::offload;
 
 /// Longer than any common proxy keeps a connection (Envoy: an hour), since a server that closes first causes 502s.
 const KEEP_ALIVE: Duration = Duration::from_secs(3700);

@@ -13,7 +13,7 @@ use super::{
     Core,
     error::{ApiError, resource},
 };
-use crate::telemetry::engines;
+use crate::base::telemetry::engines;
 
 /// What a ready server tells a gateway.
 #[derive(Default, Serialize, Deserialize, utoipa::ToSchema)]

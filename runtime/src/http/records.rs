@@ -16,7 +16,7 @@ use actix_web::{
 use bytes::Bytes;
 
 use super::{Core, error::ApiError};
-use crate::{
+use crate::base::{
     resume,
     telemetry::{self, Opening, Record},
 };

@@ -17,7 +17,7 @@ use rustls::{
 };
 use tracing::{info, warn};
 
-use crate::cli::{ClientCertificates, Tls};
+use crate::base::flags::{ClientCertificates, Tls};
 
 const REFRESH: Duration = Duration::from_secs(2);
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use crate::route::Time;
+use lastword_policy::route::Time;
 
 /// A model that has been gone this long, while others were served, is taken to be gone for good.
 const REMEMBERED: Duration = Duration::from_secs(3600);

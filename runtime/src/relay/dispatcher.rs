@@ -6,6 +6,9 @@ use std::{
     time::Instant,
 };
 
+use lastword_policy::route::{
+    Arrival, Command, Effect, Event, Health, Limits, Probe, Protocol, Rank, RequestId, Router, UpstreamId, View,
+};
 use parking_lot::Mutex;
 use tokio::{sync::mpsc, time::timeout};
 use tracing::{info, warn};
@@ -14,14 +17,11 @@ use super::{
     Job,
     catalog::Catalog,
     endpoint::{Endpoint, Server},
+    upstream::{Call, Hints, key_of, sorted_keys},
 };
 use crate::{
-    actors::board::{Board, PodStatus},
-    route::{
-        Arrival, Command, Effect, Event, Health, Limits, Probe, Protocol, Rank, RequestId, Router, UpstreamId, View,
-    },
-    telemetry::Metrics,
-    upstream::{Call, Hints, key_of, sorted_keys},
+    base::telemetry::Metrics,
+    process::board::{Board, PodStatus},
 };
 
 pub struct Dispatcher {

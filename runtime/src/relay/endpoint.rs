@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use lastword_policy::route::{Probe, Protocol};
 use parking_lot::Mutex;
 use reqwest::{
     RequestBuilder,
@@ -11,12 +12,11 @@ use reqwest::{
 use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
 
-use super::trial;
-use crate::{
-    client,
-    route::{Probe, Protocol},
+use super::{
+    trial,
     upstream::{Call, Finding, Hints, KINDS, Kind, Page, Pages, Profile, Promise, Trial, Unread, Verdict, Way},
 };
+use crate::base::client;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The longest page is an engine's metrics.

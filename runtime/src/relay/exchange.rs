@@ -10,6 +10,7 @@ use futures_util::{
     Stream, StreamExt,
     stream::{self, BoxStream},
 };
+use lastword_policy::route::{CallKind, Cause, Model, Protocol, Purpose};
 use lastword_protocol::sse;
 use reqwest::{
     RequestBuilder, StatusCode,
@@ -20,12 +21,11 @@ use tracing::warn;
 use super::{
     endpoint::{Endpoint, Server},
     headers,
+    upstream::{self, Asked, Call, Checkpoint, Decoder, Garbled, Item, Needless, Response, Token},
 };
-use crate::{
+use crate::base::{
     budget::{self, Claim},
     offload, resume,
-    route::{CallKind, Cause, Model, Protocol, Purpose},
-    upstream::{self, Asked, Call, Checkpoint, Decoder, Garbled, Item, Needless, Response, Token},
 };
 
 /// An error event holds a resume string.

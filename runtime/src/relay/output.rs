@@ -1,14 +1,12 @@
 //! What a relay gives its client.
 
 use bytes::Bytes;
+use lastword_policy::pod::{Cut, Outcome};
 use reqwest::{StatusCode, header::HeaderMap};
 use tracing::warn;
 
-use crate::{
-    pod::{Cut, Outcome},
-    telemetry::Record,
-    upstream::{CANNOT_CONTINUE, Response, Token, note_summary},
-};
+use super::upstream::{CANNOT_CONTINUE, Response, Token, note_summary};
+use crate::base::telemetry::Record;
 
 pub enum Output {
     /// An upstream has taken the request. It comes before any token, with that upstream's headers.

@@ -5,8 +5,10 @@ use std::time::Duration;
 use lastword_protocol::sse;
 use reqwest::header;
 
-use super::{Endpoint, headers};
-use crate::upstream::{Dialogue, Item, Request, Response, Turn, Verdict};
+use super::{
+    Endpoint, headers,
+    upstream::{Dialogue, Item, Request, Response, Turn, Verdict},
+};
 
 /// A trial's request may stand in a long queue.
 const PATIENCE: Duration = Duration::from_secs(300);

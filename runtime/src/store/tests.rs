@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::*;
-use crate::telemetry::{Labels, Metrics, Subject};
+use crate::base::telemetry::{Labels, Metrics, Subject};
 
 const RETENTION: Duration = Duration::from_secs(3600);
 const RECORDS: usize = 12;

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    api::chat::{Change, Finish, Item, Usage, engine_error},
+    api::translate::{Change, Finish, Item, Usage, engine_error},
     http::{error::ApiError, sse},
 };
 

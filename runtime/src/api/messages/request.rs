@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    api::chat::draft::{self, Content, Draft, invalid, is_set, text, unsupported},
+    api::translate::draft::{self, Content, Draft, invalid, is_set, text, unsupported},
     http::{body::fields, error::ApiError},
 };
 

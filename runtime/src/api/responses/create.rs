@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use actix_web::{HttpRequest, HttpResponse, web::Payload};
 use bytes::Bytes;
+use lastword_policy::pod::{Cut, Rank};
 use serde_json::Value;
 use tokio::{sync::mpsc, time::Instant};
 
@@ -17,10 +18,9 @@ use super::{
     whole,
 };
 use crate::{
-    api::chat::{Origin, Progress, Translator, draft::invalid},
+    api::translate::{Origin, Progress, Translator, draft::invalid},
+    base::offload,
     http::{body::Body, error::ApiError},
-    offload,
-    pod::{Cut, Rank},
     store::{Entry, Key, PATIENCE, RETRY_EVERY, State},
 };
 

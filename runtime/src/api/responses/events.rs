@@ -6,8 +6,8 @@ use serde_json::{Value, json, value::RawValue};
 
 use super::stored::Head;
 use crate::{
-    api::chat::{Change, Finish, Item},
-    budget::Claim,
+    api::translate::{Change, Finish, Item},
+    base::budget::Claim,
     http::{error::ApiError, sse},
 };
 

@@ -4,6 +4,7 @@ use std::{collections::VecDeque, rc::Rc, time::Duration};
 
 use actix_web::HttpResponse;
 use futures_util::stream;
+use lastword_policy::pod::{Cut, Phase};
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep},
@@ -17,10 +18,9 @@ use super::{
     takeover,
 };
 use crate::{
-    actors::generation::Interruption,
-    api::chat::{Change, Origin, Stream, draft::invalid},
+    api::translate::{Change, Origin, Stream, draft::invalid},
     http::{error::ApiError, sse},
-    pod::{Cut, Phase},
+    native::actors::generation::Interruption,
     store::{Key, LEASE, PATIENCE},
 };
 

@@ -12,8 +12,8 @@ use super::{
     stored::{Id, Log},
 };
 use crate::{
-    api::chat::Change,
-    budget::{self, Claim},
+    api::translate::Change,
+    base::budget::{self, Claim},
     http::{body, error::ApiError},
 };
 

@@ -4,16 +4,16 @@ use std::{pin::pin, rc::Rc, time::Duration};
 
 use actix_web::http::StatusCode;
 use bytesize::ByteSize;
+use lastword_policy::pod::Phase;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tracing::{info, warn};
 
 use super::{Responses, stored};
 use crate::{
-    api::chat::{Change, Origin, Progress, Stream},
+    api::translate::{Change, Origin, Progress, Stream},
+    base::telemetry::Record,
     http::error::ApiError,
-    pod::Phase,
     store::{Fault, Key, Lease, Lost},
-    telemetry::Record,
 };
 
 /// A response fails once every process that has taken it over for this long has been unable to go on.

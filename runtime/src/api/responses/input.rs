@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    api::chat::draft::{Content, Draft, invalid, text, unsupported},
+    api::translate::draft::{Content, Draft, invalid, text, unsupported},
     http::error::ApiError,
 };
 

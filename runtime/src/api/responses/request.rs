@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json, value::to_raw_value};
 
 use super::stored::{Head, Id};
 use crate::{
-    api::chat::draft::{self, Draft, invalid, is_set, text, unsupported},
+    api::translate::draft::{self, Draft, invalid, is_set, text, unsupported},
     http::{body::fields, error::ApiError},
 };
 

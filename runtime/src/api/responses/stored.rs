@@ -12,10 +12,12 @@ use serde_json::value::RawValue;
 
 use super::{Events, Responses, not_found};
 use crate::{
-    api::chat::{Change, Item, Progress},
-    budget::{self, Claim},
+    api::translate::{Change, Item, Progress},
+    base::{
+        budget::{self, Claim},
+        offload,
+    },
     http::error::ApiError,
-    offload,
     store::{Key, Page},
 };
 

@@ -13,8 +13,8 @@ use super::{
     stored::{Id, Log},
 };
 use crate::{
-    api::chat::{Change, Origin, Translator},
-    budget,
+    api::translate::{Change, Origin, Translator},
+    base::budget,
     http::{body::Body, error::ApiError},
     store::{Key, LEASE, Part},
 };

@@ -2,12 +2,12 @@
 //! again if it breaks off.
 
 use futures_util::StreamExt;
+use lastword_policy::route::{CallKind, Cause, Protocol};
 use reqwest::StatusCode;
 
 use super::{Chunks, Exchange, Fault, Received, Step};
-use crate::{
-    relay::headers,
-    route::{CallKind, Cause, Protocol},
+use crate::relay::{
+    headers,
     upstream::{self, Item, Token},
 };
 

@@ -1,0 +1,3 @@
+//! An answer, below HTTP.
+
+pub mod caller;

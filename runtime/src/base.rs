@@ -1,0 +1,8 @@
+//! What every layer may use.
+
+pub mod budget;
+pub mod client;
+pub mod flags;
+pub mod offload;
+pub mod resume;
+pub mod telemetry;

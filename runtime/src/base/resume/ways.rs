@@ -1,0 +1,93 @@
+//! The ways in which a server can go on with a begun answer, and the promise that they add up to.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::relay::upstream::Trial;
+
+pub type Ways = BTreeSet<Way>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Way {
+    /// It takes the answer so far as output: our engine, or our plug-in.
+    Output,
+    /// Its chat route takes token ids as the whole prompt.
+    PromptIds,
+    /// Its chat route takes the answer so far as text at the end of the prompt.
+    PromptText,
+    /// Its completions route takes token ids, and we write the chat's chunks.
+    Completion,
+    /// The same for gpt-oss, whose format we then parse.
+    Harmony,
+    /// A grammar can make it repeat given token ids.
+    Forcing,
+    /// That holds in a tool call too. Some servers add a grammar of their own as an alternative to ours.
+    Calls,
+    /// A whole response can be built from its stream.
+    Whole,
+    /// One that a later release has named.
+    #[serde(other)]
+    Other,
+}
+
+/// What becomes of an answer that is cut in the middle.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Promise {
+    /// Its trial has not ended.
+    #[default]
+    Untried,
+    Drain,
+    Replay,
+    ContinuePlainText,
+    Continue,
+}
+
+impl Way {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Output => "output",
+            Self::PromptIds => "prompt_ids",
+            Self::PromptText => "prompt_text",
+            Self::Completion => "completion",
+            Self::Harmony => "harmony",
+            Self::Forcing => "forcing",
+            Self::Calls => "calls",
+            Self::Whole => "whole",
+            Self::Other => "other",
+        }
+    }
+
+    pub fn list<'a>(ways: impl IntoIterator<Item = &'a Self>) -> String {
+        ways.into_iter().map(|way| way.name()).collect::<Vec<_>>().join(",")
+    }
+}
+
+impl Promise {
+    pub const ALL: [Self; 5] = [Self::Untried, Self::Drain, Self::Replay, Self::ContinuePlainText, Self::Continue];
+
+    pub fn of(trial: &Trial) -> Self {
+        let has = |way| trial.passed.contains(&way);
+        // A server with no parser for tools has no calls to try.
+        let forces = has(Way::Forcing) && !trial.failed.contains(&Way::Calls);
+        let takes_prompt = has(Way::PromptIds) || has(Way::PromptText);
+        if has(Way::Output) || has(Way::Harmony) || (takes_prompt && forces) {
+            Self::Continue
+        } else if takes_prompt || has(Way::Completion) {
+            Self::ContinuePlainText
+        } else {
+            Self::Replay
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Continue => "continue",
+            Self::ContinuePlainText => "continue_plain_text",
+            Self::Replay => "replay",
+            Self::Drain => "drain",
+            Self::Untried => "untried",
+        }
+    }
+}

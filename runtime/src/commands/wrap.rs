@@ -1,0 +1,94 @@
+//! `lastword wrap`: another engine's processes as supervised workers, with relays in front of them.
+//!
+//! An `engine` actor owns each process, through a `keeper` process that outlives every part of it.
+
+mod child;
+mod command;
+mod engine;
+pub mod keeper;
+pub mod plugin;
+mod processes;
+
+use std::{sync::Arc, time::Duration};
+
+use actix::Actor;
+use actix_web::web::{Data, ServiceConfig};
+use anyhow::Result;
+use clap::error::ErrorKind;
+use command::Command;
+use engine::Engine;
+use lastword_policy::{
+    pod::Role,
+    route::{Cause, Limits},
+};
+
+use super::lifecycle::{self, Service};
+use crate::{
+    api::{self, passthrough},
+    base::{flags, telemetry::Subject},
+    http::Core,
+    process::supervisor::Wrapped,
+    relay::{Dispatcher, upstream::Hints},
+};
+
+/// How long a killed engine may take to be gone. A GPU's memory is freed on the way.
+const KILL_TIME: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+struct Wrapper {
+    options: Arc<flags::Wrap>,
+    command: Arc<Command>,
+    dispatcher: Arc<Dispatcher>,
+}
+
+pub fn run(options: flags::Wrap) -> ! {
+    let command = Command::new(&options.command, &options.devices)
+        .unwrap_or_else(|cause| clap::Error::raw(ErrorKind::InvalidValue, cause + "\n").exit());
+    // If a keeper is killed, its engine's processes then come to us and not to PID 1.
+    let _ = nix::sys::prctl::set_child_subreaper(true);
+    let (common, metrics) =
+        (options.common.clone(), lifecycle::metrics(Subject::Wrapper, &Cause::ALL.map(Cause::name)));
+    let role = Role::Wrapper { release_timeout: options.stop_timeout + KILL_TIME };
+    lifecycle::run(&common, role, metrics, |core| {
+        let limits = Limits {
+            hold_timeout: options.hold_timeout,
+            silence_timeout: options.stall_timeout,
+            token_timeout: options.stall_timeout,
+            max_held: options.max_queue,
+            // As in `serve`, a request is given up at the third crash.
+            max_moves: 2,
+            moves_at_once: 4,
+            max_moving: core.connections.spare,
+        };
+        let given_paths = Some(options.other_servers.ready_path.clone()).filter(|paths| !paths.is_empty());
+        let version = [options.model_version.as_deref().map(str::trim), command.revision()];
+        let hints = Hints {
+            ready_paths: given_paths.unwrap_or_else(|| command.ready_paths()),
+            model_version: version.into_iter().flatten().collect::<Vec<_>>().join(" "),
+            model_names: Vec::new(),
+            has_several_services: false,
+            no_affinity: options.other_servers.no_affinity,
+            api_key: command.api_key().or(common.api_keys.first().cloned()),
+        };
+        let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
+        Wrapper { options: Arc::new(options), command: Arc::new(command), dispatcher }
+    })
+}
+
+impl Service for Wrapper {
+    /// One to the client and one to the engine.
+    const DESCRIPTORS_PER_REQUEST: usize = 2;
+
+    fn routes(&self, config: &mut ServiceConfig) -> api::Engine {
+        let front = Arc::new(passthrough::Front { dispatcher: self.dispatcher.clone(), is_wrap: true });
+        passthrough::routes(config, front.clone(), &self.options.other_servers.pass_route);
+        api::Engine::Relayed(front)
+    }
+
+    async fn start(self, core: Data<Core>) -> Result<()> {
+        let engines =
+            (0..self.command.processes()).map(|_| Engine::new(self.clone(), core.clone()).start().recipient());
+        core.supervisor.do_send(Wrapped(engines.collect()));
+        Ok(())
+    }
+}

@@ -1,0 +1,195 @@
+//! The actor that owns one process of the engine. It carries out the pod's commands, and reports what the keeper and
+//! the router see of the process.
+
+mod watching;
+
+use crate::process::supervisor::Order;
+use crate::process::supervisor::Tell;
+use std::{sync::Arc, time::Instant};
+
+use actix::{Actor, AsyncContext, Context, Handler, SpawnHandle, StreamHandler, WrapFuture};
+use actix_web::web::Data;
+use anyhow::Result;
+use bytes::Bytes;
+use lastword_policy::{
+    pod::{Event, Report, WorkerCommand, WorkerId},
+    route::{self, Probe, UpstreamId},
+};
+use lastword_protocol::Release;
+use tracing::{error, info, warn};
+use watching::{WATCH_EVERY, read_metrics};
+
+use super::{
+    Wrapper,
+    child::{Keeper, News},
+    keeper,
+};
+use crate::{http::Core, process::board::Process, relay::Endpoint};
+
+pub struct Engine {
+    id: WorkerId,
+    wrapper: Wrapper,
+    core: Data<Core>,
+    /// From the spawn until no process is left.
+    life: Option<Life>,
+}
+
+struct Life {
+    keeper: Keeper,
+    port: u16,
+    upstream: UpstreamId,
+    endpoint: Arc<Endpoint>,
+    metrics: SpawnHandle,
+    canary: Option<SpawnHandle>,
+    stage: Stage,
+    /// Since it was started, and then since it was last seen ready. In ticks, so that a pause of this process is not
+    /// blamed on the engine.
+    unready_ticks: u32,
+    is_cordoned: bool,
+    in_use: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Starting,
+    Serving,
+    Releasing {
+        kill_at: Option<Instant>,
+    },
+    /// The pod knows, and waits only for the exit.
+    Dying,
+}
+
+impl Engine {
+    pub fn new(wrapper: Wrapper, core: Data<Core>) -> Self {
+        let id = core.board.add_process(wrapper.command.device_name(core.board.processes().len()));
+        Self { id, wrapper, core, life: None }
+    }
+
+    fn spawn(&mut self, ctx: &mut Context<Self>) -> Result<()> {
+        let (launch, dispatcher) = (self.wrapper.command.launch(self.id)?, &self.wrapper.dispatcher);
+        let (keeper, news) = Keeper::start(&launch, !self.wrapper.options.no_plugin)?;
+        let upstream = dispatcher.add(format!("http://127.0.0.1:{}", launch.port)).inspect_err(|_| keeper.kill())?;
+        let endpoint = dispatcher.endpoint(upstream).expect("it is listed");
+        ctx.add_stream(news);
+        let metrics =
+            ctx.spawn(read_metrics(endpoint.clone(), launch.metrics_url, self.core.clone(), self.id).into_actor(self));
+        let stage = Stage::Starting;
+        self.life = Some(Life {
+            keeper,
+            port: launch.port,
+            upstream,
+            endpoint,
+            metrics,
+            canary: None,
+            stage,
+            unready_ticks: 0,
+            is_cordoned: false,
+            in_use: false,
+        });
+        Ok(())
+    }
+
+    fn lose(&mut self, reason: &str) {
+        let Some(life) = &self.life else { return };
+        let (device, upstream) = (self.wrapper.command.device_name(self.id), life.upstream);
+        if life.stage == Stage::Starting {
+            error!(worker = self.id, device, reason, "The engine did not start");
+            self.update(|process| process.refusal = Some(format!("the engine did not start: {reason}")));
+            self.report(Report::Refused);
+        } else {
+            warn!(worker = self.id, device, reason, "Worker lost");
+            // Before it is unlisted, or the router would take it to be leaving, and blame no request for the death.
+            self.wrapper.dispatcher.feed(route::Event::Probed(upstream, Probe::NoWorker));
+            self.report(Report::Lost);
+        }
+        self.kill();
+    }
+
+    fn kill(&mut self) {
+        let Some(life) = &mut self.life else { return };
+        life.stage = Stage::Dying;
+        life.keeper.kill();
+        self.wrapper.dispatcher.feed(route::Event::Unlisted(life.upstream));
+    }
+
+    fn gone(&mut self, ctx: &mut Context<Self>) {
+        if self.life.as_ref().is_some_and(|life| matches!(life.stage, Stage::Starting | Stage::Serving)) {
+            self.lose("its keeper was killed");
+        }
+        let Some(life) = self.life.take() else { return };
+        for task in [life.metrics].into_iter().chain(life.canary) {
+            ctx.cancel_future(task);
+        }
+        self.update(|process| (process.pid, process.relayed, process.metrics) = (None, 0, Bytes::new()));
+        if let Stage::Releasing { .. } = life.stage {
+            // With no process left, the driver holds nothing for it.
+            self.report(Report::Released(Release { bytes_freed: 0, bytes_held: 0 }));
+        }
+        self.core.supervisor.do_send(Tell(Event::InUse(self.id, false)));
+        self.report(Report::Exited);
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Process)) {
+        self.core.board.update_process(self.id, change);
+    }
+
+    fn report(&self, report: Report) {
+        self.core.supervisor.do_send(Tell(Event::Worker(self.id, report)));
+    }
+}
+
+impl Actor for Engine {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        ctx.run_interval(WATCH_EVERY, Self::watch);
+    }
+}
+
+impl Handler<Order> for Engine {
+    type Result = ();
+
+    fn handle(&mut self, Order(command): Order, ctx: &mut Context<Self>) {
+        match (command, &mut self.life) {
+            (WorkerCommand::Spawn, _) => {
+                if let Err(error) = self.spawn(ctx) {
+                    error!(worker = self.id, error = format!("{error:#}"), "Worker could not be started");
+                    [Report::Lost, Report::Exited].into_iter().for_each(|report| self.report(report));
+                }
+            }
+            (WorkerCommand::Kill, _) => self.kill(),
+            (WorkerCommand::Release { .. }, Some(life)) if life.stage == Stage::Serving => {
+                life.stage = Stage::Releasing { kill_at: Some(Instant::now() + self.wrapper.options.stop_timeout) };
+                self.wrapper.dispatcher.feed(route::Event::Unlisted(life.upstream));
+                life.keeper.terminate();
+            }
+            (WorkerCommand::Release { .. }, _) => {}
+        }
+    }
+}
+
+impl StreamHandler<News> for Engine {
+    fn handle(&mut self, news: News, ctx: &mut Context<Self>) {
+        match news {
+            News::Report(keeper::Report::NoPlugin(cause)) => {
+                warn!(
+                    worker = self.id,
+                    cause, "The engine cannot be given the plug-in. Set TMPDIR to a folder that can be written"
+                );
+            }
+            News::Report(keeper::Report::Started(pid)) => {
+                info!(worker = self.id, device = self.wrapper.command.device_name(self.id), pid, "Worker starting");
+                self.update(|process| process.pid = Some(pid));
+            }
+            News::Report(keeper::Report::Ended(status)) => match self.life.as_ref().map(|life| life.stage) {
+                Some(Stage::Starting | Stage::Serving) => self.lose(&status),
+                _ => info!(worker = self.id, status, "Worker exited"),
+            },
+            News::Gone => self.gone(ctx),
+        }
+    }
+
+    /// The default would stop the actor.
+    fn finished(&mut self, _: &mut Context<Self>) {}
+}

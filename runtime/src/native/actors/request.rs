@@ -1,0 +1,315 @@
+//! The request actor owns a generation's tokens, and so can start it on any worker at any token.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use actix::{
+    Actor, ActorContext, ActorFutureExt, ArbiterHandle, AsyncContext, Context, Handler, Message, StreamHandler,
+    WrapFuture,
+};
+use futures_util::stream;
+use lastword_policy::{
+    pod::{Cut, Event, Outcome, RequestCommand, RequestId},
+    warm_up::Round,
+};
+use lastword_protocol::{Emitted, Logprobs, SeqId, grammar::GrammarError};
+use tokio::sync::{mpsc, oneshot};
+use tracing::{error, warn};
+
+use super::{
+    generation::{GRAMMAR_FAILED, Generation, Interruption, Output, Piece},
+    lease::Lease,
+    timings::Timings,
+    worker::Stop,
+};
+use crate::{
+    base::{
+        budget::Claim,
+        telemetry::{Metrics, Place},
+    },
+    native::text::{Answer, Finish},
+    process::{
+        board::Board,
+        ticket::{Commands, Ticket, WorkerHandle},
+    },
+};
+
+/// At the deadline, how long a finished answer may still take to be read.
+const LAST_READ: Duration = Duration::from_millis(200);
+
+pub struct Request {
+    job: Job,
+    /// `None` once the outcome is settled.
+    ticket: Option<Ticket>,
+    /// `None` while it is queued.
+    lease: Option<Lease>,
+    /// On the worker that it is about to move to.
+    warm_up: Option<(Lease, Round)>,
+    outbox: mpsc::UnboundedSender<(Instant, Output)>,
+    timings: Timings,
+}
+
+pub struct Job {
+    pub answers: Vec<Answer>,
+    pub grammar: Option<Arc<str>>,
+    /// The answers to one prompt stand together.
+    pub choices_per_prompt: usize,
+    /// Whether the caller asked for what it needs to continue elsewhere.
+    pub resumable: bool,
+    /// A gateway is about to move the answer here, and wants no more than its context cached.
+    pub only_warm_up: bool,
+    /// With none, a warm-up would be wasted.
+    pub has_prefix_cache: bool,
+    pub board: Arc<Board>,
+    pub arrived: Instant,
+    /// For the prompts' memory.
+    pub _claim: Arc<Claim>,
+}
+
+#[derive(Message)]
+#[rtype("()")]
+pub(super) struct Drawn(pub Emitted);
+
+#[derive(Message)]
+#[rtype("()")]
+pub(super) struct PromptScored(pub SeqId, pub Logprobs);
+
+#[derive(Message)]
+#[rtype("()")]
+pub(super) struct GrammarFailed(pub SeqId, pub GrammarError);
+
+impl Request {
+    /// The arbiter is not an HTTP worker's, so a slow handler delays no token.
+    pub fn launch(job: Job, admitted: (Ticket, Commands), on: &ArbiterHandle, metrics: Arc<Metrics>) -> Generation {
+        let (ticket, mut commands) = admitted;
+        let ((outbox, outputs), (receipt, closed)) = (mpsc::unbounded_channel(), oneshot::channel());
+        Self::start_in_arbiter(on, move |ctx| {
+            let timings = Timings::new(metrics, ticket.record.clone(), job.arrived, job.answers.len());
+            let request = Self { job, ticket: Some(ticket), lease: None, warm_up: None, outbox, timings };
+            ctx.add_stream(stream::poll_fn(move |cx| commands.poll_recv(cx)));
+            ctx.spawn(closed.into_actor(&request).map(|receipt, this, ctx| this.closed(receipt.is_ok(), ctx)));
+            request
+        });
+        Generation { outputs, receipt: Some(receipt), delivered: false }
+    }
+
+    fn take_token(&mut self, Emitted { id, token, logprobs, cached }: Emitted) {
+        let (choice, Some(lease)) = (id.choice as usize, &mut self.lease) else { return };
+        let Some(answer) = self.job.answers.get_mut(choice).filter(|answer| answer.finish().is_none()) else { return };
+        let text = answer.push(token);
+        let (finish, offset) = (answer.finish(), answer.offset());
+        if matches!(finish, Some(Finish::StopString(_))) {
+            // The worker knows of every other reason.
+            lease.worker.address.do_send(Stop::Choice(id));
+        }
+        let prompt_len = answer.prompt().len();
+        // The other choices of a prompt find what its first has computed.
+        let tells_of_cache = self.timings.token(choice, prompt_len) && choice % self.job.choices_per_prompt == 0;
+        let cached_tokens = if tells_of_cache { cached.min(prompt_len) } else { 0 };
+        if tells_of_cache {
+            self.timings.found_cached(cached_tokens);
+        }
+        lease.tokens += 1;
+        let is_first = lease.tokens == 1;
+        if let Some(scores) = lease.prompt_scores.remove(&id.choice) {
+            self.send(Output::PromptScores(choice, scores));
+        }
+        self.send(Output::Piece(Piece {
+            choice,
+            token,
+            logprobs: logprobs.map(Box::new),
+            text,
+            offset,
+            finish,
+            cached_tokens,
+        }));
+        if is_first {
+            self.report(Event::Progressed);
+        }
+        match finish.map(|_| self.unfinished()) {
+            Some(0) => self.end_generation(),
+            Some(width) => self.report(|id| Event::Narrowed(id, width)),
+            None => {}
+        }
+    }
+
+    fn start_warm_up(&mut self, worker: WorkerHandle, round: Round, ctx: &mut Context<Self>) {
+        if self.job.has_prefix_cache {
+            self.warm_up = Some((Lease::warm_up(&self.job.answers, worker, ctx.address()), round));
+        } else {
+            self.end_warm_up(&worker);
+        }
+    }
+
+    fn take_warm_up_token(&mut self, ctx: &mut Context<Self>) {
+        let Some((lease, round)) = &mut self.warm_up else { return };
+        lease.tokens += 1;
+        if lease.tokens == lease.sequences {
+            let (worker, round) = (lease.worker.clone(), *round);
+            match round.next(self.tokens()) {
+                Some(next) => self.start_warm_up(worker, next, ctx),
+                None => self.end_warm_up(&worker),
+            }
+        }
+    }
+
+    fn end_warm_up(&mut self, worker: &WorkerHandle) {
+        self.warm_up = None;
+        if self.job.only_warm_up {
+            self.end_generation();
+        } else {
+            self.report(|id| Event::Warmed(id, worker.id));
+        }
+    }
+
+    fn end_generation(&mut self) {
+        self.vacate();
+        self.report(Event::Generated);
+        self.send(Output::End(Ok(())));
+    }
+
+    fn cut(&mut self, why: Cut, ctx: &mut Context<Self>) {
+        let outcome = match why {
+            Cut::Deadline | Cut::Stranded if self.job.resumable => Outcome::HandedOff,
+            Cut::Deadline | Cut::Stranded => Outcome::Dropped,
+            Cut::NoWorker | Cut::Poison => Outcome::Failed,
+        };
+        let (record, name) = (&self.timings.record, outcome.name());
+        record.error(why.code());
+        match why {
+            Cut::Stranded | Cut::NoWorker => {
+                warn!(request_id = record.id(), code = "no_worker", outcome = name, "Request lost");
+            }
+            Cut::Poison => error!(request_id = record.id(), code = why.code(), outcome = name, "Request given up"),
+            // The recorder logs it once for all.
+            Cut::Deadline => {}
+        }
+        if why == Cut::NoWorker && self.job.resumable {
+            record.excuse();
+        }
+        if self.unfinished() == 0 {
+            ctx.run_later(LAST_READ, move |this, ctx| this.settle(outcome, ctx));
+        } else {
+            self.send(Output::End(Err(Interruption::Cut(why))));
+            self.settle(outcome, ctx);
+        }
+    }
+
+    fn closed(&mut self, delivered: bool, ctx: &mut Context<Self>) {
+        let outcome = if self.job.only_warm_up {
+            // Like a warm-up on any other engine, where the gateway hangs up at the first token.
+            Outcome::Cancelled
+        } else if delivered {
+            Outcome::Completed
+        } else if self.job.resumable && self.job.board.read(|pod| pod.unready.is_some()) {
+            // A gateway takes a stream off a pod by hanging up.
+            Outcome::HandedOff
+        } else {
+            Outcome::Cancelled
+        };
+        self.settle(outcome, ctx);
+    }
+
+    fn settle(&mut self, outcome: Outcome, ctx: &mut Context<Self>) {
+        if let Some(mut ticket) = self.ticket.take() {
+            ticket.outcome = outcome;
+            self.timings.ended(outcome, &self.job.answers);
+        }
+        self.vacate();
+        ctx.stop();
+    }
+
+    fn vacate(&mut self) {
+        (self.lease, self.warm_up) = (None, None);
+    }
+
+    fn unfinished(&self) -> usize {
+        self.job.answers.iter().filter(|answer| answer.finish().is_none()).count()
+    }
+
+    fn tokens(&self) -> u64 {
+        self.job.answers.iter().map(|answer| answer.tokens().len() as u64).sum()
+    }
+
+    fn report(&self, event: impl FnOnce(RequestId) -> Event) {
+        if let Some(ticket) = &self.ticket {
+            ticket.report(event);
+        }
+    }
+
+    fn send(&self, output: Output) {
+        let _ = self.outbox.send((Instant::now(), output));
+    }
+}
+
+impl Actor for Request {
+    type Context = Context<Self>;
+
+    /// A resumed answer may have nothing left to generate.
+    fn started(&mut self, _: &mut Context<Self>) {
+        if self.unfinished() == 0 {
+            self.end_generation();
+        }
+    }
+}
+
+impl StreamHandler<RequestCommand<WorkerHandle>> for Request {
+    fn handle(&mut self, command: RequestCommand<WorkerHandle>, ctx: &mut Context<Self>) {
+        match command {
+            RequestCommand::Cut(why) => self.cut(why, ctx),
+            _ if self.unfinished() == 0 || self.ticket.is_none() => {}
+            RequestCommand::Place(worker) if !self.job.only_warm_up => {
+                self.timings.placed(worker.id);
+                self.lease = Some(Lease::generate(&self.job, worker, ctx.address()));
+            }
+            RequestCommand::Place(worker) | RequestCommand::WarmUp(worker) => {
+                if self.job.only_warm_up {
+                    self.timings.record.runs_on(Some(Place::Worker(worker.id)));
+                }
+                self.start_warm_up(worker, Round::first(self.tokens()), ctx);
+            }
+            RequestCommand::Unplace(why) => {
+                self.vacate();
+                self.timings.moved(why);
+            }
+        }
+    }
+}
+
+impl Handler<Drawn> for Request {
+    type Result = ();
+
+    fn handle(&mut self, Drawn(emitted): Drawn, ctx: &mut Context<Self>) {
+        if self.lease.as_ref().is_some_and(|lease| lease.id == emitted.id.lease) {
+            self.take_token(emitted);
+        } else if self.warm_up.as_ref().is_some_and(|(lease, _)| lease.id == emitted.id.lease) {
+            self.take_warm_up_token(ctx);
+        }
+    }
+}
+
+impl Handler<PromptScored> for Request {
+    type Result = ();
+
+    fn handle(&mut self, PromptScored(id, logprobs): PromptScored, _: &mut Context<Self>) {
+        if let Some(lease) = self.lease.as_mut().filter(|lease| lease.id == id.lease) {
+            lease.prompt_scores.entry(id.choice).or_default().push(logprobs);
+        }
+    }
+}
+
+impl Handler<GrammarFailed> for Request {
+    type Result = ();
+
+    fn handle(&mut self, GrammarFailed(id, error): GrammarFailed, ctx: &mut Context<Self>) {
+        let is_wanted = self.job.answers.get(id.choice as usize).is_some_and(|answer| answer.finish().is_none());
+        if is_wanted && self.lease.as_ref().is_some_and(|lease| lease.id == id.lease) {
+            self.send(Output::End(Err(Interruption::Grammar(error))));
+            self.timings.record.error(GRAMMAR_FAILED);
+            self.timings.record.excuse();
+            self.settle(Outcome::Failed, ctx);
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! The process as a whole: the `supervisor` runs the pod's policy, each admitted request has a `ticket`, and the `board`
+//! shows both to probes and metrics.
+
+mod affinity;
+pub mod board;
+pub mod recorder;
+pub mod supervisor;
+pub mod system;
+pub mod ticket;

@@ -1,0 +1,324 @@
+//! What the actors publish, so that probes, status and metrics never wait on a mailbox.
+
+use std::{collections::BTreeMap, time::Instant};
+
+use bytes::Bytes;
+use lastword_policy::pod::{Clock, Demand, Outcome, Phase, Pod, Rank, Refusal, Slot, State, Time, WorkerId};
+use lastword_protocol::{Gauges, KernelLevel};
+use parking_lot::{Mutex, RwLock};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::{
+    base::telemetry::Readings,
+    relay::upstream::{Promise, Ways},
+};
+
+pub struct Board {
+    epoch: Instant,
+    snapshot: RwLock<Snapshot>,
+    processes: Mutex<Vec<Process>>,
+    upstreams: Mutex<BTreeMap<u64, PodStatus>>,
+    model_names: Mutex<Vec<String>>,
+    held: Mutex<Option<usize>>,
+    phase: watch::Sender<Phase>,
+}
+
+#[derive(Clone)]
+pub struct Snapshot {
+    pub phase: Phase,
+    pub unready: Option<Refusal>,
+    /// What a new request of one sequence would be told now, and what a begun one would.
+    pub admits_new: Result<(), Refusal>,
+    pub admits_begun: Result<(), Refusal>,
+    pub needs_restart: bool,
+    pub clock: Option<Clock>,
+    pub in_flight: usize,
+    pub queued: usize,
+    pub load: usize,
+    pub capacity: usize,
+    pub outcomes: Outcomes,
+    pub slots: Vec<Slot>,
+}
+
+/// What only a worker's own actor knows.
+#[derive(Clone, Default)]
+pub struct Process {
+    pub device: String,
+    pub uuid: Option<String>,
+    pub pid: Option<u32>,
+    pub gauges: Gauges,
+    pub kv_cache_tokens: usize,
+    /// That ran a sequence, over all its lives.
+    pub steps: u64,
+    /// Why it last could not load the model.
+    pub refusal: Option<String>,
+    pub kernels: Option<KernelLevel>,
+    /// Why those are plainer than it was allowed.
+    pub step_down: Option<String>,
+    /// Of a wrapped engine: the requests on it, and its own metrics page as last read.
+    pub relayed: usize,
+    pub metrics: Bytes,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Outcomes {
+    pub completed: u64,
+    pub cancelled: u64,
+    pub handed_off: u64,
+    pub dropped: u64,
+    pub failed: u64,
+}
+
+/// The body of `GET /v1/status`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub phase: String,
+    pub ready: bool,
+    pub in_flight: usize,
+    pub queued: usize,
+    pub outcomes: Outcomes,
+    pub shutdown: Option<ShutdownStatus>,
+    pub workers: Vec<WorkerStatus>,
+    /// A gateway's pods, or the processes of a wrapped engine.
+    #[serde(default)]
+    pub pods: Vec<PodStatus>,
+    /// Requests that wait for one of those. `serve` has none.
+    pub held: Option<usize>,
+    /// The names that it serves, or holds requests for.
+    #[serde(default)]
+    pub models: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PodStatus {
+    pub url: String,
+    pub health: String,
+    /// Why it has that health.
+    #[serde(default)]
+    pub reason: String,
+    /// This process's requests.
+    pub running: usize,
+    /// Everybody's, as of the last probe.
+    #[serde(default)]
+    pub load: usize,
+    /// The rest are known once it has been ready.
+    #[serde(default)]
+    pub names: Vec<String>,
+    pub engine: Option<String>,
+    pub promise: Option<String>,
+    /// The ways of continuing an answer that it has passed a trial of.
+    #[serde(default)]
+    pub passed: Ways,
+    /// Those that it should have, and has failed.
+    #[serde(default)]
+    pub closed: Ways,
+    pub model: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShutdownStatus {
+    pub elapsed_seconds: f64,
+    pub deadline_seconds: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    pub id: WorkerId,
+    pub device: String,
+    pub uuid: Option<String>,
+    pub pid: Option<u32>,
+    pub state: String,
+    pub running: usize,
+    pub restarts: u32,
+    pub kv_cache_usage: f64,
+    pub kernels: Option<String>,
+    pub step_down: Option<String>,
+}
+
+impl Snapshot {
+    fn of(pod: &Pod, outcomes: Outcomes) -> Self {
+        let admits = |rank| pod.would_admit(Some(Demand { width: 1, rank, prefers: None }));
+        Self {
+            phase: pod.phase(),
+            unready: pod.unready(),
+            admits_new: admits(Rank::New),
+            admits_begun: admits(Rank::Begun),
+            needs_restart: pod.needs_restart(),
+            clock: pod.clock(),
+            in_flight: pod.in_flight(),
+            queued: pod.queued(),
+            load: pod.load(),
+            capacity: pod.capacity(),
+            outcomes,
+            slots: pod.slots().to_vec(),
+        }
+    }
+}
+
+impl Board {
+    pub fn new(pod: &Pod) -> Self {
+        Self {
+            epoch: Instant::now(),
+            snapshot: RwLock::new(Snapshot::of(pod, Outcomes::default())),
+            processes: Mutex::default(),
+            upstreams: Mutex::default(),
+            model_names: Mutex::default(),
+            held: Mutex::default(),
+            phase: watch::Sender::new(pod.phase()),
+        }
+    }
+
+    pub fn now(&self) -> Time {
+        self.epoch.elapsed()
+    }
+
+    pub fn instant(&self, time: Time) -> Instant {
+        self.epoch + time
+    }
+
+    pub fn publish(&self, pod: &Pod, outcomes: Outcomes) {
+        *self.snapshot.write() = Snapshot::of(pod, outcomes);
+        let has_changed = *self.phase.borrow() != pod.phase();
+        if has_changed {
+            self.phase.send_replace(pod.phase());
+        }
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&Snapshot) -> T) -> T {
+        look(&self.snapshot.read())
+    }
+
+    /// Returns once the pod is in this phase or a later one.
+    pub async fn reached(&self, phase: Phase) {
+        let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
+    }
+
+    pub fn add_process(&self, device: String) -> WorkerId {
+        let mut processes = self.processes.lock();
+        processes.push(Process { device, ..Default::default() });
+        processes.len() - 1
+    }
+
+    pub fn update_process(&self, worker: WorkerId, change: impl FnOnce(&mut Process)) {
+        change(&mut self.processes.lock()[worker]);
+    }
+
+    pub fn set_upstream(&self, id: u64, status: Option<PodStatus>) {
+        match status {
+            Some(status) => self.upstreams.lock().insert(id, status),
+            None => self.upstreams.lock().remove(&id),
+        };
+    }
+
+    pub fn upstreams_with_closed_ways(&self) -> usize {
+        self.upstreams.lock().values().filter(|it| !it.closed.is_empty()).count()
+    }
+
+    /// The promise and the ways of a wrapped engine. Its processes are all alike, so any that has been tried will do.
+    pub fn engine_promise(&self) -> (String, Ways) {
+        let upstreams = self.upstreams.lock();
+        let promises = upstreams.values().filter_map(|it| Some((it.promise.clone()?, it.passed.clone())));
+        let untried = Promise::Untried.name();
+        promises.min_by_key(|(promise, _)| promise == untried).unwrap_or((untried.into(), Ways::new()))
+    }
+
+    pub fn set_held(&self, held: usize) {
+        *self.held.lock() = Some(held);
+    }
+
+    pub fn set_model_names(&self, names: Vec<String>) {
+        *self.model_names.lock() = names;
+    }
+
+    pub fn model_names(&self) -> Vec<String> {
+        self.model_names.lock().clone()
+    }
+
+    pub fn processes(&self) -> Vec<Process> {
+        self.processes.lock().clone()
+    }
+
+    pub fn steps(&self) -> u64 {
+        self.processes.lock().iter().map(|process| process.steps).sum()
+    }
+
+    pub fn load_failure(&self) -> String {
+        let refusal = self.processes().into_iter().find_map(|process| process.refusal);
+        refusal.unwrap_or("every worker died as it started".into())
+    }
+
+    pub fn readings(&self) -> Readings {
+        let (pod, processes) = (self.read(Snapshot::clone), self.processes());
+        let gauges = || processes.iter().map(|process| process.gauges);
+        let workers_ready = pod.slots.iter().filter(|slot| slot.is_ready()).count();
+        Readings {
+            shutting_down: pod.clock.is_some(),
+            elapsed: pod.clock.map_or(Time::ZERO, |clock| self.now() - clock.began),
+            deadline: pod.clock.map_or(Time::ZERO, |clock| clock.deadline() - clock.began),
+            draining: pod.phase != Phase::Serving,
+            in_flight: pod.in_flight,
+            workers_ready,
+            stepped_down: processes.iter().filter(|it| it.step_down.is_some()).filter_map(|it| it.kernels).collect(),
+            running: gauges().map(|it| it.running as usize).sum(),
+            waiting: pod.queued + gauges().map(|it| it.waiting as usize).sum::<usize>(),
+            // From 0.0, because the sum of no floats is -0.0.
+            kv_usage: (gauges().fold(0.0, |sum, it| sum + it.kv_usage) / workers_ready.max(1) as f64).min(1.0),
+            kv_cache_tokens: processes.iter().map(|it| it.kv_cache_tokens).sum(),
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let snapshot = self.read(Snapshot::clone);
+        let worker = |(slot, process): (&Slot, Process)| WorkerStatus {
+            id: slot.id,
+            device: process.device,
+            uuid: process.uuid,
+            pid: process.pid,
+            state: state_name(slot, snapshot.phase).into(),
+            running: slot.load + process.relayed,
+            restarts: slot.restarts,
+            kv_cache_usage: process.gauges.kv_usage,
+            kernels: process.kernels.map(|level| level.name().into()),
+            step_down: process.step_down,
+        };
+        Status {
+            phase: if snapshot.unready == Some(Refusal::Loading) { "loading" } else { snapshot.phase.name() }.into(),
+            ready: snapshot.unready.is_none(),
+            in_flight: snapshot.in_flight,
+            queued: snapshot.queued,
+            outcomes: snapshot.outcomes,
+            shutdown: snapshot.clock.map(|clock| ShutdownStatus {
+                elapsed_seconds: (self.now() - clock.began).as_secs_f64(),
+                deadline_seconds: (clock.deadline() - clock.began).as_secs_f64(),
+            }),
+            workers: snapshot.slots.iter().zip(self.processes()).map(worker).collect(),
+            pods: self.upstreams.lock().values().cloned().collect(),
+            held: *self.held.lock(),
+            models: self.model_names(),
+        }
+    }
+}
+
+fn state_name(slot: &Slot, phase: Phase) -> &'static str {
+    match slot.state {
+        State::Ready { .. } if !slot.drained => "ready",
+        State::Down { .. } if slot.drained => "drained",
+        State::Down { .. } if phase >= Phase::Release => "stopped",
+        _ if slot.drained || phase >= Phase::Release => "releasing",
+        _ if slot.is_recovering() => "restarting",
+        _ => "starting",
+    }
+}
+
+impl Outcomes {
+    pub fn add(&mut self, outcome: Outcome) {
+        *match outcome {
+            Outcome::Completed => &mut self.completed,
+            Outcome::Cancelled => &mut self.cancelled,
+            Outcome::HandedOff => &mut self.handed_off,
+            Outcome::Dropped => &mut self.dropped,
+            Outcome::Failed => &mut self.failed,
+        } += 1;
+    }
+}

@@ -1,0 +1,225 @@
+//! The supervisor feeds events to the pod's policy and carries out its effects. Tokens do not pass through it.
+//!
+//! The cascade itself is `Pod::next_phase`: withdraw, close admission, finish, release, flush.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle};
+use lastword_policy::pod::{
+    Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time, WorkerCommand,
+};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{
+    affinity::{Affinity, Prefixes},
+    board::{Board, Outcomes},
+    recorder::Recorder,
+    ticket::{Admission, Ticket, Work, WorkerAddress, WorkerHandle},
+};
+use crate::{base::telemetry::Record, native::actors::worker::Worker};
+
+const PROGRESS_EVERY: Duration = Duration::from_secs(5);
+
+pub struct Supervisor {
+    pod: Pod,
+    board: Arc<Board>,
+    /// The actor of each slot.
+    slots: Vec<Recipient<Order>>,
+    /// The same actors, if requests can be placed on them.
+    workers: Vec<WorkerHandle>,
+    requests: HashMap<RequestId, Member>,
+    next_id: RequestId,
+    affinity: Affinity,
+    outcomes: Outcomes,
+    alarm: Option<(Time, SpawnHandle)>,
+    progress: Option<SpawnHandle>,
+    /// Handed on when the cascade is over. If the actor dies instead, the receiver finds that out too.
+    recorder: Option<(Recorder, oneshot::Sender<Recorder>)>,
+}
+
+struct Member {
+    commands: mpsc::UnboundedSender<RequestCommand<WorkerHandle>>,
+    prefixes: Prefixes,
+    record: Record,
+}
+
+#[derive(Message)]
+#[rtype("()")]
+pub struct Tell(pub Event);
+
+/// For the actor that owns a worker's process.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Order(pub WorkerCommand);
+
+/// An event whose effect is published before the reply is sent.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Ask(pub Event, pub oneshot::Sender<Result<(), Refusal>>);
+
+#[derive(Message)]
+#[rtype("()")]
+pub struct Loaded(pub Vec<Addr<Worker>>);
+
+/// In place of `Loaded`, the owners of another engine's processes.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Wrapped(pub Vec<Recipient<Order>>);
+
+#[derive(Message)]
+#[rtype("()")]
+pub(super) struct Arrive {
+    pub work: Option<Work>,
+    pub record: Record,
+    pub reply: oneshot::Sender<Admission>,
+}
+
+impl Supervisor {
+    pub fn new(pod: Pod, board: Arc<Board>, recorder: Recorder, done: oneshot::Sender<Recorder>) -> Self {
+        Self {
+            pod,
+            board,
+            slots: Vec::new(),
+            workers: Vec::new(),
+            requests: HashMap::new(),
+            next_id: 0,
+            affinity: Affinity::default(),
+            outcomes: Outcomes::default(),
+            alarm: None,
+            progress: None,
+            recorder: Some((recorder, done)),
+        }
+    }
+
+    fn feed(&mut self, event: Event, ctx: &mut Context<Self>) -> Result<(), Refusal> {
+        let effects = self.pod.handle(event, self.board.now())?;
+        for effect in effects {
+            if let Some((recorder, _)) = &mut self.recorder {
+                recorder.record(effect, &self.pod, self.requests.values().map(|member| member.record.span()));
+            }
+            self.carry_out(effect, ctx);
+        }
+        self.board.publish(&self.pod, self.outcomes);
+        if let Some((recorder, done)) = self.recorder.take_if(|_| self.pod.phase() == Phase::Done) {
+            let _ = done.send(recorder);
+        }
+        self.set_alarm(ctx);
+        Ok(())
+    }
+
+    fn carry_out(&mut self, effect: Effect, ctx: &mut Context<Self>) {
+        match effect {
+            Effect::Worker(worker, command) => self.slots[worker].do_send(Order(command)),
+            Effect::Request(id, command) => {
+                let member = &self.requests[&id];
+                let handle = |id: usize| self.workers[id].clone();
+                let _ = member.commands.send(match command {
+                    RequestCommand::Place(worker) => {
+                        self.affinity.record(&member.prefixes, worker);
+                        RequestCommand::Place(handle(worker))
+                    }
+                    RequestCommand::WarmUp(worker) => RequestCommand::WarmUp(handle(worker)),
+                    RequestCommand::Unplace(why) => RequestCommand::Unplace(why),
+                    RequestCommand::Cut(why) => RequestCommand::Cut(why),
+                });
+            }
+            Effect::Count(id, outcome) => {
+                self.outcomes.add(outcome);
+                if let Some(member) = self.requests.remove(&id) {
+                    member.record.ended(outcome.name(), matches!(outcome, Outcome::Dropped | Outcome::Failed));
+                }
+            }
+            Effect::Enter(phase) => {
+                if let Some(progress) = self.progress.take() {
+                    ctx.cancel_future(progress);
+                }
+                if phase == Phase::Finish {
+                    let report = |this: &mut Self, _: &mut _| Recorder::progress(&this.pod);
+                    self.progress = Some(ctx.run_interval(PROGRESS_EVERY, report));
+                }
+            }
+            Effect::Begin(_) | Effect::Released(..) => {}
+        }
+    }
+
+    fn set_alarm(&mut self, ctx: &mut Context<Self>) {
+        let due = self.pod.next_deadline();
+        if due == self.alarm.map(|(time, _)| time) {
+            return;
+        }
+        if let Some((_, alarm)) = self.alarm.take() {
+            ctx.cancel_future(alarm);
+        }
+        self.alarm = due.map(|due| {
+            let ring = |this: &mut Self, ctx: &mut _| {
+                this.alarm = None;
+                let _ = this.feed(Event::Tick, ctx);
+            };
+            (due, ctx.run_later(due.saturating_sub(self.board.now()), ring))
+        });
+    }
+}
+
+impl Actor for Supervisor {
+    type Context = Context<Self>;
+}
+
+impl Handler<Tell> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Tell(event): Tell, ctx: &mut Context<Self>) {
+        let _ = self.feed(event, ctx);
+    }
+}
+
+impl Handler<Ask> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Ask(event, reply): Ask, ctx: &mut Context<Self>) {
+        let _ = reply.send(self.feed(event, ctx));
+    }
+}
+
+impl Handler<Loaded> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Loaded(workers): Loaded, ctx: &mut Context<Self>) {
+        let slots = workers.iter().map(|address| address.clone().recipient()).collect();
+        self.workers = (0..).zip(workers).map(|(id, address)| Arc::new(WorkerAddress { id, address })).collect();
+        self.handle(Wrapped(slots), ctx);
+    }
+}
+
+impl Handler<Wrapped> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Wrapped(slots): Wrapped, ctx: &mut Context<Self>) {
+        self.slots = slots;
+        let _ = self.feed(Event::Loaded { workers: self.slots.len() }, ctx);
+    }
+}
+
+impl Handler<Arrive> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, Arrive { work, record, reply }: Arrive, ctx: &mut Context<Self>) {
+        let id = self.next_id;
+        self.next_id += 1;
+        let demand = work.as_ref().map(|work| Demand {
+            width: work.sequences,
+            rank: work.rank,
+            prefers: self.affinity.longest_match(&work.prefixes),
+        });
+        let ((commands, inbox), prefixes) =
+            (mpsc::unbounded_channel(), work.map(|work| work.prefixes).unwrap_or_default());
+        self.requests.insert(id, Member { commands, prefixes, record: record.clone() });
+        let admitted = self.feed(Event::Arrive(id, demand), ctx);
+        if admitted.is_err() {
+            self.requests.remove(&id);
+        } else {
+            record.runs_on(None);
+        }
+        let ticket = |()| (Ticket { id, supervisor: ctx.address(), record, outcome: Outcome::Cancelled }, inbox);
+        let _ = reply.send(admitted.map(ticket));
+    }
+}

@@ -1,0 +1,139 @@
+//! The client's request, as each upstream gets it.
+
+mod conversation;
+mod tools;
+mod traits;
+
+use std::{collections::HashMap, ops::Range};
+
+use bytes::Bytes;
+use compact_str::CompactString;
+use lastword_policy::route::CallKind;
+use reqwest::{Method, header::HeaderMap};
+use serde_json::{Value, value::RawValue};
+pub use tools::Tools;
+pub use traits::Traits;
+
+/// New values for members of the body. Of two for one member, the later wins. A null adds no member.
+pub type Edits = Vec<(&'static str, Value)>;
+pub type Fields<'a> = HashMap<String, &'a RawValue>;
+
+pub struct Call {
+    pub method: Method,
+    /// With the query.
+    pub path: String,
+    pub headers: HeaderMap,
+    pub body: CallBody,
+    pub kind: CallKind,
+    /// Whether it generates, and asks for a stream.
+    pub streamed: bool,
+    pub traits: Traits,
+}
+
+/// A body exactly as the client wrote it, and where in it its members are.
+#[derive(Default)]
+pub struct CallBody {
+    pub bytes: Bytes,
+    values: Vec<(CompactString, Range<usize>)>,
+    /// The whole of the `resume` member, with one comma.
+    resume: Option<Range<usize>>,
+    /// Members other than that.
+    has_others: bool,
+}
+
+impl Call {
+    /// A streamed generation of our own.
+    pub(super) fn of(path: &str, body: &Value) -> Self {
+        let text = body.to_string();
+        let fields: Fields = serde_json::from_str(&text).expect("it is an object");
+        let (index, traits) = (CallBody::index(text.as_bytes(), &fields), Traits::of(path, &fields));
+        let (method, headers, body) = (Method::POST, HeaderMap::new(), CallBody { bytes: text.into(), ..index });
+        Self { method, path: path.into(), headers, body, kind: CallKind::Generation, streamed: true, traits }
+    }
+}
+
+impl CallBody {
+    /// Finds the members. The caller then puts the text that `fields` was read from in `bytes`.
+    pub fn index(text: &[u8], fields: &Fields) -> Self {
+        // A raw value borrows from the text, so its address gives its place there.
+        let place = |value: &RawValue| {
+            let start = value.get().as_ptr().addr() - text.as_ptr().addr();
+            start..start + value.get().len()
+        };
+        let has_others = fields.keys().any(|name| name != "resume");
+        let resume = fields.get("resume").map(|value| {
+            let (end, after) = (place(value).end, |byte, from: usize| text[from..].iter().position(|it| *it == byte));
+            match fields.values().map(|other| place(other).end).filter(|other| *other < end).max() {
+                Some(previous) => previous..end,
+                None => after(b'{', 0).unwrap_or(0) + 1..end + after(b',', end).map_or(0, |comma| comma + 1),
+            }
+        });
+        let values = fields.iter().map(|(name, value)| (name.into(), place(value))).collect();
+        Self { bytes: Bytes::new(), values, resume, has_others }
+    }
+
+    /// Null if it is missing.
+    pub(super) fn get(&self, name: &str) -> Value {
+        self.place(name).and_then(|place| serde_json::from_slice(&self.bytes[place]).ok()).unwrap_or_default()
+    }
+
+    /// With this resume string, in place of the client's own if it sent one.
+    pub(super) fn with_resume(&self, resume: &str) -> Vec<Bytes> {
+        self.edited(if resume.is_empty() { Vec::new() } else { vec![("resume", resume.into())] }, None)
+    }
+
+    /// With no `resume`, since some engines refuse a field that they do not know.
+    pub(super) fn for_another_engine(&self, edits: Edits) -> Vec<Bytes> {
+        self.edited(edits, self.resume.clone())
+    }
+
+    fn place(&self, name: &str) -> Option<Range<usize>> {
+        self.values.iter().find(|(known, _)| *known == name).map(|(_, place)| place.clone())
+    }
+
+    fn edited(&self, edits: Edits, cut: Option<Range<usize>>) -> Vec<Bytes> {
+        let end = self.bytes.trim_ascii_end().len().saturating_sub(1);
+        let mut has_members = self.has_others || (self.resume.is_some() && cut.is_none());
+        let mut changes: Vec<_> = cut.map(|place| (place, String::new())).into_iter().collect();
+        for (name, value) in edits.into_iter().collect::<indexmap::IndexMap<_, _>>() {
+            changes.push(match self.place(name) {
+                Some(place) => (place, value.to_string()),
+                None if value.is_null() => continue,
+                None => (end..end, format!("{}\"{name}\":{value}", if has_members { "," } else { "" })),
+            });
+            has_members = true;
+        }
+        changes.sort_by_key(|(place, _)| place.start);
+        let (mut parts, mut at) = (Vec::new(), 0);
+        for (place, text) in changes {
+            parts.extend([self.bytes.slice(at..place.start), text.into()]);
+            at = place.end;
+        }
+        parts.push(self.bytes.slice(at..));
+        parts
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn edited(text: &'static str, edits: Edits) -> String {
+        let body = CallBody::index(text.as_bytes(), &serde_json::from_str(text).unwrap());
+        String::from_utf8(CallBody { bytes: text.into(), ..body }.for_another_engine(edits).concat()).unwrap()
+    }
+
+    #[test]
+    fn only_the_edited_members_change_wherever_resume_stands() {
+        let edits = || vec![("seed", 1.into()), ("prompt", "b".into()), ("seed", 2.into())];
+        for (before, after) in [
+            (r#" { "resume" : "a,}" , "x": 1.10 } "#, r#" { "x": 1.10 ,"seed":2,"prompt":"b"} "#),
+            (r#"{"x":1.10, "resume":"a", "seed":null}"#, r#"{"x":1.10, "seed":2,"prompt":"b"}"#),
+            (r#"{"prompt":"a","resume":"a"}"#, r#"{"prompt":"b","seed":2}"#),
+            (r#"{"resume":"a"}"#, r#"{"seed":2,"prompt":"b"}"#),
+            ("{}", r#"{"seed":2,"prompt":"b"}"#),
+        ] {
+            assert_eq!(edited(before, edits()), after);
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! A key that every turn of one conversation has in common.
+
+use std::borrow::Cow;
+
+use lastword_policy::route::Key;
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+
+use super::{Fields, traits::get};
+use crate::relay::upstream::key_of;
+
+/// A completion's later turns start with its earlier ones. A shorter prompt than this saves too little to steer by.
+const PROMPT_START: usize = 512;
+
+#[derive(Deserialize)]
+struct Message<'a> {
+    #[serde(borrow)]
+    role: Cow<'a, str>,
+    #[serde(borrow)]
+    content: Option<&'a RawValue>,
+}
+
+pub fn conversation(fields: &Fields) -> Option<Key> {
+    // OpenAI's field for just this.
+    if let Some(key) = get::<String>(fields, "prompt_cache_key").filter(|key| !key.is_empty()) {
+        return Some(key_of(&key));
+    }
+    if let Some(messages) = get::<Vec<Message>>(fields, "messages") {
+        // All that came before the first answer, which is the whole of the first turn. A greeting is no answer.
+        let asked = messages.iter().position(|it| it.role == "user").unwrap_or(0);
+        let answered = messages[asked..].iter().position(|it| it.role == "assistant");
+        let opening = &messages[..answered.map_or(messages.len(), |at| asked + at)];
+        return Some(key_of(opening.iter().filter_map(|it| it.content).map(text_of).collect::<String>()));
+    }
+    Some(key_of(fields.get("prompt")?.get().as_bytes().get(..PROMPT_START)?))
+}
+
+/// The same for a string as for its parts, since clients rewrite one as the other between turns.
+fn text_of(content: &RawValue) -> String {
+    let part = |part: &Value| part["text"].as_str().map_or_else(|| part.to_string(), String::from);
+    match serde_json::from_str(content.get()) {
+        Ok(Value::String(text)) => text,
+        Ok(Value::Array(parts)) => parts.iter().map(part).collect(),
+        _ => content.get().into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn key(body: Value) -> Option<Key> {
+        conversation(&serde_json::from_str(&body.to_string()).unwrap())
+    }
+
+    fn chat(turns: &[(&str, Value)]) -> Option<Key> {
+        key(json!({"messages": Vec::from_iter(turns.iter().map(|(role, it)| json!({"role": role, "content": it})))}))
+    }
+
+    #[test]
+    fn later_turns_have_the_first_ones_key_and_other_conversations_do_not() {
+        let greeting = [("system", json!("Be brief.")), ("assistant", json!("Hello!"))];
+        let first = |text| [&greeting[..], &[("user", text)]].concat();
+        let in_parts = json!([{"type": "text", "text": "Why?", "cache_control": {"type": "ephemeral"}}]);
+        let second = [first(json!("Why?")), vec![("assistant", Value::Null), ("tool", json!("42"))]].concat();
+        assert_eq!(chat(&first(in_parts)), chat(&second));
+        assert_ne!(chat(&first(json!("How?"))), chat(&second));
+    }
+
+    #[test]
+    fn a_prompt_has_a_key_only_if_it_is_long_and_a_given_key_wins() {
+        let long = "word ".repeat(200);
+        assert_eq!(key(json!({"prompt": "short"})), None);
+        assert!(key(json!({"prompt": long})).is_some());
+        assert_eq!(key(json!({"prompt": long})), key(json!({"prompt": long.clone() + "more"})));
+        assert_eq!(key(json!({"prompt": long, "prompt_cache_key": "a"})), key(json!({"prompt_cache_key": "a"})));
+    }
+}

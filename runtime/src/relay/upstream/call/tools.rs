@@ -1,0 +1,69 @@
+//! A request's tools, and how far the engine holds a call to them.
+
+use serde_json::Value;
+
+use super::Call;
+use crate::relay::upstream::remainder::{Grammar, any_object};
+
+#[derive(Clone)]
+pub struct Tools {
+    list: Vec<Value>,
+    choice: Value,
+    is_parallel: bool,
+}
+
+impl Tools {
+    pub fn of(call: &Call) -> Self {
+        let list = if call.traits.has_tools { call.body.get("tools") } else { Value::Null };
+        Self {
+            list: serde_json::from_value(list).unwrap_or_default(),
+            choice: call.body.get("tool_choice"),
+            is_parallel: call.body.get("parallel_tool_calls") != false,
+        }
+    }
+
+    /// Whether the engine puts a grammar of its own on the answer.
+    pub fn are_constrained(&self) -> bool {
+        self.must_be_called() || self.list.iter().any(is_strict)
+    }
+
+    pub fn must_be_called(&self) -> bool {
+        !self.list.is_empty() && (self.choice == "required" || self.named().is_some())
+    }
+
+    pub fn named(&self) -> Option<&str> {
+        self.choice["function"]["name"].as_str()
+    }
+
+    /// The tools that may be called after a first call.
+    pub fn for_later_calls(&self) -> impl Iterator<Item = &str> {
+        self.list.iter().filter(|_| self.is_parallel && self.named().is_none()).filter_map(name_of)
+    }
+
+    /// The grammar of a tool's arguments. `None` if there is no such tool.
+    pub fn arguments_of(&self, name: &str) -> Option<Grammar> {
+        let function = &self.list.iter().find(|tool| name_of(tool) == Some(name))?["function"];
+        let is_free = function["parameters"].is_null() || function["strict"] == false;
+        Some(if is_free { Grammar::schema(&any_object()) } else { Grammar::schema(&function["parameters"]) })
+    }
+
+    pub fn is_strict(&self, name: &str) -> bool {
+        self.list.iter().any(|tool| name_of(tool) == Some(name) && is_strict(tool))
+    }
+
+    pub fn without_strict(&self) -> Value {
+        let mut list = self.list.clone();
+        for function in list.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut()) {
+            function.shift_remove("strict");
+        }
+        list.into()
+    }
+}
+
+fn name_of(tool: &Value) -> Option<&str> {
+    tool["function"]["name"].as_str()
+}
+
+fn is_strict(tool: &Value) -> bool {
+    tool["function"]["strict"] == true
+}

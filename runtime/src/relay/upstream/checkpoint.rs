@@ -1,0 +1,80 @@
+//! How far an answer has been delivered.
+
+use std::collections::BTreeSet;
+
+use super::Token;
+use crate::base::resume::Follower;
+
+const PAGE_BYTES: usize = 1024;
+
+#[derive(Default)]
+pub struct Checkpoint {
+    /// The resume string, which starts as the client's own if it sent one. It is kept in pages, because one buffer that
+    /// doubles costs twice as much, in spare room and in the holes that it leaves.
+    pages: Vec<String>,
+    length: usize,
+    /// At the end of that string.
+    pub(super) follower: Follower,
+    /// Choices of which the client has a part.
+    pub(super) unfinished: BTreeSet<usize>,
+}
+
+impl Checkpoint {
+    pub fn new(resume: String) -> Self {
+        let mut follower = Follower::default();
+        // A damaged string is refused where it is read, with the cause.
+        let _ = follower.follow(&resume);
+        Self { length: resume.len(), pages: vec![resume], follower, unfinished: BTreeSet::new() }
+    }
+
+    pub fn resume(&self) -> String {
+        self.pages.concat()
+    }
+
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    pub fn advance(&mut self, token: &Token) {
+        let piece = token.resume.as_str();
+        match self.pages.last_mut().filter(|page| page.capacity() - page.len() >= piece.len()) {
+            Some(page) => page.push_str(piece),
+            None => self.pages.push(String::with_capacity(PAGE_BYTES.max(piece.len())) + piece),
+        }
+        self.length += piece.len();
+        // The decoder has already followed or written it from the same state.
+        let _ = self.follower.follow(&token.resume);
+        note_choices(&mut self.unfinished, &token.choices);
+    }
+}
+
+pub(super) fn note_choices(unfinished: &mut BTreeSet<usize>, choices: &[(usize, bool)]) {
+    for &(index, finishes) in choices {
+        if finishes {
+            unfinished.remove(&index);
+        } else {
+            unfinished.insert(index);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_string_comes_back_whole_and_wastes_little_room() {
+        let (mut checkpoint, mut whole) = (Checkpoint::new("lw2".into()), String::from("lw2"));
+        for size in (0..3000).map(|at| if at == 700 { 3 * PAGE_BYTES } else { at % 40 }) {
+            let resume = format!(".{size}{}", "a".repeat(size));
+            whole += &resume;
+            checkpoint.advance(&Token { resume, ..Token::default() });
+        }
+        assert_eq!((checkpoint.len(), checkpoint.resume()), (whole.len(), whole));
+        assert!(checkpoint.pages.iter().map(String::capacity).sum::<usize>() < checkpoint.len() * 21 / 20);
+    }
+}

@@ -1,0 +1,349 @@
+//! Reads an OpenAI stream from another engine, and makes one answer of it and what the client already has.
+//!
+//! What a stream repeats is compared with the transcript, and only what is new goes on. A chunk keeps every field that
+//! we do not know, and loses those that we asked for ourselves.
+
+mod assembly;
+mod choice;
+mod endings;
+mod fields;
+mod leg;
+mod lookahead;
+
+use std::collections::BTreeMap;
+
+pub use assembly::Assembly;
+use choice::{Progress, Verdict};
+pub use endings::{Chunk, WarmUp, Whole, aborted, read_event, read_in_place_of_stream};
+use lastword_protocol::sse;
+pub use leg::{Check, Counts, Leg, Parser};
+use lookahead::Lookahead;
+use serde_json::{Value, value::RawValue};
+
+use super::{
+    Decoder, Garbled, Item, Response, Token,
+    json::{self, Object, UNEXPECTED},
+};
+use crate::base::resume::{
+    Digest,
+    transcript::{Origin, Record, Transcript, Writer},
+};
+
+#[derive(Clone, Copy, Default)]
+pub struct Options {
+    /// We asked for the token ids, and the client did not.
+    pub hides_ids: bool,
+    /// The same for the reasoning.
+    pub hides_reasoning: bool,
+    /// A chunk with no text waits for the next that has some. A continuation may draw such tokens again, so a client
+    /// that sees tokens must not have them yet.
+    pub ends_on_text: bool,
+    pub has_several_choices: bool,
+    pub prompt: PromptCheck,
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum PromptCheck {
+    /// A replay that matches is a true answer to its own prompt, even if a date in the template has changed.
+    #[default]
+    None,
+    /// The tokens were given, so they prove nothing, and the prompt must be the first one.
+    Same,
+    /// The prompt ends in a part of the answer. It has this digest, if the engine tells its ids.
+    Extended(Option<Digest>),
+}
+
+pub struct Chunks {
+    options: Options,
+    origin: Origin,
+    writer: Writer,
+    choices: BTreeMap<u32, Progress>,
+    lacks_ids: bool,
+    has_caught_up: bool,
+    /// New tokens of one choice wait until every choice has caught up. The very last waits for `[DONE]`, and takes
+    /// the tail into the resume string, so that no answer is replayed only for its usage.
+    held: Vec<Token>,
+    tail: Vec<String>,
+    held_bytes: usize,
+    lookahead: Option<Lookahead>,
+    extras: Option<Box<Extras>>,
+}
+
+/// What only a leg or an assembled answer needs. A plain stream keeps none of its text.
+#[derive(Default)]
+struct Extras {
+    transcript: Transcript,
+    text_bytes: usize,
+    leg: Option<Leg>,
+    leg_has_ended: bool,
+    assembly: Option<Assembly>,
+    is_assembled: bool,
+}
+
+impl Chunks {
+    /// For a stream that begins at the answer's start.
+    pub fn new(transcript: Transcript, options: Options) -> Self {
+        let has_caught_up = transcript.is_empty();
+        let Transcript { origin, choices, lacks_ids, writer, .. } = transcript;
+        Self {
+            options,
+            origin,
+            writer,
+            choices: choices.into_iter().map(|(index, had)| (index, Progress::after(had))).collect(),
+            lacks_ids,
+            has_caught_up,
+            held: Vec::new(),
+            tail: Vec::new(),
+            held_bytes: 0,
+            lookahead: None,
+            extras: None,
+        }
+    }
+
+    pub fn for_leg(transcript: Transcript, options: Options, mut leg: Leg) -> Self {
+        let (had, repeats) = (transcript.choices.get(&leg.index), std::mem::take(&mut leg.repeats));
+        let progress = had.map(|had| Progress::in_leg(repeats, had.part)).unwrap_or_default();
+        leg.lacks_role = had.is_none();
+        let options = Options { prompt: PromptCheck::Extended(leg.prompt), ..options };
+        let mut chunks = Self::new(transcript.clone(), options).keeping(transcript);
+        (chunks.choices, chunks.has_caught_up) = (BTreeMap::from([(leg.index, progress)]), false);
+        chunks.extras.get_or_insert_default().leg = Some(leg);
+        chunks
+    }
+
+    /// Keeps this transcript up to date, for `take_transcript` or `assembling`.
+    pub fn keeping(mut self, transcript: Transcript) -> Self {
+        self.extras.get_or_insert_default().transcript = transcript;
+        self
+    }
+
+    pub fn looking_ahead(self) -> Self {
+        Self { lookahead: Some(Lookahead::default()), ..self }
+    }
+
+    /// The client gets no chunk, and this blank response at the end, filled in.
+    pub fn assembling(mut self, blank: &Value) -> Self {
+        self.extras.get_or_insert_default().assembly = Some(Assembly::new(blank));
+        self
+    }
+
+    /// At `[DONE]`, if another stream is to follow this one. `None` if this one has not ended as it should.
+    pub fn take_transcript(&mut self, tokens: &mut Vec<Token>) -> Option<Transcript> {
+        let has_ended = self.is_finished() || self.extras.as_ref()?.leg_has_ended;
+        let transcript = self.extras.take().filter(|_| has_ended)?.transcript;
+        self.has_caught_up = true;
+        self.release(tokens);
+        Some(Transcript { origin: self.origin.clone(), writer: self.writer.clone(), ..transcript })
+    }
+
+    pub fn may_pause(&self) -> bool {
+        self.leg().is_some_and(|leg| leg.parser.is_some())
+    }
+
+    fn leg(&self) -> Option<&Leg> {
+        self.extras.as_ref()?.leg.as_ref()
+    }
+
+    /// Whether the stream has ended, and has not finished its choice.
+    pub fn has_paused(&self) -> bool {
+        self.extras.as_ref().is_some_and(|it| it.leg_has_ended) && !self.is_finished()
+    }
+
+    fn take(&mut self, mut chunk: Chunk, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+        if let Some(Extras { leg: Some(leg), leg_has_ended, .. }) = self.extras.as_deref_mut() {
+            *leg_has_ended |= leg.adapt(&mut chunk)?;
+        }
+        if !chunk.choices.is_empty() {
+            return self.take_choices(chunk, tokens);
+        }
+        let data = self.write(chunk.fields, &[])?;
+        if self.is_assembling() {
+            return Ok(self.assemble(Some(&data))?.unwrap_or(Item::Nothing));
+        }
+        self.tail.push(data.clone());
+        Ok(Item::Tail(data.into()))
+    }
+
+    fn take_choices(&mut self, mut chunk: Chunk, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+        let (mut records, mut shown, mut ends) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut count, mut prompt_tokens, mut has_text, mut is_cut_off) = (0, None, false, false);
+        for mut choice in std::mem::take(&mut chunk.choices) {
+            let index = choice.get("index")?.unwrap_or(0);
+            let progress = self.choices.entry(index).or_default();
+            let prompt = chunk.prompt_ids(&choice)?;
+            if !matches!(self.options.prompt, PromptCheck::Extended(_)) {
+                prompt_tokens = prompt_tokens.or(prompt.as_ref().map(|ids| ids.len() as u32));
+            }
+            if !progress.check_prompt(index, prompt, self.options.prompt, &mut records) {
+                return Ok(Item::Diverged);
+            }
+            is_cut_off = choice.raw("finish_reason") == Some(r#""length""#);
+            match progress.take(index, &mut choice, self.options)? {
+                Verdict::Diverged => return Ok(Item::Diverged),
+                Verdict::NothingNew => {}
+                Verdict::New { delta, lacks_ids, is_shown } => {
+                    if lacks_ids && !self.lacks_ids {
+                        self.lacks_ids = true;
+                        records.push(Record::IdsMissing);
+                    }
+                    count += delta.ids.len() as u32 + u32::from(lacks_ids);
+                    has_text |= !delta.texts.is_empty() || delta.ids.is_empty() || delta.finishes;
+                    ends.push((index as usize, delta.finishes));
+                    records.push(delta.into());
+                    if is_cut_off && self.lacks_ids && self.options.has_several_choices {
+                        records.push(Record::CutOff(index));
+                    }
+                    shown.extend(is_shown.then_some(choice));
+                }
+            }
+        }
+        if !records.is_empty() {
+            let data = if shown.is_empty() { None } else { Some(self.write(chunk.fields, &shown)?) };
+            let is_finished = self.is_finished();
+            if let Some(extras) = &mut self.extras
+                && !extras.note(&mut records, is_finished.then_some(!is_cut_off))
+            {
+                return Ok(Item::Diverged);
+            }
+            if let Some(whole) = self.assemble(data.as_deref())? {
+                return Ok(whole);
+            }
+            let data = data.filter(|_| !self.is_assembling());
+            let resume = self.writer.write(&self.origin, &records);
+            self.held_bytes += resume.len() + data.as_ref().map_or(0, |data| data.len());
+            self.held.push(Token { resume, data: data.map(Into::into), count, prompt_tokens, choices: ends });
+        }
+        let is_held = self.leg().is_some_and(|leg| leg.is_held);
+        let is_behind = is_held || self.choices.values().any(|it| it.is_behind(self.lacks_ids));
+        self.has_caught_up = self.has_caught_up || !is_behind;
+        let awaits_text = self.options.ends_on_text && !has_text;
+        if self.held.is_empty() || !self.has_caught_up || awaits_text || self.is_finished() {
+            return Ok(Item::CatchingUp);
+        }
+        self.release(tokens);
+        Ok(Item::Nothing)
+    }
+
+    fn is_assembling(&self) -> bool {
+        self.extras.as_ref().is_some_and(|it| it.assembly.is_some())
+    }
+
+    /// Once the answer is finished, takes a chunk into the whole response. That is ready with the usage.
+    ///
+    /// The resume string never gets the end of such an answer, because it does not hold the finish reason.
+    fn assemble(&mut self, chunk: Option<&str>) -> Result<Option<Item>, Garbled> {
+        let is_finished = self.is_finished();
+        let Some(Extras { assembly: Some(assembly), transcript, is_assembled, .. }) =
+            self.extras.as_deref_mut().filter(|_| is_finished)
+        else {
+            return Ok(None);
+        };
+        let chunk: Value = json::parse(chunk.unwrap_or("{}").as_bytes())?;
+        assembly.take(&chunk);
+        let Some(choice) = transcript.choices.get(&0).filter(|_| chunk["usage"].is_object()) else {
+            return Ok(Some(Item::CatchingUp));
+        };
+        *is_assembled = true;
+        Ok(Some(Item::Tail(assembly.finish(choice).to_string().into())))
+    }
+
+    fn release(&mut self, tokens: &mut Vec<Token>) {
+        tokens.append(&mut self.held);
+        self.held_bytes = 0;
+    }
+
+    fn is_finished(&self) -> bool {
+        !self.choices.is_empty() && self.choices.values().all(Progress::is_finished)
+    }
+
+    /// The chunk as the first upstream would have given it to this client.
+    fn write(&mut self, mut fields: Object, choices: &[Object]) -> Result<String, Garbled> {
+        for (name, first) in [("id", &mut self.origin.id), ("created", &mut self.origin.created)] {
+            match (&first, fields.raw(name)) {
+                (_, now) if !self.writer.has_begun() => *first = now.map(String::from),
+                (Some(first), Some(now)) if first != now => {
+                    fields.set(name, &RawValue::from_string(first.clone()).map_err(|_| UNEXPECTED)?);
+                }
+                _ => {}
+            }
+        }
+        if self.options.hides_ids || matches!(self.options.prompt, PromptCheck::Extended(_)) {
+            fields.clear("prompt_token_ids");
+        }
+        if fields.0.contains_key("choices") {
+            fields.set("choices", &choices);
+        }
+        Ok(serde_json::to_string(&fields).expect("it was read as JSON"))
+    }
+}
+
+impl Extras {
+    /// Takes in a chunk's records, and returns whether the answer is still valid. `is_whole` comes with its finish.
+    fn note(&mut self, records: &mut Vec<Record>, is_whole: Option<bool>) -> bool {
+        if let Some(leg) = &mut self.leg
+            && let Some(kept) = leg.kept_ids.take()
+        {
+            records.insert(0, Record::Retract(leg.index, kept));
+        }
+        records.iter().for_each(|record| self.transcript.apply(record.clone()));
+        let choices = self.transcript.choices.values();
+        self.text_bytes = choices.map(|it| 4 * it.ids.len() + it.texts.values().map(String::len).sum::<usize>()).sum();
+        match (&self.leg, is_whole) {
+            (Some(Leg { check: Some(check), index, .. }), Some(is_whole)) => {
+                check(&self.transcript.choices[index], is_whole)
+            }
+            _ => true,
+        }
+    }
+}
+
+impl Decoder for Chunks {
+    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+        let chunk = match read_event(event)? {
+            Ok(chunk) => chunk,
+            Err(Item::Done) if self.ends_well(tokens) => return Ok(Item::Done),
+            Err(Item::Done) => return Err(Garbled("the stream ended before its answer did")),
+            Err(item) => return Ok(item),
+        };
+        let Some(lookahead) = self.lookahead.as_mut().filter(|_| !chunk.choices.is_empty()) else {
+            return self.take(chunk, tokens);
+        };
+        let mut item = Item::CatchingUp;
+        for chunk in lookahead.pass(chunk)? {
+            item = self.take(chunk, tokens)?;
+            if matches!(item, Item::Diverged) {
+                break;
+            }
+        }
+        Ok(item)
+    }
+
+    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+        read_in_place_of_stream(response)
+    }
+
+    fn ends_well(&mut self, tokens: &mut Vec<Token>) -> bool {
+        if !self.is_finished() {
+            return false;
+        }
+        self.has_caught_up = true;
+        if self.is_assembling() {
+            return self.extras.as_ref().is_some_and(|it| it.is_assembled);
+        }
+        let end = self.writer.write(&self.origin, &[Record::End(std::mem::take(&mut self.tail))]);
+        match self.held.last_mut() {
+            Some(last) => last.resume += &end,
+            None => self.held.push(Token { resume: end, ..Token::default() }),
+        }
+        self.release(tokens);
+        true
+    }
+
+    fn has_caught_up(&self) -> bool {
+        self.has_caught_up
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.held_bytes + self.extras.as_ref().map_or(0, |it| it.text_bytes)
+    }
+}

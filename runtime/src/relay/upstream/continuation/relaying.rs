@@ -1,0 +1,107 @@
+//! Decoders that turn a failure into a reply, so that the next way can be tried.
+
+use lastword_protocol::sse;
+use reqwest::StatusCode;
+
+use crate::{
+    base::resume::transcript::Transcript,
+    relay::upstream::{
+        Decoder, Garbled, Item, Response, Token,
+        chunks::{Chunks, WarmUp},
+        dialogue::Reply,
+    },
+};
+
+/// Passes a stream on. Its reply is the transcript if another stream is to follow, and `None` if it failed before it
+/// had delivered anything.
+pub struct Relaying {
+    chunks: Chunks,
+    ends_attempt: bool,
+    has_delivered: bool,
+    reply: Reply<Option<Transcript>>,
+}
+
+pub struct Warming {
+    ends_attempt: bool,
+    reply: Reply<Option<()>>,
+}
+
+impl Relaying {
+    pub fn new(chunks: Chunks, ends_attempt: bool, reply: Reply<Option<Transcript>>) -> Self {
+        Self { chunks, ends_attempt, has_delivered: false, reply }
+    }
+
+    fn or_fall_back(&mut self, item: Result<Item, Garbled>) -> Result<Item, Garbled> {
+        if !self.has_delivered && has_failed(&item) { Ok(self.reply.give(None)) } else { item }
+    }
+}
+
+impl Decoder for Relaying {
+    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+        let is_done = event.get("data").is_some_and(|data| data.trim_ascii() == b"[DONE]");
+        if is_done
+            && (!self.ends_attempt || self.chunks.has_paused())
+            && let Some(transcript) = self.chunks.take_transcript(tokens)
+        {
+            return Ok(self.reply.give(Some(transcript)));
+        }
+        let item = self.chunks.decode(event, tokens);
+        self.has_delivered |= !tokens.is_empty();
+        self.or_fall_back(item)
+    }
+
+    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+        let item = self.chunks.read_whole(response);
+        self.or_fall_back(item)
+    }
+
+    fn ends_well(&mut self, tokens: &mut Vec<Token>) -> bool {
+        self.ends_attempt && self.chunks.ends_well(tokens)
+    }
+
+    fn has_caught_up(&self) -> bool {
+        self.chunks.has_caught_up()
+    }
+
+    fn is_final(&self) -> bool {
+        self.has_delivered && self.ends_attempt && !self.chunks.may_pause()
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.chunks.held_bytes()
+    }
+}
+
+impl Warming {
+    pub fn new(reply: Reply<Option<()>>, is_trial: bool) -> Self {
+        Self { ends_attempt: !is_trial, reply }
+    }
+
+    fn conclude(&mut self, item: Result<Item, Garbled>) -> Result<Item, Garbled> {
+        match item {
+            Ok(Item::Done) if !self.ends_attempt => Ok(self.reply.give(Some(()))),
+            item if has_failed(&item) => Ok(self.reply.give(None)),
+            item => item,
+        }
+    }
+}
+
+impl Decoder for Warming {
+    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+        self.conclude(WarmUp.decode(event, tokens))
+    }
+
+    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+        self.conclude(WarmUp.read_whole(response))
+    }
+}
+
+/// A dying server fails every way in turn, and the last one's error is then judged as any other. A full one has closed
+/// no way.
+fn has_failed(item: &Result<Item, Garbled>) -> bool {
+    match item {
+        Ok(Item::Response(response)) => response.status != StatusCode::TOO_MANY_REQUESTS,
+        Ok(Item::Diverged | Item::Interrupted(_) | Item::ForeignError(_)) | Err(_) => true,
+        Ok(_) => false,
+    }
+}

@@ -1,0 +1,109 @@
+//! llama-server. It continues a last assistant message by itself, with its parsers and its grammar in the right state.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use lastword_policy::{
+    pod::ASSUMED_PLACES,
+    route::{Probe, Purpose},
+};
+use serde_json::{Map, Value, json};
+
+use super::openai;
+use crate::{
+    base::resume::transcript::Part,
+    relay::upstream::{
+        Asked, Call, Checkpoint, Finding, Hints, Kind, Pages, Profile, Unread, Way,
+        call::Edits,
+        continuation::{self, Answer, Continuer, ids_in},
+        models::{self, Models},
+        prefill::{Prefill, with_last_message},
+        remainder::Grammar,
+    },
+};
+
+pub struct Llama;
+
+impl Kind for Llama {
+    fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
+        let models = Models::read(pages.get(models::PATH)?).filter(|it| it.owner.as_deref() == Some("llamacpp"));
+        let Some(models) = models else { return Ok(None) };
+        if !openai::is_ready(pages, hints, &["/health"])? {
+            return Ok(Some(Finding::unready(Probe::Loading)));
+        }
+        let mut profile = models.profile("llama-server", &hints.model_version);
+        profile.claim([Way::PromptText, Way::Whole]);
+        Ok(Some(Finding::ready(profile, 0, ASSUMED_PLACES, 0)))
+    }
+
+    fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked {
+        continuation::request(&Self, server, call, from, purpose)
+    }
+
+    fn continuer(&self) -> Option<&'static dyn Continuer> {
+        Some(&Self)
+    }
+
+    fn canaries(&self, model: Option<&str>) -> Vec<(&'static str, String)> {
+        openai::OpenAi.canaries(model)
+    }
+}
+
+/// A seed costs it nothing, so every sampled stream gets one, for the cuts that need a replay.
+#[async_trait]
+impl Continuer for Llama {
+    fn finishes_apart(&self) -> bool {
+        true
+    }
+
+    async fn tokenize(&self, answer: &Answer, text: &str) -> Option<Vec<u32>> {
+        ids_in(answer.ask("/tokenize", json!({"content": text})).await)
+    }
+
+    async fn tokenize_prompt(&self, answer: &Answer, text: &str) -> Option<Vec<u32>> {
+        ids_in(answer.ask("/tokenize", json!({"content": text, "add_special": true})).await)
+    }
+
+    async fn give_as_prompt(&self, answer: &mut Answer, index: u32) -> Option<()> {
+        let prefill = Prefill::of(answer, index).filter(|_| answer.server.may(Way::PromptText))?;
+        // Only a chat's schema is known to go on, and only that can be checked at the end.
+        let may_go_on = |grammar: &Grammar| answer.call.traits.is_chat && matches!(grammar, Grammar::Schema(_));
+        prefill.grammar.iter().all(may_go_on).then_some(())?;
+        // The model may have spelled out the name of a special token.
+        let text = [prefill.choice.reasoning(), prefill.content()].concat();
+        let plain = ids_in(answer.ask("/tokenize", json!({"content": text, "parse_special": false})).await)?;
+        (plain == self.tokenize(answer, &text).await?).then_some(())?;
+        let (edits, moved) = match prefill.choice.part {
+            _ if !answer.call.traits.is_chat => prefill.after_prompt(answer).await?,
+            Part::Start => (Edits::new(), 0),
+            _ => as_last_message(answer, &prefill).await?,
+        };
+        answer.run(None, edits, prefill.leg(moved, 0)).await
+    }
+}
+
+async fn as_last_message(answer: &Answer, prefill: &Prefill) -> Option<(Edits, usize)> {
+    let (reasoning, content) = (prefill.choice.reasoning(), prefill.content());
+    let edits = |reasoning: &str, content: &str| {
+        let fields = [("reasoning_content", reasoning), ("content", content)];
+        let fields = fields.into_iter().filter(|(name, text)| *name == "content" || !text.is_empty());
+        let fields: Map<_, _> = fields.map(|(name, text)| (name.into(), Value::from(text))).collect();
+        Some(vec![("messages", with_last_message(answer, true, fields)?)])
+    };
+    let render = async |edits| {
+        let prompt = answer.ask_with_request("/apply-template", edits).await?["prompt"].as_str()?.to_owned();
+        Some((Llama.tokenize(answer, &prompt).await?.len(), prompt))
+    };
+    let ((before, _), (after, prompt)) = (render(Edits::new()).await?, render(edits(reasoning, content)?).await?);
+    // A template may close the message, or drop its reasoning.
+    let last = if prefill.choice.part == Part::Reasoning { reasoning } else { content };
+    (prompt.trim_end().ends_with(last.trim()) && prompt.contains(reasoning.trim())).then_some(())?;
+    // Some releases begin a reply with the message, and some give the rest of open reasoning as content.
+    let (reasoning_probe, content_probe) =
+        if prefill.choice.part == Part::Reasoning { ("So zq", "") } else { ("", "So zq") };
+    let short = json!([{"role": "user", "content": "x"}, {"role": "assistant", "reasoning_content": reasoning_probe, "content": content_probe}]);
+    let unconstrained = ["response_format", "json_schema", "tool_choice"].map(|name| (name, Value::Null));
+    let sample = answer.sample([vec![("messages", short)], unconstrained.into()].concat(), 1).await?;
+    let is_right = !sample.content.contains("zq") && (reasoning_probe.is_empty() || sample.content.trim().is_empty());
+    is_right.then_some((edits(reasoning, content)?, after.saturating_sub(before)))
+}

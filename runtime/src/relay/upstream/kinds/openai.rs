@@ -1,0 +1,53 @@
+//! Any other OpenAI-compatible server. An answer is replayed with its seed, and compared.
+
+use std::sync::Arc;
+
+use lastword_policy::{
+    pod::ASSUMED_PLACES,
+    route::{Probe, Purpose},
+};
+use serde_json::json;
+
+use super::http;
+use crate::relay::upstream::{
+    Asked, Call, Checkpoint, Finding, Hints, Kind, Pages, Profile, Unread,
+    continuation::{self, Continuer},
+    models::{self, Models},
+};
+
+pub struct OpenAi;
+
+impl Kind for OpenAi {
+    fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
+        let Some(models) = Models::read(pages.get(models::PATH)?) else { return Ok(None) };
+        Ok(Some(if is_ready(pages, hints, &["/ready", "/health"])? {
+            Finding::ready(models.profile("openai", &hints.model_version), 0, ASSUMED_PLACES, 0)
+        } else {
+            Finding::unready(Probe::Loading)
+        }))
+    }
+
+    fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked {
+        continuation::request(&Self, server, call, from, purpose)
+    }
+
+    fn canaries(&self, model: Option<&str>) -> Vec<(&'static str, String)> {
+        let mut body = json!({"prompt": "a", "max_tokens": 1});
+        if let Some(model) = model {
+            body["model"] = model.into();
+        }
+        vec![("/v1/completions", body.to_string())]
+    }
+}
+
+impl Continuer for OpenAi {}
+
+/// By the first of these paths that the server has, or else by its list of models.
+pub fn is_ready(pages: &Pages, hints: &Hints, paths: &[&str]) -> Result<bool, Unread> {
+    for path in paths {
+        if !pages.get(path)?.status.is_client_error() {
+            return http::is_ready(pages, hints, path);
+        }
+    }
+    http::is_ready(pages, hints, models::PATH)
+}

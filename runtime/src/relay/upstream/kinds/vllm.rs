@@ -1,0 +1,130 @@
+//! vLLM, with or without our plug-in.
+
+mod calls;
+mod carrier;
+mod harmony;
+mod legs;
+mod spelling;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use carrier::Carrier;
+use lastword_policy::{
+    pod::ASSUMED_PLACES,
+    route::{Probe, Purpose},
+};
+use legs::Legs;
+use serde_json::json;
+
+use super::{http, openai::OpenAi};
+use crate::relay::upstream::{
+    Asked, Call, Checkpoint, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Promise, Unread, Way,
+    continuation::{self, Answer, Continuer, ids_in},
+    models::{self, Models},
+    pages::label,
+    remainder::Grammar,
+};
+
+/// Its Python front end's, and its Rust one's.
+const OWNERS: [&str; 2] = ["vllm", "vllm-frontend-rs"];
+const STOCK_WAYS: [Way; 7] =
+    [Way::PromptIds, Way::PromptText, Way::Completion, Way::Harmony, Way::Forcing, Way::Calls, Way::Whole];
+const RUNNING: &str = "vllm:num_requests_running";
+
+pub struct Vllm;
+
+impl Kind for Vllm {
+    fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
+        let Some(mut models) = Models::read(pages.get(models::PATH)?) else { return Ok(None) };
+        if !models.is_hidden() && !OWNERS.contains(&models.owner.as_deref().unwrap_or_default()) {
+            return Ok(None);
+        }
+        // It needs no key.
+        let metrics = pages.get("/metrics")?;
+        let plugin = metrics.samples("lastword_plugin_info").next().map(|(labels, _)| labels);
+        if models.is_hidden() {
+            models.names.extend(metrics.samples(RUNNING).filter_map(|(labels, _)| label(labels, "model_name")));
+            if models.names.is_empty() && plugin.is_none() {
+                return Ok(None);
+            }
+        }
+        if !http::is_ready(pages, hints, "/health")? {
+            // vLLM listens only once it has loaded, and its engine core does not come back.
+            let probe = if hints.ready_paths.is_empty() { Probe::NoWorker } else { Probe::Loading };
+            return Ok(Some(Finding::unready(probe)));
+        }
+        let of_plugin = |name| plugin.and_then(|labels| label(labels, name)).unwrap_or_default();
+        let version = if hints.model_version.is_empty() { &of_plugin("model_version") } else { &hints.model_version };
+        let total = |names: [&str; 2]| names.iter().flat_map(|name| metrics.samples(name)).map(|it| it.1).sum::<f64>();
+        let load = total([RUNNING, "vllm:num_requests_waiting"]);
+        // With `--disable-log-stats` there are no counts.
+        let has_counts = metrics.samples(RUNNING).next().is_some();
+        let steps = total(["vllm:prompt_tokens_total", "vllm:generation_tokens_total"]) as u64 + u64::from(has_counts);
+        let mut profile = models.profile("vllm", version);
+        profile.claim(STOCK_WAYS.into_iter().chain((of_plugin("protocol") == PLUGIN_PROTOCOL).then_some(Way::Output)));
+        Ok(Some(Finding::ready(profile, load as usize, ASSUMED_PLACES, steps)))
+    }
+
+    fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked {
+        continuation::request(&Self, server, call, from, purpose)
+    }
+
+    fn continuer(&self) -> Option<&'static dyn Continuer> {
+        Some(&Self)
+    }
+
+    fn canaries(&self, _: Option<&str>) -> Vec<(&'static str, String)> {
+        // A server has one route or the other, by its model.
+        [OpenAi.canaries(None), vec![("/pooling", r#"{"input":"a"}"#.into())]].concat()
+    }
+}
+
+#[async_trait]
+impl Continuer for Vllm {
+    fn tells_ids(&self, _: &Profile) -> bool {
+        true
+    }
+
+    fn can_hide_reasoning(&self) -> bool {
+        true
+    }
+
+    fn covers(&self, server: &Profile, call: &Call) -> bool {
+        let (traits, grammar) = (&call.traits, Grammar::of(&call.body));
+        let can_force = server.promise == Promise::Continue
+            || (server.may(Way::Forcing) && (server.may(Way::Calls) || !traits.has_tools));
+        let has_route = !traits.is_chat || server.promise != Promise::Replay;
+        let needs_forcing = traits.has_tools || grammar.is_some();
+        traits.may_extend_prompt
+            && has_route
+            && (can_force || !needs_forcing)
+            && !matches!(grammar, Some(Grammar::Opaque))
+    }
+
+    fn plugin_member(&self) -> Option<&'static str> {
+        Some("vllm_xargs")
+    }
+
+    async fn tokenize(&self, answer: &Answer, text: &str) -> Option<Vec<u32>> {
+        ids_in(answer.ask("/tokenize", json!({"prompt": text, "add_special_tokens": false})).await)
+    }
+
+    async fn tokenize_prompt(&self, answer: &Answer, text: &str) -> Option<Vec<u32>> {
+        let adds_start = answer.call.body.get("add_special_tokens") != false;
+        ids_in(answer.ask("/tokenize", json!({"prompt": text, "add_special_tokens": adds_start})).await)
+    }
+
+    async fn give_as_prompt(&self, answer: &mut Answer, index: u32) -> Option<()> {
+        Legs::new(answer, index).await?.run_any().await
+    }
+
+    async fn give_forced(&self, answer: &mut Answer) -> Option<()> {
+        let mut legs = Legs::new(answer, 0).await?;
+        if legs.choice.reasoning().is_empty() {
+            return legs.all_forced(legs.own_route()).await;
+        }
+        let carrier: Carrier = Carrier::with_parsers(legs.answer).await.pop()?;
+        legs.forced_after_reasoning(carrier).await
+    }
+}

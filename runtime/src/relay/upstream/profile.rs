@@ -1,0 +1,100 @@
+//! What is known of a server: by its probes, and by its trial.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use lastword_policy::route::{Key, Model, Probe, Protocol, Rung};
+use serde_json::Value;
+
+use super::{Call, Promise, Trial, Way, Ways, key_of};
+
+pub struct Finding {
+    pub probe: Probe,
+    /// Of a server that is ready.
+    pub profile: Option<Profile>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Profile {
+    pub engine: String,
+    pub promise: Promise,
+    pub protocol: Protocol,
+    pub model: Model,
+    /// By its list of models alone. Resume strings that users have stored may know it so.
+    pub listed_model: Model,
+    /// What requests may call it, and its adapters. Empty if it does not say.
+    pub names: Vec<String>,
+    /// Where each LoRA adapter was loaded from, by its name.
+    pub adapters: BTreeMap<String, String>,
+    /// It would not list its models without a key, so one model may pass for another.
+    pub hides_models: bool,
+    /// A token that its parser holds back gives no chunk.
+    pub hides_tokens: bool,
+    /// The ways that it may have, by what it says of itself.
+    pub claims: Ways,
+    /// Empty while its promise is `Untried`.
+    pub trial: Trial,
+}
+
+impl Profile {
+    /// SGLang and llama-server answer whatever the model is called.
+    pub fn takes_any_name(&self) -> bool {
+        !self.names.is_empty() && !["lastword", "vllm"].iter().any(|strict| self.engine.starts_with(strict))
+    }
+
+    /// A way that has not been tried yet may be taken, since each continuation is checked as it begins.
+    pub fn may(&self, way: Way) -> bool {
+        self.claims.contains(&way) && !self.trial.failed.contains(&way)
+    }
+
+    pub(super) fn claim(&mut self, ways: impl IntoIterator<Item = Way>) {
+        self.claims.extend(ways);
+        self.promise = Promise::Untried;
+    }
+
+    pub(super) fn blank_for(&self, call: &Call) -> Option<&Value> {
+        let blank = if call.traits.is_chat { &self.trial.chat_blank } else { &self.trial.completion_blank };
+        blank.as_deref().filter(|_| self.promise != Promise::Replay)
+    }
+
+    fn rung(&self) -> Rung {
+        match self.promise {
+            _ if self.may(Way::Output) => Rung::Output,
+            Promise::Continue | Promise::Untried => Rung::Prompt,
+            Promise::ContinuePlainText => Rung::PromptForText,
+            Promise::Replay | Promise::Drain => Rung::Replay,
+        }
+    }
+}
+
+impl Finding {
+    pub(super) fn unready(probe: Probe) -> Self {
+        Self { probe, profile: None }
+    }
+
+    pub(super) fn ready(profile: Profile, load: usize, capacity: usize, steps: u64) -> Self {
+        let probe = Probe::Ready {
+            model: profile.model.clone(),
+            names: sorted_keys(&profile.names),
+            load,
+            capacity,
+            steps,
+            protocol: profile.protocol,
+            rung: profile.rung(),
+            hides_tokens: profile.hides_tokens,
+        };
+        Self { probe, profile: Some(profile) }
+    }
+
+    pub fn add(&mut self, trial: &Trial) {
+        if let (Some(profile), Probe::Ready { rung, .. }) = (&mut self.profile, &mut self.probe) {
+            (profile.promise, profile.trial) = (Promise::of(trial), trial.clone());
+            *rung = profile.rung();
+        }
+    }
+}
+
+pub fn sorted_keys(names: &[String]) -> Arc<[Key]> {
+    let mut keys: Vec<_> = names.iter().map(key_of).collect();
+    keys.sort_unstable();
+    keys.into()
+}

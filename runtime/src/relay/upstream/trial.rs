@@ -1,0 +1,256 @@
+//! Finds out what a server can do by asking it: a few answers of a few tokens each are cut and continued, in each way
+//! that it may have, by the code that continues a client's.
+
+mod whole;
+
+use std::sync::Arc;
+
+use reqwest::StatusCode;
+use serde_json::{Value, json};
+
+use super::{
+    Call, Profile, Promise, Way, Ways,
+    chunks::PromptCheck,
+    continuation::{Answer, Continuer},
+    dialogue::{Dialogue, Line},
+};
+use crate::base::resume::transcript::{Choice, Delta, Field, Part, Record, Transcript};
+
+const CHAT: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
+/// No model would go on so, which shows that the words were given and not drawn again.
+const UNLIKELY: &str = " zebra quartz";
+/// Enough to get past the markers that an answer may begin with.
+const START_TOKENS: u64 = 5;
+const MOST_START_TOKENS: u64 = 12;
+/// Enough for a call's markup, even if that is spelled letter by letter.
+const CALL_TOKENS: u64 = 48;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Trial {
+    pub passed: Ways,
+    /// A way that is in neither set could not be tried on this model. Requests may still take it, since each checks
+    /// its own continuation.
+    pub failed: Ways,
+    /// Those of the failed ways that such a server should have, so that its answers now take a lower rung.
+    pub closed: Ways,
+    /// A true whole response of each route, which requests that are not streamed fill in.
+    pub chat_blank: Option<Arc<Value>>,
+    pub completion_blank: Option<Arc<Value>>,
+    /// vLLM does under speculative decoding.
+    pub refuses_logit_bias: bool,
+}
+
+pub enum Verdict {
+    Tried(Trial),
+    /// The server is failing or full, which says nothing of its ways.
+    Later,
+    NeedsKey,
+}
+
+#[derive(Clone)]
+struct Examiner {
+    line: Line,
+    engine: &'static dyn Continuer,
+    server: Profile,
+    path: &'static str,
+}
+
+pub fn start(engine: &'static dyn Continuer, server: &Profile) -> Dialogue<Verdict> {
+    Dialogue::new(|line| Examiner { line, engine, server: server.clone(), path: CHAT }.examine())
+}
+
+impl Examiner {
+    async fn examine(mut self) -> Verdict {
+        let mut status = self.plain_request().await;
+        // A base model has no chat template.
+        if status.is_client_error() || status == StatusCode::NOT_IMPLEMENTED {
+            self.path = COMPLETIONS;
+            status = self.plain_request().await;
+        }
+        match status.as_u16() {
+            200..300 => {}
+            401 | 403 => return Verdict::NeedsKey,
+            // It generates no text, so there is nothing to continue.
+            400..=499 | 501 => return Verdict::Tried(Trial::default()),
+            _ => return Verdict::Later,
+        }
+        let mut trial = Trial::default();
+        let is_of_chats = |way: &Way| matches!(way, Way::PromptIds | Way::Completion | Way::Harmony | Way::Calls);
+        for &way in self.server.claims.iter().filter(|way| self.path == CHAT || !is_of_chats(way)) {
+            let mut result = self.try_way(way, &mut trial).await;
+            if result == Some(false) {
+                result = self.try_way(way, &mut trial).await;
+            }
+            match result {
+                Some(true) => drop(trial.passed.insert(way)),
+                Some(false) if self.plain_request().await.is_success() => drop(trial.failed.insert(way)),
+                Some(false) => return Verdict::Later,
+                None => {}
+            }
+        }
+        let is_needed = |way: &&Way| match way {
+            Way::Output => true,
+            Way::PromptText | Way::Forcing | Way::Calls => Promise::of(&trial) != Promise::Continue,
+            _ => false,
+        };
+        trial.closed = trial.failed.iter().filter(is_needed).copied().collect();
+        Verdict::Tried(trial)
+    }
+
+    async fn plain_request(&self) -> StatusCode {
+        self.line.listen(Some(self.path), vec![self.body(json!({"max_tokens": 1})).to_string().into()]).await.status
+    }
+
+    /// `None` if this model gives no answer that the way could be tried on.
+    async fn try_way(&self, way: Way, trial: &mut Trial) -> Option<bool> {
+        if way == Way::Whole {
+            return Some(whole::try_out(self, trial).await);
+        }
+        if way == Way::Output {
+            return Some(self.try_plugin().await.is_some());
+        }
+        if way == Way::Calls {
+            return trial.passed.contains(&Way::Forcing).then(|| self.try_call(trial))?.await;
+        }
+        let Some(mut answer) = self.begun(way, json!({}), true).await else { return Some(false) };
+        let is_reasoning = answer.choice(0).part == Part::Reasoning;
+        Some(match way {
+            Way::Completion if is_reasoning => return None,
+            // Nothing can be forced until the reasoning has ended, and this is only the commonest way to end it.
+            Way::Forcing if is_reasoning => {
+                answer.server.claims.insert(Way::PromptText);
+                self.extend(&mut answer, 0, "</think>", None).await?;
+                self.extend(&mut answer, 0, UNLIKELY, Some(Field::Text)).await?;
+                return self.engine.give_forced(&mut answer).await.map(|()| true);
+            }
+            Way::Forcing => self.engine.give_forced(&mut answer).await.is_some(),
+            _ => self.engine.give_as_prompt(&mut answer, 0).await.is_some() && !repeats_itself(&answer),
+        })
+    }
+
+    /// Has the server write a call under its own grammar, and then repeat it for a tool that gives no hint of it.
+    async fn try_call(&self, trial: &Trial) -> Option<bool> {
+        let tools = |function: Value| json!([{"type": "function", "function": function}]);
+        let parameters = json!({"type": "object", "properties": {"zq": {"const": 7}}, "required": ["zq"]});
+        let strict = tools(json!({"name": "a", "strict": true, "parameters": parameters}));
+        let mut fields = json!({"tools": strict, "tool_choice": "required", "parallel_tool_calls": false});
+        (fields["max_tokens"], fields["ignore_eos"]) = (CALL_TOKENS.into(), false.into());
+        let mut transcript = self.begun(Way::Calls, fields, false).await?.transcript;
+        let has_key = |arguments: &str| arguments.matches('"').count() >= 2;
+        let choice = transcript.choices.get_mut(&0).filter(|it| it.calls().any(|(_, arguments)| has_key(arguments)))?;
+        // The other request has another prompt.
+        choice.prompt = None;
+        let plain = tools(json!({"name": "a", "parameters": {"type": "object"}}));
+        let body = self.body(json!({"stream": true, "tools": plain, "max_tokens": choice.ids_with_text + 1}));
+        let mut answer = Answer { transcript, ..self.answer(&body, Way::Calls) };
+        // A server may take a required call, and no tools on offer.
+        answer.sample(Vec::new(), 1).await?;
+        (answer.server.claims, answer.server.trial) = (trial.passed.clone(), trial.clone());
+        Some(self.engine.give_as_prompt(&mut answer, 0).await.is_some())
+    }
+
+    /// Each thing that the plug-in patches: choices, log-probabilities, stops, penalties, a warm-up and a grammar.
+    async fn try_plugin(&self) -> Option<()> {
+        let logprobs = if self.path == CHAT { json!(true) } else { json!(1) };
+        let fields =
+            json!({"n": 2, "temperature": 1, "logprobs": logprobs, "stop": ["\u{1}"], "frequency_penalty": 0.5});
+        let mut answer = self.begun(Way::Output, fields, true).await?;
+        answer.is_warm_up = true;
+        answer.give_as_output().await?;
+        answer.is_warm_up = false;
+        answer.give_as_output().await?;
+        let schema = json!({"type": "array", "items": {"type": "boolean"}, "minItems": 8});
+        let format = json!({"type": "json_schema", "json_schema": {"name": "trial", "schema": schema}});
+        // A server may have no grammars at all.
+        match self.begun(Way::Output, json!({"response_format": format, "ignore_eos": false}), false).await {
+            Some(mut answer) => answer.give_as_output().await,
+            None => Some(()),
+        }
+    }
+
+    /// The start of a true answer, for a server that has only this way. Unlikely words may be added to each choice.
+    async fn begun(&self, way: Way, fields: Value, adds_words: bool) -> Option<Answer> {
+        let mut body = self.body(json!({"stream": true, "ignore_eos": true, "max_tokens": START_TOKENS}));
+        body.as_object_mut()?.extend(fields.as_object()?.clone());
+        let (mut answer, mut length) = (self.run(&body, way).await?, START_TOKENS);
+        // No model writes a word into the middle of a character, so no engine need go on from that.
+        while adds_words
+            && length < MOST_START_TOKENS
+            && answer.transcript.choices.values().any(ends_inside_a_character)
+        {
+            length += 1;
+            body["max_tokens"] = length.into();
+            answer = self.run(&body, way).await?;
+        }
+        let mut longest = 0;
+        for index in 0..answer.call.traits.choices {
+            let choice = answer.transcript.choices.get_mut(&index)?;
+            choice.is_finished = false;
+            let field = choice.texts.keys().find(|it| it.is_reasoning() && choice.part == Part::Reasoning).cloned();
+            let field = Some(field.unwrap_or(Field::Text));
+            let added = if adds_words { self.extend(&mut answer, index, UNLIKELY, field).await? } else { 0 };
+            longest = longest.max(length + added);
+        }
+        // Room for a marker and the words again, which a trial of forcing may add.
+        body["max_tokens"] = (if way == Way::Forcing { 2 * longest + 2 } else { longest + 2 }).into();
+        Some(Answer { transcript: answer.transcript, ..self.answer(&body, way) })
+    }
+
+    async fn run(&self, body: &Value, way: Way) -> Option<Answer> {
+        let mut answer = self.answer(body, way);
+        let chunks = answer.chunks(PromptCheck::None);
+        answer.relay(None, answer.body(Vec::new()), chunks, true).await?;
+        Some(answer)
+    }
+
+    /// Adds a text to a choice, as if the model had written it. Returns how many tokens it has.
+    async fn extend(&self, answer: &mut Answer, choice: u32, text: &str, field: Option<Field>) -> Option<u64> {
+        let ids = self.engine.tokenize(answer, text).await?;
+        let (count, logprobs) = (ids.len() as u64, if answer.call.traits.wants_logprobs { ids.len() } else { 0 });
+        let texts = Vec::from_iter(field.map(|field| (field, text.into())));
+        answer.transcript.apply(Record::Delta(Delta { choice, ids, texts, logprobs, finishes: false }));
+        Some(count)
+    }
+
+    fn answer(&self, body: &Value, way: Way) -> Answer {
+        let (claims, trial) = (Ways::from([way]), Trial { passed: [way].into(), ..Trial::default() });
+        Answer {
+            line: self.line.to(self.path),
+            engine: self.engine,
+            server: Profile { claims, trial, ..self.server.clone() },
+            call: Arc::new(Call::of(self.path, body)),
+            transcript: Transcript::default(),
+            is_warm_up: false,
+            is_trial: true,
+            has_run_a_leg: false,
+        }
+    }
+
+    fn body(&self, fields: Value) -> Value {
+        let mut body = json!({"temperature": 0});
+        if let Some(name) = self.server.names.iter().find(|name| !self.server.adapters.contains_key(*name)) {
+            body["model"] = name.as_str().into();
+        }
+        if self.path == CHAT {
+            body["messages"] = json!([{"role": "user", "content": "Tell a long story."}]);
+            body["chat_template_kwargs"] = json!({"enable_thinking": false, "thinking": false});
+        } else {
+            body["prompt"] = "Once upon a time".into();
+        }
+        for (name, value) in fields.as_object().into_iter().flatten() {
+            body[name] = value.clone();
+        }
+        body
+    }
+}
+
+/// An engine holds back the first bytes of a character, or gives a replacement for them at the end.
+fn ends_inside_a_character(choice: &Choice) -> bool {
+    choice.ids_with_text < choice.ids.len() || choice.texts.values().any(|it| it.ends_with(char::REPLACEMENT_CHARACTER))
+}
+
+/// Some releases of llama-server begin a reply with the message that it continues.
+fn repeats_itself(answer: &Answer) -> bool {
+    answer.choice(0).texts.values().any(|text| text.matches(UNLIKELY).count() > 1)
+}
