@@ -1,16 +1,19 @@
-//! The APIs that clients call. `http` carries them, and knows none of them.
+//! The APIs that clients call. Each asks the `Engine` for an answer, and writes its frames in the API's own form.
 //!
-//! `openai` and `forward` answer chat completions. `responses` and `messages` are written once, over `chat`, which
-//! calls whichever of those two the process has.
+//! `chat` writes OpenAI's chats and completions. Their routes are in `native` for our engine, and in `passthrough` for
+//! others. `responses` and `messages` share `translate`.
 
+mod caller;
 mod chat;
+mod engine;
 mod messages;
+pub mod native;
 pub mod passthrough;
 mod responses;
 mod translate;
 
 use actix_web::web::{Data, ServiceConfig};
-pub use translate::Engine;
+pub use engine::Engine;
 
 use crate::{http::Core, store::Source};
 

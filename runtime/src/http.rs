@@ -19,11 +19,11 @@ use std::sync::{Arc, OnceLock};
 
 use actix::Addr;
 pub use connections::Connections;
-use error::ApiError;
 use lastword_policy::pod::{Rank, Refusal};
 pub use listeners::Listeners;
 
 use crate::{
+    answer::Failure,
     base::{
         flags::Common,
         telemetry::{Metrics, Record, Scrapes},
@@ -50,21 +50,21 @@ pub struct Core {
 
 impl Core {
     /// Asked before a request is tokenised, so that a refusal under overload costs next to nothing.
-    pub fn may_admit(&self, rank: Rank) -> Result<(), ApiError> {
+    pub fn may_admit(&self, rank: Rank) -> Result<(), Failure> {
         let admits = self.board.read(|pod| if rank == Rank::Begun { pod.admits_begun } else { pod.admits_new });
         admits.map_err(|refusal| self.refuse(refusal))
     }
 
-    pub async fn admit(&self, work: Option<Work>, record: Record) -> Result<(Ticket, Commands), ApiError> {
+    pub async fn admit(&self, work: Option<Work>, record: Record) -> Result<(Ticket, Commands), Failure> {
         Ticket::request(&self.supervisor, work, record).await.map_err(|refusal| self.refuse(refusal))
     }
 
     /// The same 429 as for a full queue, since a client should do the same about it.
-    pub fn refuse_for_lack_of(&self, what: &str) -> ApiError {
-        ApiError { message: format!("the server has reached its limit of {what}"), ..self.refuse(Refusal::Full) }
+    pub fn refuse_for_lack_of(&self, what: &str) -> Failure {
+        Failure { message: format!("the server has reached its limit of {what}"), ..self.refuse(Refusal::Full) }
     }
 
-    pub fn refuse(&self, refusal: Refusal) -> ApiError {
+    pub fn refuse(&self, refusal: Refusal) -> Failure {
         self.metrics.refused.with_label_values(&[refusal.reason()]).inc();
         refusal.into()
     }

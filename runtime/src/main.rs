@@ -10,9 +10,9 @@ mod process;
 mod relay;
 mod store;
 
-use crate::base::flags::{Cli, Command};
 use std::{io::Write, process::ExitCode};
 
+use base::flags::{Cli, Command};
 use commands::{control, demo, gateway, serve, wrap};
 use native::grammar_check;
 

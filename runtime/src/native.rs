@@ -1,13 +1,14 @@
-//! OpenAI's routes. A request is parsed (`wire`), checked and tokenised (`plan`), run, and written out (`writer`).
+//! Our own engine's front end. A request is checked and tokenised (`plan`), run by a request actor on a worker
+//! (`actors`), and turned into chunks (`writer`).
 
 pub mod actors;
-mod document;
+pub mod document;
 mod frames;
 pub mod grammar_check;
 pub mod model;
 mod plan;
 pub mod text;
-mod tokens;
+pub mod tokens;
 mod writer;
 
 use std::{
@@ -15,43 +16,33 @@ use std::{
     time::Instant,
 };
 
-use actix::ArbiterHandle;
-use actix_web::{
-    HttpRequest, HttpResponse,
-    http::StatusCode,
-    web::{self, Data, Json, Payload, ServiceConfig},
+use actix::{Addr, ArbiterHandle};
+use actors::{
+    request::{Job, Request},
+    worker::Worker,
 };
-use actors::request::{Job, Request};
 use lastword_policy::pod::{Rank, Refusal};
 use model::Model;
 use plan::Plan;
-use serde::Serialize;
-use serde_json::Value;
 use writer::shapes::{Card, Cards};
 
 use crate::{
-    answer::caller::Caller,
-    base::{
-        budget::Claim,
-        offload, resume,
-        telemetry::{Record, Tokens},
-    },
+    answer::{Answer, Caller, Failure, Head, Shape, code},
+    base::{budget::Claim, offload, resume, telemetry::Tokens},
     http::{
         Core,
         body::{self, Body},
-        error::{ApiError, resource},
-        large,
-        records::record_of,
     },
     process::ticket::{Prefixes, Work},
 };
 
 const RESUME_KEY: &[u8] = b"\"resume\"";
 
-pub struct Api {
+pub struct FrontEnd {
     /// Responses have the first.
     names: Vec<String>,
     model: OnceLock<Arc<Model>>,
+    pub workers: OnceLock<Arc<[Addr<Worker>]>>,
     started: i64,
     has_prefix_cache: bool,
     pub arbiter: ArbiterHandle,
@@ -76,16 +67,17 @@ impl Route {
     }
 }
 
-impl Api {
+impl FrontEnd {
     pub fn new(names: Vec<String>, has_prefix_cache: bool, arbiter: ArbiterHandle) -> Self {
-        Self { names, model: OnceLock::new(), started: jiff::Timestamp::now().as_second(), has_prefix_cache, arbiter }
+        let started = jiff::Timestamp::now().as_second();
+        Self { names, model: OnceLock::new(), workers: OnceLock::new(), started, has_prefix_cache, arbiter }
     }
 
     pub fn provide(&self, model: Arc<Model>) {
         let _ = self.model.set(model);
     }
 
-    fn model(&self) -> Result<&Arc<Model>, ApiError> {
+    fn model(&self) -> Result<&Arc<Model>, Failure> {
         self.model.get().ok_or(Refusal::Loading.into())
     }
 
@@ -94,154 +86,88 @@ impl Api {
     }
 
     /// There is one model, so a request need not name it.
-    fn check_name(&self, asked: Option<&str>) -> Result<(), ApiError> {
+    fn check_name(&self, asked: Option<&str>) -> Result<(), Failure> {
         match asked.filter(|asked| !asked.is_empty() && !self.names.iter().any(|name| name == asked)) {
             None => Ok(()),
             Some(asked) => {
                 let names = self.names.join("`, `");
                 let message = format!("the model `{asked:.200}` does not exist: this server has `{names}`");
-                Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model"))
+                Err(Failure::new(code::MODEL_NOT_FOUND, message).about("model"))
             }
         }
     }
 
-    fn card(&self, name: &str) -> Result<Card, ApiError> {
+    pub fn card(&self, name: &str) -> Result<Card, Failure> {
         self.check_name(Some(name))?;
         let max_model_len = self.model()?.context;
         Ok(Card { id: name.into(), object: "model", created: self.started, owned_by: "lastword", max_model_len })
     }
 
-    fn cards(&self) -> Result<Cards, ApiError> {
+    pub fn cards(&self) -> Result<Cards, Failure> {
         Ok(Cards { object: "list", data: self.names.iter().map(|name| self.card(name)).collect::<Result<_, _>>()? })
     }
-}
 
-pub fn routes(config: &mut ServiceConfig) {
-    for route in Route::ALL {
-        let handler = move |core, api, request, payload| generate(route, core, api, request, payload);
-        config.service(resource(route.path(), "POST").post(handler));
+    pub async fn answer(
+        self: Arc<Self>,
+        core: &Arc<Core>,
+        route: Route,
+        body: Body,
+        caller: Caller,
+    ) -> Result<Answer, Failure> {
+        let Caller { record, rank, only_warm_up, .. } = caller;
+        let arrived = Instant::now();
+        record.model(self.name());
+        // Under overload most requests end here. Only one that may resume an answer is worth parsing first.
+        if body.bytes.len() <= offload::SMALL && memchr::memmem::find(&body.bytes, RESUME_KEY).is_none() {
+            core.may_admit(rank)?;
+        }
+        let (size, this, shared) = (body.bytes.len(), self.clone(), core.clone());
+        let (plan, rank, claim) = offload::run(size, move || this.prepare(&shared, route, body, rank)).await??;
+        let Plan { answers, mut writer, streamed, grammar, .. } = plan;
+        let grammar = match grammar {
+            Some(grammar) => Some(grammar.checked(core, self.model()?).await?),
+            None => None,
+        };
+
+        let (prompt_tokens, resumed) =
+            (writer.prompt_tokens(), answers.iter().map(|it| it.tokens().len() as u64).sum());
+        record.response_id(writer.id());
+        record.tokens(Tokens { input: Some(prompt_tokens as u64), output: Some(resumed), ..Tokens::default() });
+        let sequences = answers.iter().filter(|answer| answer.finish().is_none()).count();
+        let work = (sequences > 0).then(|| Work { sequences, rank, prefixes: Prefixes::of(answers[0].prompt()) });
+        let (admitted, claim) = (core.admit(work, record.clone()).await?, Arc::new(claim));
+        record.accepted();
+        let job = Job {
+            answers,
+            grammar,
+            choices_per_prompt: writer.choices_per_prompt,
+            only_warm_up,
+            has_prefix_cache: self.has_prefix_cache,
+            workers: self.workers.get().expect("a pod with no worker admits nothing").clone(),
+            board: core.board.clone(),
+            arrived,
+            _claim: claim.clone(),
+        };
+        let generation = Request::launch(job, admitted, &self.arbiter, core.metrics.clone());
+        let mut head = Box::<Head>::default();
+        if caller.takes_events {
+            head.headers.insert(resume::PROMPT_TOKENS_HEADER, prompt_tokens.into());
+        }
+        let shape = if streamed || caller.takes_events || only_warm_up { Shape::Events } else { Shape::Whole };
+        (writer.gives_resume, writer.is_typed) = (caller.wants_resume && shape == Shape::Events, caller.translates);
+        Ok(Answer::new(shape, frames::of(head, generation, writer, claim, only_warm_up)))
     }
-    config
-        .service(
-            resource("/tokenize", "POST")
-                .post(|core, api, request, body| convert(tokens::tokenize, core, api, request, body)),
-        )
-        .service(
-            resource("/detokenize", "POST")
-                .post(|core, api, request, body| convert(tokens::detokenize, core, api, request, body)),
-        )
-        .service(resource("/openapi.json", "GET").get(async || Json(document::document())));
-    let list = async |api: Data<Api>| api.cards().map(Json);
-    let one = async |api: Data<Api>, name: web::Path<String>| api.card(&name).map(Json);
-    config.service(resource("/v1/models", "GET").get(list)).service(resource("/v1/models/{name:.+}", "GET").get(one));
-}
 
-async fn convert<T: Serialize + 'static>(
-    work: fn(&Value, &Api) -> Result<T, ApiError>,
-    core: Data<Core>,
-    api: Data<Api>,
-    request: HttpRequest,
-    payload: Payload,
-) -> Result<HttpResponse, ApiError> {
-    render(work, api, Body::read(&core, &request, payload, Rank::New).await?).await
-}
-
-pub(super) async fn tokenize(api: Data<Api>, body: Body) -> Result<HttpResponse, ApiError> {
-    render(tokens::tokenize, api, body).await
-}
-
-async fn render<T: Serialize + 'static>(
-    work: fn(&Value, &Api) -> Result<T, ApiError>,
-    api: Data<Api>,
-    body: Body,
-) -> Result<HttpResponse, ApiError> {
-    let size = body.bytes.len();
-    let render = move || {
+    /// The body is freed here, and its claim goes on for what has been made of it.
+    fn prepare(&self, core: &Core, route: Route, body: Body, rank: Rank) -> Result<(Plan, Rank, Claim), Failure> {
         let mut json = body.parse()?;
+        let resumes = json["resume"].as_str().is_some_and(|resume| !resume.trim().is_empty());
+        let rank = if resumes { Rank::Begun } else { rank };
+        core.may_admit(rank)?;
+        let identity = plan::resuming::identity(route, &json);
         body.restore_floats(&mut json);
-        serde_json::to_vec(&work(&json, &api)?).map_err(ApiError::internal)
-    };
-    Ok(large::json(HttpResponse::Ok(), offload::run(size, render).await??.into()))
-}
-
-async fn generate(
-    route: Route,
-    core: Data<Core>,
-    api: Data<Api>,
-    request: HttpRequest,
-    payload: Payload,
-) -> Result<HttpResponse, ApiError> {
-    let (record, caller) = (record_of(&request), Caller::of(&request));
-    // Read first: a refusal that leaves the body unread closes the connection under the sender.
-    let body = Body::read(&core, &request, payload, caller.rank).await?;
-    answer(route, core, api, body, caller, record).await
-}
-
-pub(super) async fn answer(
-    route: Route,
-    core: Data<Core>,
-    api: Data<Api>,
-    body: Body,
-    caller: Caller,
-    record: Record,
-) -> Result<HttpResponse, ApiError> {
-    let arrived = Instant::now();
-    record.model(api.name());
-    // Under overload most requests end here. Only one that may resume an answer is worth parsing first.
-    if body.bytes.len() <= offload::SMALL && !body.bytes.windows(RESUME_KEY.len()).any(|part| part == RESUME_KEY) {
-        core.may_admit(caller.rank)?;
+        let (plan, mut claim) = (Plan::new(route, &json, identity, self)?, body.claim);
+        claim.resize(plan.bytes).map_err(|_| core.refuse_for_lack_of(body::MEMORY))?;
+        Ok((plan, rank, claim))
     }
-    let (size, shared) = (body.bytes.len(), (core.clone(), api.clone()));
-    let (plan, rank, claim) = offload::run(size, move || prepare(route, body, caller, &shared.0, &shared.1)).await??;
-    let Plan { answers, writer, streamed, grammar, .. } = plan;
-    let grammar = match grammar {
-        Some(grammar) => Some(grammar.checked(&core, api.model()?).await?),
-        None => None,
-    };
-
-    let (prompt_tokens, resumed) = (writer.prompt_tokens(), answers.iter().map(|it| it.tokens().len() as u64).sum());
-    record.response_id(writer.id());
-    record.tokens(Tokens { input: Some(prompt_tokens as u64), cached: None, output: Some(resumed) });
-    if caller.only_warm_up {
-        record.warm_up();
-    }
-    let sequences = answers.iter().filter(|answer| answer.finish().is_none()).count();
-    let work = (sequences > 0).then(|| Work { sequences, rank, prefixes: Prefixes::of(answers[0].prompt()) });
-    let admitted = core.admit(work, record).await?;
-    let claim = Arc::new(claim);
-    let job = Job {
-        answers,
-        grammar,
-        choices_per_prompt: writer.choices_per_prompt,
-        resumable: caller.can_go_on,
-        only_warm_up: caller.only_warm_up,
-        has_prefix_cache: api.has_prefix_cache,
-        board: core.board.clone(),
-        arrived,
-        _claim: claim.clone(),
-    };
-    let generation = Request::launch(job, admitted, &api.arbiter, core.metrics.clone());
-    let mut response = HttpResponse::Ok();
-    response.insert_header((resume::MODEL_HEADER, core.fingerprint.get().map_or("", String::as_str)));
-    if caller.takes_events {
-        response.insert_header((resume::PROMPT_TOKENS_HEADER, prompt_tokens));
-    }
-    if streamed || caller.takes_events || caller.only_warm_up {
-        Ok(frames::events(response, generation, writer, caller, claim))
-    } else {
-        frames::whole(response, generation, writer, claim).await
-    }
-}
-
-/// The body is freed here, and its claim goes on for what has been made of it.
-fn prepare(route: Route, body: Body, caller: Caller, core: &Core, api: &Api) -> Result<(Plan, Rank, Claim), ApiError> {
-    let mut json = body.parse()?;
-    let resumes = json["resume"].as_str().is_some_and(|resume| !resume.trim().is_empty());
-    let rank = if resumes { Rank::Begun } else { caller.rank };
-    core.may_admit(rank)?;
-    let identity = plan::resuming::identity(route, &json);
-    body.restore_floats(&mut json);
-    let (plan, mut claim) = (Plan::new(route, &json, identity, api)?, body.claim);
-    claim.resize(plan.bytes).map_err(|_| core.refuse_for_lack_of(body::MEMORY))?;
-    Ok((plan, rank, claim))
 }

@@ -7,8 +7,8 @@ mod catalog;
 mod dispatcher;
 mod endpoint;
 mod exchange;
+mod front;
 pub mod headers;
-mod output;
 mod trial;
 pub mod upstream;
 
@@ -22,18 +22,19 @@ use std::{
 pub use dispatcher::Dispatcher;
 use dispatcher::Registration;
 pub use endpoint::Endpoint;
-use exchange::Received;
+use exchange::{Payload, Report};
+pub use front::{FrontEnd, Handling};
 use futures_util::{StreamExt, stream::LocalBoxStream};
 use lastword_policy::{
-    pod::Outcome,
-    route::{AttemptId, CallKind, Command, Ending, Event, News, Purpose, Rank, Refusal},
+    outcome::{Ending, Fault},
+    pod::{Cut, Refusal},
+    route::{AttemptId, CallKind, Command, Conclusion, Event, News, Purpose, Rank},
 };
-pub use output::{End, Output};
-use reqwest::{StatusCode, header::HeaderMap};
 use tokio::sync::mpsc;
-use upstream::{Call, Checkpoint, Token, note_summary};
+use upstream::{Call, Checkpoint, Increment};
 
 use crate::{
+    answer::{Failure, Frame, Head, code},
     base::{
         budget::{self, Claim},
         resume,
@@ -52,8 +53,6 @@ pub struct Job {
     pub only_warm_up: bool,
     /// Whether the client gets each token. If not, it gets only the end.
     pub takes_tokens: bool,
-    /// Whether it asked for what it needs to continue elsewhere.
-    pub resumable: bool,
 }
 
 struct Relay {
@@ -61,40 +60,33 @@ struct Relay {
     ticket: Ticket,
     registration: Registration,
     attempts: Vec<Attempt>,
-    refusal: Option<End>,
+    refusal: Option<Box<Failure>>,
     /// The resume string of a client that gets only the end counts toward the budget, and stops growing at a limit.
     resume_claim: Claim,
     checkpoint_is_full: bool,
     /// The most tokens that any attempt has made beyond a full checkpoint.
     past_checkpoint: usize,
-    client: mpsc::Sender<Output>,
+    client: mpsc::Sender<Vec<Frame>>,
     /// What the client has not had room for. While there is any, no more tokens are read.
-    outbox: VecDeque<Output>,
+    outbox: VecDeque<Vec<Frame>>,
     client_paused: bool,
     committed: bool,
     /// Of the last upstream to accept, until the client's response begins.
-    headers: Option<Box<HeaderMap>>,
-    has_read_a_chunk: bool,
+    head: Option<Box<Head>>,
 }
 
 struct Attempt {
     id: AttemptId,
     pod: Arc<str>,
-    received: LocalBoxStream<'static, Received>,
+    reports: LocalBoxStream<'static, Report>,
     /// What the router has been told of and has yet to decide on. Nothing more is read meanwhile.
-    pending: Option<Pending>,
+    pending: Option<Payload>,
     has_delivered: bool,
     past_checkpoint: usize,
 }
 
-enum Pending {
-    Tokens(Vec<Token>),
-    End(End),
-    Nothing,
-}
-
-/// Dropping the receiver before the last item cancels the request.
-pub fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> mpsc::Receiver<Output> {
+/// Dropping the receiver before the last frame cancels the request.
+fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> mpsc::Receiver<Vec<Frame>> {
     let ((ticket, deadline), (client, outputs)) = (admitted, mpsc::channel(1));
     let rank = if job.checkpoint.is_empty() { job.rank } else { Rank::Begun };
     let relay = Relay {
@@ -110,8 +102,7 @@ pub fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher
         outbox: VecDeque::new(),
         client_paused: false,
         committed: false,
-        headers: None,
-        has_read_a_chunk: false,
+        head: None,
     };
     actix::spawn(Box::new(relay).run(deadline));
     outputs
@@ -135,67 +126,47 @@ impl Relay {
                 Some(command) = self.registration.commands.recv() => if let Some(end) = self.carry_out(command) {
                     break end;
                 },
-                _ = deadline.recv() => break End::Shutdown { resume: self.job.checkpoint.resume() },
+                _ = deadline.recv() => break Err(self.shutdown()),
                 is_there = client_ready => if !is_there { return self.note_hang_up() },
-                (at, received) = poll_fn(|cx| next_received(&mut self.attempts, paused, cx)) => self.report(at, received),
+                (at, report) = poll_fn(|cx| next_report(&mut self.attempts, paused, cx)) => self.report(at, report),
             }
             self.pass_on();
         };
         Box::pin(self.finish(end, deadline)).await;
     }
 
-    /// A caller that can resume, and leaves a server that is going away, has moved its answer.
     fn note_hang_up(&mut self) {
-        if self.job.resumable && self.registration.dispatcher.board.read(|pod| pod.unready.is_some()) {
-            self.ticket.outcome = Outcome::HandedOff;
-        }
+        let is_draining = self.registration.dispatcher.board.read(|pod| pod.unready.is_some());
+        self.ticket.end(Ending::ClientLeft { is_draining });
     }
 
-    fn report(&mut self, at: usize, received: Received) {
-        let (news, pending) = match received {
-            Received::Accepted(model, headers) => {
-                self.headers = Some(headers).filter(|_| !self.committed);
-                (News::Accepted(model), None)
-            }
-            Received::KeepAlive => (News::KeepAlive, None),
-            Received::CatchingUp => (News::CatchingUp, None),
+    fn report(&mut self, at: usize, (mut news, payload): Report) {
+        let attempt = &mut self.attempts[at];
+        match payload {
+            Some(Payload::Head(head)) => self.head = Some(head).filter(|_| !self.committed),
             // Making the same tokens again is no progress, or a request that always fails later would go on for ever.
-            Received::Tokens(tokens) if self.attempts[at].past_checkpoint + tokens.len() <= self.past_checkpoint => {
-                self.attempts[at].past_checkpoint += tokens.len();
-                (News::KeepAlive, None)
+            Some(Payload::Increments(again)) if attempt.past_checkpoint + again.len() <= self.past_checkpoint => {
+                attempt.past_checkpoint += again.len();
+                news = News::KeepAlive;
             }
-            Received::Tokens(tokens) => (News::Tokens(tokens.len() as u64), Some(Pending::Tokens(tokens))),
-            Received::Done { tail } => (News::Finished, Some(Pending::End(End::Done { tail }))),
-            Received::Aborted(response) => (News::Aborted, Some(Pending::End(End::Response(response)))),
-            Received::Response(response) => (news_of(response.status), Some(Pending::End(End::Response(response)))),
-            Received::Faulty(error) => (News::Refused(Refusal::Faulty), Some(Pending::End(End::Response(error)))),
-            // The string is put in only if this ends the request. It may be a planned move that fails.
-            Received::Diverged => {
-                (News::Refused(Refusal::Diverged), Some(Pending::End(End::Diverged { resume: String::new() })))
-            }
-            // A proxy's refusal of what a pod has taken before may pass, unless it is of the size.
-            Received::ForeignError(status) if self.committed && status != StatusCode::PAYLOAD_TOO_LARGE => {
-                (News::Refused(Refusal::ServerError), Some(Pending::Nothing))
-            }
-            Received::ForeignError(status) => (news_of(status), Some(Pending::End(End::ForeignError(status)))),
-            Received::Failed(cause) => (News::Failed(cause), Some(Pending::Nothing)),
-        };
-        self.attempts[at].pending = pending;
-        self.registration.dispatcher.feed(Event::Attempt(self.registration.id, self.attempts[at].id, news));
+            payload => attempt.pending = payload,
+        }
+        self.registration.dispatcher.feed(Event::Attempt(self.registration.id, attempt.id, news));
     }
 
     /// Returns the end, if this is the last command.
-    fn carry_out(&mut self, command: Command) -> Option<End> {
+    fn carry_out(&mut self, command: Command) -> Option<Result<Vec<Frame>, Box<Failure>>> {
         match command {
             Command::Open(id, upstream, purpose) => {
                 let endpoint = self.registration.dispatcher.endpoint(upstream)?;
                 let purpose = if self.job.only_warm_up { Purpose::WarmUp } else { purpose };
                 let pod = endpoint.url.clone();
-                let received = exchange::open(endpoint, &self.job.call, &self.job.checkpoint, purpose).boxed_local();
+                let reports = exchange::open(endpoint, &self.job.call, &self.job.checkpoint, purpose, self.committed)
+                    .boxed_local();
                 self.attempts.push(Attempt {
                     id,
                     pod,
-                    received,
+                    reports,
                     pending: None,
                     has_delivered: false,
                     past_checkpoint: 0,
@@ -208,32 +179,50 @@ impl Relay {
             }
             Command::Commit => {
                 self.committed = true;
-                self.outbox.push_back(Output::Committed(self.headers.take().unwrap_or_default()));
+                self.ticket.record.accepted();
+                self.outbox.push_back(vec![Frame::Accepted(self.head.take().unwrap_or_default())]);
             }
             Command::Deliver(id) => self.deliver(id),
-            Command::KeepRefusal(id) => self.refusal = Some(self.take_end(id)),
+            Command::KeepRefusal(id) => self.refusal = self.take_end(id).err(),
             Command::NoteMove(cause) => self.ticket.record.moved(cause.name()),
-            Command::End(ending) => {
-                return Some(match ending {
-                    Ending::As(id) => match self.take_end(id) {
-                        End::Diverged { .. } => End::Diverged { resume: self.job.checkpoint.resume() },
-                        end => end,
-                    },
-                    Ending::Refused => self.refusal.take().expect("the router had one kept"),
-                    Ending::TooManyHeld => End::TooManyHeld,
-                    Ending::NoUpstream => End::NoUpstream { resume: self.job.checkpoint.resume() },
-                    Ending::Poison(deaths) => End::Poison { deaths, resume: self.job.checkpoint.resume() },
-                    Ending::Broken => End::Broken,
-                });
-            }
+            Command::End(conclusion) => return Some(self.conclude(conclusion)),
         }
         None
+    }
+
+    /// The frames before the end, or else the failure.
+    fn conclude(&mut self, conclusion: Conclusion) -> Result<Vec<Frame>, Box<Failure>> {
+        let dispatcher = &self.registration.dispatcher;
+        Err(Box::new(match conclusion {
+            Conclusion::As(id) => return self.take_end(id),
+            Conclusion::Refused => return Err(self.refusal.take().expect("the router had one kept")),
+            Conclusion::TooManyHeld => {
+                dispatcher.metrics.refused.with_label_values(&[Refusal::Full.reason()]).inc();
+                Refusal::Full.into()
+            }
+            Conclusion::NoUpstream => {
+                let wanted = if self.job.checkpoint.is_empty() { "" } else { "with this answer's model " };
+                let patience = dispatcher.limits.hold_timeout;
+                Failure::new(code::NO_POD, format!("no pod {wanted}took the request within {patience:?}"))
+            }
+            Conclusion::Poison(deaths) => {
+                let message = format!("{deaths} pods in a row died as they ran this request, so it is given up");
+                Failure::new(code::TOO_MANY_MOVES, message)
+            }
+            Conclusion::Broken => upstream::pod_lost(),
+        }))
+    }
+
+    fn shutdown(&self) -> Box<Failure> {
+        // A 503 would tell a gateway that the call never ran.
+        let status = if self.job.call.kind == CallKind::Once { 502 } else { 503 };
+        Box::new(Failure { status, ..Cut::Deadline.into() })
     }
 
     fn deliver(&mut self, id: AttemptId) {
         let attempt = self.attempt(id);
         attempt.has_delivered = true;
-        let Some(Pending::Tokens(tokens)) = attempt.pending.take() else {
+        let Some(Payload::Increments(tokens)) = attempt.pending.take() else {
             unreachable!("the router was told of tokens")
         };
         tokens.iter().for_each(|token| self.note_token(token));
@@ -249,15 +238,20 @@ impl Relay {
             tokens.iter().for_each(|token| self.job.checkpoint.advance(token));
         }
         if self.job.takes_tokens {
-            self.outbox.push_back(Output::Tokens(tokens));
+            self.outbox.push_back(tokens.into_iter().map(frame).collect());
         }
     }
 
-    fn take_end(&mut self, id: AttemptId) -> End {
-        let Some(Pending::End(end)) = self.attempt(id).pending.take() else {
-            unreachable!("the router was told of an end")
-        };
-        end
+    fn take_end(&mut self, id: AttemptId) -> Result<Vec<Frame>, Box<Failure>> {
+        match self.attempt(id).pending.take() {
+            Some(Payload::Failed(failure)) => Err(failure),
+            Some(Payload::Finished(head, tail)) => {
+                tail.iter().for_each(|increment| self.note_token(increment));
+                let head = head.or_else(|| (!self.committed).then(Box::default)).map(Frame::Accepted);
+                Ok(head.into_iter().chain(tail.into_iter().map(frame)).collect())
+            }
+            _ => unreachable!("the router was told of an end"),
+        }
     }
 
     fn attempt(&mut self, id: AttemptId) -> &mut Attempt {
@@ -269,7 +263,7 @@ impl Relay {
         self.ticket.record.runs_on(self.attempts.first().map(|attempt| Place::Pod(attempt.pod.clone())));
     }
 
-    fn note_token(&mut self, token: &Token) {
+    fn note_token(&self, token: &Increment) {
         let record = &self.ticket.record;
         if token.count > 0 {
             record.generated(token.count.into());
@@ -277,10 +271,7 @@ impl Relay {
         if let Some(input) = token.prompt_tokens {
             record.tokens(Tokens { input: Some(input.into()), ..Tokens::default() });
         }
-        if let Some(data) = token.data.as_ref().filter(|_| !self.has_read_a_chunk) {
-            self.has_read_a_chunk = true;
-            note_summary(data, record);
-        }
+        token.summary.as_ref().inspect(|summary| summary.note(record));
     }
 
     /// Gives the client what it has room for, and tells the router when that stops or starts the reading.
@@ -297,16 +288,26 @@ impl Relay {
     }
 
     /// The request stays in flight until its client has taken the end, or the deadline comes.
-    async fn finish(self: Box<Self>, end: End, mut deadline: Commands) {
-        let Self { job, mut ticket, registration, attempts, client, mut outbox, committed, .. } = *self;
-        let at_deadline = if job.resumable { Outcome::HandedOff } else { Outcome::Dropped };
-        end.note(&ticket.record, job.resumable && job.call.kind == CallKind::Generation);
+    async fn finish(self: Box<Self>, end: Result<Vec<Frame>, Box<Failure>>, mut deadline: Commands) {
+        let at_deadline = self.shutdown();
+        let Self { job, mut ticket, registration, attempts, client, mut outbox, .. } = *self;
+        let (is_whole, is_cut) = (end.is_ok(), end.as_ref().is_err_and(|failure| failure.fault == Fault::Shutdown));
+        outbox.push_back(match end {
+            Ok(frames) => frames.into_iter().chain([Frame::End(Ok(()))]).collect(),
+            Err(mut failure) => {
+                // A loss is a loss even if the client does not stay to hear of it.
+                failure.end(&mut ticket);
+                // Even a request that is given up may go on: other gateways' requests may have been to blame.
+                if failure.original.is_none() && !matches!(failure.fault, Fault::Client | Fault::Busy) {
+                    failure.resume = Some(job.checkpoint.resume()).filter(|resume| !resume.is_empty());
+                }
+                vec![Frame::End(Err(failure))]
+            }
+        });
         drop((job, registration, attempts));
-        let (outcome, is_cut) = (end.outcome(committed).unwrap_or(at_deadline), matches!(end, End::Shutdown { .. }));
-        outbox.push_back(Output::End(Box::new(end)));
         let mut hand_over = std::pin::pin!(async {
-            for output in outbox {
-                client.send(output).await.ok()?;
+            for frames in outbox {
+                client.send(frames).await.ok()?;
             }
             client.closed().await;
             Some(())
@@ -315,36 +316,30 @@ impl Relay {
             tokio::select! {
                 biased;
                 taken = &mut hand_over => {
-                    // A loss is a loss even if the client has not stayed to hear of it.
-                    ticket.outcome = if taken.is_some() || outcome == Outcome::Failed { outcome } else { Outcome::Cancelled };
+                    if is_whole && taken.is_some() {
+                        ticket.end(Ending::Delivered);
+                    }
                     return;
                 }
-                _ = deadline.recv() => {}
+                _ = deadline.recv() => if is_whole { at_deadline.end(&mut ticket) },
             }
         }
-        ticket.outcome = at_deadline;
         drop(ticket);
         hand_over.await;
     }
 }
 
-fn next_received(attempts: &mut [Attempt], client_paused: bool, cx: &mut Context) -> Poll<(usize, Received)> {
+fn frame(Increment { resume, chunk, .. }: Increment) -> Frame {
+    Frame::Chunk { resume, chunk }
+}
+
+fn next_report(attempts: &mut [Attempt], client_paused: bool, cx: &mut Context) -> Poll<(usize, Report)> {
     // The newest first, so that a fast source cannot keep a move's target from being heard.
     for (at, attempt) in attempts.iter_mut().enumerate().rev() {
         let may_read = attempt.pending.is_none() && !(client_paused && attempt.has_delivered);
-        if may_read && let Poll::Ready(Some(received)) = attempt.received.poll_next_unpin(cx) {
-            return Poll::Ready((at, received));
+        if may_read && let Poll::Ready(Some(report)) = attempt.reports.poll_next_unpin(cx) {
+            return Poll::Ready((at, report));
         }
     }
     Poll::Pending
-}
-
-fn news_of(status: StatusCode) -> News {
-    match status.as_u16() {
-        ..400 => News::Finished,
-        404 | 409 => News::Refused(Refusal::OtherModel),
-        429 => News::Refused(Refusal::Full),
-        408 | 500.. => News::Refused(Refusal::ServerError),
-        _ => News::Refused(Refusal::Invalid),
-    }
 }

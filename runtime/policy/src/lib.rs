@@ -2,6 +2,9 @@
 //! tests and the model checker drive the very code that serves, on a virtual clock.
 
 mod blame;
+pub mod holding;
+pub mod outcome;
 pub mod pod;
 pub mod route;
 pub mod warm_up;
+pub mod watchdog;

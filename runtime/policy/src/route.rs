@@ -11,12 +11,14 @@ mod faults;
 mod finding;
 mod fleet;
 mod moving;
+mod response;
 mod router;
 mod vocabulary;
 
 use attempt::{Attempt, AttemptStage, Signs};
 use fleet::{Fleet, Upstream, Witness};
 use moving::{FailedMoves, Move};
+pub use response::{AttemptSoFar, ResponseEnd};
 pub use router::Router;
 pub use vocabulary::*;
 
@@ -106,12 +108,12 @@ impl Route {
             }
             News::Finished => {
                 cx.upstream(&asked).succeed();
-                self.end(Ending::As(asked.id), cx);
+                self.end(Conclusion::As(asked.id), cx);
             }
-            News::Refused(_) if self.arrival.kind == CallKind::Once => self.end(Ending::As(asked.id), cx),
+            News::Refused(_) if self.arrival.kind == CallKind::Once => self.end(Conclusion::As(asked.id), cx),
             News::Refused(fault @ (Refusal::Faulty | Refusal::Diverged)) => self.note_fault(fault, cx),
             News::Refused(Refusal::Invalid | Refusal::ServerError) if !self.committed => {
-                self.end(Ending::As(asked.id), cx);
+                self.end(Conclusion::As(asked.id), cx);
             }
             News::Refused(refusal) => {
                 // A name that is known is worth waiting for, whatever one that only might have had it says.
@@ -139,7 +141,7 @@ impl Route {
     fn hear_source(&mut self, news: News, cx: &mut Context) {
         let Some(source) = self.source_mut() else { return };
         source.heard_at = cx.now;
-        let ending = Ending::As(source.id);
+        let ending = Conclusion::As(source.id);
         match news {
             News::Tokens(count) => self.take_tokens(count, cx),
             News::CatchingUp => self.note_work(cx),
@@ -187,7 +189,7 @@ impl Route {
         }
     }
 
-    fn end(&mut self, ending: Ending, cx: &mut Context) {
+    fn end(&mut self, ending: Conclusion, cx: &mut Context) {
         self.state = State::Done;
         self.command(Command::End(ending), cx);
     }

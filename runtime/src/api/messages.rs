@@ -7,18 +7,23 @@ use actix_web::{
     HttpRequest, HttpResponse,
     web::{Data, Payload, ServiceConfig},
 };
-use futures_util::stream;
+use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt, TryStreamExt, future, stream};
 use lastword_policy::pod::Rank;
 use reply::Reply;
 use request::{LeftOut, Purpose, Request};
 use serde_json::json;
 
-use super::translate::{Change, Chat, Origin, Stream, Translator};
+use super::translate::{Change, Chat, Translation};
 use crate::{
-    base::{budget, offload},
+    answer::{Caller, Failure},
+    base::{
+        budget::{self, Claim},
+        offload,
+    },
     http::{
         body::Body,
-        error::{ApiError, OtherShape, resource},
+        error::{OtherShape, resource},
         large, sse,
     },
 };
@@ -34,55 +39,91 @@ pub fn routes(config: &mut ServiceConfig, chat: Chat) {
         .service(resource(&format!("{PATH}/count_tokens"), "POST").post(to(Purpose::Count)));
 }
 
+enum Opened {
+    Response(HttpResponse),
+    Stream(Box<(Translation, Reply)>),
+}
+
 async fn handle(purpose: Purpose, chat: Data<Chat>, http: HttpRequest, payload: Payload) -> HttpResponse {
     let result = async {
-        let (Body { bytes, mut claim }, mut left_out) =
-            (Body::read(&chat.core, &http, payload, Rank::New).await?, LeftOut::default());
-        loop {
-            match answer(purpose, &chat, &http, Body { bytes: bytes.clone(), claim }, left_out).await {
-                Ok(response) => return Ok::<_, ApiError>(response),
-                Err(error) => (left_out, claim) = (left_out.after(&error).ok_or(error)?, budget::REQUESTS.claim()),
-            }
-        }
+        let body = Body::read(&chat.core, &http, payload, Rank::New).await?;
+        let (request, claim) =
+            translate(purpose, Body { bytes: body.bytes.clone(), ..body }, LeftOut::default()).await?;
+        let is_streamed = request.is_streamed && purpose == Purpose::Answer;
+        let mut opening = open(purpose, chat, http.clone(), body.bytes, (request, claim)).boxed_local();
+        // A request that is held goes on just as one that is not, behind a 200 that could not wait.
+        let opened = if is_streamed { sse::unless_held(&mut opening).await? } else { Some((&mut opening).await?) };
+        Ok::<_, Failure>(match opened {
+            Some(Opened::Response(response)) => response,
+            Some(stream) => events(future::ok(stream)),
+            None => events(opening),
+        })
     };
     result.await.unwrap_or_else(|error| error.response_to(&http))
 }
 
-async fn answer(
-    purpose: Purpose,
-    chat: &Chat,
-    http: &HttpRequest,
-    body: Body,
-    left_out: LeftOut,
-) -> Result<HttpResponse, ApiError> {
+async fn translate(purpose: Purpose, body: Body, left_out: LeftOut) -> Result<(Request, Claim), Failure> {
     let size = body.bytes.len();
-    let translate = move || Ok::<_, ApiError>((Request::of(&body.parse()?, purpose, left_out)?, body.claim));
-    let (request, claim) = offload::run_if_large(size, translate).await??;
-    let (body, origin) = (chat.body(request.chat, claim)?, Origin::of(&chat.core, http));
-    let reply = Reply::new(request.model, request.shows_thinking);
-    if purpose == Purpose::Count {
-        Ok(HttpResponse::Ok().json(json!({"input_tokens": chat.count(body, origin).await?})))
-    } else if request.is_streamed {
-        Ok(events(chat.stream(body, origin, Translator::default()).await?, reply))
-    } else {
-        let changes = chat.whole(body, origin).await?;
-        let size = changes.iter().map(Change::size).sum();
-        let json = offload::run_if_large(size, move || reply.whole(changes).map(|it| it.to_string())).await??;
-        Ok(large::json(HttpResponse::Ok(), json.into()))
+    offload::run_if_large(size, move || Ok((Request::of(&body.parse()?, purpose, left_out)?, body.claim))).await?
+}
+
+/// If the engine refuses something that Anthropic's would take, it is asked again without that.
+async fn open(
+    purpose: Purpose,
+    chat: Data<Chat>,
+    http: HttpRequest,
+    bytes: Bytes,
+    mut translated: (Request, Claim),
+) -> Result<Opened, Failure> {
+    let mut left_out = LeftOut::default();
+    loop {
+        left_out = match ask(purpose, &chat, &http, translated).await {
+            Ok(opened) => return Ok(opened),
+            Err(error) => left_out.after(&error).ok_or(error)?,
+        };
+        translated =
+            translate(purpose, Body { bytes: bytes.clone(), claim: budget::REQUESTS.claim() }, left_out).await?;
     }
 }
 
-fn events(answer: Stream, reply: Reply) -> HttpResponse {
-    let events = stream::unfold(Some((answer, reply)), async |state| {
-        let (mut answer, mut reply) = state?;
-        let (next, mut out) = (answer.next().await, Vec::new());
-        let goes_on = next.as_ref().is_ok_and(|progress| !progress.is_last());
-        match next {
-            Ok(progress) => progress.changes.into_iter().for_each(|it| reply.write(it, answer.usage(), &mut out)),
-            // The string would continue a chat's events, and not these.
-            Err(error) => sse::named_event(&mut out, "error", &reply::error(&ApiError { resume: None, ..error }, None)),
-        }
-        Some((out.into(), goes_on.then_some((answer, reply))))
+async fn ask(
+    purpose: Purpose,
+    chat: &Chat,
+    http: &HttpRequest,
+    (request, claim): (Request, Claim),
+) -> Result<Opened, Failure> {
+    let (body, caller) = (chat.body(request.chat, claim)?, Caller::translating(&chat.core, http));
+    if purpose == Purpose::Count {
+        return Ok(Opened::Response(HttpResponse::Ok().json(json!({"input_tokens": chat.count(body, caller).await?}))));
+    }
+    let (mut answer, reply) = (chat.ask(body, caller).await?, Reply::new(request.model, request.shows_thinking));
+    if request.is_streamed {
+        return answer.accepted().await.map(|()| Opened::Stream(Box::new((answer, reply))));
+    }
+    let changes = answer.whole().await?;
+    let size = changes.iter().map(Change::size).sum();
+    let json = offload::run_if_large(size, move || reply.whole(changes).map(|it| it.to_string())).await?;
+    Ok(Opened::Response(large::json(HttpResponse::Ok(), json.inspect_err(|error| answer.give_up(error))?.into())))
+}
+
+fn events(opening: impl Future<Output = Result<Opened, Failure>> + 'static) -> HttpResponse {
+    let batches = stream::once(opening).map_ok(|opened| {
+        stream::try_unfold(Some(opened), async |opened| {
+            let Some(Opened::Stream(mut stream)) = opened else { return Ok(None) };
+            let ((answer, reply), mut out) = (&mut *stream, Vec::new());
+            let progress = answer.next().await?;
+            let goes_on = !progress.is_last();
+            progress.changes.into_iter().for_each(|change| reply.write(change, answer.translator.usage, &mut out));
+            Ok::<_, Failure>(Some((out, goes_on.then_some(Opened::Stream(stream)))))
+        })
     });
-    sse::respond(HttpResponse::Ok(), events)
+    let or_error = |batch: Result<_, _>| {
+        Bytes::from(batch.unwrap_or_else(|error| {
+            let mut out = Vec::new();
+            // The string would continue a chat's events, and not these.
+            sse::named_event(&mut out, "error", &reply::error(&Failure { resume: None, ..error }, None));
+            out
+        }))
+    };
+    sse::respond(HttpResponse::Ok(), batches.try_flatten().map(or_error))
 }

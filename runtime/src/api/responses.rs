@@ -18,31 +18,29 @@ use std::{collections::HashMap, rc::Rc};
 
 use actix_web::{
     HttpRequest, HttpResponse,
-    http::StatusCode,
     web::{self, Json, ServiceConfig},
 };
 use events::Events;
 use follower::Follower;
+use lastword_policy::outcome::Recourse;
 use serde_json::{Value, json};
 use stored::{Id, Log};
 
-use super::translate::{Change, Chat, Origin, draft::invalid};
+use super::translate::{Change, Chat, draft::invalid};
 use crate::{
+    answer::{Caller, Failure, code},
     base::{
         budget::{self, Claim},
         offload,
     },
-    http::{
-        error::{ApiError, resource},
-        large,
-    },
+    http::{error::resource, large},
     store::{Fault, Key, Lost, Part, Source, Store},
 };
 
 const PATH: &str = "/v1/responses";
 const MAX_LISTED: usize = 100;
 
-/// One thread's.
+/// Each HTTP thread has its own.
 struct Responses {
     chat: Chat,
     store: Rc<Store>,
@@ -76,17 +74,22 @@ impl Responses {
         http.app_data::<Rc<Self>>().expect("`routes` has put it there").clone()
     }
 
+    /// A cut loses nothing only if the store outlives this process.
+    fn recourse(&self) -> Recourse {
+        if self.store.is_shared { Recourse::AnyReplica } else { Recourse::ThisProcess }
+    }
+
     fn key(&self, id: Id, http: &HttpRequest) -> Key {
         Key::new(id.0, self.chat.core.api_key_of(http))
     }
 
     /// `stored` bytes take a few times as much once they are read and written out again.
-    fn resize(&self, claim: &mut Claim, stored: usize) -> Result<(), ApiError> {
+    fn resize(&self, claim: &mut Claim, stored: usize) -> Result<(), Failure> {
         claim.resize(4 * stored).map_err(|_| self.chat.core.refuse_for_lack_of("memory for stored responses"))
     }
 
     /// The items, and their size in the store.
-    async fn input(&self, key: Key, claim: &mut Claim) -> Result<(Vec<Value>, usize), ApiError> {
+    async fn input(&self, key: Key, claim: &mut Claim) -> Result<(Vec<Value>, usize), Failure> {
         let bytes = self.store.part(key, Part::Input).await?.ok_or_else(not_found)?;
         let size = bytes.len();
         self.resize(claim, size)?;
@@ -96,13 +99,13 @@ impl Responses {
 }
 
 impl Call {
-    fn of(http: HttpRequest) -> Result<Self, ApiError> {
+    fn of(http: HttpRequest) -> Result<Self, Failure> {
         let (api, id) = (Responses::of(&http), Id::parse(http.match_info().query("id")).ok_or_else(not_found)?);
-        let query = web::Query::from_query(http.query_string()).map_err(|error| ApiError::invalid("", error))?.0;
+        let query = web::Query::from_query(http.query_string()).map_err(|error| Failure::invalid("", error))?.0;
         Ok(Self { key: api.key(id, &http), api, http, id, query })
     }
 
-    async fn retrieve(self) -> Result<HttpResponse, ApiError> {
+    async fn retrieve(self) -> Result<HttpResponse, Failure> {
         let is_streamed = match self.query.get("stream").map(|it| it.to_lowercase()).as_deref() {
             None | Some("" | "false" | "0") => false,
             Some("true" | "1") => true,
@@ -111,18 +114,18 @@ impl Call {
         // -1 is the number before the first event's.
         let skipped = self.number("starting_after", -1..=i64::from(u32::MAX))?.map_or(0, |after| after + 1);
         let log = Log::read(&self.api, self.key).await?;
-        let origin = Origin::of(&self.api.chat.core, &self.http);
-        origin.record.response_id(&self.id.to_string());
+        let caller = Caller::translating(&self.api.chat.core, &self.http);
+        caller.record.response_id(&self.id.to_string());
         if is_streamed {
-            return Ok(Follower::of_log(self.api, self.key, origin, log, skipped as u64)?.respond());
+            return Ok(Follower::of_log(self.api, self.key, caller, log, skipped as u64)?.respond());
         }
         if !log.is_held && !log.has_ended() {
-            takeover::ask_for(&self.api, self.key, origin);
+            takeover::ask_for(&self.api, self.key, caller);
         }
         whole(log.into_events()).await
     }
 
-    async fn cancel(self) -> Result<HttpResponse, ApiError> {
+    async fn cancel(self) -> Result<HttpResponse, Failure> {
         loop {
             let lease = self.api.store.seize(self.key).await?;
             let mut log = Log::read(&self.api, self.key).await?;
@@ -140,14 +143,14 @@ impl Call {
         }
     }
 
-    async fn delete(self) -> Result<Json<Value>, ApiError> {
+    async fn delete(self) -> Result<Json<Value>, Failure> {
         if !self.api.store.delete(self.key).await? {
             return Err(not_found());
         }
         Ok(Json(json!({"id": self.id.to_string(), "object": "response", "deleted": true})))
     }
 
-    async fn list(self) -> Result<HttpResponse, ApiError> {
+    async fn list(self) -> Result<HttpResponse, Failure> {
         let limit = self.number("limit", 1..=MAX_LISTED as i64)?.map_or(20, |limit| limit as usize);
         let mut claim = budget::RESPONSES.claim();
         let (mut items, size) = self.api.input(self.key, &mut claim).await?;
@@ -169,33 +172,33 @@ impl Call {
         Ok(large::json(HttpResponse::Ok(), claim.attach(json.into())))
     }
 
-    fn number(&self, name: &str, range: std::ops::RangeInclusive<i64>) -> Result<Option<i64>, ApiError> {
+    fn number(&self, name: &str, range: std::ops::RangeInclusive<i64>) -> Result<Option<i64>, Failure> {
         let wanted = || invalid(name, &format!("expected a whole number from {} to {}", range.start(), range.end()));
         let read = |text: &String| text.trim().parse().ok().filter(|number| range.contains(number)).ok_or_else(wanted);
         self.query.get(name).filter(|text| !text.is_empty()).map(read).transpose()
     }
 }
 
-async fn whole(mut events: Events) -> Result<HttpResponse, ApiError> {
+async fn whole(mut events: Events) -> Result<HttpResponse, Failure> {
     let claim = events.claim.take().unwrap_or_else(|| budget::RESPONSES.claim());
     let json = offload::run_if_large(events.size(), move || events.response()).await?;
     Ok(large::json(HttpResponse::Ok(), claim.attach(json.into())))
 }
 
 /// The same for another key's response, so that its existence stays private too.
-fn not_found() -> ApiError {
+fn not_found() -> Failure {
     let message = "there is no such response for this API key: it was not stored, has expired or was deleted";
-    ApiError::new(StatusCode::NOT_FOUND, "response_not_found", message)
+    Failure::new(code::RESPONSE_NOT_FOUND, message)
 }
 
-impl From<Fault> for ApiError {
+impl From<Fault> for Failure {
     /// The cause is for the log alone, since it can name the store's address.
     fn from(fault: Fault) -> Self {
         let (code, state) = match fault {
-            Fault::Unavailable(_) => ("store_unavailable", "is down or too slow"),
-            Fault::Full => ("store_full", "is full"),
+            Fault::Unavailable(_) => (code::STORE_UNAVAILABLE, "is down or too slow"),
+            Fault::Full => (code::STORE_FULL, "is full"),
         };
         let message = format!("the store of responses {state}. Chat completions and `store: false` do not need it");
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, code, message)
+        Self::new(code, message)
     }
 }

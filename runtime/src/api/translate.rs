@@ -1,23 +1,15 @@
-//! Calls this process's own chat route, with no socket in between. An answer thus moves as any chat's does.
+//! What the translated APIs share: `draft` builds a chat, the engine answers it, and its frames become `changes`.
 
 mod changes;
 pub mod draft;
-mod stream;
 
-use std::sync::Arc;
-
-use actix_web::{HttpRequest, HttpResponse, body, http::StatusCode, web::Data};
+use actix_web::web::Data;
 use bytes::Bytes;
-pub use changes::{Change, Finish, Item, Translator, Usage};
-use lastword_policy::pod::Rank;
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
-use serde::Deserialize;
-use serde_json::Value;
-pub use stream::{Progress, Stream};
+pub use changes::{Change, Finish, Item, Progress, Translator, Usage};
 
-use super::passthrough;
+use super::Engine;
 use crate::{
-    answer::caller::Caller,
+    answer::{Answer, Caller, Chunk, Failure, Frame, code},
     base::{
         budget::{self, Claim},
         offload,
@@ -26,20 +18,11 @@ use crate::{
     http::{
         Core,
         body::{Body, MEMORY},
-        error::ApiError,
-        records::record_of,
     },
-    native,
 };
 
-const CHAT: &str = "/v1/chat/completions";
-const TOKENIZE: &str = "/tokenize";
-
-#[derive(Clone)]
-pub enum Engine {
-    Own(Data<native::Api>),
-    Relayed(Arc<passthrough::Front>),
-}
+/// Of changes. A backlog goes on in parts, so that it keeps the thread from nothing else.
+const MAX_BATCH: usize = 256;
 
 #[derive(Clone)]
 pub struct Chat {
@@ -47,140 +30,90 @@ pub struct Chat {
     pub engine: Engine,
 }
 
-/// Who a call is made for.
-#[derive(Clone)]
-pub struct Origin {
-    headers: HeaderMap,
-    pub record: Record,
-    pub caller: Caller,
-}
-
-#[derive(Deserialize)]
-struct Counted {
-    count: u64,
-}
-
-impl Origin {
-    pub fn of(core: &Core, request: &HttpRequest) -> Self {
-        let record = record_of(request);
-        Self::new(passthrough::headers(core, request, &record), core.api_key_of(request), record)
-    }
-
-    /// For an answer that goes on with no client.
-    pub fn of_takeover(core: &Core, route: &str, api_key: Option<&str>) -> Self {
-        let record = Record::of_background_work(Record::new_id(), route, core.metrics.clone());
-        let mut headers = HeaderMap::new();
-        passthrough::identify(&mut headers, &record);
-        Self::new(headers, api_key, record)
-    }
-
-    /// So that it goes before new requests.
-    pub fn begun(mut self) -> Self {
-        self.caller.rank = Rank::Begun;
-        self
-    }
-
-    fn new(mut headers: HeaderMap, api_key: Option<&str>, record: Record) -> Self {
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        if let Some(bearer) = api_key.and_then(|key| HeaderValue::try_from(format!("Bearer {key}")).ok()) {
-            headers.insert(AUTHORIZATION, bearer);
-        }
-        // Resumable, since an error event then has its status.
-        let caller =
-            Caller { resumable: true, can_go_on: false, takes_events: false, rank: Rank::New, only_warm_up: false };
-        Self { headers, record, caller }
-    }
+/// An answer, read as changes. Dropping it cancels the chat.
+pub struct Translation {
+    answer: Answer,
+    pub translator: Translator,
+    record: Record,
+    /// It came behind progress that had to be given first.
+    failure: Option<Box<Failure>>,
 }
 
 impl Chat {
-    /// Its own, and that of the engine that it runs.
-    pub fn api_keys(&self) -> impl Iterator<Item = &str> {
-        let engines =
-            if let Engine::Relayed(front) = &self.engine { front.dispatcher.hints.api_key.as_deref() } else { None };
-        self.core.options.api_keys.iter().map(String::as_str).chain(engines)
-    }
-
     /// Counts a chat's body toward the budget, in place of the body that it was made from.
-    pub fn body(&self, bytes: Bytes, mut claim: Claim) -> Result<Body, ApiError> {
+    pub fn body(&self, bytes: Bytes, mut claim: Claim) -> Result<Body, Failure> {
         claim.resize(bytes.len()).map_err(|_| self.core.refuse_for_lack_of(MEMORY))?;
         Ok(Body { bytes, claim })
     }
 
-    /// Returns once the request has been taken, or is being held.
-    pub async fn stream(&self, body: Body, origin: Origin, translator: Translator) -> Result<Stream, ApiError> {
-        Ok(Stream::new(self.call(CHAT, body, origin).await?.into_body(), translator))
+    pub async fn ask(&self, body: Body, caller: Caller) -> Result<Translation, Failure> {
+        let (record, answer) = (caller.record.clone(), self.engine.chat(&self.core, body, caller).await?);
+        Ok(Translation { answer, translator: Translator::default(), record, failure: None })
     }
 
-    pub async fn whole(&self, body: Body, origin: Origin) -> Result<Vec<Change>, ApiError> {
-        let json = read(self.call(CHAT, body, origin).await?).await?;
-        let size = json.len();
+    /// Any engine says how long a prompt was once it has run the chat, so the body should ask for one token.
+    pub async fn count(&self, Body { bytes, claim }: Body, caller: Caller) -> Result<u64, Failure> {
+        let first = Body { bytes: bytes.clone(), claim: budget::REQUESTS.claim() };
+        if let Some(count) = self.engine.count(&self.core, first, caller.clone()).await.map_err(in_our_shape)? {
+            return Ok(count);
+        }
+        match self.ask(Body { bytes, claim }, caller).await?.whole().await?.pop() {
+            Some(Change::End(Some(usage))) => Ok(usage.input),
+            _ => Err(Failure::new(code::ENGINE_ERROR, "the engine does not count tokens")),
+        }
+    }
+}
+
+impl Translation {
+    /// It waits for as long as the request is held, and may be cancelled with no loss.
+    pub async fn accepted(&mut self) -> Result<(), Failure> {
+        self.answer.accepted().await.map_err(in_our_shape)
+    }
+
+    /// All that is waiting. Not to be called after the last change or an error. It may be cancelled with no loss.
+    pub async fn next(&mut self) -> Result<Progress, Failure> {
+        let mut progress = Progress::default();
+        while self.failure.is_none() && !progress.is_last() && progress.changes.len() < MAX_BATCH {
+            let frame =
+                if progress == Progress::default() { Some(self.answer.next().await) } else { self.answer.next_ready() };
+            let Some(frame) = frame else { break };
+            self.failure = self.take(frame, &mut progress).err().map(Box::new);
+        }
+        self.failure.take_if(|_| progress == Progress::default()).map_or(Ok(progress), |failure| Err(*failure))
+    }
+
+    pub async fn whole(&mut self) -> Result<Vec<Change>, Failure> {
+        let response = self.answer.whole().await.map_err(in_our_shape)?;
+        let size = if let Chunk::Json(json) = &response { json.len() } else { 0 };
         let translate = move || {
             let (mut translator, mut changes) = (Translator::default(), Vec::new());
-            translator.take(&json, &mut changes)?;
+            translator.take(response.into_content()?, &mut changes)?;
             translator.end(&mut changes).map(|()| changes)
         };
-        offload::run_if_large(size, translate).await?
+        offload::run_if_large(size, translate).await?.inspect_err(|failure| self.give_up(failure))
     }
 
-    /// Only some engines count a chat's tokens at `/tokenize`. Any says how many they were once it has run the chat, so
-    /// the body should ask for one token.
-    pub async fn count(&self, Body { bytes, claim }: Body, origin: Origin) -> Result<u64, ApiError> {
-        let first = Body { bytes: bytes.clone(), claim: budget::REQUESTS.claim() };
-        match async { read(self.call(TOKENIZE, first, origin.clone()).await?).await }.await {
-            Ok(json) => {
-                if let Ok(Counted { count }) = serde_json::from_slice(&json) {
-                    return Ok(count);
-                }
-            }
-            Err(error) if matches!(self.engine, Engine::Own(_)) || error.status.is_server_error() => return Err(error),
-            Err(_) => {}
-        }
-        let usage = self.whole(Body { bytes, claim }, origin).await?.into_iter().find_map(|change| match change {
-            Change::End(usage) => usage,
-            _ => None,
-        });
-        usage.map(|usage| usage.input).ok_or_else(|| engine_error("the engine does not count tokens"))
+    /// For an error that arises between the engine and the client.
+    pub fn give_up(&self, failure: &Failure) {
+        self.record.give_up(failure.fault, &failure.code);
     }
 
-    async fn call(&self, path: &'static str, body: Body, origin: Origin) -> Result<HttpResponse, ApiError> {
-        let (core, Origin { headers, record, caller }) = (self.core.clone(), origin);
-        let response = match &self.engine {
-            Engine::Own(api) if path == TOKENIZE => native::tokenize(api.clone(), body).await?,
-            Engine::Own(api) => native::answer(native::Route::Chat, core, api.clone(), body, caller, record).await?,
-            Engine::Relayed(front) => {
-                let incoming =
-                    passthrough::Incoming { method: reqwest::Method::POST, path: path.into(), headers, body };
-                let handling =
-                    if path == CHAT { passthrough::Handling::Generation } else { passthrough::Handling::Pure };
-                passthrough::relay(handling, core, front, incoming, caller, record).await?
+    fn take(&mut self, frame: Frame, progress: &mut Progress) -> Result<(), Failure> {
+        let (translator, changes) = (&mut self.translator, &mut progress.changes);
+        let translated = match frame {
+            Frame::Accepted(_) => Ok(()),
+            Frame::Chunk { resume, chunk } => {
+                let taken = chunk.map_or(Ok(()), |chunk| translator.take(chunk.into_content()?, changes));
+                taken.map(|()| progress.resume += &resume)
             }
+            Frame::End(Ok(())) => translator.end(changes),
+            Frame::End(Err(failure)) => return Err(in_our_shape(*failure)),
         };
-        match response.status() {
-            status if status.is_success() => Ok(response),
-            status => Err(error_of(status, &read(response).await?)),
-        }
+        translated.inspect_err(|failure| self.give_up(failure))
     }
 }
 
-async fn read(response: HttpResponse) -> Result<Bytes, ApiError> {
-    body::to_bytes(response.into_body()).await.map_err(|error| engine_error(&error.to_string()))
-}
-
-/// Reads an error of ours or of another engine, whose shapes differ a little.
-fn error_of(status: StatusCode, body: &[u8]) -> ApiError {
-    let json: Value = serde_json::from_slice(body).unwrap_or_default();
-    let error = if json["error"].is_object() { &json["error"] } else { &json };
-    let text = |name: &str| error[name].as_str().map(String::from);
-    let usual_code = if status.is_client_error() { "invalid_value" } else { "engine_error" };
-    ApiError {
-        status,
-        code: text("code").map_or(usual_code.into(), Into::into),
-        message: text("message").or(text("error")).unwrap_or_else(|| String::from_utf8_lossy(body).into()),
-        param: text("param"),
-        resume: text("resume"),
-    }
-}
-
-pub fn engine_error(message: &str) -> ApiError {
-    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "engine_error", message)
+/// An engine's own bytes are an error of another API than the client's.
+fn in_our_shape(failure: Failure) -> Failure {
+    Failure { original: None, ..failure }
 }

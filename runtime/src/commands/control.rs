@@ -143,7 +143,7 @@ impl Control {
         if let Some(message) = body["error"]["message"].as_str() {
             bail!("{message}");
         }
-        Ok(serde_json::from_value(body)?)
+        serde_json::from_value(body).context("the server has done as asked, and its status is that of another release")
     }
 }
 

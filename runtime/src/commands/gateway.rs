@@ -7,7 +7,6 @@ mod discovery;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 
-use crate::process::supervisor::Tell;
 use std::sync::Arc;
 
 use actix_web::web::{Data, ServiceConfig};
@@ -22,7 +21,8 @@ use crate::{
     api::{Engine, passthrough},
     base::{flags, telemetry::Subject},
     http::Core,
-    relay::{Dispatcher, upstream::Hints},
+    process::supervisor::Tell,
+    relay::{Dispatcher, FrontEnd, upstream::Hints},
 };
 
 #[derive(Clone)]
@@ -63,7 +63,7 @@ impl Service for Gateway {
     const DESCRIPTORS_PER_REQUEST: usize = 2;
 
     fn routes(&self, config: &mut ServiceConfig) -> Engine {
-        let front = Arc::new(passthrough::Front { dispatcher: self.dispatcher.clone(), is_wrap: false });
+        let front = Arc::new(FrontEnd { dispatcher: self.dispatcher.clone(), is_wrap: false });
         passthrough::routes(config, front.clone(), &self.options.other_servers.pass_route);
         Engine::Relayed(front)
     }

@@ -1,6 +1,5 @@
 //! A server process from start to exit status. What it serves is the `Service`'s business.
 
-use crate::process::supervisor::Tell;
 use std::{
     fs::OpenOptions,
     io::Write,
@@ -28,7 +27,7 @@ use crate::{
     process::{
         board::{Board, Outcomes},
         recorder::Recorder,
-        supervisor::Supervisor,
+        supervisor::{Supervisor, Tell},
         system::{self, Signals},
     },
     store::Source,
@@ -151,7 +150,7 @@ async fn live(
 
 /// Writes the termination message, and returns the exit status.
 fn report_ending(common: &Common, Ending { outcomes, fatal, .. }: &Ending, patience: Duration) -> i32 {
-    let Outcomes { completed, cancelled, handed_off, dropped, failed } = outcomes;
+    let Outcomes { completed, cancelled, handed_off, dropped, failed, .. } = outcomes;
     let counts = format!(
         "completed={completed} cancelled={cancelled} handed_off={handed_off} dropped={dropped} failed={failed}"
     );

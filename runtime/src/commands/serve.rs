@@ -14,7 +14,7 @@ use tracing::info;
 
 use super::lifecycle::{self, Service};
 use crate::{
-    api::Engine,
+    api::{self, Engine},
     base::{
         flags::{LoadFormat, Quantization, Serve},
         telemetry::Subject,
@@ -33,7 +33,7 @@ use crate::{
 #[derive(Clone)]
 struct Server {
     options: Arc<Serve>,
-    api: Data<native::Api>,
+    front: Arc<native::FrontEnd>,
 }
 
 pub fn run(options: Serve) -> ! {
@@ -57,8 +57,8 @@ pub fn run(options: Serve) -> ! {
             info!(flags = options.idle_flags.join(" "), "These flags of vLLM's change nothing here");
         }
         // Worker and request actors share a thread, so that a token crosses none between them.
-        let api = native::Api::new(names, !options.no_prefix_cache, Arbiter::new().handle());
-        Server { options: Arc::new(options), api: Data::new(api) }
+        let front = native::FrontEnd::new(names, !options.no_prefix_cache, Arbiter::new().handle());
+        Server { options: Arc::new(options), front: Arc::new(front) }
     })
 }
 
@@ -66,8 +66,8 @@ impl Service for Server {
     const DESCRIPTORS_PER_REQUEST: usize = 1;
 
     fn routes(&self, config: &mut ServiceConfig) -> Engine {
-        native::routes(config.app_data(self.api.clone()));
-        Engine::Own(self.api.clone())
+        api::native::routes(config, self.front.clone());
+        Engine::Native(self.front.clone())
     }
 
     async fn start(self, core: Data<Core>) -> Result<()> {
@@ -91,7 +91,7 @@ impl Service for Server {
         let fingerprint = core.fingerprint.get_or_init(|| model.fingerprint.map(|byte| format!("{byte:02x}")).concat());
         info!(model = options.model, context, fingerprint, "Model found");
         let model = Arc::new(model);
-        self.api.provide(model.clone());
+        self.front.provide(model.clone());
 
         let shared = Shared {
             supervisor: core.supervisor.clone(),
@@ -127,9 +127,10 @@ impl Service for Server {
                 heartbeat: options.stall_timeout / 4,
             };
             let worker = Worker::new(program.clone(), spec, shared.clone());
-            Worker::start_in_arbiter(&self.api.arbiter, |_| worker)
+            Worker::start_in_arbiter(&self.front.arbiter, |_| worker)
         };
-        core.supervisor.do_send(Loaded(devices.iter().map(worker).collect()));
+        let workers = self.front.workers.get_or_init(|| devices.iter().map(worker).collect());
+        core.supervisor.do_send(Loaded(workers.iter().map(|worker| worker.clone().recipient()).collect()));
         Ok(())
     }
 }

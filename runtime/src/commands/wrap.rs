@@ -27,8 +27,8 @@ use crate::{
     api::{self, passthrough},
     base::{flags, telemetry::Subject},
     http::Core,
-    process::supervisor::Wrapped,
-    relay::{Dispatcher, upstream::Hints},
+    process::supervisor::Loaded,
+    relay::{Dispatcher, FrontEnd, upstream::Hints},
 };
 
 /// How long a killed engine may take to be gone. A GPU's memory is freed on the way.
@@ -80,7 +80,7 @@ impl Service for Wrapper {
     const DESCRIPTORS_PER_REQUEST: usize = 2;
 
     fn routes(&self, config: &mut ServiceConfig) -> api::Engine {
-        let front = Arc::new(passthrough::Front { dispatcher: self.dispatcher.clone(), is_wrap: true });
+        let front = Arc::new(FrontEnd { dispatcher: self.dispatcher.clone(), is_wrap: true });
         passthrough::routes(config, front.clone(), &self.options.other_servers.pass_route);
         api::Engine::Relayed(front)
     }
@@ -88,7 +88,7 @@ impl Service for Wrapper {
     async fn start(self, core: Data<Core>) -> Result<()> {
         let engines =
             (0..self.command.processes()).map(|_| Engine::new(self.clone(), core.clone()).start().recipient());
-        core.supervisor.do_send(Wrapped(engines.collect()));
+        core.supervisor.do_send(Loaded(engines.collect()));
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use actix_web::{
     HttpRequest, HttpResponse,
-    http::{StatusCode, header},
+    http::header,
     middleware::from_fn,
     web::{Data, Json, Query, ServiceConfig},
 };
@@ -12,10 +12,13 @@ use tokio::sync::oneshot;
 
 use super::{
     Core,
-    error::{ApiError, resource},
+    error::resource,
     guard::{self, Door},
 };
-use crate::process::{board::Status, supervisor::Ask};
+use crate::{
+    answer::{Failure, code},
+    process::{board::Status, supervisor::Ask},
+};
 
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; frame-ancestors 'none'";
 
@@ -33,7 +36,7 @@ struct ShutdownQuery {
     terminating: bool,
 }
 
-type StatusResult = Result<Json<Status>, ApiError>;
+type StatusResult = Result<Json<Status>, Failure>;
 
 pub fn routes(config: &mut ServiceConfig, door: Door) {
     let resources = [
@@ -89,15 +92,15 @@ async fn ask(core: &Core, event: Event) -> Result<(), Refusal> {
     answer.await.unwrap_or(Err(Refusal::ShuttingDown))
 }
 
-fn conflict(refusal: Refusal) -> ApiError {
+fn conflict(refusal: Refusal) -> Failure {
     match refusal {
         Refusal::ShuttingDown => {
-            ApiError::new(StatusCode::CONFLICT, "shutting_down", "a shutdown has begun, and is final")
+            Failure { status: 409, ..Failure::new(code::SHUTTING_DOWN, "a shutdown has begun, and is final") }
         }
         other => other.into(),
     }
 }
 
-fn query<T: DeserializeOwned>(request: &HttpRequest) -> Result<T, ApiError> {
-    Query::from_query(request.query_string()).map(Query::into_inner).map_err(|error| ApiError::invalid("", error))
+fn query<T: DeserializeOwned>(request: &HttpRequest) -> Result<T, Failure> {
+    Query::from_query(request.query_string()).map(Query::into_inner).map_err(|error| Failure::invalid("", error))
 }

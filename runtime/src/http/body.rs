@@ -2,11 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use actix_web::{
-    HttpRequest,
-    http::{StatusCode, header},
-    web::Payload,
-};
+use actix_web::{HttpRequest, http::header, web::Payload};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use lastword_policy::pod::{Phase, Rank, Refusal};
@@ -16,12 +12,14 @@ use serde_json::{Value, value::RawValue};
 use super::{
     Core,
     encoding::{self, Encoding, Fault},
-    error::ApiError,
     floats,
 };
-use crate::base::{
-    budget::{Claim, REQUESTS},
-    offload, resume,
+use crate::{
+    answer::{Failure, code},
+    base::{
+        budget::{Claim, REQUESTS},
+        offload, resume,
+    },
 };
 
 /// This and `MAX_VALUES` leave out a resume string, or a request at a limit could not be continued.
@@ -44,7 +42,7 @@ pub struct Body {
 
 impl Body {
     /// Decompressed, if it came compressed.
-    pub async fn read(core: &Core, request: &HttpRequest, payload: Payload, rank: Rank) -> Result<Self, ApiError> {
+    pub async fn read(core: &Core, request: &HttpRequest, payload: Payload, rank: Rank) -> Result<Self, Failure> {
         let mut body = Self::read_as_sent(core, request, payload, rank).await?;
         if let Some(encoding) = Encoding::of(request)?.filter(|_| !body.bytes.is_empty()) {
             // Its size says little of the work, so it takes the lane of the largest bodies that it could hold.
@@ -58,7 +56,7 @@ impl Body {
                 Fault::TooLarge => too_large(),
                 Fault::NoMemory => core.refuse_for_lack_of(MEMORY),
                 Fault::Damaged(error) => {
-                    ApiError::invalid("", format!("the body is not compressed as Content-Encoding says: {error}"))
+                    Failure::invalid("", format!("the body is not compressed as Content-Encoding says: {error}"))
                 }
             })?;
         }
@@ -73,7 +71,7 @@ impl Body {
         request: &HttpRequest,
         mut payload: Payload,
         rank: Rank,
-    ) -> Result<Self, ApiError> {
+    ) -> Result<Self, Failure> {
         let mut claim = if rank == Rank::Begun { REQUESTS.claim_for_begun_work() } else { REQUESTS.claim() };
         let declared =
             request.headers().get(header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse::<usize>().ok());
@@ -84,7 +82,7 @@ impl Body {
             let mut bytes = Vec::new();
             while let Some(chunk) = payload.next().await {
                 let chunk =
-                    chunk.map_err(|error| ApiError::invalid("", format!("the body could not be read: {error}")))?;
+                    chunk.map_err(|error| Failure::invalid("", format!("the body could not be read: {error}")))?;
                 if bytes.len() + chunk.len() > MAX_READ {
                     return Err(too_large());
                 }
@@ -103,13 +101,13 @@ impl Body {
             () = core.board.reached(Phase::Flush) => Err(core.refuse(Refusal::Closed)),
             () = tokio::time::sleep(TIMEOUT) => {
                 let message = format!("the body took over the limit of {TIMEOUT:?} to arrive");
-                Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "slow_sender", message))
+                Err(Failure::new(code::SLOW_SENDER, message))
             }
         }
     }
 
     /// The content type is not looked at, because `curl -d` sends the wrong one.
-    pub fn parse(&self) -> Result<Value, ApiError> {
+    pub fn parse(&self) -> Result<Value, Failure> {
         let values = self.count_values()?;
         let json: Value = serde_json::from_slice(&self.bytes).map_err(not_json)?;
         if !json.is_object() {
@@ -128,7 +126,7 @@ impl Body {
     }
 
     /// The top-level fields as they were written, which takes far less memory than their values.
-    pub fn raw_fields(&self) -> Result<HashMap<String, &RawValue>, ApiError> {
+    pub fn raw_fields(&self) -> Result<HashMap<String, &RawValue>, Failure> {
         let values = self.count_values()?;
         let refuse = |error: serde_json::Error| if error.is_data() { not_an_object() } else { not_json(error) };
         let fields: HashMap<String, &RawValue> = serde_json::from_slice(&self.bytes).map_err(refuse)?;
@@ -136,7 +134,7 @@ impl Body {
         Ok(fields)
     }
 
-    fn check_limits(&self, values: usize, resume_bytes: Option<usize>) -> Result<(), ApiError> {
+    fn check_limits(&self, values: usize, resume_bytes: Option<usize>) -> Result<(), Failure> {
         if self.bytes.len() > MAX_BYTES + resume_bytes.map_or(0, |bytes| bytes + AROUND_RESUME) {
             Err(too_large())
         } else if values > MAX_VALUES + usize::from(resume_bytes.is_some()) {
@@ -147,7 +145,7 @@ impl Body {
     }
 
     /// Fails as soon as the body is not safe to parse.
-    fn count_values(&self) -> Result<usize, ApiError> {
+    fn count_values(&self) -> Result<usize, Failure> {
         let (mut values, mut depth, mut quoted, mut escaped) = (0, 0, false, false);
         for &byte in &self.bytes {
             match byte {
@@ -160,7 +158,7 @@ impl Body {
                 _ => {}
             }
             if depth > MAX_DEPTH {
-                return Err(ApiError::invalid(
+                return Err(Failure::invalid(
                     "",
                     format!("the body's nesting is over the limit of {MAX_DEPTH} levels"),
                 ));
@@ -173,32 +171,32 @@ impl Body {
     }
 }
 
-fn too_large() -> ApiError {
+fn too_large() -> Failure {
     let message = format!("the body is over the limit of {} MiB", MAX_BYTES >> 20);
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message)
+    Failure::new(code::BODY_TOO_LARGE, message)
 }
 
-fn too_many_values() -> ApiError {
-    ApiError::invalid("", format!("the body is over the limit of {MAX_VALUES} JSON values"))
+fn too_many_values() -> Failure {
+    Failure::invalid("", format!("the body is over the limit of {MAX_VALUES} JSON values"))
 }
 
-fn not_an_object() -> ApiError {
-    ApiError::invalid("", "the body must be a JSON object")
+fn not_an_object() -> Failure {
+    Failure::invalid("", "the body must be a JSON object")
 }
 
-fn not_json(error: serde_json::Error) -> ApiError {
-    ApiError::invalid("", format!("the body is not valid JSON in UTF-8: {error}"))
+fn not_json(error: serde_json::Error) -> Failure {
+    Failure::invalid("", format!("the body is not valid JSON in UTF-8: {error}"))
 }
 
 /// An error names the field, and gives the top-level one as its `param`.
-pub fn fields<'a, T: Deserialize<'a>>(json: &'a Value) -> Result<T, ApiError> {
+pub fn fields<'a, T: Deserialize<'a>>(json: &'a Value) -> Result<T, Failure> {
     serde_path_to_error::deserialize(json).map_err(|error| {
         let (path, mut cause) = (error.path().to_string(), error.inner().to_string());
         // serde quotes the whole of a wrong value.
         cause.truncate(cause.floor_char_boundary(300));
         match path.split(['.', '[']).next().unwrap_or_default() {
-            "" => ApiError::invalid(cause.split('`').nth(1).unwrap_or_default(), &cause),
-            param => ApiError::invalid(param, format!("{path}: {cause}")),
+            "" => Failure::invalid(cause.split('`').nth(1).unwrap_or_default(), &cause),
+            param => Failure::invalid(param, format!("{path}: {cause}")),
         }
     })
 }

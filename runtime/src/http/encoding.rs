@@ -2,14 +2,13 @@
 
 use std::io::{self, Read};
 
-use actix_web::{
-    HttpRequest,
-    http::{StatusCode, header},
-};
+use actix_web::{HttpRequest, http::header};
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 
-use super::error::ApiError;
-use crate::base::budget::Claim;
+use crate::{
+    answer::{Failure, code},
+    base::budget::Claim,
+};
 
 /// The most that deflate can shrink data by.
 pub const MAX_RATIO: usize = 1032;
@@ -28,7 +27,7 @@ pub enum Fault {
 }
 
 impl Encoding {
-    pub fn of(request: &HttpRequest) -> Result<Option<Self>, ApiError> {
+    pub fn of(request: &HttpRequest) -> Result<Option<Self>, Failure> {
         let given = request.headers().get_all(header::CONTENT_ENCODING).map(|it| it.to_str().unwrap_or("?"));
         match given.collect::<Vec<_>>().join(", ").trim().to_lowercase().as_str() {
             // Some clients give the character set here.
@@ -37,7 +36,7 @@ impl Encoding {
             "deflate" => Ok(Some(Self::Deflate)),
             other => {
                 let message = format!("Content-Encoding {other:.100} is not supported, only gzip or deflate");
-                Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_encoding", message))
+                Err(Failure::new(code::UNSUPPORTED_ENCODING, message))
             }
         }
     }

@@ -1,41 +1,31 @@
-//! Every error that a client can get, in OpenAI's shape.
-
-use std::{borrow::Cow, fmt};
+//! Writes a failure as a response, in OpenAI's shape unless the API has another.
 
 use actix_web::{
     HttpMessage, HttpRequest, HttpResponse, HttpResponseBuilder, ResponseError,
     http::{StatusCode, header},
 };
-use lastword_policy::pod::{Cut, Refusal};
-use lastword_protocol::grammar::GrammarError;
+use bytes::Bytes;
+use reqwest::header::HeaderMap;
 use serde::Serialize;
 use serde_json::{Value, json};
-use tokio::task::JoinError;
 use utoipa::ToSchema;
 
+use super::large;
 use crate::{
+    answer::{Failure, code},
     base::telemetry::Record,
-    native::actors::generation::{GRAMMAR_FAILED, Interruption},
 };
-
-#[derive(Debug)]
-pub struct ApiError {
-    pub status: StatusCode,
-    pub code: Cow<'static, str>,
-    pub message: String,
-    pub param: Option<String>,
-    pub resume: Option<String>,
-}
 
 /// An API whose errors have another shape puts this in the app's data.
 pub struct OtherShape {
     pub prefix: &'static str,
     /// It gets the request's id too.
-    pub to_json: fn(&ApiError, Option<&str>) -> Value,
+    pub to_json: fn(&Failure, Option<&str>) -> Value,
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Failure<'a> {
+#[schema(as = Failure)]
+pub struct ErrorBody<'a> {
     error: Detail<'a>,
 }
 
@@ -50,132 +40,72 @@ struct Detail<'a> {
     resume: Option<&'a str>,
 }
 
-impl ApiError {
-    pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, code: code.into(), message: message.to_string(), param: None, resume: None }
-    }
-
-    pub fn invalid(param: &str, message: impl ToString) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "invalid_value", message).about(param)
-    }
-
-    pub fn internal(message: impl ToString) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message)
-    }
-
-    pub fn about(self, param: &str) -> Self {
-        Self { param: Some(param.into()).filter(|_| !param.is_empty()), ..self }
-    }
-
+impl Failure {
     /// In the shape of the API that was called.
     pub fn response_to(&self, request: &HttpRequest) -> HttpResponse {
         let record = request.extensions().get::<Record>().cloned();
         if let Some(record) = &record {
             record.error(&self.code);
         }
-        let id = record.as_ref().map(Record::id);
-        let other = request.app_data::<OtherShape>().filter(|shape| request.path().starts_with(shape.prefix));
-        response(self.status).json(other.map_or_else(|| self.to_json(), |shape| (shape.to_json)(self, id)))
+        match request.app_data::<OtherShape>().filter(|shape| request.path().starts_with(shape.prefix)) {
+            Some(shape) => response(self.status, None).json((shape.to_json)(self, record.as_ref().map(Record::id))),
+            None => self.error_response(),
+        }
     }
 
     pub fn to_json(&self) -> Value {
-        let kind = match self.status.as_u16() {
+        let kind = match self.status {
             401 | 403 => "authentication_error",
             429 => "rate_limit_error",
             500.. => "server_error",
             _ => "invalid_request_error",
         };
         let (param, resume) = (self.param.as_deref(), self.resume.as_deref());
-        json!(Failure { error: Detail { message: &self.message, r#type: kind, param, code: &self.code, resume } })
+        json!(ErrorBody { error: Detail { message: &self.message, r#type: kind, param, code: &self.code, resume } })
+    }
+
+    pub fn to_event_data(&self) -> Bytes {
+        let original = self.original.as_ref().filter(|it| it.has_error_member);
+        original.map_or_else(|| self.to_json().to_string().into(), |it| it.body.clone())
     }
 }
 
-impl From<Refusal> for ApiError {
-    fn from(refusal: Refusal) -> Self {
-        let (status, code) = match refusal {
-            Refusal::Full => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
-            Refusal::Loading => (StatusCode::SERVICE_UNAVAILABLE, "loading"),
-            Refusal::NoWorker => (StatusCode::SERVICE_UNAVAILABLE, "no_worker"),
-            Refusal::Closed => (StatusCode::SERVICE_UNAVAILABLE, "admission_closed"),
-            Refusal::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
-            Refusal::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
-            Refusal::NoSuchWorker => (StatusCode::NOT_FOUND, "no_such_worker"),
-            Refusal::LastWorker => (StatusCode::CONFLICT, "last_worker"),
-        };
-        Self::new(status, code, refusal)
-    }
-}
-
-impl From<Interruption> for ApiError {
-    fn from(interruption: Interruption) -> Self {
-        let (unavailable, failed) = (StatusCode::SERVICE_UNAVAILABLE, StatusCode::INTERNAL_SERVER_ERROR);
-        match interruption {
-            Interruption::Cut(cut @ (Cut::Deadline | Cut::Stranded)) => {
-                Self::new(unavailable, cut.code(), "the server shut down before the answer was finished")
-            }
-            Interruption::Cut(cut @ Cut::NoWorker) => {
-                Self::new(unavailable, cut.code(), "no worker could finish the answer")
-            }
-            Interruption::Cut(cut @ Cut::Poison) => Self::new(
-                failed,
-                cut.code(),
-                "workers kept crashing when they ran this request, also when it was tried alone",
-            ),
-            Interruption::Grammar(GrammarError(cause)) => {
-                Self::new(StatusCode::BAD_REQUEST, GRAMMAR_FAILED, format!("the grammar cannot be followed: {cause}"))
-            }
-            Interruption::SlowReader => {
-                Self::new(StatusCode::REQUEST_TIMEOUT, "slow_reader", "the client fell a minute behind its answer")
-            }
-            Interruption::Fault => Self::internal("the request's actor died"),
+impl ResponseError for Failure {
+    fn error_response(&self) -> HttpResponse {
+        match &self.original {
+            Some(original) => large::passed(self.status, &original.headers, original.body.clone()),
+            None => response(self.status, None).json(self.to_json()),
         }
     }
 }
 
-impl From<JoinError> for ApiError {
-    fn from(error: JoinError) -> Self {
-        Self::internal(error)
-    }
-}
-
-impl fmt::Display for ApiError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl ResponseError for ApiError {
-    fn status_code(&self) -> StatusCode {
-        self.status
-    }
-
-    fn error_response(&self) -> HttpResponse {
-        response(self.status).json(self.to_json())
-    }
-}
-
-/// With the headers that the status calls for.
-pub fn response(status: StatusCode) -> HttpResponseBuilder {
-    let mut response = HttpResponse::build(status);
-    match status.as_u16() {
-        429 | 503 => response.insert_header((header::RETRY_AFTER, "1")),
-        401 => response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
-        415 => response.insert_header((header::ACCEPT_ENCODING, "gzip, deflate")),
-        _ => &mut response,
+/// With the headers that the status calls for, unless an engine has given its own.
+pub fn response(status: u16, engines: Option<&HeaderMap>) -> HttpResponseBuilder {
+    let mut response = HttpResponse::build(StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY));
+    let usual = match status {
+        429 | 503 => Some(("retry-after", "1")),
+        401 => Some(("www-authenticate", "Bearer")),
+        415 => Some(("accept-encoding", "gzip, deflate")),
+        _ => None,
     };
+    if let Some(usual) = usual.filter(|(name, _)| engines.is_none_or(|it| !it.contains_key(*name))) {
+        response.insert_header(usual);
+    }
+    for (name, value) in engines.into_iter().flatten() {
+        response.append_header((name.as_str(), value.as_bytes()));
+    }
     response
 }
 
 pub async fn no_such_route(request: HttpRequest) -> HttpResponse {
     let message = format!("there is no route {} {}", request.method(), request.path());
-    ApiError::new(StatusCode::NOT_FOUND, "no_such_route", message).response_to(&request)
+    Failure::new(code::NO_SUCH_ROUTE, message).response_to(&request)
 }
 
 /// A resource for some methods, which answers the others in the API's shape too.
 pub fn resource(path: &str, methods: &'static str) -> actix_web::Resource {
     let refuse = move |request: HttpRequest| async move {
-        let error =
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", format!("this route takes {methods}"));
+        let error = Failure::new(code::WRONG_METHOD, format!("this route takes {methods}"));
         let mut response = error.response_to(&request);
         response.headers_mut().insert(header::ALLOW, header::HeaderValue::from_static(methods));
         response

@@ -1,13 +1,12 @@
 //! Who may call what.
 
-use crate::process::supervisor::Tell;
 use std::net::IpAddr;
 
 use actix_web::{
     Error, HttpRequest,
     body::{EitherBody, MessageBody},
     dev::{ServiceRequest, ServiceResponse},
-    http::{StatusCode, Uri, header},
+    http::{Uri, header},
     middleware::Next,
     web::Data,
 };
@@ -16,7 +15,11 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tracing::warn;
 
-use super::{Core, error::ApiError};
+use super::Core;
+use crate::{
+    answer::{Failure, code},
+    process::supervisor::Tell,
+};
 
 /// The port that an admin route was reached through.
 #[derive(Clone, Copy)]
@@ -31,7 +34,7 @@ type Guarded<B> = Result<ServiceResponse<EitherBody<B>>, Error>;
 pub async fn api<B: MessageBody>(core: Data<Core>, request: ServiceRequest, next: Next<B>) -> Guarded<B> {
     if !core.options.api_keys.is_empty() && core.api_key_of(request.request()).is_none() {
         let message = "this server needs the header `Authorization: Bearer <API key>`, or `x-api-key`";
-        return refuse(request, ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
+        return refuse(request, Failure::new(code::INVALID_API_KEY, message));
     }
     if core.board.read(|pod| pod.phase == Phase::Withdraw) {
         core.supervisor.do_send(Tell(Event::Traffic));
@@ -51,8 +54,8 @@ pub async fn admin<B: MessageBody>(door: Door, core: Data<Core>, request: Servic
                 --trust-loopback admits a hook that calls localhost";
             let (route, peer) = (head.match_pattern(), head.peer_addr().map(|peer| peer.ip().to_string()));
             warn!(route, peer, way_in, "Admin request refused on the API port");
-            let status = if options.admin_token.is_some() { StatusCode::UNAUTHORIZED } else { StatusCode::FORBIDDEN };
-            Err(ApiError::new(status, "admin_only", format!("this is an admin route: {way_in}")))
+            let status = if options.admin_token.is_some() { 401 } else { 403 };
+            Err(Failure { status, ..Failure::new(code::ADMIN_ONLY, format!("this is an admin route: {way_in}")) })
         }
     };
     match verdict {
@@ -61,7 +64,7 @@ pub async fn admin<B: MessageBody>(door: Door, core: Data<Core>, request: Servic
     }
 }
 
-fn refuse<B>(request: ServiceRequest, error: ApiError) -> Guarded<B> {
+fn refuse<B>(request: ServiceRequest, error: Failure) -> Guarded<B> {
     let response = error.response_to(request.request());
     Ok(request.into_response(response).map_into_right_body())
 }
@@ -96,9 +99,9 @@ fn is_same(given: &str, secret: &str) -> bool {
 }
 
 /// A browser on this machine reaches loopback too, on behalf of any page, and by any name that resolves there.
-fn from_this_site(request: &HttpRequest) -> Result<(), ApiError> {
+fn from_this_site(request: &HttpRequest) -> Result<(), Failure> {
     let text = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or("?"));
-    let forbidden = |message| Err(ApiError::new(StatusCode::FORBIDDEN, "foreign_request", message));
+    let forbidden = |message| Err(Failure::new(code::FOREIGN_REQUEST, message));
     let host = text("host").unwrap_or("localhost");
     let is_local = |uri: Uri| {
         let name = uri.host().unwrap_or_default().trim_matches(['[', ']']);

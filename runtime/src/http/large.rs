@@ -6,6 +6,9 @@ use std::convert::Infallible;
 use actix_web::{HttpResponse, HttpResponseBuilder, body::SizedStream};
 use bytes::Bytes;
 use futures_util::stream;
+use reqwest::header::HeaderMap;
+
+use super::error;
 
 const SLICE: usize = 64 << 10;
 
@@ -14,7 +17,13 @@ pub fn json(mut response: HttpResponseBuilder, body: Bytes) -> HttpResponse {
     bytes(response, body)
 }
 
-pub fn bytes(mut response: HttpResponseBuilder, mut body: Bytes) -> HttpResponse {
+/// With no headers of an engine's, the body is JSON.
+pub fn passed(status: u16, headers: &HeaderMap, body: Bytes) -> HttpResponse {
+    let response = error::response(status, Some(headers));
+    if headers.is_empty() && !body.is_empty() { json(response, body) } else { bytes(response, body) }
+}
+
+fn bytes(mut response: HttpResponseBuilder, mut body: Bytes) -> HttpResponse {
     if body.len() <= SLICE {
         return response.body(body);
     }

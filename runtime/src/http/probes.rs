@@ -2,22 +2,21 @@
 
 use actix_web::{
     HttpRequest, HttpResponse,
-    http::{StatusCode, header},
+    http::header,
     web::{self, Data, ServiceConfig},
 };
 use prometheus::{TEXT_FORMAT, TextEncoder};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::json;
 
-use super::{
-    Core,
-    error::{ApiError, resource},
+use super::{Core, error::resource};
+use crate::{
+    answer::{Failure, code},
+    base::telemetry::engines,
 };
-use crate::base::telemetry::engines;
 
 /// What a ready server tells a gateway.
-#[derive(Default, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(default)]
+#[derive(Serialize, utoipa::ToSchema)]
 pub struct Readiness {
     pub status: String,
     /// The model's fingerprint.
@@ -50,7 +49,7 @@ pub fn routes(config: &mut ServiceConfig) {
         .service(resource("/metrics", "GET").get(metrics));
 }
 
-pub async fn ready(core: Data<Core>) -> Result<HttpResponse, ApiError> {
+pub async fn ready(core: Data<Core>) -> Result<HttpResponse, Failure> {
     let (load, capacity) = core.board.read(|pod| pod.unready.map_or(Ok((pod.load, pod.capacity)), Err))?;
     let (promise, passed) = core.engine.get().map(|_| core.board.engine_promise()).unzip();
     Ok(HttpResponse::Ok().json(Readiness {
@@ -66,18 +65,18 @@ pub async fn ready(core: Data<Core>) -> Result<HttpResponse, ApiError> {
     }))
 }
 
-pub async fn live(core: Data<Core>) -> Result<HttpResponse, ApiError> {
+pub async fn live(core: Data<Core>) -> Result<HttpResponse, Failure> {
     if core.board.read(|pod| pod.needs_restart) {
-        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no_worker", "every worker keeps failing to start"));
+        return Err(Failure::new(code::NO_WORKER, "every worker keeps failing to start"));
     }
     Ok(HttpResponse::Ok().json(json!({"status": "alive"})))
 }
 
-async fn metrics(core: Data<Core>, request: HttpRequest) -> Result<HttpResponse, ApiError> {
+async fn metrics(core: Data<Core>, request: HttpRequest) -> Result<HttpResponse, Failure> {
     // Read first, so that the page shows at least this many.
     let losses = core.metrics.losses();
     let mut page =
-        TextEncoder.encode_to_string(&core.metrics.gather(&core.board.readings())).map_err(ApiError::internal)?;
+        TextEncoder.encode_to_string(&core.metrics.gather(&core.board.readings())).map_err(Failure::internal)?;
     engines::append(&mut page, &core.board.processes().into_iter().map(|it| it.metrics).collect::<Vec<_>>());
     let scraper = (request.peer_addr().map(|peer| peer.ip()), request.headers().get(header::USER_AGENT));
     core.scrapes.record(scraper, losses);

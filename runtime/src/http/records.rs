@@ -15,10 +15,13 @@ use actix_web::{
 };
 use bytes::Bytes;
 
-use super::{Core, error::ApiError};
-use crate::base::{
-    resume,
-    telemetry::{self, Opening, Record},
+use super::Core;
+use crate::{
+    answer::Failure,
+    base::{
+        resume,
+        telemetry::{self, Opening, Record},
+    },
 };
 
 pub const REQUEST_ID: &str = "x-request-id";
@@ -48,8 +51,8 @@ pub(super) async fn keep<B: MessageBody + Unpin>(
     let mut response = next.call(request).await?;
     if let Some(record) = &record {
         record.responded(response.status().as_u16());
-        if let Some(error) = response.response().error().and_then(Error::as_error::<ApiError>) {
-            record.error(&error.code);
+        if let Some(error) = response.response().error().and_then(Error::as_error::<Failure>) {
+            record.error(error.logged_code());
         }
         if matches!(response.response().body().size(), BodySize::None | BodySize::Sized(0)) {
             record.sent();

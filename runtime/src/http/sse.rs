@@ -16,38 +16,40 @@ use super::large;
 
 /// A stream is never silent for more than twice this. Envoy's default timeout is 15 s.
 const HEARTBEAT: Duration = Duration::from_secs(5);
+/// A stream's status waits this long for an engine's. Then it is 200, so that comments can keep the connection alive.
+const EARLY_200: Duration = Duration::from_secs(5);
+/// How much that is already waiting goes out in one write.
+pub const BATCH_BYTES: usize = 16 << 10;
 const COMMENT: &[u8] = b": keep-alive\n\n";
 pub const TYPE: &str = "text/event-stream";
 pub const DONE: &[u8] = b"data: [DONE]\n\n";
 
-pub fn event(out: &mut Vec<u8>, data: &impl Serialize) {
+pub fn named_event(out: &mut Vec<u8>, name: &str, data: &impl Serialize) {
+    field(out, "event", name.as_bytes());
     out.extend(b"data: ");
     serde_json::to_writer(&mut *out, data).expect("events hold only plain data");
     out.extend(b"\n\n");
 }
 
-pub fn named_event(out: &mut Vec<u8>, name: &str, data: &impl Serialize) {
-    field(out, "event", name.as_bytes());
-    event(out, data);
-}
-
 /// One field of an event. A value of several lines takes a line of the event for each.
 pub fn field(out: &mut Vec<u8>, name: &str, value: &[u8]) {
-    for line in value.split(|&byte| byte == b'\n') {
+    let mut start = 0;
+    for end in memchr::memchr_iter(b'\n', value).chain([value.len()]) {
+        let line = &value[std::mem::replace(&mut start, end + 1)..end];
         for part in [name.as_bytes(), b": ", line.strip_suffix(b"\r").unwrap_or(line), b"\n"] {
             out.extend(part);
         }
     }
 }
 
-/// An event in parts, so that large data is not copied.
-pub fn data_event(data: Bytes) -> Vec<Bytes> {
-    if data.contains(&b'\n') {
-        let mut out = Vec::new();
-        field(&mut out, "data", &data);
-        return vec![out.into(), "\n".into()];
-    }
-    vec!["data: ".into(), data, "\n\n".into()]
+pub fn data_event(out: &mut Vec<u8>, data: &[u8]) {
+    field(out, "data", data);
+    out.push(b'\n');
+}
+
+/// `None` if the request is still held when its stream has to begin. A refusal then goes out as an event.
+pub async fn unless_held<T, E>(accepted: impl Future<Output = Result<T, E>>) -> Result<Option<T>, E> {
+    tokio::time::timeout(EARLY_200, accepted).await.ok().transpose()
 }
 
 /// The stream has no error item, because one would discard what is buffered: an error goes out as an event.

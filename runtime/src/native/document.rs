@@ -9,7 +9,7 @@ use super::{
     tokens::{Detokenize, Detokenized, Tokenize, Tokenized},
     writer::shapes::{Card, Cards, Envelope, Generated},
 };
-use crate::http::{error::Failure, probes::Readiness, sse};
+use crate::http::{error::ErrorBody, probes::Readiness, sse};
 
 #[derive(Default)]
 struct Schemas(Map<String, Value>);
@@ -17,7 +17,7 @@ struct Schemas(Map<String, Value>);
 pub fn document() -> Value {
     let mut schemas = Schemas::default();
     let failure =
-        json!({"description": "An error", "content": {"application/json": {"schema": schemas.of::<Failure>()}}});
+        json!({"description": "An error", "content": {"application/json": {"schema": schemas.of::<ErrorBody>()}}});
     let get = |summary: &str, response: Value| {
         let success = json!({"description": "Success", "content": {"application/json": {"schema": response}}});
         json!({"summary": summary, "responses": {"200": success, "default": failure}})

@@ -20,13 +20,14 @@ use tools::Toolbox;
 use wire::{Chat, Completion, Options, Whole, whole};
 
 use super::{
-    Api, Route,
+    FrontEnd, Route,
     text::{Answer, Rules, Splitter, StopString, Thought},
     writer::{Form, Writer},
 };
 use crate::{
+    answer::Failure,
     base::resume::{Digest, Trail},
-    http::{body::fields, error::ApiError},
+    http::body::fields,
 };
 
 /// `n` times the number of prompts.
@@ -51,12 +52,12 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(route: Route, json: &Value, identity: Digest, api: &Api) -> Result<Self, ApiError> {
-        let model = api.model()?;
+    pub fn new(route: Route, json: &Value, identity: Digest, front: &FrontEnd) -> Result<Self, Failure> {
+        let model = front.model()?;
         let mut options: Options = fields(json)?;
         // First, so that another model is a 409 whatever it is called.
         let (head, resumed) = resuming::open(options.resume.as_deref(), identity, model)?;
-        api.check_name(options.model.as_deref())?;
+        front.check_name(options.model.as_deref())?;
         sampling::refuse_unsupported(json)?;
         let mut sampling = sampling::sampling(&options, model, head.seed)?;
         let stops: Arc<[_]> = sampling::stops(&options)?.into_iter().map(StopString::new).collect();
@@ -67,7 +68,7 @@ impl Plan {
         let (name, prompts, echoes) = if route == Route::Chat {
             let chat: Chat = fields(json)?;
             if json["echo"] == true {
-                return Err(ApiError::invalid("echo", "echo is not supported in a chat"));
+                return Err(Failure::invalid("echo", "echo is not supported in a chat"));
             }
             (tools, reasoning) = (Toolbox::of(&chat, model)?, chat.include_reasoning != Some(false));
             // The template writes its own BOS.
@@ -95,10 +96,10 @@ impl Plan {
             options.max_completion_tokens = Some(Whole(1));
         }
         if route == Route::Generate && listed_scores.is_some() {
-            return Err(ApiError::invalid("prompt_logprobs", "/generate gives only text: use /v1/completions"));
+            return Err(Failure::invalid("prompt_logprobs", "/generate gives only text: use /v1/completions"));
         }
         if route == Route::Generate && (streamed || prompts.len() * n > 1) {
-            return Err(ApiError::invalid(
+            return Err(Failure::invalid(
                 "",
                 "/generate gives one whole result: use /v1/completions to stream or batch",
             ));
@@ -146,7 +147,7 @@ impl Plan {
             route,
             id: format!("{}-{:032x}", if route == Route::Chat { "chatcmpl" } else { "cmpl" }, head.id),
             created: head.created,
-            name: api.name().into(),
+            name: front.name().into(),
             model: model.clone(),
             streamed,
             echoes,

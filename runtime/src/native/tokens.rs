@@ -1,15 +1,21 @@
 //! vLLM's `/tokenize` and `/detokenize`.
 
+use std::sync::Arc;
+
 use lastword_protocol::Token;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{
-    Api,
+    FrontEnd,
     plan::{prompts, sampling},
 };
-use crate::http::{body::fields, error::ApiError};
+use crate::{
+    answer::Failure,
+    base::offload,
+    http::body::{Body, fields},
+};
 
 /// With `prompt`, or with the fields of a chat.
 #[derive(Deserialize, ToSchema)]
@@ -22,7 +28,7 @@ pub struct Tokenize {
 
 #[derive(Serialize, ToSchema)]
 pub struct Tokenized {
-    count: usize,
+    pub count: usize,
     max_model_len: usize,
     tokens: Vec<u32>,
     token_strs: Option<Vec<String>>,
@@ -39,10 +45,25 @@ pub struct Detokenized {
     prompt: String,
 }
 
-pub fn tokenize(json: &Value, api: &Api) -> Result<Tokenized, ApiError> {
+/// Parses a body and does the work of one of these routes, off the thread that serves.
+pub async fn run<T: Send + 'static>(
+    front: Arc<FrontEnd>,
+    body: Body,
+    work: impl FnOnce(&Value, &FrontEnd) -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    let size = body.bytes.len();
+    let job = move || {
+        let mut json = body.parse()?;
+        body.restore_floats(&mut json);
+        work(&json, &front)
+    };
+    offload::run(size, job).await?
+}
+
+pub fn tokenize(json: &Value, front: &FrontEnd) -> Result<Tokenized, Failure> {
     let (Tokenize { model: name, prompt, add_special_tokens, return_token_strs }, model) =
-        (fields(json)?, api.model()?);
-    api.check_name(name.as_deref())?;
+        (fields(json)?, front.model()?);
+    front.check_name(name.as_deref())?;
     sampling::refuse_unsupported(json)?;
     let tokens = match (prompt, json["messages"].is_null()) {
         (Some(prompt), true) => prompts::encode("prompt", &prompt, model, add_special_tokens.unwrap_or(true))?,
@@ -50,16 +71,16 @@ pub fn tokenize(json: &Value, api: &Api) -> Result<Tokenized, ApiError> {
             let now = jiff::Zoned::now().datetime();
             prompts::chat(fields(json)?, model, add_special_tokens.unwrap_or(false), now)?.tokens
         }
-        _ => return Err(ApiError::invalid("prompt", "give either prompt or messages")),
+        _ => return Err(Failure::invalid("prompt", "give either prompt or messages")),
     };
     let name = |&token: &Token| model.tokenizer.id_to_token(token).unwrap_or_default();
     let token_strs = (return_token_strs == Some(true)).then(|| tokens.iter().map(name).collect());
     Ok(Tokenized { count: tokens.len(), max_model_len: model.context, tokens, token_strs })
 }
 
-pub fn detokenize(json: &Value, api: &Api) -> Result<Detokenized, ApiError> {
-    let (Detokenize { model: name, tokens }, model) = (fields(json)?, api.model()?);
-    api.check_name(name.as_deref())?;
+pub fn detokenize(json: &Value, front: &FrontEnd) -> Result<Detokenized, Failure> {
+    let (Detokenize { model: name, tokens }, model) = (fields(json)?, front.model()?);
+    front.check_name(name.as_deref())?;
     prompts::check_ids("tokens", &tokens, model)?;
     Ok(Detokenized { prompt: model.decode(&tokens) })
 }

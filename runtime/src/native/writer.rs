@@ -8,8 +8,7 @@ use std::sync::Arc;
 
 use lastword_protocol::{Logprobs, Token, mix};
 use logprobs::Scored;
-use serde_json::value::RawValue;
-use shapes::{Called, Choice, ChoiceBody, Envelope, Generated, Invocation, Message, Usage, raw};
+use shapes::{Called, Choice, ChoiceBody, Envelope, Generated, Invocation, Message, Usage, json};
 
 use super::{
     Route,
@@ -18,8 +17,8 @@ use super::{
     text::{CallPart, Ending, Finish, Parts, Rules, Splitter},
 };
 use crate::{
-    base::resume::{self, Trail},
-    http::sse,
+    answer::{Chunk, Frame},
+    base::resume::Trail,
 };
 
 const BYTES_PER_LOGPROB: usize = 80;
@@ -51,6 +50,9 @@ pub struct Writer {
     form: Form,
     drafts: Vec<Draft>,
     pub choices_per_prompt: usize,
+    /// Whether each token gets a frame, with its piece of the resume string.
+    pub gives_resume: bool,
+    pub is_typed: bool,
     usage: Usage,
     trail: Trail,
 }
@@ -100,11 +102,11 @@ impl Writer {
         let drafts = prompts.iter().enumerate().flat_map(|prompt| std::iter::repeat_n(prompt, n)).map(draft).collect();
         let prompt_tokens = prompts.iter().map(|rules| rules.prompt.len()).sum();
         let usage = Usage { prompt_tokens, total_tokens: prompt_tokens, ..Usage::default() };
-        Self { form, drafts, choices_per_prompt: n, trail, usage }
+        Self { form, drafts, choices_per_prompt: n, gives_resume: false, is_typed: false, trail, usage }
     }
 
-    /// Takes in a new token, and writes the event that it calls for, if any.
-    pub fn take_in(&mut self, mut piece: Piece, resumable: bool, out: &mut Vec<u8>) {
+    /// Takes in a new token, and returns the frame that it calls for, if any.
+    pub fn take_in(&mut self, mut piece: Piece) -> Option<Frame> {
         let (index, draft) = (piece.choice, &mut self.drafts[piece.choice]);
         if self.form.streamed {
             piece.text.insert_str(0, &std::mem::take(&mut draft.owed));
@@ -118,16 +120,12 @@ impl Writer {
             self.trail.record(index, piece.token, 0, piece.logprobs.as_deref());
             self.add(piece);
         }
-        // An event and its part of the string are one unit, so that a caller has both or neither.
-        if resumable {
-            sse::field(out, resume::FIELD, self.trail.news().as_bytes());
-        }
-        if self.form.streamed && self.drafts[index].is_due() {
+        let resume = if self.gives_resume { self.trail.news().into() } else { String::new() };
+        let chunk = (self.form.streamed && self.drafts[index].is_due()).then(|| {
             let choices = vec![self.take(index, ChoiceBody::Delta)];
-            sse::event(out, &self.envelope(true, choices, self.form.running_usage));
-        } else if resumable {
-            out.push(b'\n');
-        }
+            self.chunk(true, choices, self.form.running_usage)
+        });
+        (self.gives_resume || chunk.is_some()).then_some(Frame::Chunk { resume, chunk })
     }
 
     /// A streamed choice gives them with its first token, so only a whole response needs them in its resume string.
@@ -163,21 +161,15 @@ impl Writer {
         self.usage.total_tokens += 1;
     }
 
-    pub fn end_events(&mut self, out: &mut Vec<u8>) {
-        if !self.form.streamed {
-            sse::event(out, &self.whole());
-        } else if self.form.final_usage {
-            sse::event(out, &self.envelope(true, Vec::new(), true));
-        }
-        out.extend(sse::DONE);
-    }
-
-    pub fn whole(&mut self) -> Box<RawValue> {
-        if self.form.route == Route::Generate {
-            return raw(&Generated { result: std::mem::take(&mut self.drafts[0].parts.content) });
+    /// The usage of a stream, or else the whole response.
+    pub fn last_chunk(&mut self) -> Option<Chunk> {
+        if self.form.streamed {
+            return self.form.final_usage.then(|| self.chunk(true, Vec::new(), true));
+        } else if self.form.route == Route::Generate {
+            return Some(json(&Generated { result: std::mem::take(&mut self.drafts[0].parts.content) }));
         }
         let choices = (0..self.drafts.len()).map(|index| self.take(index, ChoiceBody::Message)).collect();
-        raw(&self.envelope(false, choices, true))
+        Some(self.chunk(false, choices, true))
     }
 
     /// Empties a draft into a choice.
@@ -219,7 +211,7 @@ impl Writer {
         }
     }
 
-    fn envelope(&self, is_chunk: bool, mut choices: Vec<Choice>, with_usage: bool) -> Envelope<'_> {
+    fn chunk(&self, is_chunk: bool, mut choices: Vec<Choice>, with_usage: bool) -> Chunk {
         let Form { route, id, created, name, .. } = &self.form;
         let object = match (route, is_chunk) {
             (Route::Chat, true) => "chat.completion.chunk",
@@ -233,7 +225,9 @@ impl Writer {
             prompt_logprobs = choice.prompt_logprobs.take().or(prompt_logprobs);
         }
         let usage = with_usage.then_some(self.usage);
-        Envelope { id, object, created: *created, model: name, choices, usage, prompt_token_ids, prompt_logprobs }
+        let envelope =
+            Envelope { id, object, created: *created, model: name, choices, usage, prompt_token_ids, prompt_logprobs };
+        if self.is_typed { Chunk::Typed(Box::new(envelope.into())) } else { json(&envelope) }
     }
 
     /// About how much it holds, and so how large a whole response would be.

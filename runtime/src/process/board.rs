@@ -9,9 +9,9 @@ use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::{
-    base::telemetry::Readings,
-    relay::upstream::{Promise, Ways},
+use crate::base::{
+    resume::ways::{Promise, Ways},
+    telemetry::Readings,
 };
 
 pub struct Board {
@@ -68,6 +68,7 @@ pub struct Outcomes {
     pub handed_off: u64,
     pub dropped: u64,
     pub failed: u64,
+    pub refused: u64,
 }
 
 /// The body of `GET /v1/status`.
@@ -81,12 +82,10 @@ pub struct Status {
     pub shutdown: Option<ShutdownStatus>,
     pub workers: Vec<WorkerStatus>,
     /// A gateway's pods, or the processes of a wrapped engine.
-    #[serde(default)]
     pub pods: Vec<PodStatus>,
     /// Requests that wait for one of those. `serve` has none.
     pub held: Option<usize>,
     /// The names that it serves, or holds requests for.
-    #[serde(default)]
     pub models: Vec<String>,
 }
 
@@ -95,23 +94,18 @@ pub struct PodStatus {
     pub url: String,
     pub health: String,
     /// Why it has that health.
-    #[serde(default)]
     pub reason: String,
     /// This process's requests.
     pub running: usize,
     /// Everybody's, as of the last probe.
-    #[serde(default)]
     pub load: usize,
     /// The rest are known once it has been ready.
-    #[serde(default)]
     pub names: Vec<String>,
     pub engine: Option<String>,
     pub promise: Option<String>,
     /// The ways of continuing an answer that it has passed a trial of.
-    #[serde(default)]
     pub passed: Ways,
     /// Those that it should have, and has failed.
-    #[serde(default)]
     pub closed: Ways,
     pub model: Option<String>,
 }
@@ -319,6 +313,7 @@ impl Outcomes {
             Outcome::HandedOff => &mut self.handed_off,
             Outcome::Dropped => &mut self.dropped,
             Outcome::Failed => &mut self.failed,
+            Outcome::Refused => &mut self.refused,
         } += 1;
     }
 }

@@ -121,8 +121,9 @@ impl Recorder {
     }
 
     pub fn conclude(self, took: Duration) {
-        let Outcomes { completed, cancelled, handed_off, dropped, failed } = self.outcomes;
-        info!(completed, cancelled, handed_off, dropped, failed, seconds = took.as_secs_f64(), "Shutdown complete");
+        let Outcomes { completed, cancelled, handed_off, dropped, failed, refused } = self.outcomes;
+        let seconds = took.as_secs_f64();
+        info!(completed, cancelled, handed_off, dropped, failed, refused, seconds, "Shutdown complete");
         let (Some((cause, begun)), Some(&(_, first))) = (self.begun, self.phases.first()) else { return };
 
         let now = SystemTime::now();
@@ -130,7 +131,7 @@ impl Recorder {
             self.tracer.span_builder(name).with_start_time(at).start_with_context(&self.tracer, parent)
         };
         let mut root = start("shutdown", first.min(begun), &Context::new());
-        let counts = Outcome::ALL.into_iter().zip([completed, cancelled, handed_off, dropped, failed]);
+        let counts = Outcome::ALL.into_iter().zip([completed, cancelled, handed_off, dropped, failed, refused]);
         root.set_attributes(counts.map(|(it, count)| KeyValue::new(format!("lastword.{}", it.name()), count as i64)));
         root.set_attribute(KeyValue::new("lastword.cause", cause.name()));
         root.set_attribute(KeyValue::new("lastword.timed_out", self.timed_out));

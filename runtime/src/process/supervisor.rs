@@ -4,9 +4,10 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle};
-use lastword_policy::pod::{
-    Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time, WorkerCommand,
+use actix::{Actor, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle};
+use lastword_policy::{
+    outcome::Ending,
+    pod::{Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time, WorkerCommand},
 };
 use tokio::sync::{mpsc, oneshot};
 
@@ -14,9 +15,9 @@ use super::{
     affinity::{Affinity, Prefixes},
     board::{Board, Outcomes},
     recorder::Recorder,
-    ticket::{Admission, Ticket, Work, WorkerAddress, WorkerHandle},
+    ticket::{Admission, Ticket, Work},
 };
-use crate::{base::telemetry::Record, native::actors::worker::Worker};
+use crate::base::telemetry::Record;
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
@@ -25,8 +26,6 @@ pub struct Supervisor {
     board: Arc<Board>,
     /// The actor of each slot.
     slots: Vec<Recipient<Order>>,
-    /// The same actors, if requests can be placed on them.
-    workers: Vec<WorkerHandle>,
     requests: HashMap<RequestId, Member>,
     next_id: RequestId,
     affinity: Affinity,
@@ -38,7 +37,7 @@ pub struct Supervisor {
 }
 
 struct Member {
-    commands: mpsc::UnboundedSender<RequestCommand<WorkerHandle>>,
+    commands: mpsc::UnboundedSender<RequestCommand>,
     prefixes: Prefixes,
     record: Record,
 }
@@ -57,14 +56,10 @@ pub struct Order(pub WorkerCommand);
 #[rtype("()")]
 pub struct Ask(pub Event, pub oneshot::Sender<Result<(), Refusal>>);
 
+/// The actors that own the workers' processes.
 #[derive(Message)]
 #[rtype("()")]
-pub struct Loaded(pub Vec<Addr<Worker>>);
-
-/// In place of `Loaded`, the owners of another engine's processes.
-#[derive(Message)]
-#[rtype("()")]
-pub struct Wrapped(pub Vec<Recipient<Order>>);
+pub struct Loaded(pub Vec<Recipient<Order>>);
 
 #[derive(Message)]
 #[rtype("()")]
@@ -80,7 +75,6 @@ impl Supervisor {
             pod,
             board,
             slots: Vec::new(),
-            workers: Vec::new(),
             requests: HashMap::new(),
             next_id: 0,
             affinity: Affinity::default(),
@@ -112,21 +106,19 @@ impl Supervisor {
             Effect::Worker(worker, command) => self.slots[worker].do_send(Order(command)),
             Effect::Request(id, command) => {
                 let member = &self.requests[&id];
-                let handle = |id: usize| self.workers[id].clone();
-                let _ = member.commands.send(match command {
-                    RequestCommand::Place(worker) => {
-                        self.affinity.record(&member.prefixes, worker);
-                        RequestCommand::Place(handle(worker))
-                    }
-                    RequestCommand::WarmUp(worker) => RequestCommand::WarmUp(handle(worker)),
-                    RequestCommand::Unplace(why) => RequestCommand::Unplace(why),
-                    RequestCommand::Cut(why) => RequestCommand::Cut(why),
-                });
+                if let RequestCommand::Place(worker) = command {
+                    self.affinity.record(&member.prefixes, worker);
+                }
+                let _ = member.commands.send(command);
             }
             Effect::Count(id, outcome) => {
                 self.outcomes.add(outcome);
                 if let Some(member) = self.requests.remove(&id) {
-                    member.record.ended(outcome.name(), matches!(outcome, Outcome::Dropped | Outcome::Failed));
+                    // The pod also drops those whose tickets have not come back by the exit.
+                    if outcome == Outcome::Dropped {
+                        member.record.end(Ending::Abandoned);
+                    }
+                    member.record.counted(outcome);
                 }
             }
             Effect::Enter(phase) => {
@@ -183,17 +175,7 @@ impl Handler<Ask> for Supervisor {
 impl Handler<Loaded> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Loaded(workers): Loaded, ctx: &mut Context<Self>) {
-        let slots = workers.iter().map(|address| address.clone().recipient()).collect();
-        self.workers = (0..).zip(workers).map(|(id, address)| Arc::new(WorkerAddress { id, address })).collect();
-        self.handle(Wrapped(slots), ctx);
-    }
-}
-
-impl Handler<Wrapped> for Supervisor {
-    type Result = ();
-
-    fn handle(&mut self, Wrapped(slots): Wrapped, ctx: &mut Context<Self>) {
+    fn handle(&mut self, Loaded(slots): Loaded, ctx: &mut Context<Self>) {
         self.slots = slots;
         let _ = self.feed(Event::Loaded { workers: self.slots.len() }, ctx);
     }
@@ -219,7 +201,7 @@ impl Handler<Arrive> for Supervisor {
         } else {
             record.runs_on(None);
         }
-        let ticket = |()| (Ticket { id, supervisor: ctx.address(), record, outcome: Outcome::Cancelled }, inbox);
+        let ticket = |()| (Ticket { id, supervisor: ctx.address(), record, outcome: None }, inbox);
         let _ = reply.send(admitted.map(ticket));
     }
 }

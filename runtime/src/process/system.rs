@@ -1,6 +1,5 @@
 //! What the process needs of the operating system: signals, file limits, and the duties of PID 1.
 
-use crate::process::supervisor::Tell;
 use std::{io, time::Duration};
 
 use actix::Addr;
@@ -12,7 +11,7 @@ use nix::sys::{
 };
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use super::supervisor::Supervisor;
+use super::supervisor::{Supervisor, Tell};
 
 pub struct Signals {
     terminate: Signal,

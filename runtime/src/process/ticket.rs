@@ -1,22 +1,22 @@
 //! An admitted request's place in the pod. Dropping it ends the request, so no count can go wrong.
 
-use crate::process::supervisor::Tell;
-use std::sync::Arc;
-
 use actix::Addr;
-use lastword_policy::pod::{Event, Outcome, Rank, Refusal, RequestCommand, RequestId, WorkerId};
+use lastword_policy::{
+    outcome::{Ending, Fault},
+    pod::{Event, Outcome, Rank, Refusal, RequestCommand, RequestId},
+};
 use tokio::sync::{mpsc, oneshot};
 
 pub use super::affinity::Prefixes;
-use super::supervisor::{Arrive, Supervisor};
-use crate::{base::telemetry::Record, native::actors::worker::Worker};
+use super::supervisor::{Arrive, Supervisor, Tell};
+use crate::base::telemetry::Record;
 
 pub struct Ticket {
     pub id: RequestId,
     pub(super) supervisor: Addr<Supervisor>,
     pub record: Record,
     /// What is counted when the ticket is dropped.
-    pub outcome: Outcome,
+    pub(super) outcome: Option<Outcome>,
 }
 
 /// What a request needs of the workers.
@@ -26,15 +26,7 @@ pub struct Work {
     pub prefixes: Prefixes,
 }
 
-/// One pointer, since each request's channel keeps room for dozens of commands.
-pub type WorkerHandle = Arc<WorkerAddress>;
-
-pub struct WorkerAddress {
-    pub id: WorkerId,
-    pub address: Addr<Worker>,
-}
-
-pub type Commands = mpsc::UnboundedReceiver<RequestCommand<WorkerHandle>>;
+pub type Commands = mpsc::UnboundedReceiver<RequestCommand>;
 pub type Admission = Result<(Ticket, Commands), Refusal>;
 
 impl Ticket {
@@ -46,6 +38,10 @@ impl Ticket {
         admission.await.unwrap_or(Err(Refusal::ShuttingDown))
     }
 
+    pub fn end(&mut self, ending: Ending) -> Outcome {
+        *self.outcome.insert(self.record.end(ending))
+    }
+
     pub fn report(&self, event: impl FnOnce(RequestId) -> Event) {
         self.supervisor.do_send(Tell(event(self.id)));
     }
@@ -53,7 +49,10 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let outcome = if std::thread::panicking() { Outcome::Failed } else { self.outcome };
+        let has_panicked = std::thread::panicking();
+        let ending =
+            if has_panicked { Ending::Failed(Fault::Engine) } else { Ending::ClientLeft { is_draining: false } };
+        let outcome = self.outcome.unwrap_or_else(|| self.record.end(ending));
         self.report(|id| Event::Ended(id, outcome));
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use lastword_policy::route::{
-    Arrival, Command, Effect, Event, Health, Limits, Probe, Protocol, Rank, RequestId, Router, UpstreamId, View,
+    Arrival, Command, Effect, Event, Health, Limits, Probe, Rank, RequestId, Router, UpstreamId, View,
 };
 use parking_lot::Mutex;
 use tokio::{sync::mpsc, time::timeout};
@@ -16,8 +16,8 @@ use tracing::{info, warn};
 use super::{
     Job,
     catalog::Catalog,
-    endpoint::{Endpoint, Server},
-    upstream::{Call, Hints, key_of, sorted_keys},
+    endpoint::Endpoint,
+    upstream::{Call, Hints, Server, key_of, sorted_keys},
 };
 use crate::{
     base::telemetry::Metrics,
@@ -152,7 +152,7 @@ impl Dispatcher {
     fn note_engines(&self) {
         let mut shared = self.shared.lock();
         let servers = shared.endpoints.values().filter_map(|endpoint| endpoint.server());
-        let only_others = servers.map(|server| server.profile.protocol != Protocol::Native).min();
+        let only_others = servers.map(|server| !server.profile.has_our_routes).min();
         shared.has_only_other_engines = only_others.unwrap_or(shared.has_only_other_engines);
     }
 
@@ -197,7 +197,7 @@ impl Dispatcher {
             let mut names = profile.map(|it| it.names.clone()).unwrap_or_default();
             if let Probe::Ready { names: keys, .. } = &mut probe {
                 self.note_names(&std::mem::replace(&mut had, names.clone()), &names);
-                if profile.is_some_and(|it| it.takes_any_name()) {
+                if profile.is_some_and(|it| it.takes_any_name && !it.names.is_empty()) {
                     names.extend(self.other_names_for(&had));
                     *keys = sorted_keys(&names);
                 }

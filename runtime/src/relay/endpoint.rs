@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use lastword_policy::route::{Probe, Protocol};
+use lastword_policy::route::Probe;
 use parking_lot::Mutex;
 use reqwest::{
     RequestBuilder,
@@ -14,7 +14,7 @@ use tracing::{info, warn};
 
 use super::{
     trial,
-    upstream::{Call, Finding, Hints, KINDS, Kind, Page, Pages, Profile, Promise, Trial, Unread, Verdict, Way},
+    upstream::{Call, Finding, Hints, KINDS, Kind, Page, Pages, Profile, Promise, Server, Trial, Unread, Verdict, Way},
 };
 use crate::base::client;
 
@@ -38,12 +38,6 @@ pub struct Endpoint {
     prober: reqwest::Client,
     hints: Arc<Hints>,
     found: Mutex<Found>,
-}
-
-/// A server as it was when it was last ready.
-pub struct Server {
-    pub kind: &'static dyn Kind,
-    pub profile: Profile,
 }
 
 /// `None` if it is of no known kind.
@@ -92,7 +86,7 @@ impl Endpoint {
     }
 
     pub fn probe_interval(&self) -> Duration {
-        if self.same_server().is_some_and(|it| it.profile.protocol == Protocol::Foreign) {
+        if self.same_server().is_some_and(|it| !it.profile.capabilities.is_supervised) {
             PROBE_OTHERS_EVERY
         } else {
             PROBE_EVERY
@@ -134,7 +128,7 @@ impl Endpoint {
             }
             // Other engines have one word for loading and for draining. It is no death, either way.
             Ok(Some((_, Finding { probe: Probe::Loading, .. })))
-                if was.is_some_and(|it| it.profile.protocol == Protocol::Foreign) =>
+                if was.is_some_and(|it| !it.profile.capabilities.is_supervised) =>
             {
                 Probe::Leaving
             }
@@ -159,7 +153,7 @@ impl Endpoint {
     /// Adds the trial's result to a finding. Another release may be there after an absence, so it is then tried again.
     fn note_trial(&self, found: &mut Found, kind: &'static dyn Kind, finding: &mut Finding) {
         let is_untried =
-            |profile: &&Profile| profile.promise == Promise::Untried && profile.protocol == Protocol::Foreign;
+            |profile: &&Profile| profile.promise == Promise::Untried && !profile.capabilities.is_supervised;
         let Some(profile) = finding.profile.as_ref().filter(is_untried) else { return };
         let says_the_same = |it: &Server| (&it.profile.model, &it.profile.claims) == (&profile.model, &profile.claims);
         let is_new = !found.on_trial.as_deref().is_some_and(says_the_same);
@@ -177,8 +171,7 @@ impl Endpoint {
         loop {
             let _ = timeout(retry.unwrap_or(Duration::MAX), self.trial_is_due.notified()).await;
             let Some(server) = self.found.lock().on_trial.clone() else { continue };
-            let Some(dialogue) = server.kind.trial(&server.profile) else { continue };
-            let verdict = trial::run(self, dialogue).await;
+            let verdict = trial::run(self, server.trial()).await;
             let waited = retry.take();
             match verdict {
                 Verdict::Tried(trial) => self.conclude_trial(&server, trial),
@@ -195,7 +188,7 @@ impl Endpoint {
         if found.on_trial.as_ref().is_none_or(|it| !Arc::ptr_eq(it, server)) {
             return;
         }
-        let (pod, promise, passed) = (&*self.url, Promise::of(&trial).name(), Way::list(&trial.passed));
+        let (pod, promise, passed) = (&*self.url, trial.promise().name(), Way::list(&trial.passed));
         info!(pod, promise, passed, "Pod tried");
         if !trial.closed.is_empty() {
             let closed = Way::list(&trial.closed);
@@ -243,7 +236,7 @@ impl Endpoint {
     /// A page that is too long counts as empty.
     async fn fetch(&self, mut request: RequestBuilder) -> reqwest::Result<Page> {
         // An idle connection holds up Triton's exit, and gets 200 from it all the while.
-        if self.same_server().is_none_or(|server| server.profile.protocol == Protocol::Foreign) {
+        if self.same_server().is_none_or(|server| !server.profile.capabilities.is_supervised) {
             request = request.header(header::CONNECTION, "close");
         }
         let (mut response, mut body) = (request.send().await?, Vec::new());

@@ -1,7 +1,4 @@
-//! The I/O of one attempt: sends the request, and reads what comes back within the budget. `passing` does the same
-//! for a call that is passed on as it is.
-
-mod passing;
+//! The I/O of one attempt: sends the request, and reads what comes back within the budget.
 
 use std::{collections::VecDeque, convert::Infallible, sync::Arc};
 
@@ -10,7 +7,7 @@ use futures_util::{
     Stream, StreamExt,
     stream::{self, BoxStream},
 };
-use lastword_policy::route::{CallKind, Cause, Model, Protocol, Purpose};
+use lastword_policy::route::{AttemptSoFar, CallKind, Model, News, Purpose, ResponseEnd};
 use lastword_protocol::sse;
 use reqwest::{
     RequestBuilder, StatusCode,
@@ -19,37 +16,32 @@ use reqwest::{
 use tracing::warn;
 
 use super::{
-    endpoint::{Endpoint, Server},
+    endpoint::Endpoint,
     headers,
-    upstream::{self, Asked, Call, Checkpoint, Decoder, Garbled, Item, Needless, Response, Token},
+    upstream::{self, Call, Checkpoint, Decoded, Decoder, Garbled, Increment, Prepared, Response, Server},
 };
-use crate::base::{
-    budget::{self, Claim},
-    offload, resume,
+use crate::{
+    answer::{Chunk, Failure, Head, code},
+    base::{
+        budget::{self, Claim},
+        offload, resume,
+    },
 };
 
 /// An error event holds a resume string.
 const MAX_EVENT_BYTES: usize = 16 << 20;
 const MAX_WHOLE_BYTES: usize = 256 << 20;
+const PASSED_STREAMS: [&str; 2] = ["text/event-stream", "application/x-ndjson"];
 
-pub enum Received {
-    Accepted(Option<Model>, Box<HeaderMap>),
-    KeepAlive,
-    CatchingUp,
-    Tokens(Vec<Token>),
-    /// The rest are last items.
-    Done {
-        tail: Vec<Bytes>,
-    },
-    Aborted(Box<Response>),
-    /// In place of a stream.
-    Response(Box<Response>),
-    /// An error from a server that has shown itself to be sound.
-    Faulty(Box<Response>),
-    /// An error's status with a body that is not JSON, which is a proxy's.
-    ForeignError(StatusCode),
-    Diverged,
-    Failed(Cause),
+/// The news is for the router. The relay keeps the rest until it is told what to do with it.
+pub type Report = (News, Option<Payload>);
+
+pub enum Payload {
+    Head(Box<Head>),
+    Increments(Vec<Increment>),
+    /// With the head of a response that was no stream, and what follows the last token.
+    Finished(Option<Box<Head>>, Vec<Increment>),
+    Failed(Box<Failure>),
 }
 
 struct Exchange {
@@ -60,30 +52,24 @@ struct Exchange {
     decoder: Option<Box<dyn Decoder>>,
     reader: sse::Reader,
     /// What to report once the stream has caught up.
-    acceptance: Option<Received>,
-    is_accepted: bool,
-    has_tokens: bool,
+    acceptance: Option<(Option<Model>, Box<Head>)>,
+    so_far: AttemptSoFar,
     /// From a header, until it goes with the first token.
     prompt_tokens: Option<u32>,
-    tail: Vec<Bytes>,
+    tail: Vec<Increment>,
     tail_bytes: usize,
     claim: Claim,
-    /// What has been found out, and has yet to be reported.
-    news: VecDeque<Received>,
+    reports: VecDeque<Report>,
 }
 
-enum Fault {
-    Garbled(&'static str),
-    OverBudget,
-}
-
-type Chunks = BoxStream<'static, reqwest::Result<Bytes>>;
+type Body = BoxStream<'static, reqwest::Result<Bytes>>;
 
 enum Step {
     Send(Box<RequestBuilder>),
     /// The body alone, since the headers would keep the buffer that they came in.
-    Read(Chunks),
-    Pass(Chunks),
+    Read(Body),
+    Pass(Body),
+    Conclude(Box<Decoded>),
     Over,
 }
 
@@ -92,56 +78,61 @@ pub fn open(
     call: &Arc<Call>,
     from: &Checkpoint,
     purpose: Purpose,
-) -> impl Stream<Item = Received> + use<> {
+    was_committed: bool,
+) -> impl Stream<Item = Report> + use<> {
+    let server = endpoint.server().expect("the router opens only upstreams that have been ready");
+    let (prepared, is_supervised) = (server.request(call, from, purpose), server.profile.capabilities.is_supervised);
     let mut exchange = Box::new(Exchange {
-        server: endpoint.server().expect("the router opens only upstreams that have been ready"),
+        server,
         endpoint,
         call: call.clone(),
         decoder: None,
         reader: sse::Reader::default(),
         acceptance: None,
-        is_accepted: false,
-        has_tokens: false,
+        so_far: AttemptSoFar { was_committed, is_supervised, ..AttemptSoFar::default() },
         prompt_tokens: None,
         tail: Vec::new(),
         tail_bytes: 0,
         claim: budget::RESPONSES.claim(),
-        news: VecDeque::new(),
+        reports: VecDeque::new(),
     });
-    let server = exchange.server.clone();
-    let first = if call.kind != CallKind::Generation && server.profile.protocol != Protocol::Native {
-        exchange.build(None, &[], vec![call.body.bytes.clone()])
-    } else {
-        exchange.prepare(server.kind.request(&server.profile, call, from, purpose))
+    let first = match prepared {
+        Some(prepared) => exchange.prepare(prepared),
+        None => exchange.build(None, &[], vec![call.body.bytes.clone()]),
     };
     stream::unfold((exchange, first), async |(mut exchange, mut step)| {
-        while exchange.news.is_empty() {
+        while exchange.reports.is_empty() {
             let next = match step {
-                // Boxed, because every stream would otherwise keep room for it to the end.
+                // Boxed, because every stream would otherwise keep room for these to the end.
                 Step::Send(request) => Box::pin(exchange.send(*request)).await,
-                Step::Read(chunks) => exchange.read(chunks).await,
-                Step::Pass(chunks) => Ok(exchange.pass(chunks).await),
+                Step::Conclude(last) => Ok(Box::pin(exchange.conclude(*last)).await),
+                Step::Read(body) => exchange.read(body).await,
+                Step::Pass(body) => exchange.pass(body).await,
                 Step::Over => return None,
             };
-            step = next.unwrap_or_else(|fault| exchange.reject(fault));
+            step = next.unwrap_or_else(Step::Conclude);
         }
-        Some((exchange.news.pop_front()?, (exchange, step)))
+        Some((exchange.reports.pop_front()?, (exchange, step)))
     })
 }
 
+/// Where these give an error, it is what ends the response.
 impl Exchange {
-    fn prepare(&mut self, asked: Asked) -> Step {
-        let request = match asked {
-            Ok(request) => request,
-            Err(Needless::Refused(refusal)) => return self.end(Received::Response(refusal)),
-            Err(Needless::Finished(tail)) => {
-                self.news.push_back(Received::Accepted(Some(self.server.profile.model.clone()), Box::default()));
-                return self.end(Received::Done { tail: tail.into_iter().map(Bytes::from).collect() });
-            }
-        };
-        (self.decoder, self.reader) = (Some(request.decoder), sse::Reader::default());
+    fn prepare(&mut self, prepared: Prepared) -> Step {
         (self.tail, self.tail_bytes) = (Vec::new(), 0);
-        self.build(request.path, &request.headers, request.body)
+        match prepared {
+            Prepared::Send(request) => {
+                (self.decoder, self.reader) = (Some(request.decoder), sse::Reader::default());
+                self.build(request.path, &request.headers, request.body)
+            }
+            Prepared::Refuse(failure) => Step::Conclude(Decoded::error_event(*failure).into()),
+            Prepared::AlreadyComplete(tail) => {
+                let model = Some(self.server.profile.model.clone());
+                self.reports.push_back((News::Accepted(model), Some(Payload::Head(Box::default()))));
+                self.tail = tail.into_iter().map(|json| Increment::verbatim(json.into())).collect();
+                Step::Conclude(Decoded::Done.into())
+            }
+        }
     }
 
     fn build(&self, path: Option<&str>, own_headers: &[(&'static str, &'static str)], body: Vec<Bytes>) -> Step {
@@ -160,194 +151,159 @@ impl Exchange {
         Step::Send(Box::new(request))
     }
 
-    async fn send(&mut self, request: RequestBuilder) -> Result<Step, Fault> {
-        let response = match request.send().await {
-            Ok(response) => response,
-            Err(error) => return Ok(self.fail(if error.is_connect() { Cause::Refused } else { Cause::Lost })),
-        };
-        if self.decoder.is_none() {
-            return self.receive_passed(response).await;
+    async fn send(&mut self, request: RequestBuilder) -> Result<Step, Box<Decoded>> {
+        let lost =
+            |error: reqwest::Error| if error.is_connect() { ResponseEnd::Unreachable } else { ResponseEnd::Broken };
+        let mut response = request.send().await.map_err(|error| Decoded::lost(lost(error)))?;
+        let (status, is_passed) = (response.status(), self.decoder.is_none());
+        let has_type = |wanted| headers::has_type(response.headers(), wanted);
+        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+        let headers = if self.server.profile.has_our_routes { HeaderMap::new() } else { headers::of(&response) };
+        if is_passed && status == StatusCode::OK && PASSED_STREAMS.into_iter().any(has_type) {
+            self.acceptance = Some((None, Head { status: 200, headers, is_stream: true }.into()));
+            return Ok(Step::Pass(response.bytes_stream().boxed()));
         }
-        let status = response.status();
-        if status.is_success()
-            && self.call.kind == CallKind::Generation
-            && headers::has_type(response.headers(), "text/event-stream")
-        {
-            let model = match self.server.profile.protocol {
-                // The client has nothing of such an answer, so it may start over on other weights.
-                Protocol::Foreign | Protocol::Wrapped if !self.call.streamed => None,
-                Protocol::Foreign => Some(self.server.profile.model.clone()),
-                _ => response.headers().get(resume::MODEL_HEADER).and_then(|it| Some(it.to_str().ok()?.into())),
-            };
-            self.prompt_tokens =
-                response.headers().get(resume::PROMPT_TOKENS_HEADER).and_then(|it| it.to_str().ok()?.parse().ok());
-            self.acceptance = Some(Received::Accepted(model, Box::new(self.headers_of(&response))));
+        if status.is_success() && self.call.kind == CallKind::Generation && has_type("text/event-stream") {
+            let model = self.server.model_of_stream(&self.call, header(resume::MODEL_HEADER));
+            self.prompt_tokens = header(resume::PROMPT_TOKENS_HEADER).and_then(|count| count.parse().ok());
+            self.acceptance = Some((model, Head { status: 200, headers, is_stream: true }.into()));
             self.accept_if_caught_up();
             return Ok(Step::Read(response.bytes_stream().boxed()));
         }
-        if upstream::is_unavailable(status) {
-            return Ok(self.fail(Cause::Refused));
+        if upstream::is_unavailable(status) && !(is_passed && self.call.kind == CallKind::Once) {
+            return Err(Decoded::lost(ResponseEnd::Unreachable).into());
         }
-        let Some(whole) = self.read_whole(response).await? else { return Ok(self.fail(Cause::Lost)) };
-        let item = self.decode(whole.body.len(), |decoder| decoder.read_whole(whole)).await?;
-        Ok(self.conclude(item).await)
-    }
-
-    /// A server of ours sets none that the client would not get anyway.
-    fn headers_of(&self, response: &reqwest::Response) -> HeaderMap {
-        if self.server.profile.protocol == Protocol::Native { HeaderMap::new() } else { headers::of(response) }
+        // It is read whole first, so that its call can be sent again if it breaks off.
+        let mut body = Vec::new();
+        while let Some(bytes) = response.chunk().await.map_err(broken)? {
+            body.extend_from_slice(&bytes);
+            self.account_for(body.len())?;
+        }
+        let whole = Response { status, headers, body: self.take_claim().attach(body.into()) };
+        Err(Box::new(if is_passed {
+            upstream::read_passed(&self.server.profile, &self.call, whole)
+        } else {
+            self.decode(whole.body.len(), |decoder| decoder.read_whole(whole)).await?
+        }))
     }
 
     fn accept_if_caught_up(&mut self) {
-        let has_caught_up = self.decoder.as_ref().is_some_and(|decoder| decoder.has_caught_up());
-        if let Some(acceptance) = self.acceptance.take_if(|_| has_caught_up && !self.is_accepted) {
-            self.is_accepted = true;
-            self.news.push_back(acceptance);
+        let has_caught_up = self.decoder.as_ref().is_none_or(|decoder| decoder.has_caught_up());
+        if let Some((model, head)) = self.acceptance.take_if(|_| has_caught_up && !self.so_far.is_accepted) {
+            self.so_far.is_accepted = true;
+            self.reports.push_back((News::Accepted(model), Some(Payload::Head(head))));
         }
     }
 
-    /// `None` if the connection breaks.
-    async fn read_whole(&mut self, mut response: reqwest::Response) -> Result<Option<Response>, Fault> {
-        let (status, headers, mut body) = (response.status(), self.headers_of(&response), Vec::new());
-        loop {
-            match response.chunk().await {
-                Ok(Some(chunk)) => body.extend_from_slice(&chunk),
-                Ok(None) => return Ok(Some(Response { status, headers, body: self.take_claim().attach(body.into()) })),
-                Err(_) => return Ok(None),
-            }
-            self.account_for(body.len())?;
-        }
+    /// It is accepted only with its first bytes. Until then the client has nothing, and it may be sent again.
+    async fn pass(&mut self, mut body: Body) -> Result<Step, Box<Decoded>> {
+        let bytes = body.next().await.transpose().map_err(broken)?;
+        self.accept_if_caught_up();
+        let chunk = Some(Chunk::Json(bytes.ok_or(Decoded::Done)?));
+        self.reports.push_back((News::Tokens(1), Some(Payload::Increments(vec![Increment::of(chunk)]))));
+        Ok(Step::Pass(body))
     }
 
-    async fn read(&mut self, mut chunks: Chunks) -> Result<Step, Fault> {
-        let Ok(chunk) = chunks.next().await.transpose() else { return Ok(self.fail(Cause::Lost)) };
-        let (mut tokens, mut news) = (Vec::new(), Received::KeepAlive);
-        let last = if let Some(chunk) = chunk {
-            self.reader.push(&chunk);
-            drop(chunk);
+    async fn read(&mut self, mut body: Body) -> Result<Step, Box<Decoded>> {
+        let (mut tokens, mut news) = (Vec::new(), News::KeepAlive);
+        let taken = if let Some(bytes) = body.next().await.transpose().map_err(broken)? {
+            self.reader.push(&bytes);
+            drop(bytes);
             self.take_events(&mut tokens, &mut news).await
         } else if self.reader.buffered() == 0 && self.decoder.as_mut().is_some_and(|it| it.ends_well(&mut tokens)) {
-            Ok(Some(Item::Done))
+            Err(Decoded::Done.into())
         } else {
-            return Ok(self.fail(Cause::Lost));
+            Err(broken(()))
         };
         if let Some(first) = tokens.first_mut() {
             first.prompt_tokens = first.prompt_tokens.or(self.prompt_tokens.take());
-        }
-        if !tokens.is_empty() || matches!(last, Ok(None | Some(Item::Done))) {
             self.accept_if_caught_up();
-            self.has_tokens |= !tokens.is_empty();
-            self.news.push_back(if tokens.is_empty() { news } else { Received::Tokens(tokens) });
+            self.so_far.has_tokens = true;
+            self.reports.push_back((News::Tokens(tokens.len() as u64), Some(Payload::Increments(tokens))));
+        } else if taken.as_ref().err().is_none_or(|last| matches!(**last, Decoded::Done)) {
+            self.accept_if_caught_up();
+            self.reports.push_back((news, None));
         }
-        Ok(match last? {
-            Some(item) => Box::pin(self.conclude(item)).await,
-            None => Step::Read(chunks),
-        })
+        taken.map(|()| Step::Read(body))
     }
 
-    /// Takes in the events that have come whole, and returns the last item if it is among them.
-    async fn take_events(&mut self, tokens: &mut Vec<Token>, news: &mut Received) -> Result<Option<Item>, Fault> {
+    /// Takes in the events that have come whole.
+    async fn take_events(&mut self, tokens: &mut Vec<Increment>, news: &mut News) -> Result<(), Box<Decoded>> {
         while let Some(event) = self.reader.next_event() {
             let (size, mut found) = (event.size(), Vec::new());
             let decode = move |decoder: &mut dyn Decoder| Ok((decoder.decode(event, &mut found)?, found));
-            let (item, found) = self.decode(size, decode).await?;
+            let (decoded, found) = self.decode(size, decode).await?;
             tokens.extend(found);
-            match item {
-                Item::Nothing => {}
-                Item::CatchingUp => *news = Received::CatchingUp,
-                Item::Tail(data) => {
+            match decoded {
+                Decoded::Nothing => {}
+                Decoded::CatchingUp => *news = News::CatchingUp,
+                Decoded::Tail(increment) => {
                     self.tail_bytes += size;
-                    self.tail.push(data);
+                    self.tail.push(increment);
                 }
-                last => return Ok(Some(last)),
+                last => return Err(last.into()),
             }
         }
         let held = self.decoder.as_ref().map_or(0, |decoder| decoder.held_bytes());
-        self.account_for(self.reader.buffered() + self.tail_bytes + held).map(|()| None)
+        self.account_for(self.reader.buffered() + self.tail_bytes + held)
     }
 
-    async fn conclude(&mut self, item: Item) -> Step {
-        let last = match item {
-            Item::Instead(asked) => return self.prepare(asked),
-            Item::Done => {
+    async fn conclude(&mut self, last: Decoded) -> Step {
+        let (end, payload) = match last {
+            Decoded::Instead(prepared) => return self.prepare(prepared),
+            Decoded::Done => {
                 let mut tail = std::mem::take(&mut self.tail);
-                let last = tail.pop().map(|last| self.take_claim().attach(last));
-                tail.extend(last);
-                Received::Done { tail }
+                if let Some(Increment { chunk: Some(Chunk::Json(json)), .. }) = tail.last_mut() {
+                    *json = self.take_claim().attach(std::mem::take(json));
+                }
+                (ResponseEnd::Finished, Payload::Finished(None, tail))
             }
-            Item::HandedBack => Received::Failed(Cause::HandedBack),
-            // Only a second request of this attempt can be refused after the first was accepted.
-            Item::Response(response) if self.is_accepted && !response.headers.is_empty() => {
-                Received::Failed(Cause::Refused)
+            Decoded::Whole(Response { status, headers, body }) => {
+                let head = Head { status: status.as_u16(), headers, is_stream: false };
+                (ResponseEnd::Whole, Payload::Finished(Some(head.into()), vec![Increment::verbatim(body)]))
             }
-            Item::ForeignError(_) if self.is_accepted => Received::Failed(Cause::Refused),
-            Item::Response(response) if self.is_accepted => Received::Aborted(Box::new(response)),
-            Item::Response(response) => Received::Response(Box::new(response)),
-            Item::ForeignError(status) => Received::ForeignError(status),
-            // If the fault is the request's own, it comes again on the next attempt, and before any token.
-            Item::Interrupted(response) if !self.has_tokens && self.is_sound().await => {
-                Received::Faulty(Box::new(response))
+            Decoded::Failed(end, failure) => (end, Payload::Failed(failure)),
+            Decoded::Nothing | Decoded::CatchingUp | Decoded::Tail(_) | Decoded::Answered => {
+                unreachable!("they end no attempt")
             }
-            Item::Interrupted(_) => Received::Failed(Cause::Aborted),
-            Item::Diverged => Received::Diverged,
-            Item::Nothing | Item::CatchingUp | Item::Tail(_) | Item::Answered => unreachable!("they end no attempt"),
         };
-        self.end(last)
-    }
-
-    async fn is_sound(&self) -> bool {
-        self.endpoint.is_sound(Some(&self.call)).await
+        let passed_canary = end.needs_canary(self.so_far) && self.endpoint.is_sound(Some(&self.call)).await;
+        self.reports.push_back((end.news(self.so_far, passed_canary), Some(payload)));
+        Step::Over
     }
 
     async fn decode<T: Send + 'static>(
         &mut self,
         size: usize,
         job: impl FnOnce(&mut dyn Decoder) -> Result<T, Garbled> + Send + 'static,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, Box<Decoded>> {
         let mut decoder = self.decoder.take().expect("it is put back below");
         let decode = move || (job(&mut *decoder), decoder);
-        let (result, decoder) = match size {
-            ..=offload::SMALL => decode(),
-            _ => Box::pin(offload::run(size, decode))
-                .await
-                .map_err(|_| Fault::Garbled("an event could not be decoded"))?,
-        };
+        let done = if size <= offload::SMALL { Ok(decode()) } else { Box::pin(offload::run(size, decode)).await };
+        let (result, decoder) = done.map_err(|_| self.reject(ResponseEnd::Garbled, "an event could not be decoded"))?;
         self.decoder = Some(decoder);
-        result.map_err(|Garbled(reason)| Fault::Garbled(reason))
+        result.map_err(|Garbled(reason)| self.reject(ResponseEnd::Garbled, reason))
     }
 
-    fn account_for(&mut self, bytes: usize) -> Result<(), Fault> {
+    fn account_for(&mut self, bytes: usize) -> Result<(), Box<Decoded>> {
         if bytes > if self.call.streamed { MAX_EVENT_BYTES } else { MAX_WHOLE_BYTES } {
-            return Err(Fault::Garbled("an event or a response is over its limit"));
+            return Err(self.reject(ResponseEnd::Garbled, "an event or a response is over its limit"));
         }
-        self.claim.resize(bytes).map_err(|_| Fault::OverBudget)
+        let used_up = "the gateway's memory for responses is used up";
+        self.claim.resize(bytes).map_err(|_| self.reject(ResponseEnd::OverBudget, used_up))
     }
 
     fn take_claim(&mut self) -> Claim {
         std::mem::replace(&mut self.claim, budget::RESPONSES.claim())
     }
 
-    fn reject(&mut self, fault: Fault) -> Step {
-        let (cause, reason) = match fault {
-            Fault::Garbled(reason) => (Cause::Garbled, reason),
-            Fault::OverBudget => (Cause::OverBudget, "the gateway's memory for responses is used up"),
-        };
+    fn reject(&self, end: ResponseEnd, reason: &str) -> Box<Decoded> {
         let request_id = self.call.headers.get("x-request-id").and_then(|id| id.to_str().ok());
         warn!(request_id, pod = &*self.endpoint.url, reason, "A pod's response cannot be used");
-        // Another engine's shapes may never be what we expect, and asking again would then have no end.
-        if cause == Cause::Garbled && self.server.profile.protocol == Protocol::Foreign && !self.has_tokens {
-            let error = Response::error(StatusCode::INTERNAL_SERVER_ERROR, "engine_error", reason);
-            return self.end(Received::Faulty(Box::new(error)));
-        }
-        self.fail(cause)
+        Decoded::Failed(end, Failure::new(code::ENGINE_ERROR, reason).into()).into()
     }
+}
 
-    fn fail(&mut self, cause: Cause) -> Step {
-        self.end(Received::Failed(cause))
-    }
-
-    fn end(&mut self, last: Received) -> Step {
-        self.news.push_back(last);
-        Step::Over
-    }
+fn broken<E>(_: E) -> Box<Decoded> {
+    Decoded::lost(ResponseEnd::Broken).into()
 }

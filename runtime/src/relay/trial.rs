@@ -7,7 +7,7 @@ use reqwest::header;
 
 use super::{
     Endpoint, headers,
-    upstream::{Dialogue, Item, Request, Response, Turn, Verdict},
+    upstream::{Decoded, Dialogue, Request, Response, Turn, Verdict},
 };
 
 /// A trial's request may stand in a long queue.
@@ -20,7 +20,7 @@ pub async fn run(endpoint: &Endpoint, mut trial: Dialogue<Verdict>) -> Verdict {
         match trial.next_turn() {
             Turn::Over(verdict) => return verdict,
             Turn::Send(request) => {
-                if !matches!(send(endpoint, request).await, Some(Item::Answered)) {
+                if !matches!(send(endpoint, request).await, Some(Decoded::Answered)) {
                     return Verdict::Later;
                 }
             }
@@ -29,7 +29,7 @@ pub async fn run(endpoint: &Endpoint, mut trial: Dialogue<Verdict>) -> Verdict {
 }
 
 /// The item that ended the response.
-async fn send(endpoint: &Endpoint, Request { path, body, mut decoder, .. }: Request) -> Option<Item> {
+async fn send(endpoint: &Endpoint, Request { path, body, mut decoder, .. }: Request) -> Option<Decoded> {
     let mut request = endpoint.client.post(format!("{}{}", endpoint.url, path?)).timeout(PATIENCE).body(body.concat());
     request = request.header(header::CONTENT_TYPE, "application/json").header(header::USER_AGENT, "lastword-trial");
     let mut response = endpoint.with_key(request).send().await.ok()?;
@@ -40,11 +40,12 @@ async fn send(endpoint: &Endpoint, Request { path, body, mut decoder, .. }: Requ
         reader.push(&bytes);
         while let Some(event) = reader.next_event().filter(|_| is_stream) {
             match decoder.decode(event, &mut Vec::new()).ok()? {
-                Item::Nothing | Item::CatchingUp | Item::Tail(_) => {}
+                Decoded::Nothing | Decoded::CatchingUp | Decoded::Tail(_) => {}
                 last => return Some(last),
             }
         }
     }
     // A stream that just stops is a server that has gone.
-    (!is_stream).then(|| decoder.read_whole(Response::json(status, whole.into())).ok())?
+    (!is_stream)
+        .then(|| decoder.read_whole(Response { status, headers: Default::default(), body: whole.into() }).ok())?
 }

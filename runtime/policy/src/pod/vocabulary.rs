@@ -3,6 +3,7 @@
 use lastword_protocol::Release;
 
 use super::Time;
+pub use crate::outcome::Outcome;
 
 /// Ids rise with arrival, which is the order of the queue.
 pub type RequestId = u64;
@@ -134,10 +135,10 @@ pub enum Effect {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum RequestCommand<Worker = WorkerId> {
-    Place(Worker),
+pub enum RequestCommand {
+    Place(WorkerId),
     /// Compute the context there, while going on where it is.
-    WarmUp(Worker),
+    WarmUp(WorkerId),
     Unplace(Move),
     Cut(Cut),
 }
@@ -167,15 +168,6 @@ pub enum Cut {
     NoWorker,
     /// Workers died under it, and no other request explains that.
     Poison,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Outcome {
-    Completed,
-    Cancelled,
-    HandedOff,
-    Dropped,
-    Failed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
@@ -243,31 +235,6 @@ impl Move {
         match self {
             Self::Crash => "worker_lost",
             Self::Drain => "worker_drained",
-        }
-    }
-}
-
-impl Outcome {
-    pub const ALL: [Self; 5] = [Self::Completed, Self::Cancelled, Self::HandedOff, Self::Dropped, Self::Failed];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Completed => "completed",
-            Self::Cancelled => "cancelled",
-            Self::HandedOff => "handed_off",
-            Self::Dropped => "dropped",
-            Self::Failed => "failed",
-        }
-    }
-}
-
-impl Cut {
-    /// Of the error that the client gets.
-    pub fn code(self) -> &'static str {
-        match self {
-            Self::Deadline | Self::Stranded => "shutdown",
-            Self::NoWorker => "no_worker",
-            Self::Poison => "worker_crashed",
         }
     }
 }

@@ -1,7 +1,7 @@
 //! One call of one request to one upstream, and how long it may be quiet.
 
 use super::{
-    Arrival, AttemptId, CallKind, Health, Limits, Model, Protocol, Time, UpstreamId,
+    Arrival, AttemptId, CallKind, Capabilities, Health, Limits, Model, Time, UpstreamId,
     fleet::{Upstream, Usage},
 };
 
@@ -45,12 +45,11 @@ pub enum AttemptStage {
 }
 
 impl Signs {
-    pub fn of(arrival: Arrival, protocol: Protocol) -> Self {
+    pub fn of(arrival: Arrival, upstream: Capabilities) -> Self {
         let generates = arrival.kind == CallKind::Generation;
-        match protocol {
-            Protocol::Native => Self { keep_alives: true, tokens: true },
-            Protocol::Wrapped => Self { keep_alives: generates, tokens: generates && arrival.streamed },
-            Protocol::Foreign => Self { keep_alives: false, tokens: generates && arrival.streamed },
+        Self {
+            keep_alives: upstream.owns_tokens || (upstream.is_supervised && generates),
+            tokens: upstream.owns_tokens || (generates && arrival.streamed),
         }
     }
 }

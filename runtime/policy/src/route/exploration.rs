@@ -3,7 +3,7 @@
 use stateright::{Checker, HasDiscoveries, Model, Property};
 
 use super::{
-    world::{Server, World},
+    world::{NATIVE, Server, World},
     *,
 };
 
@@ -34,7 +34,7 @@ struct Allowance {
     max_moves: u32,
     /// Whether a relay may read on before it has seen its latest commands.
     late_commands: bool,
-    protocol: Protocol,
+    capabilities: Capabilities,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -96,10 +96,10 @@ impl Run {
             for command in relay.inbox.iter().skip(queued.get(id).copied().unwrap_or(0)) {
                 match *command {
                     Command::Open(_, server, _) => self.asked_in_vain |= self.refused[id][server as usize],
-                    Command::End(Ending::Poison(_)) => {
+                    Command::End(Conclusion::Poison(_)) => {
                         self.gave_up_too_soon |= relay.asked_since <= self.left.max_moves
                     }
-                    Command::End(Ending::NoUpstream) => {
+                    Command::End(Conclusion::NoUpstream) => {
                         self.gave_up_too_soon |= self.world.now <= relay.progress_at + LIMITS.hold_timeout;
                     }
                     _ => {}
@@ -134,7 +134,7 @@ impl Model for Allowance {
 
     fn init_states(&self) -> Vec<Run> {
         let mut world = World::new(Limits { max_moves: self.max_moves, ..LIMITS }, SERVERS, LENGTH);
-        world.protocol = self.protocol;
+        world.capabilities = self.capabilities;
         (0..SERVERS).for_each(|server| world.probe(server));
         vec![Run { world, left: *self, refused: Default::default(), asked_in_vain: false, gave_up_too_soon: false }]
     }
@@ -194,7 +194,7 @@ impl Model for Allowance {
         ];
         if self.kinds == DEATHS {
             properties.push(Property::sometimes("poison is found", |_, run: &Run| {
-                run.has(|relay| matches!(relay.ending, Some(Ending::Poison(_))))
+                run.has(|relay| matches!(relay.ending, Some(Conclusion::Poison(_))))
             }));
         }
         properties
@@ -222,7 +222,7 @@ const USUAL: Allowance = Allowance {
     pauses: 0,
     max_moves: 1,
     late_commands: true,
-    protocol: Protocol::Native,
+    capabilities: NATIVE,
 };
 
 #[test]
@@ -257,5 +257,5 @@ fn two_requests_keep_them_together() {
 
 #[test]
 fn a_request_keeps_them_on_another_engine() {
-    explore(Allowance { protocol: Protocol::Foreign, ..USUAL });
+    explore(Allowance { capabilities: Capabilities::default(), ..USUAL });
 }

@@ -1,11 +1,11 @@
 //! What a request does when its upstream fails it or goes quiet, and what is then held against it.
 
 use super::{
-    Attempt, AttemptStage, CallKind, Cause, Command, Context, Effect, Ending, Health, Protocol, Refusal, Route, State,
+    Attempt, AttemptStage, CallKind, Cause, Command, Conclusion, Context, Effect, Health, Refusal, Route, State,
     UpstreamId, Witness,
 };
 
-/// The error is the client's at this many. One may be chance, or from a dying pod behind a balancer.
+/// After this many faults, return the error to the client. One may be chance, or from a dying pod behind a balancer.
 const FAULTS: u32 = 3;
 
 impl Route {
@@ -34,7 +34,7 @@ impl Route {
             CallKind::Once => cause == Cause::Refused,
         };
         if !may_repeat {
-            return self.end(Ending::Broken, cx);
+            return self.end(Conclusion::Broken, cx);
         }
         self.command(Command::NoteMove(cause), cx);
         self.command(Command::Close(source.id), cx);
@@ -60,7 +60,7 @@ impl Route {
         let Some(source) = self.source().cloned() else { return };
         self.trouble.faults += 1;
         if self.trouble.faults >= FAULTS || (fault == Refusal::Diverged && self.choose(cx, |_| true).is_none()) {
-            self.end(Ending::As(source.id), cx);
+            self.end(Conclusion::As(source.id), cx);
         } else {
             self.leave(&source, Cause::Aborted, cx);
         }
@@ -70,7 +70,7 @@ impl Route {
     pub(super) fn watch(&mut self, cx: &mut Context) {
         self.watch_target(cx);
         if self.state == State::Held && self.has_waited_too_long(cx) {
-            return self.end(Ending::NoUpstream, cx);
+            return self.end(Conclusion::NoUpstream, cx);
         }
         let (is_reading, kind, stalls) = (self.is_reading_source(), self.arrival.kind, self.trouble.stalls);
         let streamed = self.arrival.streamed;
@@ -81,8 +81,7 @@ impl Route {
             // One prefill, or one answer that is not streamed, must not keep an upstream to itself for ever.
             source.on_trial = false;
         }
-        // Another engine does not say how many places it has.
-        let may_queue = upstream.fullness() > 1.0 || upstream.protocol != Protocol::Native;
+        let may_queue = upstream.fullness() > 1.0 || !upstream.capabilities.tells_capacity;
         if source.stage != AttemptStage::Generating && upstream.health == Health::Ready && may_queue {
             // It may be in the upstream's queue, where no token is due for as long as that moves.
             source.due_since = source.due_since.max(upstream.worked_at);
@@ -95,7 +94,7 @@ impl Route {
         let hold_began = cx.now.saturating_sub(cx.limits.hold_timeout);
         // Without a count of steps, a quiet engine may be busy with an answer that is not streamed.
         let is_sure = (source.stage == AttemptStage::Generating && source.signs.tokens) || upstream.counts_steps();
-        let is_watched = upstream.protocol == Protocol::Foreign && kind != CallKind::Once;
+        let is_watched = !upstream.capabilities.is_supervised && kind != CallKind::Once;
         if is_watched && is_sure && source.is_stuck(0, upstream, cx.limits, cx.now) {
             cx.effects.push(Effect::Stuck(source.upstream));
         }
@@ -109,7 +108,7 @@ impl Route {
             self.lose_source(Cause::Stalled, cx);
         } else if source.signs.tokens && source.is_stalled(0, cx.limits, hold_began) && upstream.worked_at <= hold_began
         {
-            self.end(Ending::NoUpstream, cx);
+            self.end(Conclusion::NoUpstream, cx);
         }
     }
 
@@ -118,7 +117,7 @@ impl Route {
         self.trouble.strikes.add(alone, cx.now);
         let strikes = self.trouble.strikes;
         if strikes.is_poison(cx.limits.max_moves.saturating_add(1)) {
-            return self.end(Ending::Poison(strikes.count()), cx);
+            return self.end(Conclusion::Poison(strikes.count()), cx);
         }
         let Some(source) = self.source_mut().filter(|source| source.upstream == upstream) else { return };
         source.struck = true;
@@ -135,7 +134,7 @@ impl Route {
     pub(super) fn note_break(&mut self, cx: &mut Context) {
         self.trouble.breaks += 1;
         if self.trouble.breaks / 2 > cx.limits.max_moves {
-            self.end(Ending::Poison(self.trouble.breaks), cx);
+            self.end(Conclusion::Poison(self.trouble.breaks), cx);
         }
     }
 }

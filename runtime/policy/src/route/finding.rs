@@ -1,7 +1,7 @@
 //! The search for an upstream: in rounds, with a back-off between them, and never where it has been refused for good.
 
 use super::{
-    Attempt, Command, Context, Ending, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId, affinity,
+    Attempt, Command, Conclusion, Context, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId, affinity,
     backoff,
 };
 
@@ -10,12 +10,12 @@ impl Route {
     pub(super) fn find(&mut self, cx: &mut Context) {
         self.state = State::Held;
         if self.has_waited_too_long(cx) {
-            return self.end(Ending::NoUpstream, cx);
+            return self.end(Conclusion::NoUpstream, cx);
         }
         let may_ask = cx.now >= self.trouble.retry_at && !self.trouble.strikes.is_suspect() && !self.awaits_verdict(cx);
         match self.choose(cx, |_| may_ask) {
             Some(upstream) => self.ask(upstream, cx),
-            None if self.trouble.refusal.is_some() => self.end(Ending::Refused, cx),
+            None if self.trouble.refusal.is_some() => self.end(Conclusion::Refused, cx),
             None if !self.trouble.tried.is_empty() => self.end_round(cx),
             None => {}
         }
@@ -66,7 +66,7 @@ impl Route {
     pub(super) fn open(&mut self, upstream: UpstreamId, purpose: Purpose, cx: &mut Context) -> Attempt {
         self.attempts += 1;
         self.command(Command::Open(self.attempts, upstream, purpose), cx);
-        Attempt::new(self.attempts, upstream, Signs::of(self.arrival, cx.fleet[&upstream].protocol), cx.now)
+        Attempt::new(self.attempts, upstream, Signs::of(self.arrival, cx.fleet[&upstream].capabilities), cx.now)
     }
 
     pub(super) fn note_refusal(&mut self, upstream: UpstreamId, refusal: Refusal, cx: &Context) {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Effect, Health, Key, Model, Probe, Protocol, RequestId, Rung, Time, UpstreamId, backoff};
+use super::{Capabilities, Effect, Health, Key, Model, Probe, RequestId, Rung, Time, UpstreamId, backoff};
 
 pub type Fleet = BTreeMap<UpstreamId, Upstream>;
 
@@ -11,7 +11,7 @@ pub struct Upstream {
     pub address: Key,
     pub listed: bool,
     pub cordoned: bool,
-    pub protocol: Protocol,
+    pub capabilities: Capabilities,
     pub rung: Rung,
     pub hides_tokens: bool,
     pub health: Health,
@@ -65,7 +65,7 @@ impl Upstream {
             address,
             listed: true,
             cordoned: false,
-            protocol: Protocol::default(),
+            capabilities: Capabilities::default(),
             rung: Rung::default(),
             hides_tokens: false,
             health: Health::Unready,
@@ -95,14 +95,14 @@ impl Upstream {
         }
         self.doubted = false;
         self.health = match probe {
-            Probe::Ready { model, names, load, capacity, steps, protocol, rung, hides_tokens } => {
+            Probe::Ready { model, names, load, capacity, steps, capabilities, rung, hides_tokens } => {
                 if steps != self.steps {
                     (self.steps, self.worked_at) = (steps, now);
                 }
                 if self.health != Health::Ready || self.model.as_ref() != Some(&model) || self.names != names {
                     self.ready_since = now;
                 }
-                (self.model, self.capacity, self.protocol, self.rung) = (Some(model), capacity, protocol, rung);
+                (self.model, self.capacity, self.capabilities, self.rung) = (Some(model), capacity, capabilities, rung);
                 (self.names, self.hides_tokens) = (names, hides_tokens);
                 self.others_load = load.saturating_sub(self.usage.attempts);
                 // vLLM passes its probes all through a drain.

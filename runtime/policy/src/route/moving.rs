@@ -1,8 +1,8 @@
 //! A planned move: make before break. The old upstream is let go only when the new one has taken the request.
 
 use super::{
-    Attempt, AttemptStage, CallKind, Cause, Command, Context, Health, Limits, News, Protocol, Purpose, Rank, Refusal,
-    Route, State, Time, Upstream, UpstreamId, backoff,
+    Attempt, AttemptStage, CallKind, Cause, Command, Context, Health, Limits, News, Purpose, Rank, Refusal, Route,
+    State, Time, Upstream, UpstreamId, backoff,
 };
 use crate::warm_up::Round;
 
@@ -77,12 +77,13 @@ impl Route {
             self.trouble.tried.clear();
             return;
         };
+        let may_replay = !cx.fleet[&target].capabilities.owns_tokens;
         // Only a warm-up shows whether another engine would go on with an answer that is not streamed, or start over.
-        let needs_warm_up = self.arrival.streamed || cx.fleet[&target].protocol != Protocol::Native;
+        let needs_warm_up = self.arrival.streamed || may_replay;
         let would_pause = needs_warm_up && source.stage == AttemptStage::Generating;
         // A stall may be only a long prefill. A warm-up then races it, and costs the answer nothing. Other engines
         // refuse to warm up for a replay, and take a request only once they have caught up, so there the switch races.
-        let may_be_replayed = would_pause && cx.fleet[&target].protocol != Protocol::Native;
+        let may_be_replayed = would_pause && may_replay;
         let planned = if (cause == Cause::Stalled && !may_be_replayed) || (cause == Cause::Draining && would_pause) {
             self.warm_up(target, cause, Round::first(self.delivered), cx)
         } else {
@@ -103,7 +104,7 @@ impl Route {
 
     pub(super) fn take_tokens(&mut self, count: u64, cx: &mut Context) {
         if let State::Moving(_, planned) = &mut self.state {
-            let is_replay = cx.fleet[&planned.target.upstream].protocol != Protocol::Native;
+            let is_replay = !cx.fleet[&planned.target.upstream].capabilities.owns_tokens;
             match &mut planned.step {
                 Step::Switching { .. } if planned.cause == Cause::Stalled && is_replay => self.call_off_move(cx),
                 Step::Switching { held_back, .. } => return *held_back += count,
@@ -130,8 +131,7 @@ impl Route {
             (News::KeepAlive, _) => planned.target.heard_at = cx.now,
             (News::CatchingUp, _) => planned.target.restart_clocks(cx.now),
             (News::Accepted(model), Step::WarmingUp(_)) => planned.target.accept(model, cx.now),
-            // An upstream that does not know what a warm-up is just starts to answer.
-            (News::Finished | News::Tokens(_), Step::WarmingUp(round)) => {
+            (News::Finished, Step::WarmingUp(round)) => {
                 let (source, target, cause) = (source.clone(), planned.target.clone(), planned.cause);
                 cx.upstream(&target).succeed();
                 if let Some(round) = round.next(self.delivered) {

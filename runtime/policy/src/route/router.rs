@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Arrival, Attempt, Context, Effect, Ending, Event, Fleet, Health, Limits, Probe, Rank, RequestId, Route, State,
+    Arrival, Attempt, Conclusion, Context, Effect, Event, Fleet, Health, Limits, Probe, Rank, RequestId, Route, State,
     Time, Trouble, Upstream, UpstreamId, View, Witness, backoff, fleet::Usage, moving::Pace,
 };
 use crate::blame::{self, Strikes};
@@ -257,7 +257,7 @@ impl Router {
             route.was_held = true;
             let waiting = self.uncommitted.get(&(route.arrival.rank, route.arrival.name)).copied().unwrap_or(0);
             if !route.committed && waiting >= self.limits.max_held {
-                route.end(Ending::TooManyHeld, &mut cx);
+                route.end(Conclusion::TooManyHeld, &mut cx);
             }
         }
         let new = Footprint::of(route);

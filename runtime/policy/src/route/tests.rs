@@ -4,7 +4,7 @@ mod choosing;
 mod other_engines;
 
 use super::{
-    world::{STREAM, Server, World},
+    world::{NATIVE, STREAM, Server, World},
     *,
 };
 
@@ -35,7 +35,7 @@ fn run(world: &mut World, steps: usize) {
 }
 
 /// Returns the requests that did not end whole.
-fn finish(world: &mut World) -> Vec<(usize, Ending)> {
+fn finish(world: &mut World) -> Vec<(usize, Conclusion)> {
     while !world.is_over() {
         assert!(world.now < Time::from_secs(100_000), "a request never ended");
         world.step(STEP);
@@ -108,7 +108,7 @@ fn poison_is_found_among_many_and_only_it_is_given_up() {
             }
             prefill(&mut world, 1);
         }
-        assert!(matches!(finish(&mut world)[..], [(id, Ending::Poison(_))] if id == poison));
+        assert!(matches!(finish(&mut world)[..], [(id, Conclusion::Poison(_))] if id == poison));
         assert!((5..=8).contains(&deaths), "{deaths} deaths among {requests}");
     }
 }
@@ -127,7 +127,7 @@ fn poison_kills_no_more_upstreams_when_their_probes_are_slow() {
         }
         assert_eq!(world.servers.iter().filter(|server| **server == Server::Dead).count(), deaths);
         (0..8).for_each(|server| world.probe(server));
-        let given_up = if max_moves < deaths as u32 { vec![(0, Ending::Poison(deaths as u32))] } else { vec![] };
+        let given_up = if max_moves < deaths as u32 { vec![(0, Conclusion::Poison(deaths as u32))] } else { vec![] };
         assert_eq!(finish(&mut world), given_up);
     }
 }
@@ -155,7 +155,7 @@ fn poison_behind_a_balancer_is_stopped_though_no_death_is_seen() {
         }
         world.step(STEP);
     }
-    assert_eq!((finish(&mut world), deaths), (vec![(1, Ending::Poison(8))], 9));
+    assert_eq!((finish(&mut world), deaths), (vec![(1, Conclusion::Poison(8))], 9));
 }
 
 #[test]
@@ -169,7 +169,7 @@ fn a_request_waits_as_long_as_its_upstream_works_and_no_longer() {
         world.step(Time::from_secs(1));
     }
     assert!(!world.is_over());
-    assert_eq!(finish(&mut world), requests.map(|id| (id, Ending::NoUpstream)));
+    assert_eq!(finish(&mut world), requests.map(|id| (id, Conclusion::NoUpstream)));
 }
 
 #[test]
@@ -204,7 +204,7 @@ fn begun_answers_are_held_beyond_the_limit_and_go_first() {
     world.relays.push(Default::default());
     let arrival = Arrival { rank: Rank::Begun, ..STREAM };
     assert_eq!(world.router.handle(Event::Arrive(2, arrival), world.now), []);
-    assert_eq!(world.relays[refused].inbox, [Command::End(Ending::TooManyHeld)]);
+    assert_eq!(world.relays[refused].inbox, [Command::End(Conclusion::TooManyHeld)]);
 
     let ready = Probe::Ready {
         model: "model".into(),
@@ -212,7 +212,7 @@ fn begun_answers_are_held_beyond_the_limit_and_go_first() {
         load: 0,
         capacity: 1,
         steps: 0,
-        protocol: Protocol::Native,
+        capabilities: NATIVE,
         rung: Rung::Output,
         hides_tokens: false,
     };

@@ -65,16 +65,15 @@ pub enum CallKind {
     Once,
 }
 
-/// What an upstream sends while it works, and so what its silence means.
+/// What an upstream can do, and so what its silence means. The default is that of a bare engine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Protocol {
-    /// `lastword serve` sends keep-alives, and the tokens of every answer.
-    #[default]
-    Native,
-    /// `lastword wrap` sends keep-alives, and the tokens of streamed answers.
-    Wrapped,
-    /// Another server sends only the tokens of streamed answers.
-    Foreign,
+pub struct Capabilities {
+    /// It speaks the resume protocol, sends keep-alives in generations, and finds its own hangs.
+    pub is_supervised: bool,
+    /// It shows each token as it is made, also of an answer that is not streamed, and goes on from any with no replay.
+    pub owns_tokens: bool,
+    /// It says how many sequences it runs at once.
+    pub tells_capacity: bool,
 }
 
 /// How well an upstream goes on with a begun answer, from the worst.
@@ -101,7 +100,7 @@ pub enum Probe {
         capacity: usize,
         /// Any count that changes while it is working, or 0 if it has none.
         steps: u64,
-        protocol: Protocol,
+        capabilities: Capabilities,
         rung: Rung,
         /// Whether a stream may be silent there while its tokens are being made.
         hides_tokens: bool,
@@ -194,7 +193,7 @@ pub enum Command {
     /// For logs, metrics and traces. It comes before the `Close` of the attempt that is left.
     NoteMove(Cause),
     /// The last command, always.
-    End(Ending),
+    End(Conclusion),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -204,7 +203,7 @@ pub enum Purpose {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Ending {
+pub enum Conclusion {
     /// With whatever ended this attempt.
     As(AttemptId),
     /// With the refusal that was kept.

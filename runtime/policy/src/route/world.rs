@@ -4,6 +4,9 @@ use std::collections::VecDeque;
 
 use super::*;
 
+/// Our own engine's.
+pub const NATIVE: Capabilities = Capabilities { is_supervised: true, owns_tokens: true, tells_capacity: true };
+
 pub const STREAM: Arrival =
     Arrival { streamed: true, rank: Rank::New, kind: CallKind::Generation, name: None, conversation: None };
 
@@ -19,7 +22,7 @@ pub struct World {
     pub capacity: usize,
     pub steps: u64,
     pub hides_tokens: bool,
-    pub protocol: Protocol,
+    pub capabilities: Capabilities,
     /// Of each server's model, if they say.
     pub names: Vec<Key>,
 }
@@ -44,7 +47,7 @@ pub struct Relay {
     pub calls: Vec<Call>,
     /// The place in the answer of each token that the client has.
     pub client: Vec<u64>,
-    pub ending: Option<Ending>,
+    pub ending: Option<Conclusion>,
     /// The client was told that its answer is whole.
     pub whole: bool,
     pub paused: bool,
@@ -83,7 +86,7 @@ impl World {
             capacity: 256,
             steps: 0,
             hides_tokens: false,
-            protocol: Protocol::Native,
+            capabilities: NATIVE,
             names: Vec::new(),
         };
         for server in 0..world.servers.len() {
@@ -138,7 +141,7 @@ impl World {
                 load: 0,
                 capacity: self.capacity,
                 steps: self.steps,
-                protocol: self.protocol,
+                capabilities: self.capabilities,
                 rung: super::Rung::Output,
                 hides_tokens: self.hides_tokens,
             },
@@ -181,7 +184,8 @@ impl World {
                 Command::NoteMove(cause) => relay.moves.push(cause),
                 Command::Commit | Command::KeepRefusal(_) => {}
                 Command::End(ending) => {
-                    let is_last = |call: &Call| ending == Ending::As(call.id) && call.pending == Some(News::Finished);
+                    let is_last =
+                        |call: &Call| ending == Conclusion::As(call.id) && call.pending == Some(News::Finished);
                     (relay.ending, relay.whole) = (Some(ending), relay.calls.iter().any(is_last));
                     relay.calls.clear();
                 }

@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::{
-    api::translate::{Change, Finish, Item, Usage, engine_error},
-    http::{error::ApiError, sse},
+    answer::{Failure, code},
+    api::translate::{Change, Finish, Item, Usage},
+    http::sse,
 };
 
 pub struct Reply {
@@ -25,7 +26,7 @@ impl Reply {
         Self { id, model, shows_thinking, has_started: false, open: None, closed: 0, has_called: false, finish: None }
     }
 
-    pub fn whole(mut self, changes: Vec<Change>) -> Result<Value, ApiError> {
+    pub fn whole(mut self, changes: Vec<Change>) -> Result<Value, Failure> {
         let (mut items, mut usage) = (Vec::new(), None);
         for change in changes {
             match (self.note(change), items.last_mut()) {
@@ -102,7 +103,7 @@ impl Reply {
         self.shows_thinking || *item != Item::Reasoning
     }
 
-    fn block(&self, item: &Item, text: &str) -> Result<Value, ApiError> {
+    fn block(&self, item: &Item, text: &str) -> Result<Value, Failure> {
         Ok(match item {
             Item::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
             Item::Text => json!({"type": "text", "text": text, "citations": null}),
@@ -110,7 +111,12 @@ impl Reply {
                 let input = match serde_json::from_str(text) {
                     Ok(input @ Value::Object(_)) => input,
                     _ if text.is_empty() || self.finish == Some(Finish::Length) => json!({}),
-                    _ => return Err(engine_error("the model called a tool with arguments that are no JSON object")),
+                    _ => {
+                        return Err(Failure::new(
+                            code::ENGINE_ERROR,
+                            "the model called a tool with arguments that are no JSON object",
+                        ));
+                    }
                 };
                 json!({"type": "tool_use", "id": id, "name": name, "input": input, "caller": {"type": "direct"}})
             }
@@ -154,8 +160,8 @@ fn event(out: &mut Vec<u8>, name: &str, mut data: Value) {
     sse::named_event(out, name, &data);
 }
 
-pub fn error(error: &ApiError, request_id: Option<&str>) -> Value {
-    let kind = match error.status.as_u16() {
+pub fn error(error: &Failure, request_id: Option<&str>) -> Value {
+    let kind = match error.status {
         401 => "authentication_error",
         403 => "permission_error",
         404 => "not_found_error",

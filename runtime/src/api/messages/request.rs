@@ -1,12 +1,14 @@
 //! Turns the body of a Messages request into a chat's.
 
 use bytes::Bytes;
+use lastword_policy::outcome::Fault;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
+    answer::{Failure, code},
     api::translate::draft::{self, Content, Draft, invalid, is_set, text, unsupported},
-    http::{body::fields, error::ApiError},
+    http::body::fields,
 };
 
 const TRANSLATED: [&str; 10] = [
@@ -116,18 +118,23 @@ enum Format {
 
 impl LeftOut {
     /// `None` if leaving out more would not help.
-    pub fn after(self, error: &ApiError) -> Option<Self> {
+    pub fn after(self, error: &Failure) -> Option<Self> {
         let next = Self {
             thinking_switch: self.thinking_switch || error.param.as_deref() == Some("chat_template"),
-            max_tokens: self.max_tokens
-                || ["context length", "max_model_len"].iter().any(|it| error.message.contains(it)),
+            max_tokens: self.max_tokens || is_about_the_context(error),
         };
-        (error.status.is_client_error() && next != self).then_some(next)
+        (error.fault == Fault::Client && next != self).then_some(next)
     }
 }
 
+/// Other engines have no code for it.
+fn is_about_the_context(error: &Failure) -> bool {
+    error.is(code::CONTEXT_LENGTH_EXCEEDED)
+        || ["context length", "max_model_len"].iter().any(|it| error.message.contains(it))
+}
+
 impl Request {
-    pub fn of(json: &Value, purpose: Purpose, left_out: LeftOut) -> Result<Self, ApiError> {
+    pub fn of(json: &Value, purpose: Purpose, left_out: LeftOut) -> Result<Self, Failure> {
         let given: Fields = fields(json)?;
         if let Some(name) = HOSTED.into_iter().find(|name| is_set(&json[name])) {
             return Err(unsupported(name, "this server runs no tools of its own"));
@@ -170,7 +177,7 @@ impl Request {
     }
 }
 
-fn add_turns(json: &Value, chat: &mut Draft) -> Result<(), ApiError> {
+fn add_turns(json: &Value, chat: &mut Draft) -> Result<(), Failure> {
     if is_set(&json["system"]) {
         chat.add_message("system", contents(&json["system"], "system")?);
     }
@@ -182,7 +189,7 @@ fn add_turns(json: &Value, chat: &mut Draft) -> Result<(), ApiError> {
     Ok(())
 }
 
-fn add_turn(message: &Value, place: &str, chat: &mut Draft) -> Result<(), ApiError> {
+fn add_turn(message: &Value, place: &str, chat: &mut Draft) -> Result<(), Failure> {
     let role = text(message, "role", place)?;
     if !["user", "assistant", "system"].contains(&role) {
         return Err(invalid(place, "role must be user, assistant or system"));
@@ -216,7 +223,7 @@ fn add_turn(message: &Value, place: &str, chat: &mut Draft) -> Result<(), ApiErr
     Ok(())
 }
 
-fn contents(given: &Value, place: &str) -> Result<Vec<Content>, ApiError> {
+fn contents(given: &Value, place: &str) -> Result<Vec<Content>, Failure> {
     match given {
         Value::String(text) => Ok(vec![Content::Text(text.clone())]),
         Value::Array(blocks) => blocks.iter().map(|block| content(block, place)).collect(),
@@ -224,7 +231,7 @@ fn contents(given: &Value, place: &str) -> Result<Vec<Content>, ApiError> {
     }
 }
 
-fn content(block: &Value, place: &str) -> Result<Content, ApiError> {
+fn content(block: &Value, place: &str) -> Result<Content, Failure> {
     let source = |name| text(&block["source"], name, place);
     Ok(match (text(block, "type", place)?, block["source"]["type"].as_str()) {
         ("text", _) => Content::Text(text(block, "text", place)?.into()),
@@ -240,7 +247,7 @@ fn content(block: &Value, place: &str) -> Result<Content, ApiError> {
     })
 }
 
-fn add_tools(tools: Vec<Tool>, choice: Option<ToolChoice>, chat: &mut Draft) -> Result<(), ApiError> {
+fn add_tools(tools: Vec<Tool>, choice: Option<ToolChoice>, chat: &mut Draft) -> Result<(), Failure> {
     let function = |(at, tool): (usize, &Tool)| match (tool.r#type.as_deref(), &tool.name) {
         (None | Some("custom"), Some(name)) => {
             Ok(draft::function(name, tool.description.as_deref(), tool.input_schema.as_ref(), tool.strict))

@@ -4,26 +4,24 @@ use std::sync::Arc;
 
 use actix_web::{
     HttpRequest, HttpResponse,
-    http::{StatusCode, header::AUTHORIZATION},
+    http::header::AUTHORIZATION,
     web::{Data, Payload},
 };
 use futures_util::future::join_all;
 use serde_json::{Map, Value, json};
 
-use super::{Front, Handling, forward, headers};
+use super::forward;
 use crate::{
-    http::{
-        Core,
-        error::{self, ApiError},
-        records::record_of,
-    },
-    relay::Endpoint,
+    answer::Failure,
+    api::caller::headers,
+    http::{Core, error, records::record_of},
+    relay::{Endpoint, FrontEnd, Handling},
 };
 
 pub const PATH: &str = "/v1/models";
 
 /// One pod of each kind is asked, as this client, so that a card has all its fields and a wrong key gets its 401.
-pub async fn list(core: Data<Core>, front: Data<Front>, request: HttpRequest) -> HttpResponse {
+pub async fn list(core: Data<Core>, front: Data<FrontEnd>, request: HttpRequest) -> HttpResponse {
     let headers = headers(&core, &request, &record_of(&request));
     let (mut list, mut refusal) = (Map::new(), None);
     let key = headers.get(AUTHORIZATION.as_str());
@@ -44,8 +42,7 @@ pub async fn list(core: Data<Core>, front: Data<Front>, request: HttpRequest) ->
         }
     }
     if let Some(page) = refusal.filter(|_| list.is_empty()) {
-        let status = StatusCode::from_u16(page.status.as_u16()).unwrap_or(StatusCode::UNAUTHORIZED);
-        return error::response(status).content_type("application/json").body(page.body);
+        return error::response(page.status.as_u16(), None).content_type("application/json").body(page.body);
     }
     let away: Vec<_> = front.dispatcher.model_names().iter().map(|name| card(name)).collect();
     merge(&mut list, Map::from_iter([("object".into(), "list".into()), ("data".into(), away.into())]));
@@ -54,11 +51,11 @@ pub async fn list(core: Data<Core>, front: Data<Front>, request: HttpRequest) ->
 
 pub async fn one(
     core: Data<Core>,
-    front: Data<Front>,
+    front: Data<FrontEnd>,
     name: actix_web::web::Path<String>,
     request: HttpRequest,
     payload: Payload,
-) -> Result<HttpResponse, ApiError> {
+) -> Result<HttpResponse, Failure> {
     if front.dispatcher.is_away(&name) {
         return Ok(HttpResponse::Ok().json(card(&name)));
     }

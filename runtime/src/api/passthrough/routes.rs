@@ -8,21 +8,11 @@ use actix_web::{
     web::{self, Data, ServiceConfig},
 };
 
-use super::{Front, forward, models};
-use crate::http::{error::resource, probes};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Handling {
-    Generation,
-    /// `/generate` is a generation on our own engine, and a route of another shape on others.
-    Generate,
-    /// It changes nothing that a second call would make worse.
-    Pure,
-    /// The same, unless it is a step of one of Triton's sequences.
-    Inference,
-    /// The operator's own.
-    Unknown,
-}
+use super::{forward, models};
+use crate::{
+    http::{error::resource, probes},
+    relay::{FrontEnd, Handling},
+};
 
 /// OpenAI's, then vLLM's, llama-server's and SGLang's own.
 const POSTS: [&str; 22] = [
@@ -53,7 +43,7 @@ const TRITON_MODEL: &str = "/v2/models/{name}{version:(?:/versions/[^/]+)?}";
 const GETS: [&str; 2] = ["/openapi.json", "/v2"];
 const ONE_MODEL: &str = "/v1/models/{name:.+}";
 
-pub fn routes(config: &mut ServiceConfig, front: Arc<Front>, operators_own: &[String]) {
+pub fn routes(config: &mut ServiceConfig, front: Arc<FrontEnd>, operators_own: &[String]) {
     let to = |route: Route, handling| {
         route.to(move |core, front, request, body| forward(handling, core, front, request, body))
     };

@@ -4,23 +4,28 @@ use std::rc::Rc;
 
 use actix_web::{HttpRequest, HttpResponse, web::Payload};
 use bytes::Bytes;
-use lastword_policy::pod::{Cut, Rank};
+use lastword_policy::{
+    holding::{Holding, Takeover},
+    outcome::Recourse,
+    pod::Rank,
+};
 use serde_json::Value;
 use tokio::{sync::mpsc, time::Instant};
 
 use super::{
     Events, Follower, Responses,
     history::History,
-    holder::{self, Holder, Mode},
+    holder::{self, Holder},
     input,
     request::Request,
     stored::{self, Head},
     whole,
 };
 use crate::{
-    api::translate::{Origin, Progress, Translator, draft::invalid},
+    answer::{Caller, Failure},
+    api::translate::{Progress, draft::invalid},
     base::offload,
-    http::{body::Body, error::ApiError},
+    http::{body::Body, sse},
     store::{Entry, Key, PATIENCE, RETRY_EVERY, State},
 };
 
@@ -35,28 +40,28 @@ struct Plan {
     is_background: bool,
 }
 
-pub async fn create(api: Rc<Responses>, http: HttpRequest, payload: Payload) -> Result<HttpResponse, ApiError> {
+pub async fn create(api: Rc<Responses>, http: HttpRequest, payload: Payload) -> Result<HttpResponse, Failure> {
     let body = Body::read(&api.chat.core, &http, payload, Rank::New).await?;
     api.chat.core.may_admit(Rank::New)?;
-    let (plan, origin) = (plan(&api, &http, body).await?, Origin::of(&api.chat.core, &http));
-    origin.record.response_id(&plan.head.id.to_string());
+    let (plan, caller) = (plan(&api, &http, body).await?, Caller::translating(&api.chat.core, &http));
+    caller.record.response_id(&plan.head.id.to_string());
     if plan.entry.is_some() {
         // So that no work is done for an answer that could not be kept.
         api.store.check().await?;
     }
     let result = if plan.is_streamed || plan.is_background {
-        start(api, plan, origin).await
+        start(api, plan, caller).await
     } else {
-        run(&api, plan, origin).await
+        run(&api, plan, caller).await
     };
     result.map_err(in_this_apis_words)
 }
 
-async fn plan(api: &Responses, http: &HttpRequest, body: Body) -> Result<Plan, ApiError> {
+async fn plan(api: &Responses, http: &HttpRequest, body: Body) -> Result<Plan, Failure> {
     let size = body.bytes.len();
     let read = move || {
         let mut request = Request::of(body.parse()?)?;
-        Ok::<_, ApiError>((input::read(request.input.take())?, request, body.claim))
+        Ok::<_, Failure>((input::read(request.input.take())?, request, body.claim))
     };
     let (given, request, mut claim) = offload::run_if_large(size, read).await??;
     let mut history = History::new(api, http, size, &mut claim);
@@ -79,17 +84,17 @@ async fn plan(api: &Responses, http: &HttpRequest, body: Body) -> Result<Plan, A
 }
 
 /// Nobody learns the id of such a response before its end, so it is stored once, whole.
-async fn run(api: &Responses, plan: Plan, origin: Origin) -> Result<HttpResponse, ApiError> {
-    let record = origin.record.clone();
-    let progress = Progress { resume: String::new(), changes: api.chat.whole(plan.chat, origin).await? };
+async fn run(api: &Responses, plan: Plan, caller: Caller) -> Result<HttpResponse, Failure> {
+    // The request stays in flight for as long as `answer` lives, so a shutdown waits for the store.
+    let mut answer = api.chat.ask(plan.chat, caller).await?;
+    let progress = Progress { resume: String::new(), changes: answer.whole().await? };
     if let Some(mut entry) = plan.entry {
         entry.records.push(stored::encode(1, &progress).into());
-        holder::check_size(api, size_of_entry(&entry))?;
+        holder::check_size(api, size_of_entry(&entry)).inspect_err(|error| answer.give_up(error))?;
         let give_up_at = Instant::now() + PATIENCE;
         while let Err(fault) = api.store.create(plan.key, State::Finished, &entry).await {
             if Instant::now() >= give_up_at {
-                record.lose();
-                return Err(fault.into());
+                return Err(fault.into()).inspect_err(|error| answer.give_up(error));
             }
             tokio::time::sleep(RETRY_EVERY).await;
         }
@@ -97,35 +102,33 @@ async fn run(api: &Responses, plan: Plan, origin: Origin) -> Result<HttpResponse
     whole(Events::after(plan.head, progress.changes)).await
 }
 
-async fn start(api: Rc<Responses>, plan: Plan, origin: Origin) -> Result<HttpResponse, ApiError> {
+async fn start(api: Rc<Responses>, plan: Plan, caller: Caller) -> Result<HttpResponse, Failure> {
     let Plan { key, head, entry, chat, is_streamed, is_background } = plan;
     let Some(entry) = entry else {
-        let answer = api.chat.stream(chat, origin, Translator::default()).await?;
+        let mut answer = api.chat.ask(chat, caller).await?;
+        sse::unless_held(answer.accepted()).await?;
         return Ok(super::follower::unstored(answer, Events::new(head, 0)));
     };
     let core = &api.chat.core;
-    let (mode, state) = if is_background {
-        let permit = core.connections.take_permit().ok_or_else(|| core.refuse_for_lack_of("open connections"))?;
-        (Mode::Background { _permit: permit }, State::Background)
-    } else {
-        (Mode::Foreground, State::Foreground)
-    };
+    let take_permit = || core.connections.take_permit().ok_or_else(|| core.refuse_for_lack_of("open connections"));
+    let permit = is_background.then(take_permit).transpose()?;
     let entry = Entry { request: chat.bytes.clone(), ..entry };
-    let answer = api.chat.stream(chat, holder::origin(&api, origin.clone()), Translator::default()).await;
-    // It is not stored yet, so nobody can go on with it after all.
-    if answer.as_ref().is_err_and(|error| ["no_pod", Cut::Deadline.code()].contains(&&*error.code)) {
-        origin.record.lose();
-    }
-    let answer = answer?;
-    let lease = api.store.create(key, state, &entry).await?;
-    origin.record.stored();
+    let mut answer = api.chat.ask(chat, Caller { wants_resume: true, ..caller.clone() }).await?;
+    sse::unless_held(answer.accepted()).await?;
+    caller.record.set_recourse(api.recourse());
+    let state = if is_background { State::Background } else { State::Foreground };
+    // If that fails, the client has nothing to come back for.
+    let lease =
+        api.store.create(key, state, &entry).await.inspect_err(|_| caller.record.set_recourse(Recourse::None))?;
 
     let (client, direct) = is_streamed.then(mpsc::unbounded_channel).unzip();
-    let record = origin.record.clone();
-    let holder = Holder { api: api.clone(), record, lease, client, mode, size: size_of_entry(&entry), stall: None };
+    let holding =
+        Holding { is_background, has_client: is_streamed, is_shared: api.store.is_shared, stage: Takeover::None };
+    let (record, size) = (caller.record.clone(), size_of_entry(&entry));
+    let holder = Holder { api: api.clone(), record, lease, client, holding, size, _permit: permit };
     actix::spawn(holder.run(answer));
     match direct {
-        Some(direct) => Ok(Follower::of_holder(api, key, origin, head, direct).respond()),
+        Some(direct) => Ok(Follower::of_holder(api, key, caller, head, direct).respond()),
         None => whole(Events::after(head, Vec::new())).await,
     }
 }
@@ -134,7 +137,7 @@ fn size_of_entry(entry: &Entry) -> usize {
     entry.input.len() + entry.records.iter().map(Bytes::len).sum::<usize>()
 }
 
-fn in_this_apis_words(error: ApiError) -> ApiError {
+fn in_this_apis_words(error: Failure) -> Failure {
     match error.param.as_deref() {
         Some("messages") => error.about("input"),
         Some("max_tokens") => error.about("max_output_tokens"),

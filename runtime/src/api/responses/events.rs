@@ -1,14 +1,14 @@
 //! A response as far as its changes go, and the numbered events that each change gives.
 
-use actix_web::http::StatusCode;
 use serde::Serialize;
 use serde_json::{Value, json, value::RawValue};
 
 use super::stored::Head;
 use crate::{
+    answer::Failure,
     api::translate::{Change, Finish, Item},
     base::budget::Claim,
-    http::{error::ApiError, sse},
+    http::sse,
 };
 
 pub struct Events {
@@ -91,16 +91,12 @@ impl Events {
     }
 
     /// The response goes on elsewhere, so this takes no number of its own: the next event there has it.
-    pub fn interrupt(&mut self, error: ApiError) {
+    pub fn interrupt(&mut self, error: Failure) {
         let sequence_number = self.next.saturating_sub(1);
         let way_on =
             format!("GET /v1/responses/{}?stream=true&starting_after={sequence_number} continues it", self.head.id);
-        let message = if error.status == StatusCode::SERVICE_UNAVAILABLE {
-            format!("{error}. {way_on}")
-        } else {
-            error.to_string()
-        };
-        let error = ApiError { message, resume: None, ..error };
+        let message = if error.status == 503 { format!("{error}. {way_on}") } else { error.to_string() };
+        let error = Failure { message, resume: None, ..error };
         // The SDKs raise an exception for the `error` member. The published schema has the others.
         let mut fields = error.to_json();
         (fields["code"], fields["message"], fields["param"]) = (json!(error.code), json!(error.message), Value::Null);

@@ -18,23 +18,21 @@ use super::{
     takeover,
 };
 use crate::{
-    api::translate::{Change, Origin, Stream, draft::invalid},
-    http::{error::ApiError, sse},
-    native::actors::generation::Interruption,
+    answer::{Caller, Failure},
+    api::translate::{Change, Translation, draft::invalid},
+    http::sse::{self, BATCH_BYTES},
     store::{Key, LEASE, PATIENCE},
 };
 
 /// The store is asked again this soon after it has had news, and less often while it has none.
 const POLL: [Duration; 2] = [Duration::from_millis(40), Duration::from_millis(250)];
 const ASK_EVERY: Duration = Duration::from_secs(1);
-/// How much that is already waiting goes out in one write.
-const BATCH_BYTES: usize = 16 << 10;
 
 pub struct Follower {
     api: Rc<Responses>,
     key: Key,
     /// For a takeover on this client's behalf.
-    origin: Origin,
+    caller: Caller,
     events: Events,
     waiting: VecDeque<Change>,
     /// How many records have been read.
@@ -47,16 +45,16 @@ impl Follower {
     pub fn of_holder(
         api: Rc<Responses>,
         key: Key,
-        origin: Origin,
+        caller: Caller,
         head: Head,
         holder: mpsc::UnboundedReceiver<Delivery>,
     ) -> Self {
         let (events, waiting) = (Events::new(head, 0), VecDeque::new());
-        Self { api, key, origin, events, waiting, length: 1, holder: Some(holder), asked_at: None }
+        Self { api, key, caller, events, waiting, length: 1, holder: Some(holder), asked_at: None }
     }
 
     /// The client has the first `skipped` events.
-    pub fn of_log(api: Rc<Responses>, key: Key, origin: Origin, log: Log, skipped: u64) -> Result<Self, ApiError> {
+    pub fn of_log(api: Rc<Responses>, key: Key, caller: Caller, log: Log, skipped: u64) -> Result<Self, Failure> {
         let needs_holder = !log.is_held && !log.has_ended();
         let (mut events, mut waiting) =
             (Events::new(log.head, skipped).counted_by(log.claim), VecDeque::from(log.changes));
@@ -66,7 +64,7 @@ impl Follower {
             let change = waiting.pop_front().ok_or_else(beyond)?;
             events.apply(change);
         }
-        let mut follower = Self { api, key, origin, events, waiting, length: log.length, holder: None, asked_at: None };
+        let mut follower = Self { api, key, caller, events, waiting, length: log.length, holder: None, asked_at: None };
         if needs_holder {
             follower.ask_for_holder();
         }
@@ -79,7 +77,7 @@ impl Follower {
             let goes_on = match follower.fill().await {
                 Ok(()) => !follower.events.has_ended(),
                 Err(error) => {
-                    follower.origin.record.error(&error.code);
+                    follower.caller.record.error(&error.code);
                     follower.events.interrupt(error);
                     false
                 }
@@ -90,7 +88,7 @@ impl Follower {
     }
 
     /// Returns once there is something to send, or the response has ended.
-    async fn fill(&mut self) -> Result<(), ApiError> {
+    async fn fill(&mut self) -> Result<(), Failure> {
         loop {
             while let Some(change) = self.waiting.pop_front() {
                 self.events.apply(change);
@@ -115,7 +113,7 @@ impl Follower {
         }
     }
 
-    async fn poll_store(&mut self) -> Result<(), ApiError> {
+    async fn poll_store(&mut self) -> Result<(), Failure> {
         let (mut answered_at, mut held_at, mut pause) = (Instant::now(), Instant::now(), POLL[0]);
         loop {
             sleep(pause).await;
@@ -124,7 +122,7 @@ impl Follower {
             let (phase, clock) = board.read(|pod| (pod.phase, pod.clock));
             let is_late = clock.is_some_and(|clock| board.now() >= clock.deadline());
             if is_late || (phase != Phase::Serving && held_at.elapsed() > LEASE) {
-                return Err(Interruption::Cut(Cut::Deadline).into());
+                return Err(Cut::Deadline.into());
             }
             let page = match self.api.store.read(self.key, self.length).await {
                 Ok(page) => page.ok_or_else(not_found)?,
@@ -147,13 +145,13 @@ impl Follower {
     fn ask_for_holder(&mut self) {
         if self.asked_at.is_none_or(|at| at.elapsed() >= ASK_EVERY) {
             self.asked_at = Some(Instant::now());
-            takeover::ask_for(&self.api, self.key, self.origin.clone());
+            takeover::ask_for(&self.api, self.key, self.caller.clone());
         }
     }
 }
 
 /// With `store: false`, the client reads the chat itself, and nothing can go on without it.
-pub fn unstored(answer: Stream, events: Events) -> HttpResponse {
+pub fn unstored(answer: Translation, events: Events) -> HttpResponse {
     let events = stream::unfold(Some(Box::new((answer, events))), async |state| {
         let mut state = state?;
         let (answer, events) = &mut *state;

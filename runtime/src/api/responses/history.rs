@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use actix_web::{HttpRequest, http::StatusCode};
+use actix_web::HttpRequest;
 use serde_json::Value;
 
 use super::{
@@ -12,9 +12,10 @@ use super::{
     stored::{Id, Log},
 };
 use crate::{
+    answer::{Failure, code},
     api::translate::Change,
     base::budget::{self, Claim},
-    http::{body, error::ApiError},
+    http::body,
 };
 
 pub struct History<'a> {
@@ -32,7 +33,7 @@ impl<'a> History<'a> {
     }
 
     /// Each response keeps all of its input, so a conversation outlives its first turns' retention.
-    pub async fn fill_in(&mut self, previous: Option<&str>, given: Vec<Given>) -> Result<Vec<Value>, ApiError> {
+    pub async fn fill_in(&mut self, previous: Option<&str>, given: Vec<Given>) -> Result<Vec<Value>, Failure> {
         let mut items = match previous {
             Some(id) => self.conversation(id).await.map_err(|error| about("previous_response_id", error))?,
             None => Vec::new(),
@@ -46,7 +47,7 @@ impl<'a> History<'a> {
         Ok(items)
     }
 
-    async fn conversation(&mut self, id: &str) -> Result<Vec<Value>, ApiError> {
+    async fn conversation(&mut self, id: &str) -> Result<Vec<Value>, Failure> {
         let id = Id::parse(id).ok_or_else(not_found)?;
         let (mut items, size) = self.api.input(self.api.key(id, self.http), &mut budget::RESPONSES.claim()).await?;
         self.count(size)?;
@@ -54,7 +55,7 @@ impl<'a> History<'a> {
         Ok(items)
     }
 
-    async fn referred_to(&mut self, id: &str) -> Result<Value, ApiError> {
+    async fn referred_to(&mut self, id: &str) -> Result<Value, Failure> {
         let output = self.output(Id::of_item(id).ok_or_else(not_found)?).await?;
         let item = output.iter().find(|item| item["id"] == id).cloned().ok_or_else(not_found)?;
         // Again, since a request can refer to one item many times.
@@ -62,13 +63,13 @@ impl<'a> History<'a> {
         Ok(item)
     }
 
-    async fn output(&mut self, id: Id) -> Result<&[Value], ApiError> {
+    async fn output(&mut self, id: Id) -> Result<&[Value], Failure> {
         // The embedded store never waits, so a long list would otherwise keep the thread from probes and streams.
         tokio::task::yield_now().await;
         if !self.outputs.contains_key(&id) {
             let log = Log::read(self.api, self.api.key(id, self.http)).await?;
             if !log.has_ended() {
-                return Err(ApiError::invalid("", "that response has not ended: wait for it, or cancel it"));
+                return Err(Failure::invalid("", "that response has not ended: wait for it, or cancel it"));
             }
             self.count(log.changes.iter().map(Change::size).sum())?;
             self.outputs.insert(id, log.into_events().items());
@@ -76,20 +77,16 @@ impl<'a> History<'a> {
         Ok(&self.outputs[&id])
     }
 
-    fn count(&mut self, bytes: usize) -> Result<(), ApiError> {
+    fn count(&mut self, bytes: usize) -> Result<(), Failure> {
         self.size += bytes;
         if self.size > body::MAX_BYTES {
             let message = format!("the input with its history is over the limit of {} MiB", body::MAX_BYTES >> 20);
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message));
+            return Err(Failure::new(code::BODY_TOO_LARGE, message));
         }
         self.claim.resize(self.size).map_err(|_| self.api.chat.core.refuse_for_lack_of(body::MEMORY))
     }
 }
 
-fn about(param: &str, error: ApiError) -> ApiError {
-    if error.status.is_server_error() {
-        error
-    } else {
-        ApiError { message: format!("{param}: {error}"), ..error.about(param) }
-    }
+fn about(param: &str, error: Failure) -> Failure {
+    if error.status >= 500 { error } else { Failure { message: format!("{param}: {error}"), ..error.about(param) } }
 }

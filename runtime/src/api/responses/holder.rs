@@ -1,26 +1,29 @@
 //! The task that runs a stored response. It is a task of its own, so that no client can hold it up.
 
-use std::{pin::pin, rc::Rc, time::Duration};
+use std::{pin::pin, rc::Rc};
 
-use actix_web::http::StatusCode;
 use bytesize::ByteSize;
-use lastword_policy::pod::Phase;
+use lastword_policy::{
+    holding::{Holding, Reaction, Takeover},
+    outcome::Fault,
+    pod::Phase,
+};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tracing::{info, warn};
 
 use super::{Responses, stored};
 use crate::{
-    api::translate::{Change, Origin, Progress, Stream},
+    answer::{
+        Failure,
+        code::{self, Code},
+    },
+    api::translate::{Change, Progress, Translation},
     base::telemetry::Record,
-    http::error::ApiError,
-    store::{Fault, Key, Lease, Lost},
+    store::{self, Key, Lease, Lost},
 };
 
-/// A response fails once every process that has taken it over for this long has been unable to go on.
-const MAX_STALL: Duration = Duration::from_secs(600);
-
 /// A record that is in the store, or why this process stops short.
-pub type Delivery = Result<Vec<Change>, Box<ApiError>>;
+pub type Delivery = Result<Vec<Change>, Box<Failure>>;
 
 pub struct Holder {
     pub api: Rc<Responses>,
@@ -28,65 +31,46 @@ pub struct Holder {
     pub lease: Lease,
     /// The stream that made the response, for as long as it stays.
     pub client: Option<mpsc::UnboundedSender<Delivery>>,
-    pub mode: Mode,
+    pub holding: Holding,
     /// What it takes in the store.
     pub size: usize,
-    /// After a takeover, until there is progress.
-    pub stall: Option<Stall>,
-}
-
-pub enum Mode {
-    /// It stops when its client leaves.
-    Foreground,
-    /// With no connection to count it, it has a permit of its own.
-    Background { _permit: OwnedSemaphorePermit },
-}
-
-#[derive(PartialEq)]
-pub enum Stay {
-    Over,
-    /// This process could not go on, and had better not try again at once.
-    CutShort,
-}
-
-pub struct Stall {
-    /// The Unix time of the first failed takeover in a row.
-    pub since: Option<i64>,
+    /// With no connection to count it, one in the background has a permit of its own.
+    pub _permit: Option<OwnedSemaphorePermit>,
 }
 
 enum Stop {
     Ended,
     /// Another process, or this one later, may go on.
-    Paused(Option<ApiError>),
+    Paused(Option<Failure>),
     /// Only its client has the key that it needs.
     Parked,
     Lost(Lost),
 }
 
 impl Holder {
-    pub async fn run(mut self, mut answer: Stream) -> Stay {
+    /// Returns whether it was cut short. This process had then better not try again at once.
+    pub async fn run(mut self, mut answer: Translation) -> bool {
         let stop = self.write_all(&mut answer).await;
         // Only then is `answer` dropped, which lets a shutdown go on to the exit.
         Box::pin(self.stop(stop)).await
     }
 
     /// For a takeover whose chat was refused.
-    pub async fn refused(mut self, error: ApiError) -> Stay {
+    pub async fn refused(mut self, error: Failure) -> bool {
         let stop = self.judge(error).await;
         self.stop(stop).await
     }
 
-    async fn write_all(&mut self, answer: &mut Stream) -> Stop {
-        let (board, is_shared) = (self.api.chat.core.board.clone(), self.api.store.is_shared);
+    async fn write_all(&mut self, answer: &mut Translation) -> Stop {
+        let board = self.api.chat.core.board.clone();
         let mut leaving = pin!(board.reached(Phase::Withdraw));
         loop {
             let next = tokio::select! {
                 biased;
                 () = self.lease.lost() => return Stop::Lost(Lost::Fenced),
-                // One with a client stays until the deadline, since few clients come back by themselves.
-                () = &mut leaving, if is_shared && self.client.is_none() => return Stop::Paused(None),
+                () = &mut leaving, if self.holding.hands_over_at_a_drain() => return Stop::Paused(None),
                 () = left(self.client.as_ref()) => {
-                    if matches!(self.mode, Mode::Foreground) {
+                    if !self.holding.client_left() {
                         return Stop::Paused(None);
                     }
                     self.client = None;
@@ -98,7 +82,7 @@ impl Holder {
                 Ok(progress) => progress,
                 Err(error) => return Box::pin(self.judge(error)).await,
             };
-            self.stall = None;
+            self.holding.stage = Takeover::None;
             if let Some(stop) = self.write(progress).await {
                 return stop;
             }
@@ -115,36 +99,25 @@ impl Holder {
         is_last.then_some(Stop::Ended)
     }
 
-    async fn judge(&mut self, error: ApiError) -> Stop {
+    async fn judge(&mut self, error: Failure) -> Stop {
         let now = jiff::Timestamp::now().as_second();
-        let may_pass = match error.status.as_u16() {
-            408 | 429 | 502..=504 => true,
-            // It was taken once, so this process has another model, or lacks the key.
-            401 | 403 | 404 | 409 => self.stall.is_some(),
-            _ => self.stall.is_some() && error.code == "invalid_resume",
-        };
-        let change = match self.stall {
-            None if may_pass => return Stop::Paused(Some(error)),
-            Some(Stall { since: Some(since) }) if may_pass && now - since < MAX_STALL.as_secs() as i64 => {
-                return Stop::Paused(Some(error));
-            }
-            Some(Stall { since: None }) if may_pass => {
+        let change = match self.holding.failed(error.status, error.is(code::INVALID_RESUME), now) {
+            Reaction::Pause => return Stop::Paused(Some(error)),
+            Reaction::Park => return Stop::Parked,
+            Reaction::MarkStalled => {
                 warn!(request_id = self.record.id(), code = %error.code, "Response taken over and put back");
                 Change::Stalled(now)
             }
-            Some(_) if matches!(error.status.as_u16(), 401 | 403) => return Stop::Parked,
-            _ => {
-                note_failure(&self.api, &self.record, &error.code);
-                if may_pass || error.status.is_server_error() {
-                    self.record.lose();
-                }
+            reaction @ (Reaction::Fail | Reaction::GiveUp) => {
+                let fault = if reaction == Reaction::GiveUp { Fault::Engine } else { error.fault };
+                note_failure(&self.api, &self.record, fault, &error.code);
                 failure(&error)
             }
         };
         self.write(change.into()).await.unwrap_or(Stop::Paused(Some(error)))
     }
 
-    async fn stop(self, stop: Stop) -> Stay {
+    async fn stop(self, stop: Stop) -> bool {
         let Self { api, record, lease, client, .. } = self;
         let mut error = None;
         match stop {
@@ -158,12 +131,12 @@ impl Holder {
             Stop::Lost(Lost::Fenced) => {
                 info!(request_id = record.id(), "Response cancelled, taken over or gone from the store")
             }
-            Stop::Lost(Lost::Damaged) => discard(&api, &record, lease.key, "response_damaged").await,
+            Stop::Lost(Lost::Damaged) => discard(&api, &record, lease.key, code::RESPONSE_DAMAGED).await,
             // Running responses fill it, and none could go on while all of them stay.
-            Stop::Lost(Lost::Store(Fault::Full)) if !api.store.is_shared => {
-                discard(&api, &record, lease.key, "store_full").await;
+            Stop::Lost(Lost::Store(store::Fault::Full)) if !api.store.is_shared => {
+                discard(&api, &record, lease.key, code::STORE_FULL).await;
                 let message = "running responses have filled the store, so this one was given up";
-                error = Some(ApiError::new(StatusCode::INSUFFICIENT_STORAGE, "store_full", message));
+                error = Some(Failure { status: 507, ..Failure::new(code::STORE_FULL, message) });
             }
             Stop::Lost(Lost::Store(fault)) => {
                 warn!(request_id = record.id(), cause = %fault, "Response paused until the store is back");
@@ -175,16 +148,16 @@ impl Holder {
                     let key = lease.key;
                     if !lease.verify().await {
                         let record = Record::of_background_work(id, super::PATH, api.chat.core.metrics.clone());
-                        discard(&api, &record, key, "response_damaged").await;
+                        discard(&api, &record, key, code::RESPONSE_DAMAGED).await;
                     }
                 });
             }
         }
-        let Some(error) = error else { return Stay::Over };
-        if let Some(client) = client {
+        let is_cut_short = error.is_some();
+        if let Some((client, error)) = client.zip(error) {
             let _ = client.send(Err(Box::new(error)));
         }
-        Stay::CutShort
+        is_cut_short
     }
 
     fn tell(&self, delivery: Delivery) {
@@ -194,15 +167,14 @@ impl Holder {
     }
 }
 
-async fn discard(api: &Responses, record: &Record, key: Key, code: &str) {
-    note_failure(api, record, code);
-    record.lose();
+async fn discard(api: &Responses, record: &Record, key: Key, code: Code) {
+    note_failure(api, record, Fault::Engine, code.0);
     let _ = api.store.delete(key).await;
 }
 
-fn note_failure(api: &Responses, record: &Record, code: &str) {
+fn note_failure(api: &Responses, record: &Record, fault: Fault, code: &str) {
     warn!(request_id = record.id(), code, "Response failed");
-    record.error(code);
+    record.give_up(fault, code);
     api.chat.core.metrics.store.failed.inc();
 }
 
@@ -214,22 +186,16 @@ async fn left(client: Option<&mpsc::UnboundedSender<Delivery>>) {
 }
 
 /// The API's own codes are few, so ours goes in the message.
-pub fn failure(error: &ApiError) -> Change {
+pub fn failure(error: &Failure) -> Change {
     Change::Failed(format!("{error} ({})", error.code))
 }
 
-/// A cut loses nothing only if the store outlives this process.
-pub fn origin(api: &Responses, mut origin: Origin) -> Origin {
-    origin.caller.can_go_on = api.store.is_shared;
-    origin
-}
-
-pub fn check_size(api: &Responses, size: usize) -> Result<(), ApiError> {
+pub fn check_size(api: &Responses, size: usize) -> Result<(), Failure> {
     let limit = api.chat.core.options.store.max_stored_response;
     if size <= limit {
         return Ok(());
     }
     let message =
         format!("a stored response with its input is limited to {}: set store to false", ByteSize(limit as u64));
-    Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "response_too_large", message))
+    Err(Failure::new(code::RESPONSE_TOO_LARGE, message))
 }

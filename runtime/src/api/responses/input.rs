@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::{
+    answer::Failure,
     api::translate::draft::{Content, Draft, invalid, text, unsupported},
-    http::error::ApiError,
 };
 
 /// An item of the request.
@@ -14,7 +14,7 @@ pub enum Given {
     Reference(String),
 }
 
-pub fn read(input: Value) -> Result<Vec<Given>, ApiError> {
+pub fn read(input: Value) -> Result<Vec<Given>, Failure> {
     let items = match input {
         Value::Null => Vec::new(),
         Value::String(_) => vec![json!({"role": "user", "content": input})],
@@ -24,7 +24,7 @@ pub fn read(input: Value) -> Result<Vec<Given>, ApiError> {
     items.iter().enumerate().map(|(at, item)| read_item(item, &format!("input[{at}]"))).collect()
 }
 
-fn read_item(given: &Value, place: &str) -> Result<Given, ApiError> {
+fn read_item(given: &Value, place: &str) -> Result<Given, Failure> {
     let field = |name| text(given, name, place);
     let is_reference = given["role"].is_null() && given["id"].is_string();
     let kind = given["type"].as_str().unwrap_or(if is_reference { "item_reference" } else { "message" });
@@ -57,7 +57,7 @@ fn read_item(given: &Value, place: &str) -> Result<Given, ApiError> {
     Ok(Given::Item(item))
 }
 
-fn parts(content: &Value, is_output: bool, place: &str) -> Result<Vec<Value>, ApiError> {
+fn parts(content: &Value, is_output: bool, place: &str) -> Result<Vec<Value>, Failure> {
     let of_text = |text: &str| match is_output {
         true => json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}),
         false => json!({"type": "input_text", "text": text}),

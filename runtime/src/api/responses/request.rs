@@ -5,8 +5,9 @@ use serde_json::{Map, Value, json, value::to_raw_value};
 
 use super::stored::{Head, Id};
 use crate::{
+    answer::Failure,
     api::translate::draft::{self, Draft, invalid, is_set, text, unsupported},
-    http::{body::fields, error::ApiError},
+    http::body::fields,
 };
 
 const TRANSLATED: [&str; 14] = [
@@ -79,7 +80,7 @@ struct Fields {
 }
 
 impl Request {
-    pub fn of(mut json: Value) -> Result<Self, ApiError> {
+    pub fn of(mut json: Value) -> Result<Self, Failure> {
         let given: Fields = fields(&json)?;
         refuse_unsupported(&json, &given)?;
         // Some clients write a mode as Anthropic's API has it.
@@ -142,7 +143,7 @@ fn head(given: Fields, json: &Value, tools: Vec<Value>) -> Head {
     Head { id: Id(rand::random()), model: given.model.unwrap_or_default(), fields }
 }
 
-fn refuse_unsupported(json: &Value, given: &Fields) -> Result<(), ApiError> {
+fn refuse_unsupported(json: &Value, given: &Fields) -> Result<(), Failure> {
     if let Some((name, cause)) = REFUSED.into_iter().find(|(name, _)| is_set(&json[name])) {
         return Err(unsupported(name, cause));
     }
@@ -159,7 +160,7 @@ fn refuse_unsupported(json: &Value, given: &Fields) -> Result<(), ApiError> {
 }
 
 /// Returns the tools as a response shows them.
-fn add_tools(given: &Fields, choice: &Value, chat: &mut Draft) -> Result<Vec<Value>, ApiError> {
+fn add_tools(given: &Fields, choice: &Value, chat: &mut Draft) -> Result<Vec<Value>, Failure> {
     let (mut functions, mut shown) = (Vec::new(), Vec::new());
     for (at, tool) in given.tools.iter().flatten().enumerate() {
         let (name, strict) = (function_name(tool, &format!("tools[{at}]"))?, tool["strict"].as_bool());
@@ -186,7 +187,7 @@ fn add_tools(given: &Fields, choice: &Value, chat: &mut Draft) -> Result<Vec<Val
     Ok(shown)
 }
 
-fn function_name<'a>(tool: &'a Value, place: &str) -> Result<&'a str, ApiError> {
+fn function_name<'a>(tool: &'a Value, place: &str) -> Result<&'a str, Failure> {
     match text(tool, "type", place)? {
         "function" if tool["name"].is_null() && tool["function"].is_object() => {
             Err(invalid(place, "this API has name and parameters beside type, and not inside function"))
@@ -196,7 +197,7 @@ fn function_name<'a>(tool: &'a Value, place: &str) -> Result<&'a str, ApiError> 
     }
 }
 
-fn response_format(format: &Value) -> Result<Value, ApiError> {
+fn response_format(format: &Value) -> Result<Value, Failure> {
     if format.is_null() {
         return Ok(Value::Null);
     }

@@ -5,19 +5,18 @@
 
 use std::fmt;
 
-use actix_web::http::StatusCode;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{Events, Responses, not_found};
 use crate::{
+    answer::{Failure, code},
     api::translate::{Change, Item, Progress},
     base::{
         budget::{self, Claim},
         offload,
     },
-    http::error::ApiError,
     store::{Key, Page},
 };
 
@@ -81,13 +80,13 @@ impl Head {
         bytes.into()
     }
 
-    fn decode(record: &[u8]) -> Result<Self, ApiError> {
+    fn decode(record: &[u8]) -> Result<Self, Failure> {
         serde_json::from_slice(record.strip_prefix(VERSION).ok_or_else(|| unreadable(()))?).map_err(unreadable)
     }
 }
 
 impl Log {
-    pub async fn read(api: &Responses, key: Key) -> Result<Self, ApiError> {
+    pub async fn read(api: &Responses, key: Key) -> Result<Self, Failure> {
         let store = &api.store;
         let mut page = store.read(key, 0).await?.ok_or_else(not_found)?;
         let first = page.records.remove(0);
@@ -125,8 +124,8 @@ pub fn encode(index: usize, progress: &Progress) -> Vec<u8> {
 }
 
 /// `from` is the index that the first record must have. A store that has lost writes can leave a gap.
-pub fn decode(page: &Page, from: usize) -> Result<Vec<Progress>, ApiError> {
-    let lost = || ApiError::new(StatusCode::GONE, "response_damaged", "the store has lost a part of this response");
+pub fn decode(page: &Page, from: usize) -> Result<Vec<Progress>, Failure> {
+    let lost = || Failure::new(code::RESPONSE_DAMAGED, "the store has lost a part of this response");
     let read = |(record, wanted): (&Bytes, usize)| {
         let (index, progress): (usize, _) = postcard::from_bytes(record).map_err(unreadable)?;
         if index == wanted { Ok(progress) } else { Err(lost()) }
@@ -134,10 +133,6 @@ pub fn decode(page: &Page, from: usize) -> Result<Vec<Progress>, ApiError> {
     if page.length < from { Err(lost()) } else { page.records.iter().zip(from..).map(read).collect() }
 }
 
-pub fn unreadable<E>(_: E) -> ApiError {
-    ApiError::new(
-        StatusCode::CONFLICT,
-        "response_unreadable",
-        "this response was stored by a later release, or is damaged",
-    )
+pub fn unreadable<E>(_: E) -> Failure {
+    Failure::new(code::RESPONSE_UNREADABLE, "this response was stored by a later release, or is damaged")
 }

@@ -4,18 +4,23 @@ use std::{cell::RefCell, collections::HashMap, rc::Rc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
+use lastword_policy::{
+    holding::{Holding, Takeover},
+    pod::Rank,
+};
 use tokio::time::{Instant, sleep};
 
 use super::{
     Responses,
-    holder::{self, Holder, Mode, Stall, Stay},
+    holder::Holder,
     not_found,
     stored::{Id, Log},
 };
 use crate::{
-    api::translate::{Change, Origin, Translator},
+    answer::{Caller, Failure, code},
+    api::translate::{Change, Translator},
     base::budget,
-    http::{body::Body, error::ApiError},
+    http::{body::Body, sse},
     store::{Key, LEASE, Part},
 };
 
@@ -28,16 +33,16 @@ const REST: Duration = Duration::from_secs(3);
 /// All that is needed to go on.
 struct Taken {
     holder: Holder,
-    origin: Origin,
+    caller: Caller,
     chat: Body,
     translator: Translator,
 }
 
 /// With the client's own headers, since the engine may want a key that this process does not know.
-pub fn ask_for(api: &Rc<Responses>, key: Key, origin: Origin) {
+pub fn ask_for(api: &Rc<Responses>, key: Key, caller: Caller) {
     let api = api.clone();
     actix::spawn(async move {
-        if let Ok(Some(taken)) = take(&api, key, |_| origin).await {
+        if let Ok(Some(taken)) = take(&api, key, |_| caller).await {
             taken.run().await;
         }
     });
@@ -59,18 +64,17 @@ pub async fn sweep(api: Rc<Responses>) {
         keys.retain(|key| can_take(&api) && !resting.borrow().contains_key(key));
         keys.truncate(AT_ONCE);
         let mut has_taken = false;
-        let origin = |id, key| Origin::of_takeover(&api.chat.core, super::PATH, owners_key(&api, id, key));
-        let takes = keys.into_iter().map(async |key| (key, take(&api, key, |id| origin(id, key)).await));
+        let caller = |id, key| Caller::of_takeover(&api.chat.core, super::PATH, owners_key(&api, id, key));
+        let takes = keys.into_iter().map(async |key| (key, take(&api, key, |id| caller(id, key)).await));
         for (key, taken) in join_all(takes).await {
             let resting = resting.clone();
             has_taken |= matches!(taken, Ok(Some(_)));
             actix::spawn(async move {
-                let stay = match taken {
+                let is_cut_short = match taken {
                     Ok(Some(taken)) => taken.run().await,
-                    Ok(None) => Stay::Over,
-                    Err(_) => Stay::CutShort,
+                    other => other.is_err(),
                 };
-                if stay == Stay::CutShort {
+                if is_cut_short {
                     resting.borrow_mut().insert(key, Instant::now() + REST);
                 }
             });
@@ -87,16 +91,17 @@ fn can_take(api: &Responses) -> bool {
 
 /// No key is stored. One of this process's is used only for a response that was made with it.
 fn owners_key(api: &Responses, id: Id, key: Key) -> Option<&str> {
-    api.chat.api_keys().find(|api_key| Key::new(id.0, Some(api_key)) == key)
+    let known = api.chat.core.options.api_keys.iter().map(String::as_str);
+    known.chain(api.chat.engine.api_key()).find(|api_key| Key::new(id.0, Some(api_key)) == key)
 }
 
 /// After an error the lease is left to lapse.
-async fn take(api: &Rc<Responses>, key: Key, origin: impl FnOnce(Id) -> Origin) -> Result<Option<Taken>, ApiError> {
+async fn take(api: &Rc<Responses>, key: Key, caller: impl FnOnce(Id) -> Caller) -> Result<Option<Taken>, Failure> {
     let Some(permit) = api.chat.core.connections.take_permit().filter(|_| can_take(api)) else { return Ok(None) };
     let Some(lease) = api.store.take_over(key).await? else { return Ok(None) };
     let log = match Log::read(api, key).await {
         Ok(log) if !log.has_ended() => log,
-        Err(error) if error.code != "response_damaged" => return Err(error),
+        Err(error) if !error.is(code::RESPONSE_DAMAGED) => return Err(error),
         _ => {
             lease.finish().await;
             return Ok(None);
@@ -107,27 +112,26 @@ async fn take(api: &Rc<Responses>, key: Key, origin: impl FnOnce(Id) -> Origin) 
     let chat = api.chat.body(with_resume(&request, &log.resume), budget::REQUESTS.claim_for_begun_work())?;
     let mut translator = Translator::default();
     log.changes.iter().for_each(|change| translator.note(change));
-    let since = if let Some(Change::Stalled(since)) = log.changes.last() { Some(*since) } else { None };
-    let origin = origin(log.head.id);
-    origin.record.response_id(&log.head.id.to_string());
-    origin.record.stored();
-    let holder = Holder {
-        api: api.clone(),
-        record: origin.record.clone(),
-        lease,
-        client: None,
-        mode: Mode::Background { _permit: permit },
-        size,
-        stall: Some(Stall { since }),
-    };
-    Ok(Some(Taken { holder, origin, chat, translator }))
+    let stalled_since = if let Some(Change::Stalled(since)) = log.changes.last() { Some(*since) } else { None };
+    let caller = caller(log.head.id);
+    caller.record.response_id(&log.head.id.to_string());
+    caller.record.set_recourse(api.recourse());
+    let (stage, record) = (Takeover::Pending { stalled_since }, caller.record.clone());
+    let holding = Holding { is_background: true, has_client: false, is_shared: api.store.is_shared, stage };
+    let holder = Holder { api: api.clone(), record, lease, client: None, holding, size, _permit: Some(permit) };
+    Ok(Some(Taken { holder, caller, chat, translator }))
 }
 
 impl Taken {
-    async fn run(self) -> Stay {
-        let api = self.holder.api.clone();
-        match api.chat.stream(self.chat, holder::origin(&api, self.origin).begun(), self.translator).await {
-            Ok(answer) => {
+    async fn run(self) -> bool {
+        let (api, caller) = (self.holder.api.clone(), Caller { rank: Rank::Begun, wants_resume: true, ..self.caller });
+        let asked = async {
+            let mut answer = api.chat.ask(self.chat, caller).await?;
+            sse::unless_held(answer.accepted()).await.map(|_| answer)
+        };
+        match asked.await {
+            Ok(mut answer) => {
+                answer.translator = self.translator;
                 api.chat.core.metrics.store.taken_over.inc();
                 self.holder.run(answer).await
             }

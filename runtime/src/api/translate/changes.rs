@@ -5,8 +5,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::engine_error;
-use crate::http::error::ApiError;
+use crate::answer::{Content, Failure, Function, Message, ToolCall, code};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
@@ -49,6 +48,13 @@ pub struct Usage {
     pub reasoning: u64,
 }
 
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The piece of the resume string that continues the answer after these changes.
+    pub resume: String,
+    pub changes: Vec<Change>,
+}
+
 /// Turns a chat's chunks, or a whole chat, into changes.
 #[derive(Default)]
 pub struct Translator {
@@ -62,46 +68,6 @@ pub struct Translator {
     pub usage: Option<Usage>,
 }
 
-#[derive(Deserialize)]
-struct Chunk<'a> {
-    #[serde(borrow)]
-    model: Option<std::borrow::Cow<'a, str>>,
-    choices: Option<Vec<Choice>>,
-    usage: Option<Value>,
-}
-
-#[derive(Deserialize)]
-struct Choice {
-    #[serde(alias = "message")]
-    delta: Option<Message>,
-    finish_reason: Option<String>,
-    /// The second is SGLang's.
-    #[serde(alias = "matched_stop")]
-    stop_reason: Option<Value>,
-}
-
-#[derive(Default, Deserialize)]
-struct Message {
-    reasoning: Option<String>,
-    reasoning_content: Option<String>,
-    content: Option<String>,
-    refusal: Option<String>,
-    tool_calls: Option<Vec<Call>>,
-}
-
-#[derive(Deserialize)]
-struct Call {
-    index: Option<usize>,
-    id: Option<String>,
-    function: Option<Function>,
-}
-
-#[derive(Default, Deserialize)]
-struct Function {
-    name: Option<String>,
-    arguments: Option<String>,
-}
-
 impl Change {
     /// About how many bytes it takes to write out.
     pub fn size(&self) -> usize {
@@ -113,21 +79,27 @@ impl Change {
     }
 }
 
+impl Progress {
+    pub fn is_last(&self) -> bool {
+        self.changes.last().is_some_and(Change::is_last)
+    }
+}
+
+impl From<Change> for Progress {
+    fn from(change: Change) -> Self {
+        Self { resume: String::new(), changes: vec![change] }
+    }
+}
+
 impl Translator {
-    pub fn take(&mut self, json: &[u8], out: &mut Vec<Change>) -> Result<(), ApiError> {
-        // Not serde's own message, which can quote the answer.
-        let chunk: Chunk = serde_json::from_slice(json).map_err(|_| engine_error("the engine's answer is no chat"))?;
+    pub fn take(&mut self, chunk: Content, out: &mut Vec<Change>) -> Result<(), Failure> {
         if let Some(usage) = chunk.usage {
-            let count = |path| usage.pointer(path).and_then(Value::as_u64).unwrap_or(0);
-            self.usage = Some(Usage {
-                input: count("/prompt_tokens"),
-                output: count("/completion_tokens"),
-                cached: count("/prompt_tokens_details/cached_tokens"),
-                reasoning: count("/completion_tokens_details/reasoning_tokens"),
-            });
+            let [input, output, cached, reasoning] =
+                [usage.input, usage.output, usage.cached, usage.reasoning].map(Option::unwrap_or_default);
+            self.usage = Some(Usage { input, output, cached, reasoning });
         }
         if let Some(model) = chunk.model.filter(|_| !self.has_model) {
-            self.push(Change::Model(model.into()), out);
+            self.push(Change::Model(model), out);
         }
         let Some(choice) = chunk.choices.into_iter().flatten().next() else { return Ok(()) };
         let Message { reasoning, reasoning_content, content, refusal, tool_calls } = choice.delta.unwrap_or_default();
@@ -151,9 +123,9 @@ impl Translator {
         Ok(())
     }
 
-    pub fn end(&mut self, out: &mut Vec<Change>) -> Result<(), ApiError> {
+    pub fn end(&mut self, out: &mut Vec<Change>) -> Result<(), Failure> {
         if !self.has_finished {
-            return Err(engine_error("the engine's answer ended with no finish reason"));
+            return Err(Failure::new(code::ENGINE_ERROR, "the engine's answer ended with no finish reason"));
         }
         out.push(Change::End(self.usage));
         Ok(())
@@ -187,7 +159,7 @@ impl Translator {
         self.push(Change::Delta(text), out);
     }
 
-    fn add_call(&mut self, index: usize, call: Call, out: &mut Vec<Change>) -> Result<(), ApiError> {
+    fn add_call(&mut self, index: usize, call: ToolCall, out: &mut Vec<Change>) -> Result<(), Failure> {
         let Function { name, arguments } = call.function.unwrap_or_default();
         // Some engines give every call the same index, and others every part of a call a new id.
         let has_new_id = matches!((&self.open, &call.id), (Some(Item::Call { id, .. }), Some(given)) if id != given);
@@ -205,7 +177,12 @@ impl Translator {
             Some(arguments) if self.is_in_call() && self.last_call == Some(index) => {
                 self.push(Change::Delta(arguments), out);
             }
-            Some(_) => return Err(engine_error("the engine gave the parts of its tool calls out of order")),
+            Some(_) => {
+                return Err(Failure::new(
+                    code::ENGINE_ERROR,
+                    "the engine gave the parts of its tool calls out of order",
+                ));
+            }
             None => {}
         }
         Ok(())

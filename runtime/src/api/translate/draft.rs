@@ -1,10 +1,9 @@
 //! Builds a chat request from another API's.
 
-use actix_web::http::StatusCode;
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
-use crate::http::error::ApiError;
+use crate::answer::{Failure, code};
 
 /// Fields of a chat that would give an answer which the other APIs have no shape for, or that they spell otherwise.
 const NOT_PASSED: [&str; 6] = ["messages", "n", "echo", "logprobs", "return_token_ids", "max_completion_tokens"];
@@ -23,7 +22,7 @@ pub enum Content {
 
 impl Draft {
     /// Starts with the fields that the API does not have, such as `seed`. They mean what they mean in a chat.
-    pub fn with_extras(request: &Value, is_own: impl Fn(&str) -> bool) -> Result<Self, ApiError> {
+    pub fn with_extras(request: &Value, is_own: impl Fn(&str) -> bool) -> Result<Self, Failure> {
         let mut draft = Self::default();
         for (name, value) in request.as_object().into_iter().flatten().filter(|(name, _)| !is_own(name)) {
             let is_not_passed = NOT_PASSED.contains(&name.as_str()) || (name == "resume" && request["stream"] == true);
@@ -134,17 +133,17 @@ pub fn is_set(value: &Value) -> bool {
 }
 
 /// `place` is a path in the request, such as `tools[0]`.
-pub fn unsupported(place: &str, cause: &str) -> ApiError {
+pub fn unsupported(place: &str, cause: &str) -> Failure {
     let message = format!("{place:.100} is not supported: {cause:.300}");
-    ApiError::new(StatusCode::BAD_REQUEST, "unsupported_parameter", message).about(field_of(place))
+    Failure::new(code::UNSUPPORTED_PARAMETER, message).about(field_of(place))
 }
 
-pub fn invalid(place: &str, cause: &str) -> ApiError {
-    ApiError::invalid(field_of(place), format!("{place}: {cause:.300}"))
+pub fn invalid(place: &str, cause: &str) -> Failure {
+    Failure::invalid(field_of(place), format!("{place}: {cause:.300}"))
 }
 
 /// A member that must be a string.
-pub fn text<'a>(object: &'a Value, name: &str, place: &str) -> Result<&'a str, ApiError> {
+pub fn text<'a>(object: &'a Value, name: &str, place: &str) -> Result<&'a str, Failure> {
     object[name].as_str().ok_or_else(|| invalid(place, &format!("{name} must be a string")))
 }
 

@@ -4,8 +4,6 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::relay::upstream::Trial;
-
 pub type Ways = BTreeSet<Way>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -66,20 +64,6 @@ impl Way {
 
 impl Promise {
     pub const ALL: [Self; 5] = [Self::Untried, Self::Drain, Self::Replay, Self::ContinuePlainText, Self::Continue];
-
-    pub fn of(trial: &Trial) -> Self {
-        let has = |way| trial.passed.contains(&way);
-        // A server with no parser for tools has no calls to try.
-        let forces = has(Way::Forcing) && !trial.failed.contains(&Way::Calls);
-        let takes_prompt = has(Way::PromptIds) || has(Way::PromptText);
-        if has(Way::Output) || has(Way::Harmony) || (takes_prompt && forces) {
-            Self::Continue
-        } else if takes_prompt || has(Way::Completion) {
-            Self::ContinuePlainText
-        } else {
-            Self::Replay
-        }
-    }
 
     pub fn name(self) -> &'static str {
         match self {

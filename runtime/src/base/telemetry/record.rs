@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use lastword_policy::outcome::{self, Circumstances, Ending, Fault, Outcome, Recourse};
 use parking_lot::Mutex;
 use tracing::{Level, Span, event, info};
 
@@ -34,7 +35,6 @@ pub struct Opening<'a> {
     pub method: Option<&'a str>,
     pub path: &'a str,
     pub span: Span,
-    /// The gateway may yet finish it elsewhere, so it is the one to count a loss.
     pub is_from_gateway: bool,
 }
 
@@ -50,6 +50,7 @@ pub struct Tokens {
     pub input: Option<u64>,
     pub cached: Option<u64>,
     pub output: Option<u64>,
+    pub reasoning: Option<u64>,
 }
 
 struct Shared {
@@ -57,7 +58,6 @@ struct Shared {
     method: Option<Box<str>>,
     path: Box<str>,
     span: Span,
-    is_from_gateway: bool,
     metrics: Arc<Metrics>,
     began: Instant,
     facts: Mutex<Facts>,
@@ -69,11 +69,12 @@ struct Facts {
     model: Option<Box<str>>,
     status: Option<u16>,
     is_sent: bool,
-    outcome: Option<&'static str>,
+    /// As the supervisor has counted it. `None` if it was not admitted.
+    outcome: Option<Outcome>,
+    /// It stands, however the engine then sees the request end.
+    given_up: Option<Outcome>,
+    circumstances: Circumstances,
     error: Option<Box<str>>,
-    is_warm_up: bool,
-    is_excused: bool,
-    is_stored: bool,
     is_lost: bool,
     tokens: Tokens,
     first_token: Option<Duration>,
@@ -88,8 +89,10 @@ struct Facts {
 impl Record {
     pub fn open(Opening { id, method, path, span, is_from_gateway }: Opening, metrics: Arc<Metrics>) -> Self {
         span.record("lastword.request_id", &id);
-        let (method, path, began, facts) = (method.map(cut), cut(path), Instant::now(), Mutex::default());
-        let shared = Arc::new(Shared { id, method, path, span, is_from_gateway, metrics, began, facts });
+        let circumstances = Circumstances { is_from_gateway, ..Circumstances::default() };
+        let facts = Mutex::new(Facts { circumstances, ..Facts::default() });
+        let (method, path, began) = (method.map(cut), cut(path), Instant::now());
+        let shared = Arc::new(Shared { id, method, path, span, metrics, began, facts });
         OPEN.lock().insert(Arc::as_ptr(&shared).addr(), Arc::downgrade(&shared));
         Self(shared)
     }
@@ -129,7 +132,7 @@ impl Record {
     }
 
     pub fn warm_up(&self) {
-        self.0.facts.lock().is_warm_up = true;
+        self.0.facts.lock().circumstances.is_warm_up = true;
     }
 
     pub fn responded(&self, status: u16) {
@@ -147,10 +150,10 @@ impl Record {
     }
 
     /// Counts that are `None` stay as they were.
-    pub fn tokens(&self, Tokens { input, cached, output }: Tokens) {
+    pub fn tokens(&self, new: Tokens) {
         let known = &mut self.0.facts.lock().tokens;
-        *known =
-            Tokens { input: input.or(known.input), cached: cached.or(known.cached), output: output.or(known.output) };
+        (known.input, known.cached, known.output) =
+            (new.input.or(known.input), new.cached.or(known.cached), new.output.or(known.output));
     }
 
     pub fn generated(&self, count: u64) {
@@ -184,33 +187,37 @@ impl Record {
         }
     }
 
-    /// The failure that is about to end it is no loss: it is the request's own fault, or its caller can go on.
-    pub fn excuse(&self) {
-        self.0.facts.lock().is_excused = true;
+    /// An API may have asked again, after a refusal that its client never hears of.
+    pub fn accepted(&self) {
+        let mut facts = self.0.facts.lock();
+        (facts.circumstances.was_accepted, facts.error) = (true, None);
     }
 
-    /// From now on, the lack of a pod or a worker only pauses it.
-    pub fn stored(&self) {
-        self.0.facts.lock().is_stored = true;
+    pub fn set_recourse(&self, recourse: Recourse) {
+        self.0.facts.lock().circumstances.recourse = recourse;
     }
 
-    pub fn ended(&self, outcome: &'static str, went_wrong: bool) {
+    /// Returns the outcome. A loss counts at once, since the line may wait for a client.
+    pub fn end(&self, ending: Ending) -> Outcome {
+        let mut facts = self.0.facts.lock();
+        let (outcome, is_lost) = outcome::judge(ending, facts.circumstances);
+        if is_lost && !std::mem::replace(&mut facts.is_lost, true) {
+            self.0.metrics.lost.inc();
+        }
+        facts.given_up.unwrap_or(outcome)
+    }
+
+    /// For an API that ends a request itself, because it cannot translate or store the answer.
+    pub fn give_up(&self, fault: Fault, code: &str) {
+        let outcome = self.end(Ending::Failed(fault));
+        self.error(code);
+        self.0.facts.lock().given_up = Some(outcome);
+    }
+
+    pub fn counted(&self, outcome: Outcome) {
         let mut facts = self.0.facts.lock();
         facts.stop_waiting();
         facts.outcome = Some(outcome);
-        let is_paused = facts.is_stored && matches!(facts.error.as_deref(), Some("no_pod" | "no_worker"));
-        let is_excused = std::mem::take(&mut facts.is_excused) || is_paused;
-        drop(facts);
-        if went_wrong && !is_excused {
-            self.lose();
-        }
-    }
-
-    /// It counts at once, since the line may wait for a client.
-    pub fn lose(&self) {
-        if !self.0.is_from_gateway && !std::mem::replace(&mut self.0.facts.lock().is_lost, true) {
-            self.0.metrics.lost.inc();
-        }
     }
 }
 
@@ -219,18 +226,12 @@ impl Facts {
         self.waited += self.waiting_since.take().map_or(Duration::ZERO, |since| since.elapsed());
     }
 
-    /// A request that was not admitted has no outcome from the supervisor.
-    fn outcome(&self) -> &'static str {
-        match (self.outcome, self.status) {
-            (Some("cancelled") | None, _) if self.is_lost => "failed",
-            // A relay counts a refusal that it passes on as work done.
-            (Some("completed"), Some(400..500)) => "refused",
-            (Some("handed_off"), _) if self.is_lost => "dropped",
-            (Some(outcome), _) => outcome,
-            (None, Some(400..)) => "refused",
-            (None, _) if self.is_sent => "completed",
-            (None, _) => "cancelled",
-        }
+    fn outcome(&self) -> Outcome {
+        self.given_up.or(self.outcome).unwrap_or(match self.status {
+            Some(400..) => Outcome::Refused,
+            _ if self.is_sent => Outcome::Completed,
+            _ => Outcome::Cancelled,
+        })
     }
 }
 
@@ -264,10 +265,10 @@ impl Shared {
                     route = &*self.path,
                     status = self.method.as_ref().map(|_| facts.status.unwrap_or(CLIENT_LEFT)),
                     model = facts.model.as_deref(),
-                    outcome = facts.outcome(),
+                    outcome = facts.outcome().name(),
                     error = facts.error.as_deref(),
                     lost = facts.is_lost.then_some(true),
-                    warm_up = facts.is_warm_up.then_some(true),
+                    warm_up = facts.circumstances.is_warm_up.then_some(true),
                     input_tokens = facts.tokens.input,
                     cached_tokens = facts.tokens.cached,
                     output_tokens = facts.tokens.output,
@@ -288,7 +289,7 @@ impl Shared {
     fn fill_in_span(&self, facts: &Facts) {
         let (span, count) = (&self.span, |tokens: Option<u64>| tokens.map(|tokens| tokens as i64));
         span.record("http.response.status_code", facts.status.map(i64::from))
-            .record("lastword.outcome", facts.outcome())
+            .record("lastword.outcome", facts.outcome().name())
             .record("lastword.moves", facts.outcome.map(|_| i64::from(facts.moves)))
             .record("gen_ai.request.model", facts.model.as_deref())
             .record("gen_ai.response.id", facts.response_id.as_deref())
@@ -297,7 +298,7 @@ impl Shared {
         // By OpenTelemetry's rules a 4xx is no error of a server's.
         if let Some(status @ 500..) = facts.status {
             span.record("otel.status_code", "error").record("error.type", status.to_string());
-        } else if matches!(facts.outcome(), "dropped" | "failed") {
+        } else if matches!(facts.outcome(), Outcome::Dropped | Outcome::Failed) {
             span.record("otel.status_code", "error").record("error.type", facts.error.as_deref().unwrap_or("_OTHER"));
         }
     }

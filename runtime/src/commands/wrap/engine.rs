@@ -3,9 +3,7 @@
 
 mod watching;
 
-use crate::process::supervisor::Order;
-use crate::process::supervisor::Tell;
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use actix::{Actor, AsyncContext, Context, Handler, SpawnHandle, StreamHandler, WrapFuture};
 use actix_web::web::Data;
@@ -14,17 +12,25 @@ use bytes::Bytes;
 use lastword_policy::{
     pod::{Event, Report, WorkerCommand, WorkerId},
     route::{self, Probe, UpstreamId},
+    watchdog::{Stage, TICK, Watchdog},
 };
 use lastword_protocol::Release;
 use tracing::{error, info, warn};
-use watching::{WATCH_EVERY, read_metrics};
+use watching::read_metrics;
 
 use super::{
     Wrapper,
     child::{Keeper, News},
     keeper,
 };
-use crate::{http::Core, process::board::Process, relay::Endpoint};
+use crate::{
+    http::Core,
+    process::{
+        board::Process,
+        supervisor::{Order, Tell},
+    },
+    relay::Endpoint,
+};
 
 pub struct Engine {
     id: WorkerId,
@@ -41,23 +47,7 @@ struct Life {
     endpoint: Arc<Endpoint>,
     metrics: SpawnHandle,
     canary: Option<SpawnHandle>,
-    stage: Stage,
-    /// Since it was started, and then since it was last seen ready. In ticks, so that a pause of this process is not
-    /// blamed on the engine.
-    unready_ticks: u32,
-    is_cordoned: bool,
-    in_use: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    Starting,
-    Serving,
-    Releasing {
-        kill_at: Option<Instant>,
-    },
-    /// The pod knows, and waits only for the exit.
-    Dying,
+    watchdog: Watchdog,
 }
 
 impl Engine {
@@ -74,26 +64,15 @@ impl Engine {
         ctx.add_stream(news);
         let metrics =
             ctx.spawn(read_metrics(endpoint.clone(), launch.metrics_url, self.core.clone(), self.id).into_actor(self));
-        let stage = Stage::Starting;
-        self.life = Some(Life {
-            keeper,
-            port: launch.port,
-            upstream,
-            endpoint,
-            metrics,
-            canary: None,
-            stage,
-            unready_ticks: 0,
-            is_cordoned: false,
-            in_use: false,
-        });
+        let watchdog = Watchdog::new(self.wrapper.options.start_timeout, self.wrapper.options.stall_timeout);
+        self.life = Some(Life { keeper, port: launch.port, upstream, endpoint, metrics, canary: None, watchdog });
         Ok(())
     }
 
     fn lose(&mut self, reason: &str) {
         let Some(life) = &self.life else { return };
         let (device, upstream) = (self.wrapper.command.device_name(self.id), life.upstream);
-        if life.stage == Stage::Starting {
+        if life.watchdog.stage == Stage::Starting {
             error!(worker = self.id, device, reason, "The engine did not start");
             self.update(|process| process.refusal = Some(format!("the engine did not start: {reason}")));
             self.report(Report::Refused);
@@ -108,13 +87,13 @@ impl Engine {
 
     fn kill(&mut self) {
         let Some(life) = &mut self.life else { return };
-        life.stage = Stage::Dying;
+        life.watchdog.stage = Stage::Dying;
         life.keeper.kill();
         self.wrapper.dispatcher.feed(route::Event::Unlisted(life.upstream));
     }
 
     fn gone(&mut self, ctx: &mut Context<Self>) {
-        if self.life.as_ref().is_some_and(|life| matches!(life.stage, Stage::Starting | Stage::Serving)) {
+        if self.life.as_ref().is_some_and(|life| matches!(life.watchdog.stage, Stage::Starting | Stage::Serving)) {
             self.lose("its keeper was killed");
         }
         let Some(life) = self.life.take() else { return };
@@ -122,7 +101,7 @@ impl Engine {
             ctx.cancel_future(task);
         }
         self.update(|process| (process.pid, process.relayed, process.metrics) = (None, 0, Bytes::new()));
-        if let Stage::Releasing { .. } = life.stage {
+        if let Stage::Releasing { .. } = life.watchdog.stage {
             // With no process left, the driver holds nothing for it.
             self.report(Report::Released(Release { bytes_freed: 0, bytes_held: 0 }));
         }
@@ -143,7 +122,7 @@ impl Actor for Engine {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.run_interval(WATCH_EVERY, Self::watch);
+        ctx.run_interval(TICK, Self::watch);
     }
 }
 
@@ -159,8 +138,9 @@ impl Handler<Order> for Engine {
                 }
             }
             (WorkerCommand::Kill, _) => self.kill(),
-            (WorkerCommand::Release { .. }, Some(life)) if life.stage == Stage::Serving => {
-                life.stage = Stage::Releasing { kill_at: Some(Instant::now() + self.wrapper.options.stop_timeout) };
+            (WorkerCommand::Release { .. }, Some(life)) if life.watchdog.stage == Stage::Serving => {
+                let kill_at = Some(self.core.board.now() + self.wrapper.options.stop_timeout);
+                life.watchdog.stage = Stage::Releasing { kill_at };
                 self.wrapper.dispatcher.feed(route::Event::Unlisted(life.upstream));
                 life.keeper.terminate();
             }
@@ -182,7 +162,7 @@ impl StreamHandler<News> for Engine {
                 info!(worker = self.id, device = self.wrapper.command.device_name(self.id), pid, "Worker starting");
                 self.update(|process| process.pid = Some(pid));
             }
-            News::Report(keeper::Report::Ended(status)) => match self.life.as_ref().map(|life| life.stage) {
+            News::Report(keeper::Report::Ended(status)) => match self.life.as_ref().map(|life| life.watchdog.stage) {
                 Some(Stage::Starting | Stage::Serving) => self.lose(&status),
                 _ => info!(worker = self.id, status, "Worker exited"),
             },

@@ -2,16 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use lastword_policy::pod::Cut;
-use lastword_protocol::{Logprobs, Token, grammar::GrammarError};
+use lastword_protocol::{Logprobs, Token};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::native::text::Finish;
+use crate::{
+    answer::{Failure, code},
+    native::text::Finish,
+};
 
 /// A client that falls this far behind is cut off, which bounds what is kept for it.
 const MAX_LAG: Duration = Duration::from_secs(60);
-/// The code of the error for `Interruption::Grammar`.
-pub const GRAMMAR_FAILED: &str = "generation_failed";
 
 /// Dropping it before the last item cancels the request.
 pub struct Generation {
@@ -26,7 +26,7 @@ pub enum Output {
     /// For a choice, just before its first token: one for each token of its prompt but the first.
     PromptScores(usize, Vec<Logprobs>),
     /// The last item, always.
-    End(Result<(), Interruption>),
+    End(Result<(), Box<Failure>>),
 }
 
 /// One token, and the text that it lets out.
@@ -42,37 +42,14 @@ pub struct Piece {
     pub cached_tokens: usize,
 }
 
-pub enum Interruption {
-    Cut(Cut),
-    Grammar(GrammarError),
-    SlowReader,
-    /// The actor vanished.
-    Fault,
-}
-
-impl Interruption {
-    /// If so, the answer would end the same way anywhere else.
-    pub fn is_requests_fault(&self) -> bool {
-        matches!(self, Self::Cut(Cut::Poison) | Self::Grammar(_) | Self::SlowReader)
-    }
-}
-
 impl Generation {
     pub async fn next(&mut self) -> Output {
-        let item = self.outputs.recv().await;
-        self.take(item)
-    }
-
-    /// An item that is already there.
-    pub fn next_ready(&mut self) -> Option<Output> {
-        let item = self.outputs.try_recv().ok()?;
-        Some(self.take(Some(item)))
-    }
-
-    fn take(&mut self, item: Option<(Instant, Output)>) -> Output {
-        match item {
-            None => Output::End(Err(Interruption::Fault)),
-            Some((sent, Output::Piece(_))) if sent.elapsed() > MAX_LAG => Output::End(Err(Interruption::SlowReader)),
+        let failed = |code, message| Output::End(Err(Failure::new(code, message).into()));
+        match self.outputs.recv().await {
+            None => failed(code::INTERNAL_ERROR, "the request's actor died"),
+            Some((sent, Output::Piece(_))) if sent.elapsed() > MAX_LAG => {
+                failed(code::SLOW_READER, "the client fell a minute behind its answer")
+            }
             Some((_, output)) => {
                 self.delivered = matches!(output, Output::End(Ok(())));
                 output

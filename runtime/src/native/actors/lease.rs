@@ -6,20 +6,22 @@ use std::{
 };
 
 use actix::Addr;
+use lastword_policy::pod::WorkerId;
 use lastword_protocol::{Logprobs, Sampling, SeqId, Sequence};
 
 use super::{
     request::{Job, Request},
-    worker::{Start, Stop},
+    worker::{Start, Stop, Worker},
 };
-use crate::{native::text::Answer, process::ticket::WorkerHandle};
+use crate::native::text::Answer;
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
 pub struct Lease {
     /// Tokens come with it, which is how those of an earlier stay are told apart.
     pub id: u64,
-    pub worker: WorkerHandle,
+    pub worker: WorkerId,
+    pub address: Addr<Worker>,
     pub sequences: usize,
     /// How many tokens have come under it.
     pub tokens: usize,
@@ -28,27 +30,22 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn generate(job: &Job, worker: WorkerHandle, request: Addr<Request>) -> Self {
-        Self::start(&job.answers, worker, request, |mut sequence| {
+    pub fn generate(job: &Job, worker: WorkerId, request: Addr<Request>) -> Self {
+        Self::start(job, worker, request, |mut sequence| {
             sequence.sampling.grammar = job.grammar.clone();
             sequence
         })
     }
 
     /// Each choice draws one token, which nobody gets. What counts is that its context is then in the prefix cache.
-    pub fn warm_up(answers: &[Answer], worker: WorkerHandle, request: Addr<Request>) -> Self {
-        Self::start(answers, worker, request, |sequence| {
+    pub fn warm_up(job: &Job, worker: WorkerId, request: Addr<Request>) -> Self {
+        Self::start(job, worker, request, |sequence| {
             let sampling = Sampling::greedy(sequence.tokens.len() - sequence.prompt_len + 1);
             Sequence { sampling, warm_up: true, ..sequence }
         })
     }
 
-    fn start(
-        answers: &[Answer],
-        worker: WorkerHandle,
-        request: Addr<Request>,
-        adapt: impl Fn(Sequence) -> Sequence,
-    ) -> Self {
+    fn start(job: &Job, worker: WorkerId, request: Addr<Request>, adapt: impl Fn(Sequence) -> Sequence) -> Self {
         let lease = NEXT_ID.fetch_add(1, Relaxed);
         let sequence = |(choice, answer): (u32, &Answer)| Sequence {
             id: SeqId { lease, choice },
@@ -57,16 +54,16 @@ impl Lease {
             sampling: answer.sampling().clone(),
             warm_up: false,
         };
-        let unfinished = (0..).zip(answers).filter(|(_, answer)| answer.finish().is_none());
+        let unfinished = (0..).zip(&job.answers).filter(|(_, answer)| answer.finish().is_none());
         let sequences: Vec<_> = unfinished.map(sequence).map(adapt).collect();
-        let count = sequences.len();
-        worker.address.do_send(Start { lease, sequences, request });
-        Self { id: lease, worker, sequences: count, tokens: 0, prompt_scores: BTreeMap::new() }
+        let (count, address) = (sequences.len(), job.workers[worker].clone());
+        address.do_send(Start { lease, sequences, request });
+        Self { id: lease, worker, address, sequences: count, tokens: 0, prompt_scores: BTreeMap::new() }
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.worker.address.do_send(Stop::Lease(self.id));
+        self.address.do_send(Stop::Lease(self.id));
     }
 }

@@ -6,25 +6,27 @@ use std::{
 };
 
 use actix::{
-    Actor, ActorContext, ActorFutureExt, ArbiterHandle, AsyncContext, Context, Handler, Message, StreamHandler,
+    Actor, ActorContext, ActorFutureExt, Addr, ArbiterHandle, AsyncContext, Context, Handler, Message, StreamHandler,
     WrapFuture,
 };
 use futures_util::stream;
 use lastword_policy::{
-    pod::{Cut, Event, Outcome, RequestCommand, RequestId},
+    outcome::Ending,
+    pod::{Cut, Event, RequestCommand, RequestId, WorkerId},
     warm_up::Round,
 };
 use lastword_protocol::{Emitted, Logprobs, SeqId, grammar::GrammarError};
 use tokio::sync::{mpsc, oneshot};
-use tracing::{error, warn};
+use tracing::warn;
 
 use super::{
-    generation::{GRAMMAR_FAILED, Generation, Interruption, Output, Piece},
+    generation::{Generation, Output, Piece},
     lease::Lease,
     timings::Timings,
-    worker::Stop,
+    worker::{Stop, Worker},
 };
 use crate::{
+    answer::{Failure, code},
     base::{
         budget::Claim,
         telemetry::{Metrics, Place},
@@ -32,7 +34,7 @@ use crate::{
     native::text::{Answer, Finish},
     process::{
         board::Board,
-        ticket::{Commands, Ticket, WorkerHandle},
+        ticket::{Commands, Ticket},
     },
 };
 
@@ -56,12 +58,11 @@ pub struct Job {
     pub grammar: Option<Arc<str>>,
     /// The answers to one prompt stand together.
     pub choices_per_prompt: usize,
-    /// Whether the caller asked for what it needs to continue elsewhere.
-    pub resumable: bool,
     /// A gateway is about to move the answer here, and wants no more than its context cached.
     pub only_warm_up: bool,
     /// With none, a warm-up would be wasted.
     pub has_prefix_cache: bool,
+    pub workers: Arc<[Addr<Worker>]>,
     pub board: Arc<Board>,
     pub arrived: Instant,
     /// For the prompts' memory.
@@ -102,7 +103,7 @@ impl Request {
         let (finish, offset) = (answer.finish(), answer.offset());
         if matches!(finish, Some(Finish::StopString(_))) {
             // The worker knows of every other reason.
-            lease.worker.address.do_send(Stop::Choice(id));
+            lease.address.do_send(Stop::Choice(id));
         }
         let prompt_len = answer.prompt().len();
         // The other choices of a prompt find what its first has computed.
@@ -135,11 +136,11 @@ impl Request {
         }
     }
 
-    fn start_warm_up(&mut self, worker: WorkerHandle, round: Round, ctx: &mut Context<Self>) {
+    fn start_warm_up(&mut self, worker: WorkerId, round: Round, ctx: &mut Context<Self>) {
         if self.job.has_prefix_cache {
-            self.warm_up = Some((Lease::warm_up(&self.job.answers, worker, ctx.address()), round));
+            self.warm_up = Some((Lease::warm_up(&self.job, worker, ctx.address()), round));
         } else {
-            self.end_warm_up(&worker);
+            self.end_warm_up(worker);
         }
     }
 
@@ -147,20 +148,20 @@ impl Request {
         let Some((lease, round)) = &mut self.warm_up else { return };
         lease.tokens += 1;
         if lease.tokens == lease.sequences {
-            let (worker, round) = (lease.worker.clone(), *round);
+            let (worker, round) = (lease.worker, *round);
             match round.next(self.tokens()) {
                 Some(next) => self.start_warm_up(worker, next, ctx),
-                None => self.end_warm_up(&worker),
+                None => self.end_warm_up(worker),
             }
         }
     }
 
-    fn end_warm_up(&mut self, worker: &WorkerHandle) {
+    fn end_warm_up(&mut self, worker: WorkerId) {
         self.warm_up = None;
         if self.job.only_warm_up {
             self.end_generation();
         } else {
-            self.report(|id| Event::Warmed(id, worker.id));
+            self.report(|id| Event::Warmed(id, worker));
         }
     }
 
@@ -171,51 +172,30 @@ impl Request {
     }
 
     fn cut(&mut self, why: Cut, ctx: &mut Context<Self>) {
-        let outcome = match why {
-            Cut::Deadline | Cut::Stranded if self.job.resumable => Outcome::HandedOff,
-            Cut::Deadline | Cut::Stranded => Outcome::Dropped,
-            Cut::NoWorker | Cut::Poison => Outcome::Failed,
-        };
-        let (record, name) = (&self.timings.record, outcome.name());
-        record.error(why.code());
-        match why {
-            Cut::Stranded | Cut::NoWorker => {
-                warn!(request_id = record.id(), code = "no_worker", outcome = name, "Request lost");
-            }
-            Cut::Poison => error!(request_id = record.id(), code = why.code(), outcome = name, "Request given up"),
-            // The recorder logs it once for all.
-            Cut::Deadline => {}
-        }
-        if why == Cut::NoWorker && self.job.resumable {
-            record.excuse();
+        if why == Cut::Stranded {
+            warn!(request_id = self.timings.record.id(), code = "no_worker", "Request lost");
         }
         if self.unfinished() == 0 {
-            ctx.run_later(LAST_READ, move |this, ctx| this.settle(outcome, ctx));
+            ctx.run_later(LAST_READ, move |this, ctx| this.fail(why.into(), ctx));
         } else {
-            self.send(Output::End(Err(Interruption::Cut(why))));
-            self.settle(outcome, ctx);
+            self.fail(why.into(), ctx);
         }
+    }
+
+    fn fail(&mut self, failure: Failure, ctx: &mut Context<Self>) {
+        if let Some(mut ticket) = self.ticket.take() {
+            failure.end(&mut ticket);
+            self.send(Output::End(Err(failure.into())));
+        }
+        self.vacate();
+        ctx.stop();
     }
 
     fn closed(&mut self, delivered: bool, ctx: &mut Context<Self>) {
-        let outcome = if self.job.only_warm_up {
-            // Like a warm-up on any other engine, where the gateway hangs up at the first token.
-            Outcome::Cancelled
-        } else if delivered {
-            Outcome::Completed
-        } else if self.job.resumable && self.job.board.read(|pod| pod.unready.is_some()) {
-            // A gateway takes a stream off a pod by hanging up.
-            Outcome::HandedOff
-        } else {
-            Outcome::Cancelled
-        };
-        self.settle(outcome, ctx);
-    }
-
-    fn settle(&mut self, outcome: Outcome, ctx: &mut Context<Self>) {
+        let is_draining = self.job.board.read(|pod| pod.unready.is_some());
+        let ending = if delivered { Ending::Delivered } else { Ending::ClientLeft { is_draining } };
         if let Some(mut ticket) = self.ticket.take() {
-            ticket.outcome = outcome;
-            self.timings.ended(outcome, &self.job.answers);
+            self.timings.ended(ticket.end(ending), &self.job.answers);
         }
         self.vacate();
         ctx.stop();
@@ -255,18 +235,18 @@ impl Actor for Request {
     }
 }
 
-impl StreamHandler<RequestCommand<WorkerHandle>> for Request {
-    fn handle(&mut self, command: RequestCommand<WorkerHandle>, ctx: &mut Context<Self>) {
+impl StreamHandler<RequestCommand> for Request {
+    fn handle(&mut self, command: RequestCommand, ctx: &mut Context<Self>) {
         match command {
             RequestCommand::Cut(why) => self.cut(why, ctx),
             _ if self.unfinished() == 0 || self.ticket.is_none() => {}
             RequestCommand::Place(worker) if !self.job.only_warm_up => {
-                self.timings.placed(worker.id);
+                self.timings.placed(worker);
                 self.lease = Some(Lease::generate(&self.job, worker, ctx.address()));
             }
             RequestCommand::Place(worker) | RequestCommand::WarmUp(worker) => {
                 if self.job.only_warm_up {
-                    self.timings.record.runs_on(Some(Place::Worker(worker.id)));
+                    self.timings.record.runs_on(Some(Place::Worker(worker)));
                 }
                 self.start_warm_up(worker, Round::first(self.tokens()), ctx);
             }
@@ -303,13 +283,10 @@ impl Handler<PromptScored> for Request {
 impl Handler<GrammarFailed> for Request {
     type Result = ();
 
-    fn handle(&mut self, GrammarFailed(id, error): GrammarFailed, ctx: &mut Context<Self>) {
+    fn handle(&mut self, GrammarFailed(id, GrammarError(cause)): GrammarFailed, ctx: &mut Context<Self>) {
         let is_wanted = self.job.answers.get(id.choice as usize).is_some_and(|answer| answer.finish().is_none());
         if is_wanted && self.lease.as_ref().is_some_and(|lease| lease.id == id.lease) {
-            self.send(Output::End(Err(Interruption::Grammar(error))));
-            self.timings.record.error(GRAMMAR_FAILED);
-            self.timings.record.excuse();
-            self.settle(Outcome::Failed, ctx);
+            self.fail(Failure::new(code::GENERATION_FAILED, format!("the grammar cannot be followed: {cause}")), ctx);
         }
     }
 }

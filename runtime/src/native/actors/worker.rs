@@ -1,7 +1,5 @@
 //! The worker actor owns one child process: it routes the child's tokens, watches its progress and reports its fate.
 
-use crate::process::supervisor::Order;
-use crate::process::supervisor::Tell;
 use std::{collections::HashMap, io, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, StreamHandler, WrapFuture};
@@ -23,7 +21,7 @@ use crate::{
     native::model::Model,
     process::{
         board::{Board, Process},
-        supervisor::Supervisor,
+        supervisor::{Order, Supervisor, Tell},
     },
 };
 

@@ -15,7 +15,8 @@ use super::{
     wire::{Options, ResponseFormat, Structure},
 };
 use crate::{
-    http::{Core, error::ApiError},
+    answer::Failure,
+    http::Core,
     native::{
         grammar_check::{self, Verdict},
         model::Model,
@@ -42,16 +43,16 @@ enum Loose {
 }
 
 impl Grammar {
-    pub async fn checked(self, core: &Core, model: &Model) -> Result<Arc<str>, ApiError> {
+    pub async fn checked(self, core: &Core, model: &Model) -> Result<Arc<str>, Failure> {
         let mut cause = String::new();
         for lark in self.larks {
-            match grammar_check::check(&lark, model.vocab_size).await.map_err(ApiError::internal)? {
+            match grammar_check::check(&lark, model.vocab_size).await.map_err(Failure::internal)? {
                 Verdict::Sound => return Ok(lark),
                 Verdict::Busy => return Err(core.refuse(Refusal::Full)),
                 Verdict::Faulty(fault) => cause = fault,
             }
         }
-        Err(ApiError::invalid(self.param, format!("{} cannot be followed: {cause}", self.param)))
+        Err(Failure::invalid(self.param, format!("{} cannot be followed: {cause}", self.param)))
     }
 
     pub fn bytes(&self) -> usize {
@@ -65,10 +66,10 @@ pub fn of(
     tools: Option<&Toolbox>,
     opening: Opening,
     model: &Model,
-) -> Result<Option<Grammar>, ApiError> {
+) -> Result<Option<Grammar>, Failure> {
     let Some((param, loosest)) = lark(options, tools, opening, Loose::AnyObject, model)? else { return Ok(None) };
     if options.ignore_eos == Some(true) {
-        return Err(ApiError::invalid(
+        return Err(Failure::invalid(
             "ignore_eos",
             format!("ignore_eos cannot be used with {param}, whose answer must end"),
         ));
@@ -87,7 +88,7 @@ fn lark(
     opening: Opening,
     loose: Loose,
     model: &Model,
-) -> Result<Option<(&'static str, String)>, ApiError> {
+) -> Result<Option<(&'static str, String)>, Failure> {
     let content = content(options, loose)?;
     let [open, close] = opening.thinks.markers().map(|marker| literal(marker, model));
     // Where the markers are plain text, free text would match a thought too, and a call's marker in it would bind.
@@ -118,15 +119,12 @@ fn lark(
 }
 
 /// The field that shapes the content, and a rule for it.
-fn content(options: &Options, loose: Loose) -> Result<Option<(&'static str, String)>, ApiError> {
+fn content(options: &Options, loose: Loose) -> Result<Option<(&'static str, String)>, Failure> {
     let none = Structure::default();
     let Structure { json, regex, choice, json_object, unsupported } =
         options.structured_outputs.as_ref().unwrap_or(&none);
     if let Some((name, _)) = unsupported.iter().find(|(_, value)| !value.is_null() && **value != false) {
-        return Err(ApiError::invalid(
-            "structured_outputs",
-            format!("structured_outputs.{name:.100} is not supported"),
-        ));
+        return Err(Failure::invalid("structured_outputs", format!("structured_outputs.{name:.100} is not supported")));
     }
     let object = json!({"type": "object"});
     let schema = |given: &Value| json_rule(given, Rigour::Strict);
@@ -154,10 +152,10 @@ fn content(options: &Options, loose: Loose) -> Result<Option<(&'static str, Stri
     match (asked.next(), asked.next()) {
         (None, _) => Ok(None),
         (Some((first, _)), Some((second, _))) => {
-            Err(ApiError::invalid(second, format!("{first} and {second} each give the answer a form: give only one")))
+            Err(Failure::invalid(second, format!("{first} and {second} each give the answer a form: give only one")))
         }
         (Some((param, rule)), None) => {
-            rule.map(|rule| Some((param, rule))).map_err(|cause| ApiError::invalid(param, format!("{param}: {cause}")))
+            rule.map(|rule| Some((param, rule))).map_err(|cause| Failure::invalid(param, format!("{param}: {cause}")))
         }
     }
 }

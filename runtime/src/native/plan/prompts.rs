@@ -9,7 +9,7 @@ use super::{
     wire::{Chat, Prompt, ToolChoice, ToolMode},
 };
 use crate::{
-    http::error::ApiError,
+    answer::{Failure, code},
     native::{
         model::Model,
         text::{Section, ThinkFormat},
@@ -37,8 +37,8 @@ pub struct Opening {
     pub starts_message: bool,
 }
 
-pub fn chat(chat: Chat, model: &Model, special: bool, now: jiff::civil::DateTime) -> Result<ChatPrompt, ApiError> {
-    let refuse = |message: String| ApiError::invalid("messages", message);
+pub fn chat(chat: Chat, model: &Model, special: bool, now: jiff::civil::DateTime) -> Result<ChatPrompt, Failure> {
+    let refuse = |message: String| Failure::invalid("messages", message);
     let templates = model.templates.as_ref().map_err(|cause| refuse(format!("{cause}: use /v1/completions")))?;
     let offered = chat.tools.filter(|tools| !tools.is_empty());
     let template = templates.choose(offered.is_some());
@@ -46,7 +46,7 @@ pub fn chat(chat: Chat, model: &Model, special: bool, now: jiff::civil::DateTime
     let continues = chat.continue_final_message == Some(true);
     if continues && chat.add_generation_prompt == Some(true) {
         let message = "continue_final_message and add_generation_prompt cannot both be true";
-        return Err(ApiError::invalid("continue_final_message", message));
+        return Err(Failure::invalid("continue_final_message", message));
     }
     let begun = messages.last_mut().filter(|_| continues).map(|last| {
         let begun = messages::text(last).to_owned();
@@ -68,8 +68,8 @@ pub fn chat(chat: Chat, model: &Model, special: bool, now: jiff::civil::DateTime
     Ok(ChatPrompt { tokens: encode("messages", &text, model, special)?, opening })
 }
 
-fn up_to_end_of_message(prompt: &str) -> Result<&str, ApiError> {
-    let lost = || ApiError::invalid("continue_final_message", "the chat template leaves the last message's text out");
+fn up_to_end_of_message(prompt: &str) -> Result<&str, Failure> {
+    let lost = || Failure::invalid("continue_final_message", "the chat template leaves the last message's text out");
     let at = prompt.rfind(END_OF_MESSAGE.trim_end()).ok_or_else(lost)?;
     Ok(if prompt[at..].starts_with(END_OF_MESSAGE) { &prompt[..at] } else { prompt[..at].trim_end() })
 }
@@ -104,7 +104,7 @@ impl Prompt {
         }
     }
 
-    pub fn tokens(&self, model: &Model, special: bool) -> Result<Vec<Vec<Token>>, ApiError> {
+    pub fn tokens(&self, model: &Model, special: bool) -> Result<Vec<Vec<Token>>, Failure> {
         // Each is checked as it is made, so that a batch is refused at its first fault and not after all the work.
         let encoded = |text: &String| {
             let tokens = encode("prompt", text, model, special)?;
@@ -130,34 +130,34 @@ impl Prompt {
     }
 }
 
-pub fn check_ids(name: &str, tokens: &[Token], model: &Model) -> Result<(), ApiError> {
+pub fn check_ids(name: &str, tokens: &[Token], model: &Model) -> Result<(), Failure> {
     match tokens.iter().find(|&&token| token as usize >= model.vocab_size) {
         Some(token) => {
-            Err(ApiError::invalid(name, format!("token id {token} is outside the model's {}", model.vocab_size)))
+            Err(Failure::invalid(name, format!("token id {token} is outside the model's {}", model.vocab_size)))
         }
         None => Ok(()),
     }
 }
 
-pub fn encode(name: &str, text: &str, model: &Model, special: bool) -> Result<Vec<Token>, ApiError> {
+pub fn encode(name: &str, text: &str, model: &Model, special: bool) -> Result<Vec<Token>, Failure> {
     if text.len() > model.context.saturating_mul(MAX_BYTES_PER_TOKEN) {
         return Err(too_long(name, format!("{} bytes", text.len()), model));
     }
     let tokens = model.encode(text, special);
-    let tokens = tokens.map_err(|error| ApiError::invalid(name, format!("it cannot be tokenised: {error}")))?;
+    let tokens = tokens.map_err(|error| Failure::invalid(name, format!("it cannot be tokenised: {error}")))?;
     // A tokenizer can have tokens that the weights have no row for.
     check_ids(name, &tokens, model).map(|()| tokens)
 }
 
-pub fn check_length(name: &str, prompt: &[Token], model: &Model) -> Result<(), ApiError> {
+pub fn check_length(name: &str, prompt: &[Token], model: &Model) -> Result<(), Failure> {
     match prompt.len() {
-        0 => Err(ApiError::invalid(name, "the prompt is empty")),
+        0 => Err(Failure::invalid(name, "the prompt is empty")),
         length if length >= model.context => Err(too_long(name, format!("{length} tokens"), model)),
         _ => Ok(()),
     }
 }
 
-fn too_long(name: &str, size: String, model: &Model) -> ApiError {
+fn too_long(name: &str, size: String, model: &Model) -> Failure {
     let message = format!("this model's maximum context length is {} tokens, and the prompt has {size}", model.context);
-    ApiError { code: "context_length_exceeded".into(), ..ApiError::invalid(name, message) }
+    Failure::new(code::CONTEXT_LENGTH_EXCEEDED, message).about(name)
 }

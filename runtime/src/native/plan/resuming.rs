@@ -3,7 +3,6 @@
 
 use std::collections::BTreeMap;
 
-use actix_web::http::StatusCode;
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use lastword_protocol::Logprobs;
 use serde_json::Value;
@@ -11,10 +10,10 @@ use sha2::{Digest as _, Sha256};
 
 use super::prompts;
 use crate::{
+    answer::{Failure, code},
     base::resume::{
         CALLS_GIVEN, Digest, Head, INCIDENTAL, OTHER_REQUEST, PROMPT_SCORE, Reader, TokenRecord, Unreadable, digest,
     },
-    http::error::ApiError,
     native::{
         Route,
         actors::generation::Piece,
@@ -29,7 +28,7 @@ pub fn open<'a>(
     resume: Option<&'a str>,
     request: Digest,
     model: &Model,
-) -> Result<(Head, Option<Reader<'a>>), ApiError> {
+) -> Result<(Head, Option<Reader<'a>>), Failure> {
     let Some(text) = resume.map(str::trim).filter(|text| !text.is_empty()) else {
         let now = jiff::Zoned::now();
         let (created, utc_offset) = (now.timestamp().as_second(), now.offset().seconds());
@@ -39,7 +38,7 @@ pub fn open<'a>(
     let (head, reader) = Reader::open(text)?;
     if head.model != model.fingerprint {
         let message = "resume is from a model with other weights, tokenizer or template";
-        return Err(ApiError::new(StatusCode::CONFLICT, "model_mismatch", message).about("resume"));
+        return Err(Failure::new(code::MODEL_MISMATCH, message).about("resume"));
     }
     if head.request != request {
         return Err(refuse(OTHER_REQUEST));
@@ -48,7 +47,7 @@ pub fn open<'a>(
 }
 
 /// The time that the first replica gave the template, so that a date in the prompt stays what it was.
-pub fn local_time(head: &Head) -> Result<DateTime, ApiError> {
+pub fn local_time(head: &Head) -> Result<DateTime, Failure> {
     let time = || {
         Ok::<_, jiff::Error>(Offset::from_seconds(head.utc_offset)?.to_datetime(Timestamp::from_second(head.created)?))
     };
@@ -61,7 +60,7 @@ pub fn replay(
     answers: &mut [Answer],
     writer: &mut Writer,
     model: &Model,
-) -> Result<(), ApiError> {
+) -> Result<(), Failure> {
     let mut scores = BTreeMap::<usize, Vec<Logprobs>>::new();
     while let Some(TokenRecord { choice, token, delivered, logprobs }) = reader.entry()? {
         if let Some(choice) = choice.checked_sub(CALLS_GIVEN).filter(|choice| *choice < answers.len()) {
@@ -100,14 +99,14 @@ pub fn identity(route: Route, json: &Value) -> Digest {
     digest(Sha256::new_with_prefix(route.path()).chain_update(streamed).chain_update(raw(&fields).get()))
 }
 
-fn refuse(message: impl ToString) -> ApiError {
-    ApiError { code: "invalid_resume".into(), ..ApiError::invalid("resume", message) }
+fn refuse(message: impl ToString) -> Failure {
+    Failure::new(code::INVALID_RESUME, message).about("resume")
 }
 
-impl From<Unreadable> for ApiError {
+impl From<Unreadable> for Failure {
     fn from(fault: Unreadable) -> Self {
         match fault {
-            Unreadable::OtherEngine => Self::new(StatusCode::CONFLICT, "model_mismatch", fault).about("resume"),
+            Unreadable::OtherEngine => Self::new(code::MODEL_MISMATCH, fault).about("resume"),
             _ => refuse(fault),
         }
     }

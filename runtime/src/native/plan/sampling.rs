@@ -7,7 +7,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::wire::{LogprobsField, Options, Stop, Whole, real, whole, within};
-use crate::{http::error::ApiError, native::model::Model};
+use crate::{
+    answer::{Failure, code},
+    native::model::Model,
+};
 
 pub const MAX_STOPS: usize = 64;
 pub const MAX_STOP_BYTES: usize = 1024;
@@ -51,20 +54,19 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("web_search_options", &[]),
 ];
 
-pub fn refuse_unsupported(json: &Value) -> Result<(), ApiError> {
+pub fn refuse_unsupported(json: &Value) -> Result<(), Failure> {
     for &(name, harmless) in UNSUPPORTED {
         let Some(given) = json.get(name).map(Value::to_string) else { continue };
         if !NOTHING.iter().chain(harmless).any(|value| *value == given) {
-            let error =
-                ApiError::invalid(name, format!("{name} is not supported, and ignoring it would change the answer"));
-            return Err(ApiError { code: "unsupported_parameter".into(), ..error });
+            let message = format!("{name} is not supported, and ignoring it would change the answer");
+            return Err(Failure::new(code::UNSUPPORTED_PARAMETER, message).about(name));
         }
     }
     Ok(())
 }
 
 /// `max_tokens` and `prompt_logprobs` are left out, since they depend on the prompt, and `grammar`, which has yet to be checked.
-pub fn sampling(options: &Options, model: &Model, drawn_seed: u64) -> Result<Sampling, ApiError> {
+pub fn sampling(options: &Options, model: &Model, drawn_seed: u64) -> Result<Sampling, Failure> {
     let (defaults, any) = (&model.defaults, u32::MAX as usize);
     let penalty = |name, given| real(name, given, -2.0..=2.0, "from -2 to 2").map(Option::unwrap_or_default);
     let temperature =
@@ -85,7 +87,7 @@ pub fn sampling(options: &Options, model: &Model, drawn_seed: u64) -> Result<Sam
     let mut logit_bias = Vec::new();
     for (id, &bias) in options.logit_bias.iter().flatten() {
         let id =
-            id.trim().parse().map_err(|_| ApiError::invalid("logit_bias", "logit_bias takes token ids as its keys"))?;
+            id.trim().parse().map_err(|_| Failure::invalid("logit_bias", "logit_bias takes token ids as its keys"))?;
         // vLLM clamps too, where OpenAI refuses.
         logit_bias.push((token("logit_bias", Whole(id))?, bias.0.clamp(-100.0, 100.0)));
     }
@@ -108,25 +110,25 @@ pub fn sampling(options: &Options, model: &Model, drawn_seed: u64) -> Result<Sam
     })
 }
 
-fn alternatives(options: &Options) -> Result<Option<usize>, ApiError> {
+fn alternatives(options: &Options) -> Result<Option<usize>, Failure> {
     let top = whole("top_logprobs", options.top_logprobs, 0, MAX_LOGPROBS)?;
     match options.logprobs {
         Some(LogprobsField::Switch(true)) => Ok(top.or(Some(0))),
         Some(LogprobsField::Count(count)) => Ok(top.or(whole("logprobs", Some(count), 0, MAX_LOGPROBS)?)),
         _ if top.is_some_and(|top| top > 0) => {
-            Err(ApiError::invalid("top_logprobs", "top_logprobs needs logprobs: true"))
+            Err(Failure::invalid("top_logprobs", "top_logprobs needs logprobs: true"))
         }
         _ => Ok(None),
     }
 }
 
-pub fn prompt_alternatives(options: &Options) -> Result<Option<usize>, ApiError> {
+pub fn prompt_alternatives(options: &Options) -> Result<Option<usize>, Failure> {
     const NAME: &str = "prompt_logprobs";
     let given = options.prompt_logprobs.as_ref().filter(|given| !NOTHING.contains(&given.to_string().as_str()));
     let count = given.map(Whole::deserialize).transpose();
-    let count = count.map_err(|error| ApiError::invalid(NAME, format!("{NAME}: {error}")))?;
+    let count = count.map_err(|error| Failure::invalid(NAME, format!("{NAME}: {error}")))?;
     if count.is_some() && options.stream == Some(true) {
-        return Err(ApiError::invalid(
+        return Err(Failure::invalid(
             NAME,
             "prompt_logprobs cannot be streamed: a completion's echo with logprobs can",
         ));
@@ -140,7 +142,7 @@ pub fn max_tokens(
     model: &Model,
     prompt_len: usize,
     default: Option<usize>,
-) -> Result<usize, ApiError> {
+) -> Result<usize, Failure> {
     let (name, given) = match options.max_completion_tokens {
         Some(given) => ("max_completion_tokens", Some(given)),
         None => ("max_tokens", options.max_tokens),
@@ -152,7 +154,7 @@ pub fn max_tokens(
                 "this model's maximum context length is {context} tokens, and the prompt has {prompt_len}: \
                  {name} can be at most {room}, not {limit}"
             );
-            return Err(ApiError { code: "context_length_exceeded".into(), ..ApiError::invalid(name, message) });
+            return Err(Failure::new(code::CONTEXT_LENGTH_EXCEEDED, message).about(name));
         }
         Some(limit) => limit,
         None => default.or(model.defaults.max_new_tokens).unwrap_or(room).clamp(1, room),
@@ -161,7 +163,7 @@ pub fn max_tokens(
     Ok(limit)
 }
 
-pub fn stops(options: &Options) -> Result<Vec<String>, ApiError> {
+pub fn stops(options: &Options) -> Result<Vec<String>, Failure> {
     let stops = match &options.stop {
         None => &[][..],
         Some(Stop::One(stop)) => std::slice::from_ref(stop),
@@ -173,9 +175,9 @@ pub fn stops(options: &Options) -> Result<Vec<String>, ApiError> {
     Ok(stops.iter().filter(|stop| !stop.is_empty()).cloned().collect())
 }
 
-pub fn at_most(name: &str, count: usize, limit: usize, unit: &str) -> Result<(), ApiError> {
+pub fn at_most(name: &str, count: usize, limit: usize, unit: &str) -> Result<(), Failure> {
     if count > limit {
-        return Err(ApiError::invalid(name, format!("{name} has {count} {unit}, over the limit of {limit}")));
+        return Err(Failure::invalid(name, format!("{name} has {count} {unit}, over the limit of {limit}")));
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use super::{
     wire::{Chat, Function, Tool, ToolChoice, ToolMode},
 };
 use crate::{
-    http::error::ApiError,
+    answer::Failure,
     native::{
         model::Model,
         text::{Calling, Signatures, ToolFormat},
@@ -28,12 +28,12 @@ pub struct Toolbox {
 
 impl Toolbox {
     /// `None` when the answer is to call nothing.
-    pub fn of(chat: &Chat, model: &Model) -> Result<Option<Self>, ApiError> {
+    pub fn of(chat: &Chat, model: &Model) -> Result<Option<Self>, Failure> {
         let tools = chat.tools.as_deref().unwrap_or_default();
         at_most("tools", tools.len(), MAX_TOOLS, "entries")?;
         let function = |(at, tool): (usize, &Value)| {
             let refuse =
-                |cause: String| ApiError::invalid("tools", format!("tools[{at}] is not a function: {cause:.300}"));
+                |cause: String| Failure::invalid("tools", format!("tools[{at}] is not a function: {cause:.300}"));
             let Tool { function } =
                 serde_path_to_error::deserialize(tool).map_err(|error| refuse(error.to_string()))?;
             if !function.parameters.is_object() && !function.parameters.is_null() {
@@ -58,14 +58,14 @@ impl Toolbox {
                 let name = &tool.function.name;
                 let found = functions.iter().find(|function| function.name == *name).cloned();
                 found.ok_or_else(|| {
-                    ApiError::invalid("tool_choice", format!("tool_choice names {name:.100}, which is not in tools"))
+                    Failure::invalid("tool_choice", format!("tool_choice names {name:.100}, which is not in tools"))
                 })
             };
             functions = names.iter().map(named).collect::<Result<_, _>>()?;
         }
         let required = mode == ToolMode::Required;
         if required && functions.is_empty() {
-            return Err(ApiError::invalid("tool_choice", "tool_choice requires a call, and there are no tools"));
+            return Err(Failure::invalid("tool_choice", "tool_choice requires a call, and there are no tools"));
         }
         let strict = required || names.is_some() || functions.iter().any(|function| function.strict == Some(true));
         let format = model.templates.as_ref().ok().and_then(|all| all.choose(true).tools).unwrap_or(ToolFormat::Hermes);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::http::error::ApiError;
+use crate::answer::Failure;
 
 /// The fields of every route that generates.
 #[derive(Deserialize, ToSchema)]
@@ -204,7 +204,7 @@ impl<'de> Deserialize<'de> for Real {
     }
 }
 
-pub fn whole(name: &str, given: Option<Whole>, least: i128, most: usize) -> Result<Option<usize>, ApiError> {
+pub fn whole(name: &str, given: Option<Whole>, least: i128, most: usize) -> Result<Option<usize>, Failure> {
     let wording = format_args!("from {least} to {most}");
     Ok(within(name, given.map(|it| it.0), least..=most as i128, wording)?.map(|number| number.max(0) as usize))
 }
@@ -214,7 +214,7 @@ pub fn real(
     given: Option<Real>,
     range: impl RangeBounds<f32>,
     wording: &str,
-) -> Result<Option<f32>, ApiError> {
+) -> Result<Option<f32>, Failure> {
     within(name, given.map(|it| it.0), range, wording)
 }
 
@@ -223,10 +223,10 @@ pub fn within<T: PartialOrd + Display>(
     given: Option<T>,
     range: impl RangeBounds<T>,
     wording: impl Display,
-) -> Result<Option<T>, ApiError> {
+) -> Result<Option<T>, Failure> {
     match given {
         Some(value) if !range.contains(&value) => {
-            Err(ApiError::invalid(name, format!("{name} must be {wording}, not {value}")))
+            Err(Failure::invalid(name, format!("{name} must be {wording}, not {value}")))
         }
         _ => Ok(given),
     }

@@ -7,6 +7,11 @@ use serde_json::{
 };
 use utoipa::ToSchema;
 
+use crate::{
+    answer::{self, Chunk, Content, Function, ToolCall},
+    base::telemetry::Tokens,
+};
+
 /// A whole response, or one chunk of a stream.
 #[derive(Serialize, ToSchema)]
 pub struct Envelope<'a> {
@@ -126,4 +131,34 @@ pub struct Cards {
 
 pub fn raw(data: &impl Serialize) -> Box<RawValue> {
     to_raw_value(data).expect("it is plain data")
+}
+
+pub fn json(data: &impl Serialize) -> Chunk {
+    let mut bytes = Vec::with_capacity(256);
+    serde_json::to_writer(&mut bytes, data).expect("it is plain data");
+    Chunk::Json(bytes.into())
+}
+
+impl From<Envelope<'_>> for Content {
+    fn from(Envelope { model, choices, usage, .. }: Envelope) -> Self {
+        let call = |Called { index, id, function: Invocation { name, arguments }, .. }| ToolCall {
+            index,
+            id,
+            function: Some(Function { name, arguments: Some(arguments) }),
+        };
+        let choice = |Choice { body, finish_reason, stop_reason, .. }| {
+            let (ChoiceBody::Message(it) | ChoiceBody::Delta(it)) = body else { return None };
+            let tool_calls = it.tool_calls.map(|calls| calls.into_iter().map(call).collect());
+            let delta =
+                answer::Message { reasoning: it.reasoning, content: it.content, tool_calls, ..Default::default() };
+            Some(answer::Choice { delta: Some(delta), finish_reason: finish_reason.map(Into::into), stop_reason })
+        };
+        let usage = usage.map(|usage| Tokens {
+            input: Some(usage.prompt_tokens as u64),
+            cached: Some(usage.prompt_tokens_details.cached_tokens as u64),
+            output: Some(usage.completion_tokens as u64),
+            reasoning: None,
+        });
+        Self { model: Some(model.into()), choices: choices.into_iter().map(choice).collect(), usage }
+    }
 }

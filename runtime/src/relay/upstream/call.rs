@@ -27,6 +27,8 @@ pub struct Call {
     pub kind: CallKind,
     /// Whether it generates, and asks for a stream.
     pub streamed: bool,
+    /// Whether the caller takes typed chunks.
+    pub translates: bool,
     pub traits: Traits,
 }
 
@@ -48,7 +50,16 @@ impl Call {
         let fields: Fields = serde_json::from_str(&text).expect("it is an object");
         let (index, traits) = (CallBody::index(text.as_bytes(), &fields), Traits::of(path, &fields));
         let (method, headers, body) = (Method::POST, HeaderMap::new(), CallBody { bytes: text.into(), ..index });
-        Self { method, path: path.into(), headers, body, kind: CallKind::Generation, streamed: true, traits }
+        Self {
+            method,
+            path: path.into(),
+            headers,
+            body,
+            kind: CallKind::Generation,
+            streamed: true,
+            translates: false,
+            traits,
+        }
     }
 }
 

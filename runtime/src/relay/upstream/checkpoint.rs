@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Token;
+use super::Increment;
 use crate::base::resume::Follower;
 
 const PAGE_BYTES: usize = 1024;
@@ -39,7 +39,7 @@ impl Checkpoint {
         self.length == 0
     }
 
-    pub fn advance(&mut self, token: &Token) {
+    pub fn advance(&mut self, token: &Increment) {
         let piece = token.resume.as_str();
         match self.pages.last_mut().filter(|page| page.capacity() - page.len() >= piece.len()) {
             Some(page) => page.push_str(piece),
@@ -72,7 +72,7 @@ mod tests {
         for size in (0..3000).map(|at| if at == 700 { 3 * PAGE_BYTES } else { at % 40 }) {
             let resume = format!(".{size}{}", "a".repeat(size));
             whole += &resume;
-            checkpoint.advance(&Token { resume, ..Token::default() });
+            checkpoint.advance(&Increment { resume, ..Increment::default() });
         }
         assert_eq!((checkpoint.len(), checkpoint.resume()), (whole.len(), whole));
         assert!(checkpoint.pages.iter().map(String::capacity).sum::<usize>() < checkpoint.len() * 21 / 20);

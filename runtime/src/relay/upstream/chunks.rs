@@ -14,19 +14,24 @@ use std::collections::BTreeMap;
 
 pub use assembly::Assembly;
 use choice::{Progress, Verdict};
-pub use endings::{Chunk, WarmUp, Whole, aborted, read_event, read_in_place_of_stream};
+pub use endings::{ParsedChunk, WarmUp, Whole, read_event, read_in_place_of_stream};
 use lastword_protocol::sse;
 pub use leg::{Check, Counts, Leg, Parser};
 use lookahead::Lookahead;
-use serde_json::{Value, value::RawValue};
+use serde::Deserialize;
+use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    Decoder, Garbled, Item, Response, Token,
-    json::{self, Object, UNEXPECTED},
+    Decoded, Decoder, Garbled, Increment, Response,
+    json::{Object, UNEXPECTED},
+    outline::Summary,
 };
-use crate::base::resume::{
-    Digest,
-    transcript::{Origin, Record, Transcript, Writer},
+use crate::{
+    answer::Chunk,
+    base::resume::{
+        Digest,
+        transcript::{Origin, Record, Transcript, Writer},
+    },
 };
 
 #[derive(Clone, Copy, Default)]
@@ -39,6 +44,7 @@ pub struct Options {
     /// that sees tokens must not have them yet.
     pub ends_on_text: bool,
     pub has_several_choices: bool,
+    pub is_typed: bool,
     pub prompt: PromptCheck,
 }
 
@@ -60,9 +66,10 @@ pub struct Chunks {
     choices: BTreeMap<u32, Progress>,
     lacks_ids: bool,
     has_caught_up: bool,
+    has_summary: bool,
     /// New tokens of one choice wait until every choice has caught up. The very last waits for `[DONE]`, and takes
     /// the tail into the resume string, so that no answer is replayed only for its usage.
-    held: Vec<Token>,
+    held: Vec<Increment>,
     tail: Vec<String>,
     held_bytes: usize,
     lookahead: Option<Lookahead>,
@@ -92,6 +99,7 @@ impl Chunks {
             choices: choices.into_iter().map(|(index, had)| (index, Progress::after(had))).collect(),
             lacks_ids,
             has_caught_up,
+            has_summary: false,
             held: Vec::new(),
             tail: Vec::new(),
             held_bytes: 0,
@@ -128,7 +136,7 @@ impl Chunks {
     }
 
     /// At `[DONE]`, if another stream is to follow this one. `None` if this one has not ended as it should.
-    pub fn take_transcript(&mut self, tokens: &mut Vec<Token>) -> Option<Transcript> {
+    pub fn take_transcript(&mut self, tokens: &mut Vec<Increment>) -> Option<Transcript> {
         let has_ended = self.is_finished() || self.extras.as_ref()?.leg_has_ended;
         let transcript = self.extras.take().filter(|_| has_ended)?.transcript;
         self.has_caught_up = true;
@@ -149,22 +157,30 @@ impl Chunks {
         self.extras.as_ref().is_some_and(|it| it.leg_has_ended) && !self.is_finished()
     }
 
-    fn take(&mut self, mut chunk: Chunk, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+    fn take(&mut self, mut chunk: ParsedChunk, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
         if let Some(Extras { leg: Some(leg), leg_has_ended, .. }) = self.extras.as_deref_mut() {
             *leg_has_ended |= leg.adapt(&mut chunk)?;
         }
         if !chunk.choices.is_empty() {
             return self.take_choices(chunk, tokens);
         }
-        let data = self.write(chunk.fields, &[])?;
+        self.restore(&mut chunk.fields)?;
         if self.is_assembling() {
-            return Ok(self.assemble(Some(&data))?.unwrap_or(Item::Nothing));
+            return Ok(self.assemble(Some(&chunk)).unwrap_or(Decoded::Nothing));
         }
-        self.tail.push(data.clone());
-        Ok(Item::Tail(data.into()))
+        self.tail.push(chunk.json());
+        Ok(self.as_tail(chunk))
     }
 
-    fn take_choices(&mut self, mut chunk: Chunk, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+    fn as_tail(&self, chunk: ParsedChunk) -> Decoded {
+        let (summary, chunk) = (Some(Summary::of(&chunk.fields).into()), chunk.into_chunk(self.options.is_typed));
+        if chunk.is_none() {
+            return Decoded::error_event(Chunk::not_a_chat());
+        }
+        Decoded::Tail(Increment { chunk, summary, ..Increment::default() })
+    }
+
+    fn take_choices(&mut self, mut chunk: ParsedChunk, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
         let (mut records, mut shown, mut ends) = (Vec::new(), Vec::new(), Vec::new());
         let (mut count, mut prompt_tokens, mut has_text, mut is_cut_off) = (0, None, false, false);
         for mut choice in std::mem::take(&mut chunk.choices) {
@@ -175,11 +191,11 @@ impl Chunks {
                 prompt_tokens = prompt_tokens.or(prompt.as_ref().map(|ids| ids.len() as u32));
             }
             if !progress.check_prompt(index, prompt, self.options.prompt, &mut records) {
-                return Ok(Item::Diverged);
+                return Ok(Decoded::diverged());
             }
             is_cut_off = choice.raw("finish_reason") == Some(r#""length""#);
             match progress.take(index, &mut choice, self.options)? {
-                Verdict::Diverged => return Ok(Item::Diverged),
+                Verdict::Diverged => return Ok(Decoded::diverged()),
                 Verdict::NothingNew => {}
                 Verdict::New { delta, lacks_ids, is_shown } => {
                     if lacks_ids && !self.lacks_ids {
@@ -198,30 +214,40 @@ impl Chunks {
             }
         }
         if !records.is_empty() {
-            let data = if shown.is_empty() { None } else { Some(self.write(chunk.fields, &shown)?) };
+            let mut shown = Some(ParsedChunk { choices: shown, ..chunk }).filter(|it| !it.choices.is_empty());
+            shown.as_mut().map_or(Ok(()), |it| self.restore(&mut it.fields))?;
             let is_finished = self.is_finished();
             if let Some(extras) = &mut self.extras
                 && !extras.note(&mut records, is_finished.then_some(!is_cut_off))
             {
-                return Ok(Item::Diverged);
+                return Ok(Decoded::diverged());
             }
-            if let Some(whole) = self.assemble(data.as_deref())? {
+            if let Some(whole) = self.assemble(shown.as_ref()) {
                 return Ok(whole);
             }
-            let data = data.filter(|_| !self.is_assembling());
-            let resume = self.writer.write(&self.origin, &records);
-            self.held_bytes += resume.len() + data.as_ref().map_or(0, |data| data.len());
-            self.held.push(Token { resume, data: data.map(Into::into), count, prompt_tokens, choices: ends });
+            let mut increment = Increment { count, prompt_tokens, choices: ends, ..Increment::default() };
+            if let Some(shown) = shown.filter(|_| !self.is_assembling()) {
+                let is_first = !std::mem::replace(&mut self.has_summary, true);
+                increment.summary = is_first.then(|| Summary::of(&shown.fields).into());
+                self.held_bytes += shown.size();
+                let Some(chunk) = shown.into_chunk(self.options.is_typed) else {
+                    return Ok(Decoded::error_event(Chunk::not_a_chat()));
+                };
+                increment.chunk = Some(chunk);
+            }
+            increment.resume = self.writer.write(&self.origin, &records);
+            self.held_bytes += increment.resume.len();
+            self.held.push(increment);
         }
         let is_held = self.leg().is_some_and(|leg| leg.is_held);
         let is_behind = is_held || self.choices.values().any(|it| it.is_behind(self.lacks_ids));
         self.has_caught_up = self.has_caught_up || !is_behind;
         let awaits_text = self.options.ends_on_text && !has_text;
         if self.held.is_empty() || !self.has_caught_up || awaits_text || self.is_finished() {
-            return Ok(Item::CatchingUp);
+            return Ok(Decoded::CatchingUp);
         }
         self.release(tokens);
-        Ok(Item::Nothing)
+        Ok(Decoded::Nothing)
     }
 
     fn is_assembling(&self) -> bool {
@@ -231,23 +257,24 @@ impl Chunks {
     /// Once the answer is finished, takes a chunk into the whole response. That is ready with the usage.
     ///
     /// The resume string never gets the end of such an answer, because it does not hold the finish reason.
-    fn assemble(&mut self, chunk: Option<&str>) -> Result<Option<Item>, Garbled> {
+    fn assemble(&mut self, chunk: Option<&ParsedChunk>) -> Option<Decoded> {
         let is_finished = self.is_finished();
-        let Some(Extras { assembly: Some(assembly), transcript, is_assembled, .. }) =
-            self.extras.as_deref_mut().filter(|_| is_finished)
-        else {
-            return Ok(None);
-        };
-        let chunk: Value = json::parse(chunk.unwrap_or("{}").as_bytes())?;
-        assembly.take(&chunk);
-        let Some(choice) = transcript.choices.get(&0).filter(|_| chunk["usage"].is_object()) else {
-            return Ok(Some(Item::CatchingUp));
+        let Extras { assembly, transcript, is_assembled, .. } = self.extras.as_deref_mut().filter(|_| is_finished)?;
+        let assembly = assembly.as_mut()?;
+        // Not `json!`, which would panic at a number that is out of range.
+        let mut members = chunk.and_then(|it| serde_json::to_value(&it.fields).ok()).unwrap_or(json!({}));
+        members["choices"] = chunk.and_then(|it| serde_json::to_value(&it.choices).ok()).unwrap_or_default();
+        assembly.take(&members);
+        let Some(choice) = transcript.choices.get(&0).filter(|_| members["usage"].is_object()) else {
+            return Some(Decoded::CatchingUp);
         };
         *is_assembled = true;
-        Ok(Some(Item::Tail(assembly.finish(choice).to_string().into())))
+        let fields = Object::deserialize(assembly.finish(choice)).unwrap_or_default();
+        let choices = fields.get("choices").ok().flatten().unwrap_or_default();
+        Some(self.as_tail(ParsedChunk { fields, choices }))
     }
 
-    fn release(&mut self, tokens: &mut Vec<Token>) {
+    fn release(&mut self, tokens: &mut Vec<Increment>) {
         tokens.append(&mut self.held);
         self.held_bytes = 0;
     }
@@ -256,8 +283,8 @@ impl Chunks {
         !self.choices.is_empty() && self.choices.values().all(Progress::is_finished)
     }
 
-    /// The chunk as the first upstream would have given it to this client.
-    fn write(&mut self, mut fields: Object, choices: &[Object]) -> Result<String, Garbled> {
+    /// Makes the chunk what the first upstream would have given this client.
+    fn restore(&mut self, fields: &mut Object) -> Result<(), Garbled> {
         for (name, first) in [("id", &mut self.origin.id), ("created", &mut self.origin.created)] {
             match (&first, fields.raw(name)) {
                 (_, now) if !self.writer.has_begun() => *first = now.map(String::from),
@@ -270,10 +297,7 @@ impl Chunks {
         if self.options.hides_ids || matches!(self.options.prompt, PromptCheck::Extended(_)) {
             fields.clear("prompt_token_ids");
         }
-        if fields.0.contains_key("choices") {
-            fields.set("choices", &choices);
-        }
-        Ok(serde_json::to_string(&fields).expect("it was read as JSON"))
+        Ok(())
     }
 }
 
@@ -298,31 +322,31 @@ impl Extras {
 }
 
 impl Decoder for Chunks {
-    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
         let chunk = match read_event(event)? {
             Ok(chunk) => chunk,
-            Err(Item::Done) if self.ends_well(tokens) => return Ok(Item::Done),
-            Err(Item::Done) => return Err(Garbled("the stream ended before its answer did")),
+            Err(Decoded::Done) if self.ends_well(tokens) => return Ok(Decoded::Done),
+            Err(Decoded::Done) => return Err(Garbled("the stream ended before its answer did")),
             Err(item) => return Ok(item),
         };
         let Some(lookahead) = self.lookahead.as_mut().filter(|_| !chunk.choices.is_empty()) else {
             return self.take(chunk, tokens);
         };
-        let mut item = Item::CatchingUp;
+        let mut item = Decoded::CatchingUp;
         for chunk in lookahead.pass(chunk)? {
             item = self.take(chunk, tokens)?;
-            if matches!(item, Item::Diverged) {
+            if matches!(item, Decoded::Failed(..)) {
                 break;
             }
         }
         Ok(item)
     }
 
-    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+    fn read_whole(&mut self, response: Response) -> Result<Decoded, Garbled> {
         read_in_place_of_stream(response)
     }
 
-    fn ends_well(&mut self, tokens: &mut Vec<Token>) -> bool {
+    fn ends_well(&mut self, tokens: &mut Vec<Increment>) -> bool {
         if !self.is_finished() {
             return false;
         }
@@ -333,7 +357,7 @@ impl Decoder for Chunks {
         let end = self.writer.write(&self.origin, &[Record::End(std::mem::take(&mut self.tail))]);
         match self.held.last_mut() {
             Some(last) => last.resume += &end,
-            None => self.held.push(Token { resume: end, ..Token::default() }),
+            None => self.held.push(Increment { resume: end, ..Increment::default() }),
         }
         self.release(tokens);
         true
@@ -344,6 +368,8 @@ impl Decoder for Chunks {
     }
 
     fn held_bytes(&self) -> usize {
-        self.held_bytes + self.extras.as_ref().map_or(0, |it| it.text_bytes)
+        self.held_bytes
+            + self.lookahead.as_ref().map_or(0, Lookahead::held_bytes)
+            + self.extras.as_ref().map_or(0, |it| it.text_bytes)
     }
 }

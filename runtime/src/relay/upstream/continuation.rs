@@ -16,18 +16,20 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use lastword_policy::route::Purpose;
 use relaying::Relaying;
-use reqwest::StatusCode;
 pub use sample::Sample;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Asked, Call, Checkpoint, Profile, Request, Response, Way,
+    Call, Checkpoint, Prepared, Profile, Request, Way,
     call::Edits,
     chunks::{Check, Chunks, Leg, Options, PromptCheck, WarmUp, Whole},
     dialogue::{Dialogue, Line},
     remainder::Grammar,
 };
-use crate::base::resume::transcript::{Choice, Field, Transcript};
+use crate::{
+    answer::{Failure, code},
+    base::resume::transcript::{Choice, Field, Transcript},
+};
 
 /// With more forced tokens than this, a move would pause an answer that can still finish where it is.
 const FORCED_IN_A_PLANNED_MOVE: usize = 64;
@@ -104,14 +106,14 @@ pub fn request(
     call: &Arc<Call>,
     from: &Checkpoint,
     purpose: Purpose,
-) -> Asked {
+) -> Prepared {
     let (opened, is_warm_up) = (opening::open(server, call, from), purpose == Purpose::WarmUp);
     let is_worth_a_stream = call.traits.max_tokens.is_none_or(|limit| limit >= SHORTEST_ASSEMBLED);
+    let is_assembled = is_worth_a_stream && call.traits.has_plain_response && server.blank_for(call).is_some();
     let transcript = match opened {
-        opened if call.streamed => opened?,
-        Ok(transcript) if is_worth_a_stream && call.traits.has_plain_response && server.blank_for(call).is_some() => {
-            transcript
-        }
+        Ok(Transcript { end: Some(tail), .. }) if call.streamed => return Prepared::AlreadyComplete(tail),
+        Ok(transcript) if call.streamed || (is_assembled && transcript.end.is_none()) => transcript,
+        Err(failure) if call.streamed => return Prepared::Refuse(failure.into()),
         // The client has nothing yet, so it may start over, even on other weights.
         _ => return start_over(call, is_warm_up),
     };
@@ -123,29 +125,33 @@ pub fn request(
     Dialogue::new(|line| Answer { line, ..answer }.go_on()).into_request()
 }
 
-fn start_over(call: &Call, is_warm_up: bool) -> Asked {
-    if is_warm_up { stay() } else { Ok(Request::json(None, call.body.for_another_engine(Edits::new()), Whole)) }
+fn start_over(call: &Call, is_warm_up: bool) -> Prepared {
+    if is_warm_up {
+        stay()
+    } else {
+        Prepared::Send(Request::json(None, call.body.for_another_engine(Edits::new()), Whole))
+    }
 }
 
 /// A replay may differ, and a new start wastes work. So such an answer stays where it is for as long as it can.
-fn stay() -> Asked {
+fn stay() -> Prepared {
     let cause = "this answer cannot go on here without a long pause, so it is not moved by plan";
-    Err(Response::error(StatusCode::TOO_MANY_REQUESTS, "no_planned_move", cause).into())
+    Prepared::Refuse(Failure::new(code::NO_PLANNED_MOVE, cause).into())
 }
 
 impl Answer {
     /// No seed is added where none is needed, because one turns off vLLM's fastest sampler for the whole batch.
-    fn start(self) -> Asked {
+    fn start(self) -> Prepared {
         let is_covered =
             (self.server.may(Way::Output) && self.has_ids()) || self.engine.covers(&self.server, &self.call);
         let seed = if is_covered || !self.call.streamed { Edits::new() } else { self.seed() };
         if self.is_warm_up {
-            return Ok(Request::json(None, self.body(self.call.traits.limit_to(1)), WarmUp));
+            return Prepared::Send(Request::json(None, self.body(self.call.traits.limit_to(1)), WarmUp));
         }
-        Ok(Request::json(None, self.body(seed), self.chunks(PromptCheck::None)))
+        Prepared::Send(Request::json(None, self.body(seed), self.chunks(PromptCheck::None)))
     }
 
-    async fn go_on(mut self) -> Asked {
+    async fn go_on(mut self) -> Prepared {
         self.give_as_output().await;
         while let Some(index) = self.unfinished().next().filter(|_| self.call.traits.may_extend_prompt) {
             if self.engine.give_as_prompt(&mut self, index).await.is_none() {
@@ -153,7 +159,9 @@ impl Answer {
             }
         }
         match (self.call.streamed, self.is_warm_up) {
-            (true, false) => Ok(Request::json(None, self.body(self.seed()), self.chunks(PromptCheck::None))),
+            (true, false) => {
+                Prepared::Send(Request::json(None, self.body(self.seed()), self.chunks(PromptCheck::None)))
+            }
             (_, is_warm_up) => start_over(&self.call, is_warm_up),
         }
     }
@@ -358,6 +366,7 @@ impl Answer {
             hides_reasoning: self.has_ids() && traits.hides_reasoning && self.engine.can_hide_reasoning(),
             ends_on_text: self.has_ids() && self.shows_tokens() && !self.server.may(Way::Output),
             has_several_choices: traits.choices > 1,
+            is_typed: self.call.translates,
             prompt: PromptCheck::None,
         }
     }

@@ -1,19 +1,20 @@
 //! Lets several requests to one server be written as one `async` function, though nothing here does I/O.
 //!
 //! The function is polled by hand. Each time it waits, it has left a `Request`. Whoever drives it sends that, and feeds
-//! the response to the request's decoder until it gives `Item::Answered`. Then the function can go on.
+//! the response to the request's decoder until it gives `Decoded::Answered`. Then the function can go on.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
+use lastword_policy::route::ResponseEnd;
 use lastword_protocol::sse;
 use parking_lot::Mutex;
 use reqwest::StatusCode;
 use serde_json::Value;
 use tokio::sync::oneshot;
 
-use super::{Asked, Decoder, Garbled, Item, Request, Response, Token, chunks};
+use super::{Decoded, Decoder, Garbled, Increment, Prepared, Request, Response, chunks};
 
 /// The function's side.
 #[derive(Clone, Default)]
@@ -52,7 +53,7 @@ struct Listener {
 /// Gives the function its next turn once the request's own decoder has answered it.
 struct Driven {
     decoder: Box<dyn Decoder>,
-    dialogue: Option<Dialogue<Asked>>,
+    dialogue: Option<Dialogue<Prepared>>,
 }
 
 impl<T> Dialogue<T> {
@@ -70,14 +71,15 @@ impl<T> Dialogue<T> {
     }
 }
 
-impl Dialogue<Asked> {
+impl Dialogue<Prepared> {
     /// As a chain of requests, for an exchange. The last is the one that the function returns.
-    pub fn into_request(mut self) -> Asked {
+    pub fn into_request(mut self) -> Prepared {
         match self.next_turn() {
             Turn::Over(last) => last,
-            Turn::Send(request) => {
-                Ok(Request { decoder: Box::new(Driven { decoder: request.decoder, dialogue: Some(self) }), ..request })
-            }
+            Turn::Send(request) => Prepared::Send(Request {
+                decoder: Box::new(Driven { decoder: request.decoder, dialogue: Some(self) }),
+                ..request
+            }),
         }
     }
 }
@@ -112,36 +114,37 @@ impl Heard {
 }
 
 impl<T> Reply<T> {
-    pub fn give(&mut self, result: T) -> Item {
+    pub fn give(&mut self, result: T) -> Decoded {
         if let Some(sender) = self.0.take() {
             let _ = sender.send(result);
         }
-        Item::Answered
+        Decoded::Answered
     }
 }
 
 impl Listener {
-    fn end(&mut self, status: StatusCode) -> Item {
+    fn end(&mut self, status: StatusCode) -> Decoded {
         self.reply.give(Heard { status, parts: std::mem::take(&mut self.parts) })
     }
 }
 
 impl Decoder for Listener {
-    fn decode(&mut self, event: sse::Event, _: &mut Vec<Token>) -> Result<Item, Garbled> {
-        let data = event.get("data").and_then(|data| serde_json::from_slice(&data).ok());
+    fn decode(&mut self, event: sse::Event, _: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
         Ok(match chunks::read_event(event) {
-            Ok(Ok(_)) => {
-                self.parts.extend(data);
-                Item::CatchingUp
+            Ok(Ok(chunk)) => {
+                self.parts.extend(serde_json::to_value(chunk.fields).ok());
+                Decoded::CatchingUp
             }
-            Ok(Err(Item::Nothing)) => Item::Nothing,
-            Ok(Err(Item::Done)) => self.end(StatusCode::OK),
-            Ok(Err(Item::Response(refusal))) => self.end(refusal.status),
+            Ok(Err(Decoded::Nothing)) => Decoded::Nothing,
+            Ok(Err(Decoded::Done)) => self.end(StatusCode::OK),
+            Ok(Err(Decoded::Failed(ResponseEnd::ErrorEvent(status), _))) => {
+                self.end(status.try_into().unwrap_or_default())
+            }
             Ok(Err(_)) | Err(_) => self.end(StatusCode::INTERNAL_SERVER_ERROR),
         })
     }
 
-    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+    fn read_whole(&mut self, response: Response) -> Result<Decoded, Garbled> {
         // A full server has closed no way, so the request waits for it or goes to another.
         if response.status == StatusCode::TOO_MANY_REQUESTS {
             return chunks::read_in_place_of_stream(response);
@@ -156,26 +159,26 @@ impl Decoder for Listener {
 }
 
 impl Driven {
-    fn go_on(&mut self, item: Item) -> Item {
+    fn go_on(&mut self, item: Decoded) -> Decoded {
         // It holds the whole prompt, which a long stream should not keep.
         self.dialogue.take_if(|_| self.decoder.is_final());
-        match self.dialogue.take_if(|_| matches!(item, Item::Answered)) {
-            Some(dialogue) => Item::Instead(dialogue.into_request()),
+        match self.dialogue.take_if(|_| matches!(item, Decoded::Answered)) {
+            Some(dialogue) => Decoded::Instead(dialogue.into_request()),
             None => item,
         }
     }
 }
 
 impl Decoder for Driven {
-    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
         self.decoder.decode(event, tokens).map(|item| self.go_on(item))
     }
 
-    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+    fn read_whole(&mut self, response: Response) -> Result<Decoded, Garbled> {
         self.decoder.read_whole(response).map(|item| self.go_on(item))
     }
 
-    fn ends_well(&mut self, tokens: &mut Vec<Token>) -> bool {
+    fn ends_well(&mut self, tokens: &mut Vec<Increment>) -> bool {
         self.decoder.ends_well(tokens)
     }
 

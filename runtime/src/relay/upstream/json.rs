@@ -6,7 +6,7 @@ use compact_str::CompactString;
 use indexmap::IndexMap;
 use serde::{
     Deserialize, Deserializer, Serialize,
-    de::{MapAccess, Visitor},
+    de::{MapAccess, Visitor, value::MapDeserializer},
 };
 use serde_json::value::{RawValue, to_raw_value};
 
@@ -36,6 +36,10 @@ impl Object {
 
     pub fn get<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Result<Option<T>, Garbled> {
         self.raw(name).map(serde_json::from_str).transpose().map_err(|_| UNEXPECTED)
+    }
+
+    pub fn read<'a, T: Deserialize<'a>>(&'a self) -> Option<T> {
+        T::deserialize(MapDeserializer::new(self.0.iter().map(|(name, value)| (name.as_str(), &**value)))).ok()
     }
 
     pub fn set(&mut self, name: &str, value: &impl Serialize) {

@@ -1,8 +1,14 @@
 //! Each kind of server. Nothing outside its own file or folder knows a kind by name.
 
-pub mod http;
+mod http;
 pub mod lastword;
-pub mod llama;
-pub mod openai;
-pub mod sglang;
-pub mod vllm;
+mod llama;
+mod openai;
+mod sglang;
+mod vllm;
+
+use super::Kind;
+
+/// In the order that they are tried. Each later one would claim some servers of the earlier ones.
+pub const KINDS: [&dyn Kind; 6] =
+    [&lastword::Lastword, &vllm::Vllm, &sglang::Sglang, &llama::Llama, &openai::OpenAi, &http::Http];

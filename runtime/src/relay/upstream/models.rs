@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lastword_policy::route::{Model, Protocol};
+use lastword_policy::route::Model;
 use reqwest::StatusCode;
 use serde::Deserialize;
 use serde_json::Value;
@@ -76,7 +76,7 @@ impl Models {
         Profile {
             engine: engine.into(),
             promise: Promise::Replay,
-            protocol: Protocol::Foreign,
+            takes_any_name: true,
             model: digest(version, &all_names),
             listed_model: digest(version, &self.names),
             names: self.served_as.into_iter().chain(self.adapters.keys().cloned()).collect(),

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use lastword_policy::route::{Key, Model, Probe, Protocol, Rung};
+use lastword_policy::route::{Capabilities, Key, Model, Probe, Rung};
 use serde_json::Value;
 
 use super::{Call, Promise, Trial, Way, Ways, key_of};
@@ -17,7 +17,11 @@ pub struct Finding {
 pub struct Profile {
     pub engine: String,
     pub promise: Promise,
-    pub protocol: Protocol,
+    pub capabilities: Capabilities,
+    /// It is `lastword serve`, so its `/generate` is a generation, and it sets no header that we would not.
+    pub has_our_routes: bool,
+    /// It answers whatever the model is called.
+    pub takes_any_name: bool,
     pub model: Model,
     /// By its list of models alone. Resume strings that users have stored may know it so.
     pub listed_model: Model,
@@ -36,11 +40,6 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// SGLang and llama-server answer whatever the model is called.
-    pub fn takes_any_name(&self) -> bool {
-        !self.names.is_empty() && !["lastword", "vllm"].iter().any(|strict| self.engine.starts_with(strict))
-    }
-
     /// A way that has not been tried yet may be taken, since each continuation is checked as it begins.
     pub fn may(&self, way: Way) -> bool {
         self.claims.contains(&way) && !self.trial.failed.contains(&way)
@@ -78,7 +77,7 @@ impl Finding {
             load,
             capacity,
             steps,
-            protocol: profile.protocol,
+            capabilities: profile.capabilities,
             rung: profile.rung(),
             hides_tokens: profile.hides_tokens,
         };
@@ -87,7 +86,7 @@ impl Finding {
 
     pub fn add(&mut self, trial: &Trial) {
         if let (Some(profile), Probe::Ready { rung, .. }) = (&mut self.profile, &mut self.probe) {
-            (profile.promise, profile.trial) = (Promise::of(trial), trial.clone());
+            (profile.promise, profile.trial) = (trial.promise(), trial.clone());
             *rung = profile.rung();
         }
     }

@@ -56,6 +56,22 @@ struct Examiner {
     path: &'static str,
 }
 
+impl Trial {
+    pub fn promise(&self) -> Promise {
+        let has = |way| self.passed.contains(&way);
+        // A server with no parser for tools has no calls to try.
+        let forces = has(Way::Forcing) && !self.failed.contains(&Way::Calls);
+        let takes_prompt = has(Way::PromptIds) || has(Way::PromptText);
+        if has(Way::Output) || has(Way::Harmony) || (takes_prompt && forces) {
+            Promise::Continue
+        } else if takes_prompt || has(Way::Completion) {
+            Promise::ContinuePlainText
+        } else {
+            Promise::Replay
+        }
+    }
+}
+
 pub fn start(engine: &'static dyn Continuer, server: &Profile) -> Dialogue<Verdict> {
     Dialogue::new(|line| Examiner { line, engine, server: server.clone(), path: CHAT }.examine())
 }
@@ -91,7 +107,7 @@ impl Examiner {
         }
         let is_needed = |way: &&Way| match way {
             Way::Output => true,
-            Way::PromptText | Way::Forcing | Way::Calls => Promise::of(&trial) != Promise::Continue,
+            Way::PromptText | Way::Forcing | Way::Calls => trial.promise() != Promise::Continue,
             _ => false,
         };
         trial.closed = trial.failed.iter().filter(is_needed).copied().collect();

@@ -6,7 +6,7 @@ const SECOND: Time = Time::from_secs(1);
 
 fn foreign(servers: usize, arrival: Arrival) -> World {
     let mut world = World::new(LIMITS, servers, 1000);
-    world.protocol = Protocol::Foreign;
+    world.capabilities = Capabilities::default();
     (0..servers).for_each(|server| world.probe(server));
     world.arrive_as(arrival);
     world.carry_out(0);
@@ -98,7 +98,7 @@ fn a_whole_answer_that_loses_its_source_and_then_its_moves_target_is_held() {
         load: 0,
         capacity: 8,
         steps: 0,
-        protocol: Protocol::Foreign,
+        capabilities: Capabilities::default(),
         rung: Rung::Prompt,
         hides_tokens: false,
     };
@@ -145,7 +145,7 @@ fn a_call_is_sent_again_only_where_that_is_safe() {
             tell(&mut world, News::Accepted(None));
         }
         tell(&mut world, News::Failed(cause));
-        assert!(source(&world, 0) == Some(1) || world.relays[0].ending == Some(Ending::Broken));
+        assert!(source(&world, 0) == Some(1) || world.relays[0].ending == Some(Conclusion::Broken));
         world.relays[0].ending.is_none()
     };
     assert!(is_sent_again(CallKind::Repeatable, false, Cause::Lost));
@@ -158,5 +158,5 @@ fn a_call_is_sent_again_only_where_that_is_safe() {
 fn a_sound_servers_error_is_the_clients_at_the_third() {
     let mut world = foreign(5, stream());
     (0..5).for_each(|server| world.set(server, Server::Refusing(Refusal::Faulty)));
-    assert_eq!(finish(&mut world), [(0, Ending::As(3))]);
+    assert_eq!(finish(&mut world), [(0, Conclusion::As(3))]);
 }

@@ -2,8 +2,12 @@ use serde_json::json;
 
 use super::*;
 
-fn chunk(delta: Value, finish: Option<&str>) -> Vec<u8> {
-    json!({"choices": [{"delta": delta, "finish_reason": finish}]}).to_string().into()
+fn chunk(delta: Value, finish: Option<&str>) -> Value {
+    json!({"choices": [{"delta": delta, "finish_reason": finish}]})
+}
+
+fn take(translator: &mut Translator, chunk: &Value, out: &mut Vec<Change>) -> Result<(), Failure> {
+    translator.take(Content::deserialize(chunk).unwrap(), out)
 }
 
 fn call(index: usize, name: Option<&str>, arguments: &str) -> Value {
@@ -48,9 +52,9 @@ fn items_open_in_turn_and_the_same_changes_come_after_a_takeover_at_any_chunk() 
     ];
     for cut in 0..=chunks.len() {
         let (mut first, mut second, mut changes) = (Translator::default(), Translator::default(), Vec::new());
-        chunks[..cut].iter().for_each(|chunk| first.take(chunk, &mut changes).unwrap());
+        chunks[..cut].iter().for_each(|chunk| take(&mut first, chunk, &mut changes).unwrap());
         changes.iter().for_each(|change| second.note(change));
-        chunks[cut..].iter().for_each(|chunk| second.take(chunk, &mut changes).unwrap());
+        chunks[cut..].iter().for_each(|chunk| take(&mut second, chunk, &mut changes).unwrap());
         second.end(&mut changes).unwrap();
         assert_eq!(changes, wanted);
     }
@@ -60,7 +64,7 @@ fn items_open_in_turn_and_the_same_changes_come_after_a_takeover_at_any_chunk() 
 fn calls_that_share_an_index_stay_apart() {
     let (mut translator, mut changes) = (Translator::default(), Vec::new());
     for (name, arguments) in [("a", "{\"x\": {}"), ("a again", "}"), ("b", "{}")] {
-        translator.take(&chunk(call(0, Some(name), arguments), None), &mut changes).unwrap();
+        take(&mut translator, &chunk(call(0, Some(name), arguments), None), &mut changes).unwrap();
     }
     assert_eq!(changes, [open_call(0, "a"), delta("{\"x\": {}"), delta("}"), open_call(0, "b"), delta("{}")]);
 }
@@ -68,9 +72,9 @@ fn calls_that_share_an_index_stay_apart() {
 #[test]
 fn an_answer_that_cannot_be_told_whole_is_an_error() {
     let (mut translator, mut changes) = (Translator::default(), Vec::new());
-    assert!(translator.take(&chunk(call(0, None, "{"), None), &mut changes).is_err());
-    translator.take(&chunk(call(0, Some("a"), "{"), None), &mut changes).unwrap();
-    translator.take(&chunk(call(1, Some("b"), "{"), None), &mut changes).unwrap();
-    assert!(translator.take(&chunk(call(0, None, "}"), None), &mut changes).is_err());
+    assert!(take(&mut translator, &chunk(call(0, None, "{"), None), &mut changes).is_err());
+    take(&mut translator, &chunk(call(0, Some("a"), "{"), None), &mut changes).unwrap();
+    take(&mut translator, &chunk(call(1, Some("b"), "{"), None), &mut changes).unwrap();
+    assert!(take(&mut translator, &chunk(call(0, None, "}"), None), &mut changes).is_err());
     assert!(translator.end(&mut changes).is_err());
 }

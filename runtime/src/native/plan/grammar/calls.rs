@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{ANY, Loose, Rule, json_rule, literal, quote};
 use crate::{
-    http::error::ApiError,
+    answer::Failure,
     native::{
         model::Model,
         plan::{
@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// The rule `calls`, and `opened`, which is what follows their first marker.
-pub(super) fn rules(tools: &Toolbox, loose: Loose, model: &Model) -> Result<String, ApiError> {
+pub(super) fn rules(tools: &Toolbox, loose: Loose, model: &Model) -> Result<String, Failure> {
     let format = tools.bound_format();
     let markers: Vec<_> = format.markers().iter().map(|marker| literal(marker, model)).collect();
     let more = |rule: &str| if tools.parallel { format!("({rule})*") } else { String::new() };
@@ -46,7 +46,7 @@ pub(super) fn rules(tools: &Toolbox, loose: Loose, model: &Model) -> Result<Stri
             ToolFormat::Functionary => format!("{} arguments_{at} {}", quote(&format!("{name}>")), markers[1]),
         });
         let rule = arguments(function, loose).map_err(|cause| {
-            ApiError::invalid("tools", format!("the parameters of the strict tool `{name:.100}`: {cause}"))
+            Failure::invalid("tools", format!("the parameters of the strict tool `{name:.100}`: {cause}"))
         })?;
         schemas += &format!("\narguments_{at}: {rule}");
     }

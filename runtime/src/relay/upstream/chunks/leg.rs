@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::Chunk;
+use super::ParsedChunk;
 use crate::{
     base::resume::{
         Digest,
@@ -67,7 +67,7 @@ pub trait Parser: Send + Sync {
 
 impl Leg {
     /// Returns whether the engine has ended its answer here.
-    pub(super) fn adapt(&mut self, chunk: &mut Chunk) -> Result<bool, Garbled> {
+    pub(super) fn adapt(&mut self, chunk: &mut ParsedChunk) -> Result<bool, Garbled> {
         if let Some(usage) = chunk.fields.get("usage")? {
             chunk.fields.set("usage", &self.counts.correct(usage, chunk.choices.is_empty()));
         }

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Chunk;
+use super::ParsedChunk;
 use crate::relay::upstream::{Garbled, json::Object};
 
 /// The members of a choice that grow by appending.
@@ -14,13 +14,17 @@ const CONTENT: [&str; 4] = ["delta", "text", "token_ids", "logprobs"];
 
 #[derive(Default)]
 pub struct Lookahead {
-    newest: BTreeMap<u32, Chunk>,
+    newest: BTreeMap<u32, ParsedChunk>,
 }
 
 impl Lookahead {
+    pub fn held_bytes(&self) -> usize {
+        self.newest.values().map(ParsedChunk::size).sum()
+    }
+
     /// Returns the chunks that may go on, in order. A bare finish reason is joined to the text before it, so that no
     /// cut can fall between the two.
-    pub fn pass(&mut self, mut chunk: Chunk) -> Result<Vec<Chunk>, Garbled> {
+    pub fn pass(&mut self, mut chunk: ParsedChunk) -> Result<Vec<ParsedChunk>, Garbled> {
         let [choice] = &mut chunk.choices[..] else {
             return Ok(std::mem::take(&mut self.newest).into_values().chain([chunk]).collect());
         };
@@ -29,7 +33,7 @@ impl Lookahead {
             return Ok(self.newest.insert(index, chunk).into_iter().collect());
         }
         let mut earlier = self.newest.remove(&index);
-        if let Some(Chunk { fields, mut choices }) = earlier.take_if(|_| is_bare(choice)) {
+        if let Some(ParsedChunk { fields, mut choices }) = earlier.take_if(|_| is_bare(choice)) {
             fill(&mut chunk.fields, fields, &[]);
             fill(choice, choices.remove(0), &CONTENT);
         }

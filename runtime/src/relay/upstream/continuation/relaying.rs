@@ -1,12 +1,12 @@
 //! Decoders that turn a failure into a reply, so that the next way can be tried.
 
+use lastword_policy::route::ResponseEnd;
 use lastword_protocol::sse;
-use reqwest::StatusCode;
 
 use crate::{
     base::resume::transcript::Transcript,
     relay::upstream::{
-        Decoder, Garbled, Item, Response, Token,
+        Decoded, Decoder, Garbled, Increment, Response,
         chunks::{Chunks, WarmUp},
         dialogue::Reply,
     },
@@ -31,13 +31,13 @@ impl Relaying {
         Self { chunks, ends_attempt, has_delivered: false, reply }
     }
 
-    fn or_fall_back(&mut self, item: Result<Item, Garbled>) -> Result<Item, Garbled> {
+    fn or_fall_back(&mut self, item: Result<Decoded, Garbled>) -> Result<Decoded, Garbled> {
         if !self.has_delivered && has_failed(&item) { Ok(self.reply.give(None)) } else { item }
     }
 }
 
 impl Decoder for Relaying {
-    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
         let is_done = event.get("data").is_some_and(|data| data.trim_ascii() == b"[DONE]");
         if is_done
             && (!self.ends_attempt || self.chunks.has_paused())
@@ -50,12 +50,12 @@ impl Decoder for Relaying {
         self.or_fall_back(item)
     }
 
-    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+    fn read_whole(&mut self, response: Response) -> Result<Decoded, Garbled> {
         let item = self.chunks.read_whole(response);
         self.or_fall_back(item)
     }
 
-    fn ends_well(&mut self, tokens: &mut Vec<Token>) -> bool {
+    fn ends_well(&mut self, tokens: &mut Vec<Increment>) -> bool {
         self.ends_attempt && self.chunks.ends_well(tokens)
     }
 
@@ -77,9 +77,9 @@ impl Warming {
         Self { ends_attempt: !is_trial, reply }
     }
 
-    fn conclude(&mut self, item: Result<Item, Garbled>) -> Result<Item, Garbled> {
+    fn conclude(&mut self, item: Result<Decoded, Garbled>) -> Result<Decoded, Garbled> {
         match item {
-            Ok(Item::Done) if !self.ends_attempt => Ok(self.reply.give(Some(()))),
+            Ok(Decoded::Done) if !self.ends_attempt => Ok(self.reply.give(Some(()))),
             item if has_failed(&item) => Ok(self.reply.give(None)),
             item => item,
         }
@@ -87,21 +87,21 @@ impl Warming {
 }
 
 impl Decoder for Warming {
-    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Token>) -> Result<Item, Garbled> {
+    fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
         self.conclude(WarmUp.decode(event, tokens))
     }
 
-    fn read_whole(&mut self, response: Response) -> Result<Item, Garbled> {
+    fn read_whole(&mut self, response: Response) -> Result<Decoded, Garbled> {
         self.conclude(WarmUp.read_whole(response))
     }
 }
 
 /// A dying server fails every way in turn, and the last one's error is then judged as any other. A full one has closed
 /// no way.
-fn has_failed(item: &Result<Item, Garbled>) -> bool {
+fn has_failed(item: &Result<Decoded, Garbled>) -> bool {
     match item {
-        Ok(Item::Response(response)) => response.status != StatusCode::TOO_MANY_REQUESTS,
-        Ok(Item::Diverged | Item::Interrupted(_) | Item::ForeignError(_)) | Err(_) => true,
+        Ok(Decoded::Failed(ResponseEnd::ErrorStatus(429) | ResponseEnd::ErrorEvent(429), _)) => false,
+        Ok(Decoded::Failed(..)) | Err(_) => true,
         Ok(_) => false,
     }
 }

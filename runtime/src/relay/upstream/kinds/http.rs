@@ -1,15 +1,10 @@
 //! Any HTTP server, such as Triton or TensorFlow Serving. Its calls are passed on and drained.
 
-use std::sync::Arc;
-
-use lastword_policy::{
-    pod::ASSUMED_PLACES,
-    route::{Probe, Purpose},
-};
+use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use serde::Deserialize;
 
 use crate::relay::upstream::{
-    Asked, Call, Checkpoint, Finding, Hints, Kind, Page, Pages, Profile, Promise, Unread, models::Models,
+    Finding, Hints, Kind, Page, Pages, Profile, Promise, Unread, continuation::Continuer, models::Models,
 };
 
 pub struct Http;
@@ -42,11 +37,13 @@ impl Kind for Http {
         }))
     }
 
-    /// A server with no list of models may have OpenAI's other routes all the same.
-    fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked {
-        super::openai::OpenAi.request(server, call, from, purpose)
+    fn canaries(&self, _: Option<&str>) -> Vec<(&'static str, String)> {
+        Vec::new()
     }
 }
+
+/// A server with no list of models may have OpenAI's other routes all the same.
+impl Continuer for Http {}
 
 /// By the operator's paths if there are any, and otherwise by the kind's own.
 pub fn is_ready(pages: &Pages, hints: &Hints, own_path: &str) -> Result<bool, Unread> {

@@ -1,21 +1,16 @@
 //! llama-server. It continues a last assistant message by itself, with its parsers and its grammar in the right state.
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
-use lastword_policy::{
-    pod::ASSUMED_PLACES,
-    route::{Probe, Purpose},
-};
+use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use serde_json::{Map, Value, json};
 
 use super::openai;
 use crate::{
     base::resume::transcript::Part,
     relay::upstream::{
-        Asked, Call, Checkpoint, Finding, Hints, Kind, Pages, Profile, Unread, Way,
+        Finding, Hints, Kind, Pages, Unread, Way,
         call::Edits,
-        continuation::{self, Answer, Continuer, ids_in},
+        continuation::{Answer, Continuer, ids_in},
         models::{self, Models},
         prefill::{Prefill, with_last_message},
         remainder::Grammar,
@@ -34,18 +29,6 @@ impl Kind for Llama {
         let mut profile = models.profile("llama-server", &hints.model_version);
         profile.claim([Way::PromptText, Way::Whole]);
         Ok(Some(Finding::ready(profile, 0, ASSUMED_PLACES, 0)))
-    }
-
-    fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked {
-        continuation::request(&Self, server, call, from, purpose)
-    }
-
-    fn continuer(&self) -> Option<&'static dyn Continuer> {
-        Some(&Self)
-    }
-
-    fn canaries(&self, model: Option<&str>) -> Vec<(&'static str, String)> {
-        openai::OpenAi.canaries(model)
     }
 }
 

@@ -1,17 +1,11 @@
 //! Any other OpenAI-compatible server. An answer is replayed with its seed, and compared.
 
-use std::sync::Arc;
-
-use lastword_policy::{
-    pod::ASSUMED_PLACES,
-    route::{Probe, Purpose},
-};
-use serde_json::json;
+use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 
 use super::http;
 use crate::relay::upstream::{
-    Asked, Call, Checkpoint, Finding, Hints, Kind, Pages, Profile, Unread,
-    continuation::{self, Continuer},
+    Finding, Hints, Kind, Pages, Unread,
+    continuation::Continuer,
     models::{self, Models},
 };
 
@@ -25,18 +19,6 @@ impl Kind for OpenAi {
         } else {
             Finding::unready(Probe::Loading)
         }))
-    }
-
-    fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked {
-        continuation::request(&Self, server, call, from, purpose)
-    }
-
-    fn canaries(&self, model: Option<&str>) -> Vec<(&'static str, String)> {
-        let mut body = json!({"prompt": "a", "max_tokens": 1});
-        if let Some(model) = model {
-            body["model"] = model.into();
-        }
-        vec![("/v1/completions", body.to_string())]
     }
 }
 

@@ -1,21 +1,16 @@
 //! SGLang, with or without our plug-in.
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
-use lastword_policy::{
-    pod::ASSUMED_PLACES,
-    route::{Probe, Purpose},
-};
+use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use serde_json::{Map, Value, json};
 
 use super::openai;
 use crate::{
     base::resume::transcript::Part,
     relay::upstream::{
-        Asked, Call, Checkpoint, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Unread, Way,
+        Call, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Unread, Way,
         call::Edits,
-        continuation::{self, Answer, Continuer, ids_in},
+        continuation::{Answer, Continuer, ids_in},
         models::{self, Models},
         prefill::{Prefill, with_last_message},
         remainder::Grammar,
@@ -58,18 +53,6 @@ impl Kind for Sglang {
         let counts_steps = ranks.iter().any(|rank| rank.get("total_prefill_steps").is_some());
         let steps = (total("/total_prefill_steps") + total("/decode_moments/0")) as u64 + u64::from(counts_steps);
         Ok(Some(Finding::ready(profile, load as usize, places, steps)))
-    }
-
-    fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked {
-        continuation::request(&Self, server, call, from, purpose)
-    }
-
-    fn continuer(&self) -> Option<&'static dyn Continuer> {
-        Some(&Self)
-    }
-
-    fn canaries(&self, model: Option<&str>) -> Vec<(&'static str, String)> {
-        openai::OpenAi.canaries(model)
     }
 }
 

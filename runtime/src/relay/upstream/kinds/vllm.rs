@@ -6,21 +6,16 @@ mod harmony;
 mod legs;
 mod spelling;
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
 use carrier::Carrier;
-use lastword_policy::{
-    pod::ASSUMED_PLACES,
-    route::{Probe, Purpose},
-};
+use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use legs::Legs;
 use serde_json::json;
 
 use super::{http, openai::OpenAi};
 use crate::relay::upstream::{
-    Asked, Call, Checkpoint, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Promise, Unread, Way,
-    continuation::{self, Answer, Continuer, ids_in},
+    Call, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Promise, Unread, Way,
+    continuation::{Answer, Continuer, ids_in},
     models::{self, Models},
     pages::label,
     remainder::Grammar,
@@ -30,6 +25,7 @@ use crate::relay::upstream::{
 const OWNERS: [&str; 2] = ["vllm", "vllm-frontend-rs"];
 const STOCK_WAYS: [Way; 7] =
     [Way::PromptIds, Way::PromptText, Way::Completion, Way::Harmony, Way::Forcing, Way::Calls, Way::Whole];
+pub const NAME: &str = "vllm";
 const RUNNING: &str = "vllm:num_requests_running";
 
 pub struct Vllm;
@@ -61,17 +57,9 @@ impl Kind for Vllm {
         // With `--disable-log-stats` there are no counts.
         let has_counts = metrics.samples(RUNNING).next().is_some();
         let steps = total(["vllm:prompt_tokens_total", "vllm:generation_tokens_total"]) as u64 + u64::from(has_counts);
-        let mut profile = models.profile("vllm", version);
+        let mut profile = Profile { takes_any_name: false, ..models.profile(NAME, version) };
         profile.claim(STOCK_WAYS.into_iter().chain((of_plugin("protocol") == PLUGIN_PROTOCOL).then_some(Way::Output)));
         Ok(Some(Finding::ready(profile, load as usize, ASSUMED_PLACES, steps)))
-    }
-
-    fn request(&self, server: &Profile, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Asked {
-        continuation::request(&Self, server, call, from, purpose)
-    }
-
-    fn continuer(&self) -> Option<&'static dyn Continuer> {
-        Some(&Self)
     }
 
     fn canaries(&self, _: Option<&str>) -> Vec<(&'static str, String)> {

@@ -1,0 +1,89 @@
+//! One chunk of a stream, or a whole response.
+
+use bytes::Bytes;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use super::{Failure, code};
+use crate::base::telemetry::Tokens;
+
+pub enum Chunk {
+    /// Written for a client of the OpenAI routes, or just as it came from another server.
+    Json(Bytes),
+    /// For a caller that translates.
+    Typed(Box<Content>),
+}
+
+/// What the translated APIs need of a chat's chunk or response.
+#[derive(Deserialize)]
+pub struct Content {
+    pub model: Option<String>,
+    pub choices: Option<Vec<Choice>>,
+    #[serde(default, deserialize_with = "any_usage")]
+    pub usage: Option<Tokens>,
+}
+
+#[derive(Deserialize)]
+pub struct Choice {
+    #[serde(alias = "message")]
+    pub delta: Option<Message>,
+    pub finish_reason: Option<String>,
+    #[serde(alias = "matched_stop")]
+    pub stop_reason: Option<Value>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Message {
+    pub reasoning: Option<String>,
+    pub reasoning_content: Option<String>,
+    pub content: Option<String>,
+    pub refusal: Option<String>,
+    pub tool_calls: Option<Vec<ToolCall>>,
+}
+
+#[derive(Deserialize)]
+pub struct ToolCall {
+    pub index: Option<usize>,
+    pub id: Option<String>,
+    pub function: Option<Function>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Function {
+    pub name: Option<String>,
+    pub arguments: Option<String>,
+}
+
+impl Chunk {
+    pub fn into_json(self) -> Bytes {
+        let Self::Json(json) = self else { unreachable!("only a caller that translates is given typed chunks") };
+        json
+    }
+
+    pub fn into_content(self) -> Result<Content, Failure> {
+        match self {
+            Self::Typed(content) => Ok(*content),
+            Self::Json(json) => serde_json::from_slice(&json).map_err(|_| Self::not_a_chat()),
+        }
+    }
+
+    /// Not serde's own message, which can quote the answer.
+    pub fn not_a_chat() -> Failure {
+        Failure::new(code::ENGINE_ERROR, "the engine's answer is no chat")
+    }
+}
+
+/// A count that is missing or odd is passed over.
+pub fn read_usage(usage: &Value) -> Tokens {
+    let count = |path| usage.pointer(path).and_then(Value::as_u64);
+    Tokens {
+        input: count("/prompt_tokens"),
+        output: count("/completion_tokens"),
+        cached: count("/prompt_tokens_details/cached_tokens"),
+        reasoning: count("/completion_tokens_details/reasoning_tokens"),
+    }
+}
+
+fn any_usage<'de, D: Deserializer<'de>>(usage: D) -> Result<Option<Tokens>, D::Error> {
+    Ok(Option::<Value>::deserialize(usage)?.as_ref().map(read_usage))
+}

@@ -1,0 +1,151 @@
+//! The one type of every error that a client can get, from wherever it arises to the edge that writes it.
+
+use std::{borrow::Cow, fmt};
+
+use bytes::Bytes;
+use lastword_policy::{
+    outcome::{Ending, Fault, Outcome},
+    pod::{Cut, Refusal},
+};
+use reqwest::header::HeaderMap;
+use serde_json::Value;
+use tracing::{error, warn};
+
+use super::code::{self, Code};
+use crate::{base::offload, process::ticket::Ticket};
+
+#[derive(Debug)]
+pub struct Failure {
+    pub fault: Fault,
+    pub status: u16,
+    pub code: Cow<'static, str>,
+    pub message: String,
+    pub param: Option<String>,
+    pub resume: Option<String>,
+    pub original: Option<Box<Original>>,
+}
+
+/// Another server's error. A client of the OpenAI routes gets it as it came.
+#[derive(Debug)]
+pub struct Original {
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    /// An event is an error only by its `error` member, which not every engine's has.
+    pub has_error_member: bool,
+    /// For the log, where its code is only a number.
+    kind: Option<String>,
+}
+
+impl Failure {
+    pub fn new(Code(code, status, fault): Code, message: impl ToString) -> Self {
+        Self {
+            fault,
+            status,
+            code: code.into(),
+            message: message.to_string(),
+            param: None,
+            resume: None,
+            original: None,
+        }
+    }
+
+    pub fn invalid(param: &str, message: impl ToString) -> Self {
+        Self::new(code::INVALID_VALUE, message).about(param)
+    }
+
+    pub fn internal(message: impl ToString) -> Self {
+        Self::new(code::INTERNAL_ERROR, message)
+    }
+
+    /// Reads another server's error. Their shapes differ a little.
+    pub fn of_upstream(status: u16, headers: HeaderMap, body: Bytes) -> Self {
+        let json: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let error = if json["error"].is_object() { &json["error"] } else { &json };
+        let text = |name: &str| error[name].as_str().map(String::from);
+        let start = || String::from_utf8_lossy(&body[..body.len().min(offload::SMALL)]).into();
+        let usual = if status < 500 { code::INVALID_VALUE } else { code::ENGINE_ERROR };
+        let message = text("message").or(text("error")).unwrap_or_else(start);
+        let (has_error_member, kind) = (json.get("error").is_some(), text("code").or(text("type")));
+        Self {
+            code: text("code").map_or(usual.0.into(), Into::into),
+            param: text("param"),
+            resume: text("resume"),
+            original: Some(Box::new(Original { headers, body, has_error_member, kind })),
+            ..Self::new(usual, message).with_upstreams_status(status)
+        }
+    }
+
+    pub fn with_upstreams_status(self, status: u16) -> Self {
+        let fault = match status {
+            429 => Fault::Busy,
+            ..500 => Fault::Client,
+            _ => Fault::Engine,
+        };
+        Self { status, fault, ..self }
+    }
+
+    pub fn about(self, param: &str) -> Self {
+        Self { param: Some(param.into()).filter(|_| !param.is_empty()), ..self }
+    }
+
+    pub fn is(&self, code: Code) -> bool {
+        self.code == code.0
+    }
+
+    pub fn logged_code(&self) -> &str {
+        self.original.as_ref().and_then(|it| it.kind.as_deref()).unwrap_or(&self.code)
+    }
+
+    /// Ends an admitted request with this error.
+    pub fn end(&self, ticket: &mut Ticket) {
+        let (outcome, code) = (ticket.end(Ending::Failed(self.fault)), self.logged_code());
+        ticket.record.error(code);
+        let request_id = ticket.record.id();
+        if self.is(code::WORKER_CRASHED) || self.is(code::TOO_MANY_MOVES) {
+            error!(request_id, code, outcome = outcome.name(), "Request given up");
+        } else if outcome == Outcome::Failed && self.fault != Fault::Client && self.original.is_none() {
+            warn!(request_id, code, outcome = outcome.name(), "Request lost");
+        }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        let code = match refusal {
+            Refusal::Full => code::QUEUE_FULL,
+            Refusal::Loading => code::LOADING,
+            Refusal::NoWorker => code::NO_WORKER,
+            Refusal::Closed => code::ADMISSION_CLOSED,
+            Refusal::Draining => code::DRAINING,
+            Refusal::ShuttingDown => code::SHUTTING_DOWN,
+            Refusal::NoSuchWorker => code::NO_SUCH_WORKER,
+            Refusal::LastWorker => code::LAST_WORKER,
+        };
+        Self::new(code, refusal)
+    }
+}
+
+impl From<Cut> for Failure {
+    fn from(cut: Cut) -> Self {
+        let (code, message) = match cut {
+            Cut::Deadline | Cut::Stranded => (code::SHUTDOWN, "the server shut down before the answer was finished"),
+            Cut::NoWorker => (code::NO_WORKER, "no worker could finish the answer"),
+            Cut::Poison => {
+                (code::WORKER_CRASHED, "workers kept crashing when they ran this request, also when it was tried alone")
+            }
+        };
+        Self::new(code, message)
+    }
+}
+
+impl From<tokio::task::JoinError> for Failure {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::internal(error)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}

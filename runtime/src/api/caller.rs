@@ -1,0 +1,92 @@
+//! Makes the `Caller` of a request, from its headers.
+
+use actix_web::HttpRequest;
+use lastword_policy::{outcome::Recourse, pod::Rank};
+use reqwest::header::{AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, ORIGIN};
+
+use crate::{
+    answer::Caller,
+    base::{
+        resume,
+        telemetry::{self, Record},
+    },
+    http::{
+        Core,
+        records::{REQUEST_ID, record_of},
+        sse,
+    },
+    relay::headers,
+};
+
+impl Caller {
+    fn new(record: Record) -> Self {
+        let (headers, rank) = (HeaderMap::new(), Rank::New);
+        Self { record, headers, rank, only_warm_up: false, wants_resume: false, takes_events: false, translates: false }
+    }
+
+    /// With what it asks of the resume protocol. Only a pod is told of moves: a gateway's clients could jump its queue.
+    pub(super) fn of(request: &HttpRequest, generates: bool, is_pod: bool) -> Self {
+        let text = |name: &str| request.headers().get(name).and_then(|value| value.to_str().ok());
+        let wants_resume = generates && text(resume::HEADER).is_some_and(|value| !["", "0", "false"].contains(&value));
+        let (record, step) = (record_of(request), text(resume::MOVE_HEADER).filter(|_| is_pod));
+        let only_warm_up = step == Some(resume::WARM_UP);
+        if wants_resume {
+            record.set_recourse(Recourse::AnyReplica);
+        }
+        if only_warm_up {
+            record.warm_up();
+        }
+        let rank = if only_warm_up || step == Some(resume::BEGUN) { Rank::Begun } else { Rank::New };
+        let takes_events = wants_resume && text("accept") == Some(sse::TYPE);
+        Self { rank, only_warm_up, wants_resume, takes_events, ..Self::new(record) }
+    }
+
+    pub(super) fn translating(core: &Core, request: &HttpRequest) -> Self {
+        let record = record_of(request);
+        Self::of_a_chat(headers(core, request, &record), core.api_key_of(request), record)
+    }
+
+    /// For an answer that goes on with no client.
+    pub(super) fn of_takeover(core: &Core, route: &str, api_key: Option<&str>) -> Self {
+        let record = Record::of_background_work(Record::new_id(), route, core.metrics.clone());
+        let mut headers = HeaderMap::new();
+        identify(&mut headers, &record);
+        Self::of_a_chat(headers, api_key, record)
+    }
+
+    fn of_a_chat(mut headers: HeaderMap, api_key: Option<&str>, record: Record) -> Self {
+        set(&mut headers, CONTENT_TYPE.as_str(), "application/json");
+        api_key.inspect(|key| set(&mut headers, AUTHORIZATION.as_str(), &format!("Bearer {key}")));
+        Self { headers, translates: true, ..Self::new(record) }
+    }
+}
+
+/// The client's own, and ours.
+pub(super) fn headers(core: &Core, request: &HttpRequest, record: &Record) -> HeaderMap {
+    let mut headers =
+        headers::passed_on(request.headers().iter().map(|(name, value)| (name.as_str(), value.as_bytes())));
+    // The key may have come as `x-api-key`, which engines do not read.
+    if let Some(key) = core.api_key_of(request).filter(|_| !core.options.api_keys.is_empty()) {
+        set(&mut headers, "authorization", &format!("Bearer {key}"));
+    }
+    // Otherwise an engine's own CORS headers could admit a page that our flags do not.
+    if core.options.cors.allowed_origins.is_some() {
+        headers.remove(ORIGIN);
+    }
+    // The body has been decoded.
+    headers.remove(CONTENT_ENCODING);
+    identify(&mut headers, record);
+    headers
+}
+
+/// Adds the request's id, and our span in place of the client's if we record one.
+fn identify(headers: &mut HeaderMap, record: &Record) {
+    set(headers, REQUEST_ID, record.id());
+    telemetry::trace_headers(record.span()).iter().for_each(|(name, value)| set(headers, name, value));
+}
+
+pub(super) fn set(headers: &mut HeaderMap, name: &str, value: &str) {
+    if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
+        headers.insert(name, value);
+    }
+}

@@ -1,0 +1,126 @@
+//! Takes a request in: reads what routing needs of its body, admits it, and gives it a relay.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use lastword_policy::route::CallKind;
+use reqwest::{Method, header::HeaderValue};
+use serde::Deserialize;
+
+use super::{
+    Dispatcher, Job,
+    upstream::{Call, CallBody, Checkpoint, Traits},
+};
+use crate::{
+    answer::{Answer, Caller, Failure, Shape},
+    base::{offload, resume},
+    http::{Core, body::Body},
+};
+
+pub struct FrontEnd {
+    pub dispatcher: Arc<Dispatcher>,
+    pub is_wrap: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Handling {
+    Generation,
+    /// `/generate` is a generation on our own engine, and a route of another shape on others.
+    Generate,
+    /// It changes nothing that a second call would make worse.
+    Pure,
+    /// The same, unless it is a step of one of Triton's sequences.
+    Inference,
+    /// The operator's own.
+    Unknown,
+}
+
+/// What is read of a body. The upstream checks the rest.
+#[derive(Default)]
+struct Contents {
+    body: CallBody,
+    checkpoint: Checkpoint,
+    streamed: bool,
+    traits: Traits,
+    is_in_a_sequence: bool,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    model: Option<String>,
+}
+
+impl FrontEnd {
+    pub fn resolve(&self, handling: Handling) -> Handling {
+        match handling {
+            Handling::Generate if self.is_wrap || self.dispatcher.has_only_other_engines() => Handling::Pure,
+            Handling::Generate => Handling::Generation,
+            other => other,
+        }
+    }
+
+    /// `path` has the query.
+    pub async fn answer(
+        &self,
+        core: &Core,
+        handling: Handling,
+        method: Method,
+        path: &str,
+        body: Body,
+        caller: Caller,
+    ) -> Result<Answer, Failure> {
+        let Caller { record, mut headers, rank, translates, .. } = caller;
+        core.may_admit(rank)?;
+        let route = path.split('?').next().unwrap_or_default().to_owned();
+        let contents = offload::run_if_large(body.bytes.len(), move || Contents::of(body, &route, handling)).await??;
+        let kind = match handling {
+            Handling::Generation | Handling::Generate => CallKind::Generation,
+            Handling::Inference if contents.is_in_a_sequence => CallKind::Once,
+            Handling::Unknown if !method.is_idempotent() && !headers.contains_key("idempotency-key") => CallKind::Once,
+            Handling::Pure | Handling::Inference | Handling::Unknown => CallKind::Repeatable,
+        };
+        let Contents { body, checkpoint, streamed, traits, .. } = contents;
+        traits.model.as_ref().inspect(|name| record.model(name));
+        if !self.is_wrap {
+            headers.insert(resume::GATEWAY_HEADER, HeaderValue::from_static("1"));
+        }
+        let shape = match kind {
+            CallKind::Generation if streamed || caller.takes_events => Shape::Events,
+            CallKind::Generation => Shape::Whole,
+            CallKind::Repeatable | CallKind::Once => Shape::Passed,
+        };
+        let job = Job {
+            call: Arc::new(Call { method, path: path.into(), headers, body, kind, streamed, translates, traits }),
+            checkpoint,
+            rank,
+            // The processes of one wrapped engine all have the same model.
+            goes_by_name: !self.is_wrap,
+            only_warm_up: caller.only_warm_up && shape == Shape::Events,
+            takes_tokens: shape != Shape::Whole,
+        };
+        let mut batches = super::launch(job, core.admit(None, record).await?, self.dispatcher.clone());
+        Ok(Answer::new(shape, stream::poll_fn(move |cx| batches.poll_recv(cx)).flat_map(stream::iter)))
+    }
+}
+
+impl Contents {
+    fn of(body: Body, route: &str, handling: Handling) -> Result<Self, Failure> {
+        let mut contents = Self::default();
+        if handling == Handling::Generation {
+            let fields = body.raw_fields()?;
+            let resume: Option<String> = fields.get("resume").and_then(|value| serde_json::from_str(value.get()).ok());
+            contents.checkpoint = Checkpoint::new(resume.unwrap_or_default().trim().into());
+            // vLLM takes both, in quotes too.
+            contents.streamed = fields
+                .get("stream")
+                .is_some_and(|it| ["true", "1"].contains(&&*it.get().trim_matches('"').to_lowercase()));
+            (contents.body, contents.traits) = (CallBody::index(&body.bytes, &fields), Traits::of(route, &fields));
+        } else if handling == Handling::Inference {
+            contents.is_in_a_sequence = memchr::memmem::find(&body.bytes, b"\"sequence_id\"").is_some();
+        } else {
+            contents.traits.model = serde_json::from_slice::<Named>(&body.bytes).ok().and_then(|it| it.model);
+        }
+        contents.body.bytes = body.claim.attach(body.bytes);
+        Ok(contents)
+    }
+}
