@@ -18,22 +18,13 @@ mod tls;
 use std::sync::{Arc, OnceLock};
 
 use actix::Addr;
-pub use connections::Connections;
 use lastword_policy::pod::{Rank, Refusal};
+pub use connections::Connections;
 pub use listeners::Listeners;
 
-use crate::{
-    answer::Failure,
-    base::{
-        flags::Common,
-        telemetry::{Metrics, Record, Scrapes},
-    },
-    process::{
-        board::Board,
-        supervisor::Supervisor,
-        ticket::{Commands, Ticket, Work},
-    },
-};
+use crate::{answer::Failure, base::{flags::Common, telemetry::{Metrics, Record, Scrapes}}, process::{board::Board, supervisor::Supervisor, ticket::{Commands, Ticket, Work}}};
+
+
 
 pub struct Core {
     pub options: Common,

@@ -11,30 +11,18 @@ pub mod text;
 pub mod tokens;
 mod writer;
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Instant,
-};
+use std::{sync::{Arc, OnceLock}, time::Instant};
 
 use actix::{Addr, ArbiterHandle};
-use actors::{
-    request::{Job, Request},
-    worker::Worker,
-};
+use actors::{request::{Job, Request}, worker::Worker};
 use lastword_policy::pod::{Rank, Refusal};
 use model::Model;
 use plan::Plan;
 use writer::shapes::{Card, Cards};
 
-use crate::{
-    answer::{Answer, Caller, Failure, Head, Shape, code},
-    base::{budget::Claim, offload, resume, telemetry::Tokens},
-    http::{
-        Core,
-        body::{self, Body},
-    },
-    process::ticket::{Prefixes, Work},
-};
+use crate::{answer::{Answer, Caller, Failure, Head, Shape, code}, base::{budget::Claim, offload, resume, telemetry::Tokens}, http::{Core, body::{self, Body}}, process::ticket::{Prefixes, Work}};
+
+
 
 const RESUME_KEY: &[u8] = b"\"resume\"";
 

@@ -12,36 +12,21 @@ pub mod headers;
 mod trial;
 pub mod upstream;
 
-use std::{
-    collections::VecDeque,
-    future::poll_fn,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::{collections::VecDeque, future::poll_fn, sync::Arc, task::{Context, Poll}};
 
 pub use dispatcher::Dispatcher;
-use dispatcher::Registration;
 pub use endpoint::Endpoint;
-use exchange::{Payload, Report};
 pub use front::{FrontEnd, Handling};
+use dispatcher::Registration;
+use exchange::{Payload, Report};
 use futures_util::{StreamExt, stream::LocalBoxStream};
-use lastword_policy::{
-    outcome::{Ending, Fault},
-    pod::{Cut, Refusal},
-    route::{AttemptId, CallKind, Command, Conclusion, Event, News, Purpose, Rank},
-};
+use lastword_policy::{outcome::{Ending, Fault}, pod::{Cut, Refusal}, route::{AttemptId, CallKind, Command, Conclusion, Event, News, Purpose, Rank}};
 use tokio::sync::mpsc;
 use upstream::{Call, Checkpoint, Increment};
 
-use crate::{
-    answer::{Failure, Frame, Head, code},
-    base::{
-        budget::{self, Claim},
-        resume,
-        telemetry::{Place, Tokens},
-    },
-    process::ticket::{Commands, Ticket},
-};
+use crate::{answer::{Failure, Frame, Head, code}, base::{budget::{self, Claim}, resume, telemetry::{Place, Tokens}}, process::ticket::{Commands, Ticket}};
+
+
 
 pub struct Job {
     pub call: Arc<Call>,

@@ -7,23 +7,18 @@ mod embedded;
 mod lease;
 mod redis;
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::HashMap,
-    fmt,
-    rc::Rc,
-    sync::Arc,
-    time::Duration,
-};
+use std::{cell::{Cell, RefCell}, collections::HashMap, fmt, rc::Rc, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-pub use lease::{Lease, Lost};
 use sha2::{Digest, Sha256};
 use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
+pub use lease::{Lease, Lost};
 
 use crate::base::{flags::StoreOptions, telemetry::StoreMetrics};
+
+
 
 pub const LEASE: Duration = Duration::from_secs(2);
 const RENEW_EVERY: Duration = Duration::from_millis(500);

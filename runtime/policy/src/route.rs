@@ -24,6 +24,7 @@ pub use vocabulary::*;
 
 use crate::blame::Strikes;
 
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum State {
     /// An upstream has been asked, and has not answered.

@@ -5,6 +5,7 @@ use reqwest::header::HeaderMap;
 
 use crate::base::telemetry::Record;
 
+
 #[derive(Clone)]
 pub struct Caller {
     pub record: Record,

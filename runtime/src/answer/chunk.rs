@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::{Failure, code};
 use crate::base::telemetry::Tokens;
 
+
 pub enum Chunk {
     /// Written for a client of the OpenAI routes, or just as it came from another server.
     Json(Bytes),

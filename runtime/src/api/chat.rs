@@ -7,15 +7,9 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use reqwest::header::{CONTENT_TYPE, HeaderValue};
 
-use crate::{
-    answer::{Answer, Chunk, Failure, Frame, Shape},
-    base::resume,
-    http::{
-        Core, error, large,
-        sse::{self, BATCH_BYTES},
-    },
-    relay::headers,
-};
+use crate::{answer::{Answer, Chunk, Failure, Frame, Shape}, base::resume, http::{Core, error, large, sse::{self, BATCH_BYTES}}, relay::headers};
+
+
 
 /// An error in a body discards what actix has buffered, so the last bytes get this long to leave.
 const LAST_BYTES: Duration = Duration::from_millis(100);

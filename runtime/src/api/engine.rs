@@ -5,12 +5,9 @@ use std::sync::Arc;
 use reqwest::Method;
 use serde::Deserialize;
 
-use crate::{
-    answer::{Answer, Caller, Failure},
-    http::{Core, body::Body},
-    native::{self, Route, tokens},
-    relay::{self, Handling},
-};
+use crate::{answer::{Answer, Caller, Failure}, http::{Core, body::Body}, native::{self, Route, tokens}, relay::{self, Handling}};
+
+
 
 #[derive(Clone)]
 pub enum Engine {

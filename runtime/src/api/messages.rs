@@ -3,10 +3,7 @@
 mod reply;
 mod request;
 
-use actix_web::{
-    HttpRequest, HttpResponse,
-    web::{Data, Payload, ServiceConfig},
-};
+use actix_web::{HttpRequest, HttpResponse, web::{Data, Payload, ServiceConfig}};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future, stream};
 use lastword_policy::pod::Rank;
@@ -15,18 +12,8 @@ use request::{LeftOut, Purpose, Request};
 use serde_json::json;
 
 use super::translate::{Change, Chat, Translation};
-use crate::{
-    answer::{Caller, Failure},
-    base::{
-        budget::{self, Claim},
-        offload,
-    },
-    http::{
-        body::Body,
-        error::{OtherShape, resource},
-        large, sse,
-    },
-};
+use crate::{answer::{Caller, Failure}, base::{budget::{self, Claim}, offload}, http::{body::Body, error::{OtherShape, resource}, large, sse}};
+
 
 const PATH: &str = "/v1/messages";
 

@@ -3,19 +3,13 @@
 mod models;
 mod routes;
 
-use actix_web::{
-    HttpRequest, HttpResponse,
-    web::{Data, Payload},
-};
+use actix_web::{HttpRequest, HttpResponse, web::{Data, Payload}};
 use reqwest::{Method, header::CONTENT_ENCODING};
 pub use routes::routes;
 
 use super::{caller, chat};
-use crate::{
-    answer::{Caller, Failure},
-    http::{Core, body::Body, error::no_such_route},
-    relay::{FrontEnd, Handling},
-};
+use crate::{answer::{Caller, Failure}, http::{Core, body::Body, error::no_such_route}, relay::{FrontEnd, Handling}};
+
 
 async fn forward(
     handling: Handling,

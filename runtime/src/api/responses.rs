@@ -16,10 +16,7 @@ mod takeover;
 
 use std::{collections::HashMap, rc::Rc};
 
-use actix_web::{
-    HttpRequest, HttpResponse,
-    web::{self, Json, ServiceConfig},
-};
+use actix_web::{HttpRequest, HttpResponse, web::{self, Json, ServiceConfig}};
 use events::Events;
 use follower::Follower;
 use lastword_policy::outcome::Recourse;
@@ -27,15 +24,9 @@ use serde_json::{Value, json};
 use stored::{Id, Log};
 
 use super::translate::{Change, Chat, draft::invalid};
-use crate::{
-    answer::{Caller, Failure, code},
-    base::{
-        budget::{self, Claim},
-        offload,
-    },
-    http::{error::resource, large},
-    store::{Fault, Key, Lost, Part, Source, Store},
-};
+use crate::{answer::{Caller, Failure, code}, base::{budget::{self, Claim}, offload}, http::{error::resource, large}, store::{Fault, Key, Lost, Part, Source, Store}};
+
+
 
 const PATH: &str = "/v1/responses";
 const MAX_LISTED: usize = 100;

@@ -3,25 +3,18 @@
 
 mod process;
 
-use std::{
-    io::{self, IsTerminal, Write},
-    time::{Duration, Instant},
-};
+use std::{io::{self, IsTerminal, Write}, time::{Duration, Instant}};
 
 use anyhow::{Context, Result, bail, ensure};
 use lastword_protocol::sse;
 use nix::sys::signal::Signal;
 use process::Process;
 use serde_json::{Value, json};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    time::{sleep, timeout},
-};
+use tokio::{signal::unix::{SignalKind, signal}, time::{sleep, timeout}};
 
-use crate::{
-    base::{client, flags},
-    process::board::Status,
-};
+use crate::{base::{client, flags}, process::board::Status};
+
+
 
 const TOKENS: usize = 200;
 const PROMPT: &str = "Tell me a long story about a lighthouse keeper.";

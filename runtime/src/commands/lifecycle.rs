@@ -1,13 +1,6 @@
 //! A server process from start to exit status. What it serves is the `Service`'s business.
 
-use std::{
-    fs::OpenOptions,
-    io::Write,
-    process,
-    sync::{Arc, OnceLock, mpsc},
-    thread,
-    time::Duration,
-};
+use std::{fs::OpenOptions, io::Write, process, sync::{Arc, OnceLock, mpsc}, thread, time::Duration};
 
 use actix::{Actor, System};
 use actix_web::web::{Data, ServiceConfig};
@@ -17,21 +10,9 @@ use lastword_policy::pod::{Cause, Clock, Event, Limits, Outcome, Phase, Pod, Ref
 use tokio::{sync::oneshot, time::timeout_at};
 use tracing::error;
 
-use crate::{
-    api::{self, Engine},
-    base::{
-        flags::{self, Common},
-        telemetry::{self, Labels, LogFormat, Metrics, Record, Scrapes, Subject},
-    },
-    http::{Connections, Core, Listeners},
-    process::{
-        board::{Board, Outcomes},
-        recorder::Recorder,
-        supervisor::{Supervisor, Tell},
-        system::{self, Signals},
-    },
-    store::Source,
-};
+use crate::{api::{self, Engine}, base::{flags::{self, Common}, telemetry::{self, Labels, LogFormat, Metrics, Record, Scrapes, Subject}}, http::{Connections, Core, Listeners}, process::{board::{Board, Outcomes}, recorder::Recorder, supervisor::{Supervisor, Tell}, system::{self, Signals}}, store::Source};
+
+
 
 const LOST_REQUESTS: i32 = 3;
 const FATAL: i32 = 1;

@@ -13,22 +13,9 @@ use lastword_protocol::{Device, KvCacheDir, LoadSpec};
 use tracing::info;
 
 use super::lifecycle::{self, Service};
-use crate::{
-    api::{self, Engine},
-    base::{
-        flags::{LoadFormat, Quantization, Serve},
-        telemetry::Subject,
-    },
-    http::Core,
-    native::{
-        self,
-        actors::{
-            Program, devices,
-            worker::{Shared, Worker},
-        },
-    },
-    process::supervisor::Loaded,
-};
+use crate::{api::{self, Engine}, base::{flags::{LoadFormat, Quantization, Serve}, telemetry::Subject}, http::Core, native::{self, actors::{Program, devices, worker::{Shared, Worker}}}, process::supervisor::Loaded};
+
+
 
 #[derive(Clone)]
 struct Server {
@@ -88,7 +75,7 @@ impl Service for Server {
         };
         let size = |size: Option<NonZeroUsize>| size.map(NonZeroUsize::get);
         let (context, cache, config) = (model.context, size(options.kv_cache_tokens), model.config.clone());
-        let fingerprint = core.fingerprint.get_or_init(|| model.fingerprint.map(|byte| format!("{byte:02x}")).concat());
+        let fingerprint = core.fingerprint.get_or_init(|| hex::encode(model.fingerprint));
         info!(model = options.model, context, fingerprint, "Model found");
         let model = Arc::new(model);
         self.front.provide(model.clone());

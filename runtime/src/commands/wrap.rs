@@ -17,19 +17,12 @@ use anyhow::Result;
 use clap::error::ErrorKind;
 use command::Command;
 use engine::Engine;
-use lastword_policy::{
-    pod::Role,
-    route::{Cause, Limits},
-};
+use lastword_policy::{pod::Role, route::{Cause, Limits}};
 
 use super::lifecycle::{self, Service};
-use crate::{
-    api::{self, passthrough},
-    base::{flags, telemetry::Subject},
-    http::Core,
-    process::supervisor::Loaded,
-    relay::{Dispatcher, FrontEnd, upstream::Hints},
-};
+use crate::{api::{self, passthrough}, base::{flags, telemetry::Subject}, http::Core, process::supervisor::Loaded, relay::{Dispatcher, FrontEnd, upstream::Hints}};
+
+
 
 /// How long a killed engine may take to be gone. A GPU's memory is freed on the way.
 const KILL_TIME: Duration = Duration::from_secs(30);

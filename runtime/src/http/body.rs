@@ -9,18 +9,10 @@ use lastword_policy::pod::{Phase, Rank, Refusal};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
-use super::{
-    Core,
-    encoding::{self, Encoding, Fault},
-    floats,
-};
-use crate::{
-    answer::{Failure, code},
-    base::{
-        budget::{Claim, REQUESTS},
-        offload, resume,
-    },
-};
+use super::{Core, encoding::{self, Encoding, Fault}, floats};
+use crate::{answer::{Failure, code}, base::{budget::{Claim, REQUESTS}, offload, resume}};
+
+
 
 /// This and `MAX_VALUES` leave out a resume string, or a request at a limit could not be continued.
 pub const MAX_BYTES: usize = 16 << 20;

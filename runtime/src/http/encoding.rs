@@ -5,10 +5,9 @@ use std::io::{self, Read};
 use actix_web::{HttpRequest, http::header};
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 
-use crate::{
-    answer::{Failure, code},
-    base::budget::Claim,
-};
+use crate::{answer::{Failure, code}, base::budget::Claim};
+
+
 
 /// The most that deflate can shrink data by.
 pub const MAX_RATIO: usize = 1032;

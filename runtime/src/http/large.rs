@@ -10,6 +10,8 @@ use reqwest::header::HeaderMap;
 
 use super::error;
 
+
+
 const SLICE: usize = 64 << 10;
 
 pub fn json(mut response: HttpResponseBuilder, body: Bytes) -> HttpResponse {

@@ -10,16 +10,10 @@ use lastword_protocol::{Logprobs, Token, mix};
 use logprobs::Scored;
 use shapes::{Called, Choice, ChoiceBody, Envelope, Generated, Invocation, Message, Usage, json};
 
-use super::{
-    Route,
-    actors::generation::Piece,
-    model::Model,
-    text::{CallPart, Ending, Finish, Parts, Rules, Splitter},
-};
-use crate::{
-    answer::{Chunk, Frame},
-    base::resume::Trail,
-};
+use super::{Route, actors::generation::Piece, model::Model, text::{CallPart, Ending, Finish, Parts, Rules, Splitter}};
+use crate::{answer::{Chunk, Frame}, base::resume::Trail};
+
+
 
 const BYTES_PER_LOGPROB: usize = 80;
 

@@ -1,28 +1,16 @@
 //! Feeds events to the router, from every thread, and passes its effects on. It also owns the probes and the ticks.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
-    time::Instant,
-};
+use std::{collections::{BTreeMap, BTreeSet, HashMap}, sync::Arc, time::Instant};
 
-use lastword_policy::route::{
-    Arrival, Command, Effect, Event, Health, Limits, Probe, Rank, RequestId, Router, UpstreamId, View,
-};
+use lastword_policy::route::{Arrival, Command, Effect, Event, Health, Limits, Probe, Rank, RequestId, Router, UpstreamId, View};
 use parking_lot::Mutex;
 use tokio::{sync::mpsc, time::timeout};
 use tracing::{info, warn};
 
-use super::{
-    Job,
-    catalog::Catalog,
-    endpoint::Endpoint,
-    upstream::{Call, Hints, Server, key_of, sorted_keys},
-};
-use crate::{
-    base::telemetry::Metrics,
-    process::board::{Board, PodStatus},
-};
+use super::{Job, catalog::Catalog, endpoint::Endpoint, upstream::{Call, Hints, Server, key_of, sorted_keys}};
+use crate::{base::telemetry::Metrics, process::board::{Board, PodStatus}};
+
+
 
 pub struct Dispatcher {
     pub limits: Limits,

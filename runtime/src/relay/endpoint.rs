@@ -5,18 +5,14 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use lastword_policy::route::Probe;
 use parking_lot::Mutex;
-use reqwest::{
-    RequestBuilder,
-    header::{self, HeaderValue},
-};
+use reqwest::{RequestBuilder, header::{self, HeaderValue}};
 use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
 
-use super::{
-    trial,
-    upstream::{Call, Finding, Hints, KINDS, Kind, Page, Pages, Profile, Promise, Server, Trial, Unread, Verdict, Way},
-};
+use super::{trial, upstream::{Call, Finding, Hints, KINDS, Kind, Page, Pages, Profile, Promise, Server, Trial, Unread, Verdict, Way}};
 use crate::base::client;
+
+
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The longest page is an engine's metrics.

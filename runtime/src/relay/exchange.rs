@@ -3,30 +3,16 @@
 use std::{collections::VecDeque, convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
-use futures_util::{
-    Stream, StreamExt,
-    stream::{self, BoxStream},
-};
+use futures_util::{Stream, StreamExt, stream::{self, BoxStream}};
 use lastword_policy::route::{AttemptSoFar, CallKind, Model, News, Purpose, ResponseEnd};
 use lastword_protocol::sse;
-use reqwest::{
-    RequestBuilder, StatusCode,
-    header::{self, HeaderMap, HeaderValue},
-};
+use reqwest::{RequestBuilder, StatusCode, header::{self, HeaderMap, HeaderValue}};
 use tracing::warn;
 
-use super::{
-    endpoint::Endpoint,
-    headers,
-    upstream::{self, Call, Checkpoint, Decoded, Decoder, Garbled, Increment, Prepared, Response, Server},
-};
-use crate::{
-    answer::{Chunk, Failure, Head, code},
-    base::{
-        budget::{self, Claim},
-        offload, resume,
-    },
-};
+use super::{endpoint::Endpoint, headers, upstream::{self, Call, Checkpoint, Decoded, Decoder, Garbled, Increment, Prepared, Response, Server}};
+use crate::{answer::{Chunk, Failure, Head, code}, base::{budget::{self, Claim}, offload, resume}};
+
+
 
 /// An error event holds a resume string.
 const MAX_EVENT_BYTES: usize = 16 << 20;

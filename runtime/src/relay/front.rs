@@ -7,15 +7,10 @@ use lastword_policy::route::CallKind;
 use reqwest::{Method, header::HeaderValue};
 use serde::Deserialize;
 
-use super::{
-    Dispatcher, Job,
-    upstream::{Call, CallBody, Checkpoint, Traits},
-};
-use crate::{
-    answer::{Answer, Caller, Failure, Shape},
-    base::{offload, resume},
-    http::{Core, body::Body},
-};
+use super::{Dispatcher, Job, upstream::{Call, CallBody, Checkpoint, Traits}};
+use crate::{answer::{Answer, Caller, Failure, Shape}, base::{offload, resume}, http::{Core, body::Body}};
+
+
 
 pub struct FrontEnd {
     pub dispatcher: Arc<Dispatcher>,

@@ -5,10 +5,9 @@ use std::time::Duration;
 use lastword_protocol::sse;
 use reqwest::header;
 
-use super::{
-    Endpoint, headers,
-    upstream::{Decoded, Dialogue, Request, Response, Turn, Verdict},
-};
+use super::{Endpoint, headers, upstream::{Decoded, Dialogue, Request, Response, Turn, Verdict}};
+
+
 
 /// A trial's request may stand in a long queue.
 const PATIENCE: Duration = Duration::from_secs(300);

@@ -23,23 +23,25 @@ mod trial;
 use std::sync::Arc;
 
 use bytes::Bytes;
-pub use call::{Call, CallBody, Traits};
-pub use checkpoint::Checkpoint;
 use continuation::Continuer;
-pub use decoder::{Decoded, Decoder, Garbled, Increment, Response, pod_lost};
-pub use dialogue::{Dialogue, Turn};
-pub use kinds::KINDS;
 use lastword_policy::route::{CallKind, Key, Model, Purpose};
-pub use pages::{Page, Pages, Unread};
-pub use passing::read_passed;
-pub use profile::{Finding, Profile, sorted_keys};
 use reqwest::StatusCode;
 use serde_json::json;
 use sha2::{Digest as _, Sha256};
+pub use call::{Call, CallBody, Traits};
+pub use checkpoint::Checkpoint;
+pub use decoder::{Decoded, Decoder, Garbled, Increment, Response, pod_lost};
+pub use dialogue::{Dialogue, Turn};
+pub use kinds::KINDS;
+pub use pages::{Page, Pages, Unread};
+pub use passing::read_passed;
+pub use profile::{Finding, Profile, sorted_keys};
 pub use trial::{Trial, Verdict};
 
 use crate::answer::Failure;
 pub use crate::base::resume::ways::{Promise, Way, Ways};
+
+
 
 /// The plug-ins' way of taking tokens. One that speaks another is passed over.
 const PLUGIN_PROTOCOL: &str = "1";

@@ -1,10 +1,6 @@
 //! The store of a single process, in its memory. When it is full, the oldest responses that are not running make room.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::{BTreeMap, BTreeSet}, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -12,6 +8,8 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::{Backend, Claim, Entry, Fault, Key, LEASE, PAGE, Page, Part, Result, State, Token};
+
+
 
 /// About what a response takes in the tables, beside its own bytes.
 const OVERHEAD: usize = 512;

@@ -2,12 +2,11 @@
 
 use std::rc::Rc;
 
-use tokio::{
-    sync::Notify,
-    time::{Instant, sleep},
-};
+use tokio::{sync::Notify, time::{Instant, sleep}};
 
 use super::{Claim, Fault, Key, PATIENCE, RETRY_EVERY, State, Store, Token};
+
+
 
 /// It is renewed until it is dropped, and then lapses.
 pub struct Lease {

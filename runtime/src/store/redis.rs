@@ -5,16 +5,12 @@ use std::{cell::RefCell, rc::Rc, sync::Arc, time::Duration};
 use anyhow::Context;
 use async_trait::async_trait;
 use bytes::Bytes;
-use redis::{
-    AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, Script, ScriptInvocation,
-    ToRedisArgs, aio::MultiplexedConnection,
-};
-use tokio::{
-    sync::{OnceCell, oneshot},
-    time::timeout,
-};
+use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, Script, ScriptInvocation, ToRedisArgs, aio::MultiplexedConnection};
+use tokio::{sync::{OnceCell, oneshot}, time::timeout};
 
 use super::{Backend, CALL_TIMEOUT, Claim, Entry, Fault, Key, LEASE, PAGE, Page, Part, Result, State, Token};
+
+
 
 pub struct Settings {
     client: Client,

@@ -1,18 +1,14 @@
 //! Seeded schedules of holders that freeze, die and lose the store's answers, on both backends.
 
-use std::{
-    net::TcpListener,
-    process::{Child, Command, Stdio},
-};
+use std::{net::TcpListener, process::{Child, Command, Stdio}};
 
 use rand::{Rng, SeedableRng, rngs::StdRng};
-use tokio::{
-    task::{LocalSet, spawn_local},
-    time::sleep,
-};
+use tokio::{task::{LocalSet, spawn_local}, time::sleep};
 
 use super::*;
 use crate::base::telemetry::{Labels, Metrics, Subject};
+
+
 
 const RETENTION: Duration = Duration::from_secs(3600);
 const RECORDS: usize = 12;

@@ -1,9 +1,6 @@
 //! One call of one request to one upstream, and how long it may be quiet.
 
-use super::{
-    Arrival, AttemptId, CallKind, Capabilities, Health, Limits, Model, Time, UpstreamId,
-    fleet::{Upstream, Usage},
-};
+use super::{Arrival, AttemptId, CallKind, Capabilities, Health, Limits, Model, Time, UpstreamId, fleet::{Upstream, Usage}};
 
 /// A pod writes to each stream at least every 10 s, so this finds a single connection that has gone dead.
 const DEAD_CONNECTION: Time = Time::from_secs(20);

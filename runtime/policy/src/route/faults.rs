@@ -1,9 +1,6 @@
 //! What a request does when its upstream fails it or goes quiet, and what is then held against it.
 
-use super::{
-    Attempt, AttemptStage, CallKind, Cause, Command, Conclusion, Context, Effect, Health, Refusal, Route, State,
-    UpstreamId, Witness,
-};
+use super::{Attempt, AttemptStage, CallKind, Cause, Command, Conclusion, Context, Effect, Health, Refusal, Route, State, UpstreamId, Witness};
 
 /// After this many faults, return the error to the client. One may be chance, or from a dying pod behind a balancer.
 const FAULTS: u32 = 3;

@@ -1,9 +1,6 @@
 //! The search for an upstream: in rounds, with a back-off between them, and never where it has been refused for good.
 
-use super::{
-    Attempt, Command, Conclusion, Context, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId, affinity,
-    backoff,
-};
+use super::{Attempt, Command, Conclusion, Context, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId, affinity, backoff};
 
 impl Route {
     /// Asks the next upstream of this round. When none is left, the request is refused or held.

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Capabilities, Effect, Health, Key, Model, Probe, RequestId, Rung, Time, UpstreamId, backoff};
 
+
 pub type Fleet = BTreeMap<UpstreamId, Upstream>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

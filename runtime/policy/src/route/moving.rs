@@ -1,9 +1,6 @@
 //! A planned move: make before break. The old upstream is let go only when the new one has taken the request.
 
-use super::{
-    Attempt, AttemptStage, CallKind, Cause, Command, Context, Health, Limits, News, Purpose, Rank, Refusal, Route,
-    State, Time, Upstream, UpstreamId, backoff,
-};
+use super::{Attempt, AttemptStage, CallKind, Cause, Command, Context, Health, Limits, News, Purpose, Rank, Refusal, Route, State, Time, Upstream, UpstreamId, backoff};
 use crate::warm_up::Round;
 
 /// How long a switch waits for the source's next token.

@@ -1,15 +1,10 @@
 //! What requests share: the upstreams, the order in which held requests get them, and the blame for a death.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Bound,
-};
+use std::{collections::{BTreeMap, BTreeSet}, ops::Bound};
 
-use super::{
-    Arrival, Attempt, Conclusion, Context, Effect, Event, Fleet, Health, Limits, Probe, Rank, RequestId, Route, State,
-    Time, Trouble, Upstream, UpstreamId, View, Witness, backoff, fleet::Usage, moving::Pace,
-};
+use super::{Arrival, Attempt, Conclusion, Context, Effect, Event, Fleet, Health, Limits, Probe, Rank, RequestId, Route, State, Time, Trouble, Upstream, UpstreamId, View, Witness, backoff, fleet::Usage, moving::Pace};
 use crate::blame::{self, Strikes};
+
 
 /// How often `Event::Tick` is due: while a back-off may be about to end, and otherwise.
 const QUICK_TICK: Time = Time::from_millis(25);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 pub use crate::pod::{Rank, RequestId, Time};
 
+
 pub type UpstreamId = u64;
 /// Counts a request's attempts. News comes with it, which is how that of an abandoned attempt is told apart.
 pub type AttemptId = u32;

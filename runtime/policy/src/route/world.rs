@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use super::*;
 
+
 /// Our own engine's.
 pub const NATIVE: Capabilities = Capabilities { is_supervised: true, owns_tokens: true, tells_capacity: true };
 

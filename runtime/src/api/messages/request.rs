@@ -5,11 +5,8 @@ use lastword_policy::outcome::Fault;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{
-    answer::{Failure, code},
-    api::translate::draft::{self, Content, Draft, invalid, is_set, text, unsupported},
-    http::body::fields,
-};
+use crate::{answer::{Failure, code}, api::translate::draft::{self, Content, Draft, invalid, is_set, text, unsupported}, http::body::fields};
+
 
 const TRANSLATED: [&str; 10] = [
     "messages",

@@ -3,16 +3,12 @@
 
 use std::sync::Arc;
 
-use actix_web::{
-    Route, guard,
-    web::{self, Data, ServiceConfig},
-};
+use actix_web::{Route, guard, web::{self, Data, ServiceConfig}};
 
 use super::{forward, models};
-use crate::{
-    http::{error::resource, probes},
-    relay::{FrontEnd, Handling},
-};
+use crate::{http::{error::resource, probes}, relay::{FrontEnd, Handling}};
+
+
 
 /// OpenAI's, then vLLM's, llama-server's and SGLang's own.
 const POSTS: [&str; 22] = [

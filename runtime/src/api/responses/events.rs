@@ -4,12 +4,8 @@ use serde::Serialize;
 use serde_json::{Value, json, value::RawValue};
 
 use super::stored::Head;
-use crate::{
-    answer::Failure,
-    api::translate::{Change, Finish, Item},
-    base::budget::Claim,
-    http::sse,
-};
+use crate::{answer::Failure, api::translate::{Change, Finish, Item}, base::budget::Claim, http::sse};
+
 
 pub struct Events {
     head: Head,

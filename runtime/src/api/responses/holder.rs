@@ -3,24 +3,14 @@
 use std::{pin::pin, rc::Rc};
 
 use bytesize::ByteSize;
-use lastword_policy::{
-    holding::{Holding, Reaction, Takeover},
-    outcome::Fault,
-    pod::Phase,
-};
+use lastword_policy::{holding::{Holding, Reaction, Takeover}, outcome::Fault, pod::Phase};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tracing::{info, warn};
 
 use super::{Responses, stored};
-use crate::{
-    answer::{
-        Failure,
-        code::{self, Code},
-    },
-    api::translate::{Change, Progress, Translation},
-    base::telemetry::Record,
-    store::{self, Key, Lease, Lost},
-};
+use crate::{answer::{Failure, code::{self, Code}}, api::translate::{Change, Progress, Translation}, base::telemetry::Record, store::{self, Key, Lease, Lost}};
+
+
 
 /// A record that is in the store, or why this process stops short.
 pub type Delivery = Result<Vec<Change>, Box<Failure>>;

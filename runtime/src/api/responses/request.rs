@@ -4,11 +4,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json, value::to_raw_value};
 
 use super::stored::{Head, Id};
-use crate::{
-    answer::Failure,
-    api::translate::draft::{self, Draft, invalid, is_set, text, unsupported},
-    http::body::fields,
-};
+use crate::{answer::Failure, api::translate::draft::{self, Draft, invalid, is_set, text, unsupported}, http::body::fields};
+
 
 const TRANSLATED: [&str; 14] = [
     "background",

@@ -10,15 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{Events, Responses, not_found};
-use crate::{
-    answer::{Failure, code},
-    api::translate::{Change, Item, Progress},
-    base::{
-        budget::{self, Claim},
-        offload,
-    },
-    store::{Key, Page},
-};
+use crate::{answer::{Failure, code}, api::translate::{Change, Item, Progress}, base::{budget::{self, Claim}, offload}, store::{Key, Page}};
+
+
 
 const VERSION: &[u8] = b"lwr1";
 

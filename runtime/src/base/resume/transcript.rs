@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Check, Digest, Reader, Unreadable};
 
+
+
 pub(super) const VERSION: &str = "lw2";
 /// Not that of `lw1`, so that neither string passes for the other.
 pub(super) const FIRST_CHECK: Check = Check(2);

@@ -1,18 +1,15 @@
 //! What is known of one request. Whoever works on it adds to the record, and its log line is written when the last of
 //! them lets go.
 
-use std::{
-    collections::HashMap,
-    fmt::{self, Write},
-    sync::{Arc, LazyLock, Weak},
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, fmt::{self, Write}, sync::{Arc, LazyLock, Weak}, time::{Duration, Instant}};
 
 use lastword_policy::outcome::{self, Circumstances, Ending, Fault, Outcome, Recourse};
 use parking_lot::Mutex;
 use tracing::{Level, Span, event, info};
 
 use super::{Metrics, SPANS_ONLY, spans};
+
+
 
 /// `RUST_LOG=lastword::requests=warn` keeps only the lines of losses.
 const TARGET: &str = "lastword::requests";

@@ -1,24 +1,16 @@
 //! Starts a keeper, and carries orders to it and reports from it.
 
-use std::{
-    collections::BTreeSet,
-    env,
-    io::{self, Write},
-    net::Shutdown,
-    os::{fd::OwnedFd, unix::net::UnixStream},
-    time::Duration,
-};
+use std::{collections::BTreeSet, env, io::{self, Write}, net::Shutdown, os::{fd::OwnedFd, unix::net::UnixStream}, time::Duration};
 
 use futures_util::{Stream, StreamExt, stream};
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
+use nix::{sys::signal::{Signal, kill}, unistd::Pid};
 use parking_lot::Mutex;
 use tokio::process::{Child, Command};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
 use super::{command::Launch, keeper::Report, processes::children};
+
+
 
 /// Every other child of this process is an orphan.
 static KEEPERS: Mutex<BTreeSet<Pid>> = Mutex::new(BTreeSet::new());

@@ -9,28 +9,15 @@ use actix::{Actor, AsyncContext, Context, Handler, SpawnHandle, StreamHandler, W
 use actix_web::web::Data;
 use anyhow::Result;
 use bytes::Bytes;
-use lastword_policy::{
-    pod::{Event, Report, WorkerCommand, WorkerId},
-    route::{self, Probe, UpstreamId},
-    watchdog::{Stage, TICK, Watchdog},
-};
+use lastword_policy::{pod::{Event, Report, WorkerCommand, WorkerId}, route::{self, Probe, UpstreamId}, watchdog::{Stage, TICK, Watchdog}};
 use lastword_protocol::Release;
 use tracing::{error, info, warn};
 use watching::read_metrics;
 
-use super::{
-    Wrapper,
-    child::{Keeper, News},
-    keeper,
-};
-use crate::{
-    http::Core,
-    process::{
-        board::Process,
-        supervisor::{Order, Tell},
-    },
-    relay::Endpoint,
-};
+use super::{Wrapper, child::{Keeper, News}, keeper};
+use crate::{http::Core, process::{board::Process, supervisor::{Order, Tell}}, relay::Endpoint};
+
+
 
 pub struct Engine {
     id: WorkerId,

@@ -1,19 +1,15 @@
 //! One stay of a request's unfinished choices on one worker. Dropping it takes them off the worker.
 
-use std::{
-    collections::BTreeMap,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::{collections::BTreeMap, sync::atomic::{AtomicU64, Ordering::Relaxed}};
 
 use actix::Addr;
 use lastword_policy::pod::WorkerId;
 use lastword_protocol::{Logprobs, Sampling, SeqId, Sequence};
 
-use super::{
-    request::{Job, Request},
-    worker::{Start, Stop, Worker},
-};
+use super::{request::{Job, Request}, worker::{Start, Stop, Worker}};
 use crate::native::text::Answer;
+
+
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 

@@ -1,42 +1,18 @@
 //! The request actor owns a generation's tokens, and so can start it on any worker at any token.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::{Duration, Instant}};
 
-use actix::{
-    Actor, ActorContext, ActorFutureExt, Addr, ArbiterHandle, AsyncContext, Context, Handler, Message, StreamHandler,
-    WrapFuture,
-};
+use actix::{Actor, ActorContext, ActorFutureExt, Addr, ArbiterHandle, AsyncContext, Context, Handler, Message, StreamHandler, WrapFuture};
 use futures_util::stream;
-use lastword_policy::{
-    outcome::Ending,
-    pod::{Cut, Event, RequestCommand, RequestId, WorkerId},
-    warm_up::Round,
-};
+use lastword_policy::{outcome::Ending, pod::{Cut, Event, RequestCommand, RequestId, WorkerId}, warm_up::Round};
 use lastword_protocol::{Emitted, Logprobs, SeqId, grammar::GrammarError};
 use tokio::sync::{mpsc, oneshot};
 use tracing::warn;
 
-use super::{
-    generation::{Generation, Output, Piece},
-    lease::Lease,
-    timings::Timings,
-    worker::{Stop, Worker},
-};
-use crate::{
-    answer::{Failure, code},
-    base::{
-        budget::Claim,
-        telemetry::{Metrics, Place},
-    },
-    native::text::{Answer, Finish},
-    process::{
-        board::Board,
-        ticket::{Commands, Ticket},
-    },
-};
+use super::{generation::{Generation, Output, Piece}, lease::Lease, timings::Timings, worker::{Stop, Worker}};
+use crate::{answer::{Failure, code}, base::{budget::Claim, telemetry::{Metrics, Place}}, native::text::{Answer, Finish}, process::{board::Board, ticket::{Commands, Ticket}}};
+
+
 
 /// At the deadline, how long a finished answer may still take to be read.
 const LAST_READ: Duration = Duration::from_millis(200);

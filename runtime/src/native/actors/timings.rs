@@ -4,10 +4,9 @@ use std::{sync::Arc, time::Instant};
 
 use lastword_policy::pod::{Move, Outcome, WorkerId};
 
-use crate::{
-    base::telemetry::{Metrics, Place, Record, Tokens},
-    native::text::Answer,
-};
+use crate::{base::telemetry::{Metrics, Place, Record, Tokens}, native::text::Answer};
+
+
 
 pub struct Timings {
     metrics: Arc<Metrics>,

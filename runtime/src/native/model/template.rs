@@ -11,11 +11,12 @@ use anyhow::{Context, Result};
 use habits::Habits;
 use minijinja::{Environment, Error, value::Serde};
 use serde_json::{Map, Value};
-pub use sources::{Sources, TOOL_TEMPLATE};
 use tracing::warn;
+pub use sources::{Sources, TOOL_TEMPLATE};
 
 use super::{Overrides, tokenizer::special_token};
 use crate::native::text::{ThinkFormat, ToolFormat};
+
 
 const NAME: &str = "chat";
 

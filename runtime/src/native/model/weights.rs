@@ -1,16 +1,14 @@
 //! Which files hold a model's weights, and where each tensor lies in one.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs::File,
-    os::unix::fs::FileExt,
-    path::Path,
-};
+use std::{collections::BTreeSet, fs::File, os::unix::fs::FileExt, path::Path};
 
+use safetensors::tensor::Metadata;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::{INDEX, WHOLE, read_optional};
+
+
 
 /// The format's own limit.
 const MAX_HEADER: u64 = 100_000_000;
@@ -20,8 +18,7 @@ pub struct Shard {
     file: File,
     /// Where the data begins, which the tensors' places are counted from.
     start: u64,
-    /// Each one's start and end.
-    pub tensors: BTreeMap<String, (u64, u64)>,
+    pub header: Metadata,
 }
 
 pub fn shards(folder: &Path) -> Result<BTreeSet<String>> {
@@ -35,11 +32,7 @@ impl Shard {
         let file = File::open(path)?;
         let length = u64::from_le_bytes(read(&file, 0, 8)?.try_into().expect("eight were read"));
         ensure!(length <= MAX_HEADER, "it is not a safetensors file: a clone needs `git lfs pull`");
-        let header: BTreeMap<String, Value> = serde_json::from_slice(&read(&file, 8, length)?)?;
-        let placed = |(name, tensor): (String, Value)| {
-            Some((name, serde_json::from_value(tensor["data_offsets"].clone()).ok()?))
-        };
-        Ok(Self { file, start: 8 + length, tensors: header.into_iter().filter_map(placed).collect() })
+        Ok(Self { header: serde_json::from_slice(&read(&file, 8, length)?)?, file, start: 8 + length })
     }
 
     pub fn read(&self, at: u64, length: u64) -> Result<Vec<u8>> {
@@ -48,8 +41,7 @@ impl Shard {
 
     /// Whether the file ends where its last tensor does.
     pub fn is_whole(&self) -> bool {
-        let end = self.tensors.values().map(|(_, end)| *end).max().unwrap_or(0);
-        self.file.metadata().is_ok_and(|metadata| metadata.len() == end.saturating_add(self.start))
+        self.file.metadata().is_ok_and(|metadata| metadata.len() == self.start.saturating_add(self.header.data_len() as u64))
     }
 }
 

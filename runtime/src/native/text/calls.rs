@@ -4,11 +4,7 @@
 //! if it is cut short. A call of any other form is given whole, at the end. Qwen3-Coder's are given a parameter at a
 //! time, since a value's type is known only once it is whole.
 
-use super::{
-    dialect::{Parsed, ToolCall, ToolFormat},
-    signatures::Signatures,
-    xml,
-};
+use super::{dialect::{Parsed, ToolCall, ToolFormat}, signatures::Signatures, xml};
 
 /// Each look reads all the calls so far. Past this many, the rest wait for the end.
 const MAX_LOOKS: usize = 128;

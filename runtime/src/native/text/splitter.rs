@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{
-    calls::{CallPart, CallReader, Calling, Ending},
-    dialect::{ThinkFormat, ToolFormat},
-};
+use super::{calls::{CallPart, CallReader, Calling, Ending}, dialect::{ThinkFormat, ToolFormat}};
+
 
 #[derive(Clone, Default)]
 pub struct Splitter {

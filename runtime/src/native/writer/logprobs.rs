@@ -9,6 +9,8 @@ use serde_json::{Map, Value, json, value::RawValue};
 use super::shapes::raw;
 use crate::native::text::Vocabulary;
 
+
+
 /// JSON has no infinity, and this is what OpenAI sends for one.
 const LOWEST: f32 = -9999.0;
 

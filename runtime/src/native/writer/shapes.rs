@@ -1,16 +1,11 @@
 //! Response bodies.
 
 use serde::Serialize;
-use serde_json::{
-    Value,
-    value::{RawValue, to_raw_value},
-};
+use serde_json::{Value, value::{RawValue, to_raw_value}};
 use utoipa::ToSchema;
 
-use crate::{
-    answer::{self, Chunk, Content, Function, ToolCall},
-    base::telemetry::Tokens,
-};
+use crate::{answer::{self, Chunk, Content, Function, ToolCall}, base::telemetry::Tokens};
+
 
 /// A whole response, or one chunk of a stream.
 #[derive(Serialize, ToSchema)]

@@ -14,6 +14,7 @@ use serde_json::{Value, value::RawValue};
 pub use tools::Tools;
 pub use traits::Traits;
 
+
 /// New values for members of the body. Of two for one member, the later wins. A null adds no member.
 pub type Edits = Vec<(&'static str, Value)>;
 pub type Fields<'a> = HashMap<String, &'a RawValue>;

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::Increment;
 use crate::base::resume::Follower;
 
+
 const PAGE_BYTES: usize = 1024;
 
 #[derive(Default)]

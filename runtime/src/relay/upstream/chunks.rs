@@ -13,26 +13,18 @@ mod lookahead;
 use std::collections::BTreeMap;
 
 pub use assembly::Assembly;
-use choice::{Progress, Verdict};
 pub use endings::{ParsedChunk, WarmUp, Whole, read_event, read_in_place_of_stream};
-use lastword_protocol::sse;
 pub use leg::{Check, Counts, Leg, Parser};
+use choice::{Progress, Verdict};
+use lastword_protocol::sse;
 use lookahead::Lookahead;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
-use super::{
-    Decoded, Decoder, Garbled, Increment, Response,
-    json::{Object, UNEXPECTED},
-    outline::Summary,
-};
-use crate::{
-    answer::Chunk,
-    base::resume::{
-        Digest,
-        transcript::{Origin, Record, Transcript, Writer},
-    },
-};
+use super::{Decoded, Decoder, Garbled, Increment, Response, json::{Object, UNEXPECTED}, outline::Summary};
+use crate::{answer::Chunk, base::resume::{Digest, transcript::{Origin, Record, Transcript, Writer}}};
+
+
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {

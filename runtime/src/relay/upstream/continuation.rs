@@ -16,20 +16,13 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use lastword_policy::route::Purpose;
 use relaying::Relaying;
-pub use sample::Sample;
 use serde_json::{Map, Value, json};
+pub use sample::Sample;
 
-use super::{
-    Call, Checkpoint, Prepared, Profile, Request, Way,
-    call::Edits,
-    chunks::{Check, Chunks, Leg, Options, PromptCheck, WarmUp, Whole},
-    dialogue::{Dialogue, Line},
-    remainder::Grammar,
-};
-use crate::{
-    answer::{Failure, code},
-    base::resume::transcript::{Choice, Field, Transcript},
-};
+use super::{Call, Checkpoint, Prepared, Profile, Request, Way, call::Edits, chunks::{Check, Chunks, Leg, Options, PromptCheck, WarmUp, Whole}, dialogue::{Dialogue, Line}, remainder::Grammar};
+use crate::{answer::{Failure, code}, base::resume::transcript::{Choice, Field, Transcript}};
+
+
 
 /// With more forced tokens than this, a move would pause an answer that can still finish where it is.
 const FORCED_IN_A_PLANNED_MOVE: usize = 64;

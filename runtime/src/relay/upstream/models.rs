@@ -11,6 +11,8 @@ use sha2::{Digest as _, Sha256};
 use super::{Page, Profile, Promise};
 use crate::base::resume;
 
+
+
 pub const PATH: &str = "/v1/models";
 
 #[derive(Default)]
@@ -89,5 +91,5 @@ impl Models {
 
 fn digest(version: &str, names: &BTreeSet<String>) -> Model {
     let named = serde_json::to_vec(&(version, names)).expect("they are strings");
-    resume::digest(Sha256::new_with_prefix(named)).map(|byte| format!("{byte:02x}")).concat().into()
+    hex::encode(resume::digest(Sha256::new_with_prefix(named))).into()
 }

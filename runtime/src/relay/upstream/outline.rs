@@ -4,13 +4,8 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::json::Object;
-use crate::{
-    answer::read_usage,
-    base::{
-        offload,
-        telemetry::{Record, Tokens},
-    },
-};
+use crate::{answer::read_usage, base::{offload, telemetry::{Record, Tokens}}};
+
 
 /// Inside a JSON string its quotes would be escaped.
 const USAGE: &[u8] = br#""usage":"#;

@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
+use nom_openmetrics::{Sample, parser};
 use bytes::Bytes;
 use reqwest::StatusCode;
 use serde::de::DeserializeOwned;
+
 
 #[derive(Default)]
 pub struct Pages(pub HashMap<String, Page>);
@@ -32,17 +34,14 @@ impl Page {
         self.json().filter(|_| self.status.is_success())
     }
 
-    /// The labels and value of each sample of a Prometheus metric.
-    pub(super) fn samples<'a>(&'a self, metric: &'a str) -> impl Iterator<Item = (&'a str, f64)> {
-        str::from_utf8(&self.body).unwrap_or_default().lines().filter_map(move |line| {
-            let (labels, value) = line.strip_prefix(metric)?.strip_prefix('{')?.rsplit_once("} ")?;
-            Some((labels, value.parse().ok()?))
-        })
+    /// The samples of a Prometheus metric. Only their own lines are parsed, since a page has thousands.
+    pub(super) fn samples(&self, metric: &str) -> Vec<Sample<'_>> {
+        let lines = str::from_utf8(&self.body).unwrap_or_default().split_inclusive('\n');
+        let families = lines.filter(|line| line.starts_with(metric)).filter_map(|line| parser::family(line).ok());
+        families.flat_map(|(_, family)| family.samples).filter(|sample| sample.name() == metric).collect()
     }
 }
 
-/// The value of a label. Prometheus's escapes are a subset of JSON's.
-pub(super) fn label(labels: &str, name: &str) -> Option<String> {
-    let (_, rest) = labels.split_once(&format!("{name}="))?;
-    serde_json::Deserializer::from_str(rest).into_iter().next()?.ok()
+pub(super) fn label(sample: &Sample, name: &str) -> Option<String> {
+    sample.labels().iter().find(|label| label.name == name).map(|label| label.value.clone())
 }

@@ -3,13 +3,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{
-    call::{Edits, Tools},
-    chunks::{Counts, Leg},
-    continuation::{Answer, content_check},
-    remainder::Grammar,
-};
+use super::{call::{Edits, Tools}, chunks::{Counts, Leg}, continuation::{Answer, content_check}, remainder::Grammar};
 use crate::base::resume::transcript::{Choice, Field, Part};
+
 
 /// A choice that can go on from its text.
 pub struct Prefill {

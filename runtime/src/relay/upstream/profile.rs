@@ -7,6 +7,8 @@ use serde_json::Value;
 
 use super::{Call, Promise, Trial, Way, Ways, key_of};
 
+
+
 pub struct Finding {
     pub probe: Probe,
     /// Of a server that is ready.

@@ -8,13 +8,10 @@ use std::sync::Arc;
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
-use super::{
-    Call, Profile, Promise, Way, Ways,
-    chunks::PromptCheck,
-    continuation::{Answer, Continuer},
-    dialogue::{Dialogue, Line},
-};
+use super::{Call, Profile, Promise, Way, Ways, chunks::PromptCheck, continuation::{Answer, Continuer}, dialogue::{Dialogue, Line}};
 use crate::base::resume::transcript::{Choice, Delta, Field, Part, Record, Transcript};
+
+
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";

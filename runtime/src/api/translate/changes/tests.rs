@@ -2,6 +2,7 @@ use serde_json::json;
 
 use super::*;
 
+
 fn chunk(delta: Value, finish: Option<&str>) -> Value {
     json!({"choices": [{"delta": delta, "finish_reason": finish}]})
 }

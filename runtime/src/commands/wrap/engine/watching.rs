@@ -4,16 +4,14 @@ use std::{io, net::TcpListener, sync::Arc, time::Duration};
 
 use actix::{ActorFutureExt, AsyncContext, Context};
 use actix_web::web::Data;
-use lastword_policy::{
-    pod::{Event, Report, WorkerId},
-    route,
-    watchdog::{Action, Observation},
-};
+use lastword_policy::{pod::{Event, Report, WorkerId}, route, watchdog::{Action, Observation}};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::Engine;
 use crate::{base::resume::ways::Promise, http::Core, process::supervisor::Tell, relay::Endpoint};
+
+
 
 const READ_METRICS_EVERY: Duration = Duration::from_secs(1);
 

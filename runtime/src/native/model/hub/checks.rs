@@ -1,10 +1,6 @@
 //! Tells a file that came whole from one that did not.
 
-use std::{
-    fs::{self, File},
-    io,
-    path::Path,
-};
+use std::{fs::{self, File}, io, path::Path};
 
 use anyhow::{Result, ensure};
 use serde::de::IgnoredAny;
@@ -13,6 +9,8 @@ use sha2::{Digest, Sha256};
 
 use super::repo::Blob;
 use crate::native::model::weights::Shard;
+
+
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -47,5 +45,5 @@ pub fn is_whole(path: &Path, name: &str) -> bool {
 
 fn hash(mut hasher: impl Digest + io::Write, path: &Path) -> Result<String> {
     io::copy(&mut io::BufReader::with_capacity(1 << 20, File::open(path)?), &mut hasher)?;
-    Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex::encode(hasher.finalize()))
 }

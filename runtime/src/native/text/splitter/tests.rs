@@ -4,6 +4,7 @@ use serde_json::json;
 use super::{ToolFormat::*, *};
 use crate::native::text::Signatures;
 
+
 fn splitter(section: Section, tools: Option<ToolFormat>) -> Splitter {
     let kinds = json!({"properties": {"x": {"type": "integer"}, "text": {"type": "string"}, "some": {"$ref": "#/$defs/s"}},
         "$defs": {"s": {"anyOf": [{"enum": ["1"]}, {"type": ["null", "boolean", "array"]}]}}});

@@ -9,6 +9,8 @@ use serde_json::{Value, value::RawValue};
 use super::{Fields, traits::get};
 use crate::relay::upstream::key_of;
 
+
+
 /// A completion's later turns start with its earlier ones. A shorter prompt than this saves too little to steer by.
 const PROMPT_START: usize = 512;
 

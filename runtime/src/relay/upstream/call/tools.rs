@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::Call;
 use crate::relay::upstream::remainder::{Grammar, any_object};
 
+
 #[derive(Clone)]
 pub struct Tools {
     list: Vec<Value>,

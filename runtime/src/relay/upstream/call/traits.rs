@@ -10,6 +10,8 @@ use sha2::{Digest as _, Sha256};
 use super::{Edits, Fields, conversation::conversation};
 use crate::base::resume::{self, Digest};
 
+
+
 /// With any of these, the answer would change if its start were part of the prompt, in a way that cannot be undone.
 const NEED_THEIR_OWN_PROMPT: [&str; 6] =
     ["echo", "use_beam_search", "prompt_embeds", "suffix", "kv_transfer_params", "input_ids"];

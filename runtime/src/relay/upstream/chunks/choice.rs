@@ -3,13 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{Options, PromptCheck, fields};
-use crate::{
-    base::resume::{
-        self, Digest,
-        transcript::{Choice, Delta, Field, Part, Record},
-    },
-    relay::upstream::{Garbled, json::Object},
-};
+use crate::{base::resume::{self, Digest, transcript::{Choice, Delta, Field, Part, Record}}, relay::upstream::{Garbled, json::Object}};
+
 
 /// vLLM has used both names.
 const REASONING: [&str; 2] = ["reasoning", "reasoning_content"];

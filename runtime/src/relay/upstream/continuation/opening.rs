@@ -2,14 +2,8 @@
 
 use lastword_policy::route::Model;
 
-use crate::{
-    answer::{Failure, code},
-    base::resume::{
-        self, Unreadable,
-        transcript::{Origin, Transcript},
-    },
-    relay::upstream::{Call, Checkpoint, Profile},
-};
+use crate::{answer::{Failure, code}, base::resume::{self, Unreadable, transcript::{Origin, Transcript}}, relay::upstream::{Call, Checkpoint, Profile}};
+
 
 pub fn open(server: &Profile, call: &Call, from: &Checkpoint) -> Result<Transcript, Failure> {
     let adapter = call.traits.model.as_ref().and_then(|name| server.adapters.get(name));

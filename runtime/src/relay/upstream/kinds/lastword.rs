@@ -8,19 +8,9 @@ use reqwest::{StatusCode, header::HeaderMap};
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::vllm;
-use crate::{
-    answer::{Chunk, Failure, code},
-    base::resume::{self, Follower},
-    relay::upstream::{
-        Call, Checkpoint, Decoded, Decoder, Finding, Garbled, Hints, Increment, Kind, Pages, Profile, Promise, Request,
-        Response, Trial, Unread, Way, Ways,
-        checkpoint::note_choices,
-        continuation::Continuer,
-        is_unavailable,
-        json::{self, text},
-        outline::{Outline, Summary},
-    },
-};
+use crate::{answer::{Chunk, Failure, code}, base::resume::{self, Follower}, relay::upstream::{Call, Checkpoint, Decoded, Decoder, Finding, Garbled, Hints, Increment, Kind, Pages, Profile, Promise, Request, Response, Trial, Unread, Way, Ways, checkpoint::note_choices, continuation::Continuer, is_unavailable, json::{self, text}, outline::{Outline, Summary}}};
+
+
 
 /// The last three are the standard's, and a proxy may add them.
 const FIELDS: [&str; 6] = ["data", resume::FIELD, resume::STATUS_FIELD, "event", "id", "retry"];

@@ -5,17 +5,8 @@ use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use serde_json::{Map, Value, json};
 
 use super::openai;
-use crate::{
-    base::resume::transcript::Part,
-    relay::upstream::{
-        Finding, Hints, Kind, Pages, Unread, Way,
-        call::Edits,
-        continuation::{Answer, Continuer, ids_in},
-        models::{self, Models},
-        prefill::{Prefill, with_last_message},
-        remainder::Grammar,
-    },
-};
+use crate::{base::resume::transcript::Part, relay::upstream::{Finding, Hints, Kind, Pages, Unread, Way, call::Edits, continuation::{Answer, Continuer, ids_in}, models::{self, Models}, prefill::{Prefill, with_last_message}, remainder::Grammar}};
+
 
 pub struct Llama;
 

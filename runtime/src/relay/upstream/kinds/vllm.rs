@@ -13,13 +13,8 @@ use legs::Legs;
 use serde_json::json;
 
 use super::{http, openai::OpenAi};
-use crate::relay::upstream::{
-    Call, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Promise, Unread, Way,
-    continuation::{Answer, Continuer, ids_in},
-    models::{self, Models},
-    pages::label,
-    remainder::Grammar,
-};
+use crate::relay::upstream::{Call, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Promise, Unread, Way, continuation::{Answer, Continuer, ids_in}, models::{self, Models}, pages::label, remainder::Grammar};
+
 
 /// Its Python front end's, and its Rust one's.
 const OWNERS: [&str; 2] = ["vllm", "vllm-frontend-rs"];
@@ -38,9 +33,9 @@ impl Kind for Vllm {
         }
         // It needs no key.
         let metrics = pages.get("/metrics")?;
-        let plugin = metrics.samples("lastword_plugin_info").next().map(|(labels, _)| labels);
+        let plugin = metrics.samples("lastword_plugin_info").pop();
         if models.is_hidden() {
-            models.names.extend(metrics.samples(RUNNING).filter_map(|(labels, _)| label(labels, "model_name")));
+            models.names.extend(metrics.samples(RUNNING).iter().filter_map(|sample| label(sample, "model_name")));
             if models.names.is_empty() && plugin.is_none() {
                 return Ok(None);
             }
@@ -50,12 +45,12 @@ impl Kind for Vllm {
             let probe = if hints.ready_paths.is_empty() { Probe::NoWorker } else { Probe::Loading };
             return Ok(Some(Finding::unready(probe)));
         }
-        let of_plugin = |name| plugin.and_then(|labels| label(labels, name)).unwrap_or_default();
+        let of_plugin = |name| plugin.as_ref().and_then(|sample| label(sample, name)).unwrap_or_default();
         let version = if hints.model_version.is_empty() { &of_plugin("model_version") } else { &hints.model_version };
-        let total = |names: [&str; 2]| names.iter().flat_map(|name| metrics.samples(name)).map(|it| it.1).sum::<f64>();
+        let total = |names: [&str; 2]| names.iter().flat_map(|name| metrics.samples(name)).map(|it| it.number()).sum::<f64>();
         let load = total([RUNNING, "vllm:num_requests_waiting"]);
         // With `--disable-log-stats` there are no counts.
-        let has_counts = metrics.samples(RUNNING).next().is_some();
+        let has_counts = !metrics.samples(RUNNING).is_empty();
         let steps = total(["vllm:prompt_tokens_total", "vllm:generation_tokens_total"]) as u64 + u64::from(has_counts);
         let mut profile = Profile { takes_any_name: false, ..models.profile(NAME, version) };
         profile.claim(STOCK_WAYS.into_iter().chain((of_plugin("protocol") == PLUGIN_PROTOCOL).then_some(Way::Output)));

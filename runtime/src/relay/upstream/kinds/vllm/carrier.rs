@@ -8,14 +8,9 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::spelling::detokenize;
-use crate::{
-    base::resume::{self, transcript::Choice},
-    relay::upstream::{
-        Way,
-        call::Edits,
-        continuation::{Answer, ids_in},
-    },
-};
+use crate::{base::resume::{self, transcript::Choice}, relay::upstream::{Way, call::Edits, continuation::{Answer, ids_in}}};
+
+
 
 pub const COMPLETIONS: &str = "/v1/completions";
 /// Some templates take a message apart at this marker, and many trim white space.

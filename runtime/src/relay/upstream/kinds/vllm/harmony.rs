@@ -5,15 +5,9 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    carrier::Carrier,
-    legs::{Legs, Plan},
-    spelling::detokenize,
-};
-use crate::{
-    base::resume::transcript::Field,
-    relay::upstream::{Way, chunks::Parser},
-};
+use super::{carrier::Carrier, legs::{Legs, Plan}, spelling::detokenize};
+use crate::{base::resume::transcript::Field, relay::upstream::{Way, chunks::Parser}};
+
 
 const MARKERS: [&str; 7] = [START, "<|channel|>", "<|constrain|>", MESSAGE, "<|end|>", CALL, RETURN];
 const START: &str = "<|start|>";

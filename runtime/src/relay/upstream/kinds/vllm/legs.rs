@@ -6,25 +6,9 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    calls,
-    carrier::{Carrier, Prompt},
-    harmony,
-    spelling::{Spelling, is_whole},
-};
-use crate::{
-    base::resume::{
-        self,
-        transcript::{Choice, Field, Part},
-    },
-    relay::upstream::{
-        Way,
-        call::{Edits, Tools},
-        chunks::{Check, Counts, Leg, Parser},
-        continuation::{Answer, content_check},
-        remainder::{Format, Grammar},
-    },
-};
+use super::{calls, carrier::{Carrier, Prompt}, harmony, spelling::{Spelling, is_whole}};
+use crate::{base::resume::{self, transcript::{Choice, Field, Part}}, relay::upstream::{Way, call::{Edits, Tools}, chunks::{Check, Counts, Leg, Parser}, continuation::{Answer, content_check}, remainder::{Format, Grammar}}};
+
 
 /// For a leg that depends on what the model happens to draw.
 const TRIES: usize = 3;

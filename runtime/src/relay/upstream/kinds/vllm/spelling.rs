@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 
 use crate::{base::resume::transcript::Mark, relay::upstream::continuation::Answer};
 
+
+
 /// So much of the client's text is enough to find its end.
 const SOUGHT_BYTES: usize = 32;
 /// A parser holds back no more than the start of a marker.
