@@ -17,7 +17,6 @@ pub use engine::Engine;
 
 use crate::{http::Core, store::Source};
 
-
 /// The APIs that are translated to chat completions. Call it on the thread that is to serve them.
 pub fn translated_routes(config: &mut ServiceConfig, core: &Data<Core>, engine: Engine, store: &Source) {
     let chat = translate::Chat { core: core.clone(), engine };

@@ -18,13 +18,22 @@ mod tls;
 use std::sync::{Arc, OnceLock};
 
 use actix::Addr;
-use lastword_policy::pod::{Rank, Refusal};
 pub use connections::Connections;
+use lastword_policy::pod::{Rank, Refusal};
 pub use listeners::Listeners;
 
-use crate::{answer::Failure, base::{flags::Common, telemetry::{Metrics, Record, Scrapes}}, process::{board::Board, supervisor::Supervisor, ticket::{Commands, Ticket, Work}}};
-
-
+use crate::{
+    answer::Failure,
+    base::{
+        flags::Common,
+        telemetry::{Metrics, Record, Scrapes},
+    },
+    process::{
+        board::Board,
+        supervisor::Supervisor,
+        ticket::{Commands, Ticket, Work},
+    },
+};
 
 pub struct Core {
     pub options: Common,

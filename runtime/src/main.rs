@@ -16,7 +16,6 @@ use base::flags::{Cli, Command};
 use commands::{control, demo, gateway, serve, wrap};
 use native::grammar_check;
 
-
 fn main() -> ExitCode {
     let command = Cli::read().command;
     #[expect(deprecated, reason = "aws-lc, the other provider, takes minutes to build")]

@@ -11,18 +11,30 @@ pub mod text;
 pub mod tokens;
 mod writer;
 
-use std::{sync::{Arc, OnceLock}, time::Instant};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
 
 use actix::{Addr, ArbiterHandle};
-use actors::{request::{Job, Request}, worker::Worker};
+use actors::{
+    request::{Job, Request},
+    worker::Worker,
+};
 use lastword_policy::pod::{Rank, Refusal};
 use model::Model;
 use plan::Plan;
 use writer::shapes::{Card, Cards};
 
-use crate::{answer::{Answer, Caller, Failure, Head, Shape, code}, base::{budget::Claim, offload, resume, telemetry::Tokens}, http::{Core, body::{self, Body}}, process::ticket::{Prefixes, Work}};
-
-
+use crate::{
+    answer::{Answer, Caller, Failure, Head, Shape, code},
+    base::{budget::Claim, offload, resume, telemetry::TokenCounts},
+    http::{
+        Core,
+        body::{self, Body},
+    },
+    process::ticket::{Prefixes, Work},
+};
 
 const RESUME_KEY: &[u8] = b"\"resume\"";
 
@@ -120,7 +132,11 @@ impl FrontEnd {
         let (prompt_tokens, resumed) =
             (writer.prompt_tokens(), answers.iter().map(|it| it.tokens().len() as u64).sum());
         record.response_id(writer.id());
-        record.tokens(Tokens { input: Some(prompt_tokens as u64), output: Some(resumed), ..Tokens::default() });
+        record.tokens(TokenCounts {
+            input: Some(prompt_tokens as u64),
+            output: Some(resumed),
+            ..TokenCounts::default()
+        });
         let sequences = answers.iter().filter(|answer| answer.finish().is_none()).count();
         let work = (sequences > 0).then(|| Work { sequences, rank, prefixes: Prefixes::of(answers[0].prompt()) });
         let (admitted, claim) = (core.admit(work, record.clone()).await?, Arc::new(claim));

@@ -12,21 +12,36 @@ pub mod headers;
 mod trial;
 pub mod upstream;
 
-use std::{collections::VecDeque, future::poll_fn, sync::Arc, task::{Context, Poll}};
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 pub use dispatcher::Dispatcher;
-pub use endpoint::Endpoint;
-pub use front::{FrontEnd, Handling};
 use dispatcher::Registration;
-use exchange::{Payload, Report};
+pub use endpoint::Endpoint;
+use exchange::{AttemptReport, Payload};
+pub use front::{FrontEnd, Handling};
 use futures_util::{StreamExt, stream::LocalBoxStream};
-use lastword_policy::{outcome::{Ending, Fault}, pod::{Cut, Refusal}, route::{AttemptId, CallKind, Command, Conclusion, Event, News, Purpose, Rank}};
+use lastword_policy::{
+    outcome::{Ending, Fault},
+    pod::{Cut, Refusal},
+    route::{AttemptId, CallKind, Command, Conclusion, Event, News, Purpose, Rank},
+};
 use tokio::sync::mpsc;
 use upstream::{Call, Checkpoint, Increment};
 
-use crate::{answer::{Failure, Frame, Head, code}, base::{budget::{self, Claim}, resume, telemetry::{Place, Tokens}}, process::ticket::{Commands, Ticket}};
-
-
+use crate::{
+    answer::{Failure, Frame, Head, code},
+    base::{
+        budget::{self, Claim},
+        resume,
+        telemetry::{Place, TokenCounts},
+    },
+    process::ticket::{Commands, Ticket},
+};
 
 pub struct Job {
     pub call: Arc<Call>,
@@ -63,7 +78,7 @@ struct Relay {
 struct Attempt {
     id: AttemptId,
     pod: Arc<str>,
-    reports: LocalBoxStream<'static, Report>,
+    reports: LocalBoxStream<'static, AttemptReport>,
     /// What the router has been told of and has yet to decide on. Nothing more is read meanwhile.
     pending: Option<Payload>,
     has_delivered: bool,
@@ -125,7 +140,7 @@ impl Relay {
         self.ticket.end(Ending::ClientLeft { is_draining });
     }
 
-    fn report(&mut self, at: usize, (mut news, payload): Report) {
+    fn report(&mut self, at: usize, (mut news, payload): AttemptReport) {
         let attempt = &mut self.attempts[at];
         match payload {
             Some(Payload::Head(head)) => self.head = Some(head).filter(|_| !self.committed),
@@ -219,7 +234,7 @@ impl Relay {
         if self.checkpoint_is_full {
             self.attempt(id).past_checkpoint += tokens.len();
             self.past_checkpoint = self.attempt(id).past_checkpoint.max(self.past_checkpoint);
-        } else if self.job.call.kind == CallKind::Generation {
+        } else if self.job.call.kind == CallKind::Resumable {
             tokens.iter().for_each(|token| self.job.checkpoint.advance(token));
         }
         if self.job.takes_tokens {
@@ -254,7 +269,7 @@ impl Relay {
             record.generated(token.count.into());
         }
         if let Some(input) = token.prompt_tokens {
-            record.tokens(Tokens { input: Some(input.into()), ..Tokens::default() });
+            record.tokens(TokenCounts { input: Some(input.into()), ..TokenCounts::default() });
         }
         token.summary.as_ref().inspect(|summary| summary.note(record));
     }
@@ -318,7 +333,7 @@ fn frame(Increment { resume, chunk, .. }: Increment) -> Frame {
     Frame::Chunk { resume, chunk }
 }
 
-fn next_report(attempts: &mut [Attempt], client_paused: bool, cx: &mut Context) -> Poll<(usize, Report)> {
+fn next_report(attempts: &mut [Attempt], client_paused: bool, cx: &mut Context) -> Poll<(usize, AttemptReport)> {
     // The newest first, so that a fast source cannot keep a move's target from being heard.
     for (at, attempt) in attempts.iter_mut().enumerate().rev() {
         let may_read = attempt.pending.is_none() && !(client_paused && attempt.has_delivered);

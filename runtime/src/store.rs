@@ -7,18 +7,23 @@ mod embedded;
 mod lease;
 mod redis;
 
-use std::{cell::{Cell, RefCell}, collections::HashMap, fmt, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    fmt,
+    rc::Rc,
+    sync::Arc,
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+pub use lease::{Lease, Lost};
 use sha2::{Digest, Sha256};
 use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
-pub use lease::{Lease, Lost};
 
 use crate::base::{flags::StoreOptions, telemetry::StoreMetrics};
-
-
 
 pub const LEASE: Duration = Duration::from_secs(2);
 const RENEW_EVERY: Duration = Duration::from_millis(500);
@@ -34,7 +39,7 @@ const PAGE: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key(u128);
 
-type Token = u64;
+type FencingToken = u64;
 
 pub struct Entry {
     /// At least one.
@@ -60,12 +65,12 @@ pub enum Part {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Claim {
+enum LeaseRequest {
     /// The response is then in the background, since someone wants the rest of it.
     IfLapsed,
     ByForce,
     /// A holder replaces its own token. It may say so twice.
-    InPlaceOf(Token),
+    InPlaceOf(FencingToken),
 }
 
 pub struct Page {
@@ -76,14 +81,14 @@ pub struct Page {
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Fault {
+pub enum StoreError {
     #[error("{0}")]
     Unavailable(String),
     #[error("it is full")]
     Full,
 }
 
-pub type Result<T> = std::result::Result<T, Fault>;
+pub type Result<T> = std::result::Result<T, StoreError>;
 
 /// Each call is atomic. One that fails may have taken effect, or may yet.
 #[async_trait(?Send)]
@@ -91,14 +96,14 @@ trait Backend {
     /// Whether it would take a write.
     async fn check(&self) -> Result<()>;
     /// Does nothing if the key exists.
-    async fn create(&self, key: Key, token: Token, state: State, entry: &Entry) -> Result<()>;
+    async fn create(&self, key: Key, token: FencingToken, state: State, entry: &Entry) -> Result<()>;
     /// This and `claim` return the log's length, or `None` if they are refused.
-    async fn append(&self, key: Key, token: Token, record: &[u8]) -> Result<Option<usize>>;
-    async fn claim(&self, key: Key, token: Token, claim: Claim) -> Result<Option<usize>>;
+    async fn append(&self, key: Key, token: FencingToken, record: &[u8]) -> Result<Option<usize>>;
+    async fn claim(&self, key: Key, token: FencingToken, claim: LeaseRequest) -> Result<Option<usize>>;
     /// Returns the tokens that hold nothing any more.
-    async fn renew(&self, leases: &[(Key, Token)]) -> Result<Vec<Token>>;
+    async fn renew(&self, leases: &[(Key, FencingToken)]) -> Result<Vec<FencingToken>>;
     /// `None` leaves it in the foreground or the background.
-    async fn release(&self, key: Key, token: Token, state: Option<State>) -> Result<()>;
+    async fn release(&self, key: Key, token: FencingToken, state: Option<State>) -> Result<()>;
     /// Those that have waited longest come first.
     async fn lapsed(&self, most: usize) -> Result<Vec<Key>>;
     async fn read(&self, key: Key, from: usize) -> Result<Option<Page>>;
@@ -119,7 +124,7 @@ pub struct Store {
     pub is_shared: bool,
     metrics: StoreMetrics,
     /// The leases to renew, and how to tell a holder that it has lost one.
-    held: RefCell<HashMap<Token, (Key, Rc<Notify>)>>,
+    held: RefCell<HashMap<FencingToken, (Key, Rc<Notify>)>>,
     was_up: Cell<bool>,
 }
 
@@ -165,12 +170,12 @@ impl Store {
 
     /// `None` if it has a holder, has finished or is gone.
     pub async fn take_over(self: &Rc<Self>, key: Key) -> Result<Option<Lease>> {
-        self.claim(key, Claim::IfLapsed).await
+        self.claim(key, LeaseRequest::IfLapsed).await
     }
 
     /// The same, from a holder too.
     pub async fn seize(self: &Rc<Self>, key: Key) -> Result<Option<Lease>> {
-        self.claim(key, Claim::ByForce).await
+        self.claim(key, LeaseRequest::ByForce).await
     }
 
     /// Background responses that have no holder. This thread's own are only late in being renewed.
@@ -192,7 +197,7 @@ impl Store {
         self.call(self.backend.delete(key)).await
     }
 
-    async fn claim(self: &Rc<Self>, key: Key, claim: Claim) -> Result<Option<Lease>> {
+    async fn claim(self: &Rc<Self>, key: Key, claim: LeaseRequest) -> Result<Option<Lease>> {
         let token = rand::random();
         let length = self.call(self.backend.claim(key, token, claim)).await?;
         Ok(length.map(|length| Lease::new(self.clone(), key, token, length)))
@@ -214,7 +219,7 @@ impl Store {
     }
 
     async fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let slow = |_| Err(Fault::Unavailable(format!("it gave no answer in {CALL_TIMEOUT:?}")));
+        let slow = |_| Err(StoreError::Unavailable(format!("it gave no answer in {CALL_TIMEOUT:?}")));
         let result = timeout(CALL_TIMEOUT, call).await.unwrap_or_else(slow);
         if result.is_err() {
             self.metrics.errors.inc();

@@ -10,9 +10,9 @@ mod slot;
 mod vocabulary;
 
 pub use clock::{Clock, Time};
+use roster::Roster;
 pub use slot::{Slot, State};
 pub use vocabulary::*;
-use roster::Roster;
 
 /// Requests must have stopped for this long before admission closes.
 const QUIET: Time = Time::from_secs(1);

@@ -16,14 +16,13 @@ mod router;
 mod vocabulary;
 
 use attempt::{Attempt, AttemptStage, Signs};
-use fleet::{Fleet, Upstream, Witness};
+use fleet::{Fleet, PendingStrike, Upstream};
 use moving::{FailedMoves, Move};
 pub use response::{AttemptSoFar, ResponseEnd};
 pub use router::Router;
 pub use vocabulary::*;
 
 use crate::blame::Strikes;
-
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum State {
@@ -163,7 +162,7 @@ impl Route {
     }
 
     fn deliver(&mut self, count: u64, cx: &mut Context) {
-        let generates = self.arrival.kind == CallKind::Generation;
+        let generates = self.arrival.kind == CallKind::Resumable;
         let Some(source) = self.source_mut() else { return };
         // Another engine may be streaming an answer that the client gets whole. It can then stall and move as any other.
         source.signs.tokens |= generates;

@@ -5,7 +5,6 @@ use reqwest::header::HeaderMap;
 
 use crate::base::telemetry::Record;
 
-
 #[derive(Clone)]
 pub struct Caller {
     pub record: Record,

@@ -5,8 +5,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::{Failure, code};
-use crate::base::telemetry::Tokens;
-
+use crate::base::telemetry::TokenCounts;
 
 pub enum Chunk {
     /// Written for a client of the OpenAI routes, or just as it came from another server.
@@ -21,7 +20,7 @@ pub struct Content {
     pub model: Option<String>,
     pub choices: Option<Vec<Choice>>,
     #[serde(default, deserialize_with = "any_usage")]
-    pub usage: Option<Tokens>,
+    pub usage: Option<TokenCounts>,
 }
 
 #[derive(Deserialize)]
@@ -75,9 +74,9 @@ impl Chunk {
 }
 
 /// A count that is missing or odd is passed over.
-pub fn read_usage(usage: &Value) -> Tokens {
+pub fn read_usage(usage: &Value) -> TokenCounts {
     let count = |path| usage.pointer(path).and_then(Value::as_u64);
-    Tokens {
+    TokenCounts {
         input: count("/prompt_tokens"),
         output: count("/completion_tokens"),
         cached: count("/prompt_tokens_details/cached_tokens"),
@@ -85,6 +84,6 @@ pub fn read_usage(usage: &Value) -> Tokens {
     }
 }
 
-fn any_usage<'de, D: Deserializer<'de>>(usage: D) -> Result<Option<Tokens>, D::Error> {
+fn any_usage<'de, D: Deserializer<'de>>(usage: D) -> Result<Option<TokenCounts>, D::Error> {
     Ok(Option::<Value>::deserialize(usage)?.as_ref().map(read_usage))
 }

@@ -3,15 +3,16 @@
 use std::{borrow::Cow, fmt};
 
 use bytes::Bytes;
-use lastword_policy::{outcome::{Ending, Fault, Outcome}, pod::{Cut, Refusal}};
+use lastword_policy::{
+    outcome::{Ending, Fault, Outcome},
+    pod::{Cut, Refusal},
+};
 use reqwest::header::HeaderMap;
 use serde_json::Value;
 use tracing::{error, warn};
 
 use super::code::{self, Code};
 use crate::{base::offload, process::ticket::Ticket};
-
-
 
 #[derive(Debug)]
 pub struct Failure {

@@ -4,8 +4,19 @@ use actix_web::HttpRequest;
 use lastword_policy::{outcome::Recourse, pod::Rank};
 use reqwest::header::{AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, ORIGIN};
 
-use crate::{answer::Caller, base::{resume, telemetry::{self, Record}}, http::{Core, records::{REQUEST_ID, record_of}, sse}, relay::headers};
-
+use crate::{
+    answer::Caller,
+    base::{
+        resume,
+        telemetry::{self, Record},
+    },
+    http::{
+        Core,
+        records::{REQUEST_ID, record_of},
+        sse,
+    },
+    relay::headers,
+};
 
 impl Caller {
     fn new(record: Record) -> Self {

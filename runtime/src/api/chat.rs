@@ -7,14 +7,20 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use reqwest::header::{CONTENT_TYPE, HeaderValue};
 
-use crate::{answer::{Answer, Chunk, Failure, Frame, Shape}, base::resume, http::{Core, error, large, sse::{self, BATCH_BYTES}}, relay::headers};
-
-
+use crate::{
+    answer::{Answer, Chunk, Failure, Frame, Shape},
+    base::resume,
+    http::{
+        Core, error, large,
+        sse::{self, BATCH_BYTES},
+    },
+    relay::headers,
+};
 
 /// An error in a body discards what actix has buffered, so the last bytes get this long to leave.
 const LAST_BYTES: Duration = Duration::from_millis(100);
 
-struct Events {
+struct EventWriter {
     /// `None` once it has ended.
     answer: Option<Answer>,
     wants_resume: bool,
@@ -27,7 +33,7 @@ pub async fn respond(core: &Core, mut answer: Answer, wants_resume: bool) -> Res
     let mut response = if answer.shape == Shape::Events {
         sse::unless_held(answer.accepted()).await?;
         let response = error::response(200, Some(&std::mem::take(&mut answer.head.headers)));
-        let events = Events { answer: Some(answer), wants_resume, parts: Vec::new() };
+        let events = EventWriter { answer: Some(answer), wants_resume, parts: Vec::new() };
         sse::respond(response, stream::unfold(events, async |mut events| Some((events.next().await?, events))))
     } else if answer.accepted().await.map(|()| answer.shape == Shape::Passed && answer.head.is_stream)? {
         passed_stream(answer)
@@ -45,7 +51,7 @@ pub async fn respond(core: &Core, mut answer: Answer, wants_resume: bool) -> Res
     Ok(response)
 }
 
-impl Events {
+impl EventWriter {
     /// The events that are waiting, and at least one.
     async fn next(&mut self) -> Option<Bytes> {
         if let Some(part) = self.parts.pop() {

@@ -5,9 +5,12 @@ use std::sync::Arc;
 use reqwest::Method;
 use serde::Deserialize;
 
-use crate::{answer::{Answer, Caller, Failure}, http::{Core, body::Body}, native::{self, Route, tokens}, relay::{self, Handling}};
-
-
+use crate::{
+    answer::{Answer, Caller, Failure},
+    http::{Core, body::Body},
+    native::{self, Route, tokens},
+    relay::{self, Handling},
+};
 
 #[derive(Clone)]
 pub enum Engine {
@@ -26,7 +29,7 @@ impl Engine {
         match self {
             Self::Native(front) => front.clone().answer(core, Route::Chat, body, caller).await,
             Self::Relayed(front) => {
-                front.answer(core, Handling::Generation, Method::POST, Route::Chat.path(), body, caller).await
+                front.answer(core, Handling::Resumable, Method::POST, Route::Chat.path(), body, caller).await
             }
         }
     }

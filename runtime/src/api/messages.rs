@@ -3,27 +3,40 @@
 mod reply;
 mod request;
 
-use actix_web::{HttpRequest, HttpResponse, web::{Data, Payload, ServiceConfig}};
+use actix_web::{
+    HttpRequest, HttpResponse,
+    web::{Data, Payload, ServiceConfig},
+};
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future, stream};
 use lastword_policy::pod::Rank;
 use reply::Reply;
-use request::{LeftOut, Purpose, Request};
+use request::{LeftOut, Request, Task};
 use serde_json::json;
 
 use super::translate::{Change, Chat, Translation};
-use crate::{answer::{Caller, Failure}, base::{budget::{self, Claim}, offload}, http::{body::Body, error::{OtherShape, resource}, large, sse}};
-
+use crate::{
+    answer::{Caller, Failure},
+    base::{
+        budget::{self, Claim},
+        offload,
+    },
+    http::{
+        body::Body,
+        error::{OtherShape, resource},
+        large, sse,
+    },
+};
 
 const PATH: &str = "/v1/messages";
 
 pub fn routes(config: &mut ServiceConfig, chat: Chat) {
-    let to = |purpose| move |chat, request, payload| handle(purpose, chat, request, payload);
+    let to = |task| move |chat, request, payload| handle(task, chat, request, payload);
     config
         .app_data(Data::new(chat))
         .app_data(OtherShape { prefix: PATH, to_json: reply::error })
-        .service(resource(PATH, "POST").post(to(Purpose::Answer)))
-        .service(resource(&format!("{PATH}/count_tokens"), "POST").post(to(Purpose::Count)));
+        .service(resource(PATH, "POST").post(to(Task::Answer)))
+        .service(resource(&format!("{PATH}/count_tokens"), "POST").post(to(Task::Count)));
 }
 
 enum Opened {
@@ -31,13 +44,12 @@ enum Opened {
     Stream(Box<(Translation, Reply)>),
 }
 
-async fn handle(purpose: Purpose, chat: Data<Chat>, http: HttpRequest, payload: Payload) -> HttpResponse {
+async fn handle(task: Task, chat: Data<Chat>, http: HttpRequest, payload: Payload) -> HttpResponse {
     let result = async {
         let body = Body::read(&chat.core, &http, payload, Rank::New).await?;
-        let (request, claim) =
-            translate(purpose, Body { bytes: body.bytes.clone(), ..body }, LeftOut::default()).await?;
-        let is_streamed = request.is_streamed && purpose == Purpose::Answer;
-        let mut opening = open(purpose, chat, http.clone(), body.bytes, (request, claim)).boxed_local();
+        let (request, claim) = translate(task, Body { bytes: body.bytes.clone(), ..body }, LeftOut::default()).await?;
+        let is_streamed = request.is_streamed && task == Task::Answer;
+        let mut opening = open(task, chat, http.clone(), body.bytes, (request, claim)).boxed_local();
         // A request that is held goes on just as one that is not, behind a 200 that could not wait.
         let opened = if is_streamed { sse::unless_held(&mut opening).await? } else { Some((&mut opening).await?) };
         Ok::<_, Failure>(match opened {
@@ -49,14 +61,14 @@ async fn handle(purpose: Purpose, chat: Data<Chat>, http: HttpRequest, payload: 
     result.await.unwrap_or_else(|error| error.response_to(&http))
 }
 
-async fn translate(purpose: Purpose, body: Body, left_out: LeftOut) -> Result<(Request, Claim), Failure> {
+async fn translate(task: Task, body: Body, left_out: LeftOut) -> Result<(Request, Claim), Failure> {
     let size = body.bytes.len();
-    offload::run_if_large(size, move || Ok((Request::of(&body.parse()?, purpose, left_out)?, body.claim))).await?
+    offload::run_if_large(size, move || Ok((Request::of(&body.parse()?, task, left_out)?, body.claim))).await?
 }
 
 /// If the engine refuses something that Anthropic's would take, it is asked again without that.
 async fn open(
-    purpose: Purpose,
+    task: Task,
     chat: Data<Chat>,
     http: HttpRequest,
     bytes: Bytes,
@@ -64,23 +76,22 @@ async fn open(
 ) -> Result<Opened, Failure> {
     let mut left_out = LeftOut::default();
     loop {
-        left_out = match ask(purpose, &chat, &http, translated).await {
+        left_out = match ask(task, &chat, &http, translated).await {
             Ok(opened) => return Ok(opened),
             Err(error) => left_out.after(&error).ok_or(error)?,
         };
-        translated =
-            translate(purpose, Body { bytes: bytes.clone(), claim: budget::REQUESTS.claim() }, left_out).await?;
+        translated = translate(task, Body { bytes: bytes.clone(), claim: budget::REQUESTS.claim() }, left_out).await?;
     }
 }
 
 async fn ask(
-    purpose: Purpose,
+    task: Task,
     chat: &Chat,
     http: &HttpRequest,
     (request, claim): (Request, Claim),
 ) -> Result<Opened, Failure> {
     let (body, caller) = (chat.body(request.chat, claim)?, Caller::translating(&chat.core, http));
-    if purpose == Purpose::Count {
+    if task == Task::Count {
         return Ok(Opened::Response(HttpResponse::Ok().json(json!({"input_tokens": chat.count(body, caller).await?}))));
     }
     let (mut answer, reply) = (chat.ask(body, caller).await?, Reply::new(request.model, request.shows_thinking));

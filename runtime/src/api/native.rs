@@ -2,15 +2,20 @@
 
 use std::sync::Arc;
 
-use actix_web::{HttpRequest, HttpResponse, web::{Data, Json, Path, Payload, ServiceConfig}};
+use actix_web::{
+    HttpRequest, HttpResponse,
+    web::{Data, Json, Path, Payload, ServiceConfig},
+};
 use lastword_policy::pod::Rank;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::chat;
-use crate::{answer::{Caller, Failure}, http::{Core, body::Body, error::resource, large}, native::{FrontEnd, Route, document::document, tokens}};
-
-
+use crate::{
+    answer::{Caller, Failure},
+    http::{Core, body::Body, error::resource, large},
+    native::{FrontEnd, Route, document::document, tokens},
+};
 
 pub fn routes(config: &mut ServiceConfig, front: Arc<FrontEnd>) {
     for route in Route::ALL {

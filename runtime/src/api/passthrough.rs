@@ -3,13 +3,19 @@
 mod models;
 mod routes;
 
-use actix_web::{HttpRequest, HttpResponse, web::{Data, Payload}};
+use actix_web::{
+    HttpRequest, HttpResponse,
+    web::{Data, Payload},
+};
 use reqwest::{Method, header::CONTENT_ENCODING};
 pub use routes::routes;
 
 use super::{caller, chat};
-use crate::{answer::{Caller, Failure}, http::{Core, body::Body, error::no_such_route}, relay::{FrontEnd, Handling}};
-
+use crate::{
+    answer::{Caller, Failure},
+    http::{Core, body::Body, error::no_such_route},
+    relay::{FrontEnd, Handling},
+};
 
 async fn forward(
     handling: Handling,
@@ -22,7 +28,7 @@ async fn forward(
         return Ok(no_such_route(request).await);
     }
     let handling = front.resolve(handling);
-    let mut caller = Caller::of(&request, handling == Handling::Generation, front.is_wrap);
+    let mut caller = Caller::of(&request, handling == Handling::Resumable, front.is_wrap);
     caller.headers = caller::headers(&core, &request, &caller.record);
     let body = if handling == Handling::Unknown {
         // Nothing is known of the route, so its body goes on as it came.

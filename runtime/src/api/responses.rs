@@ -16,7 +16,10 @@ mod takeover;
 
 use std::{collections::HashMap, rc::Rc};
 
-use actix_web::{HttpRequest, HttpResponse, web::{self, Json, ServiceConfig}};
+use actix_web::{
+    HttpRequest, HttpResponse,
+    web::{self, Json, ServiceConfig},
+};
 use events::Events;
 use follower::Follower;
 use lastword_policy::outcome::Recourse;
@@ -24,9 +27,15 @@ use serde_json::{Value, json};
 use stored::{Id, Log};
 
 use super::translate::{Change, Chat, draft::invalid};
-use crate::{answer::{Caller, Failure, code}, base::{budget::{self, Claim}, offload}, http::{error::resource, large}, store::{Fault, Key, Lost, Part, Source, Store}};
-
-
+use crate::{
+    answer::{Caller, Failure, code},
+    base::{
+        budget::{self, Claim},
+        offload,
+    },
+    http::{error::resource, large},
+    store::{Key, Lost, Part, Source, Store, StoreError},
+};
 
 const PATH: &str = "/v1/responses";
 const MAX_LISTED: usize = 100;
@@ -38,7 +47,7 @@ struct Responses {
 }
 
 /// A call about one stored response.
-struct Call {
+struct ResponseCall {
     api: Rc<Responses>,
     http: HttpRequest,
     id: Id,
@@ -50,14 +59,20 @@ pub fn routes(config: &mut ServiceConfig, chat: Chat, store: &Source) {
     let api = Rc::new(Responses { store: store.open(chat.core.metrics.store.clone()), chat });
     actix::spawn(takeover::sweep(api.clone()));
     let one = resource(&format!("{PATH}/{{id}}"), "GET, DELETE")
-        .get(async |http| Call::of(http)?.retrieve().await)
-        .delete(async |http| Call::of(http)?.delete().await);
+        .get(async |http| ResponseCall::of(http)?.retrieve().await)
+        .delete(async |http| ResponseCall::of(http)?.delete().await);
     config
         .app_data(api)
         .service(resource(PATH, "POST").post(async |http, body| create::create(Responses::of(&http), http, body).await))
         .service(one)
-        .service(resource(&format!("{PATH}/{{id}}/cancel"), "POST").post(async |http| Call::of(http)?.cancel().await))
-        .service(resource(&format!("{PATH}/{{id}}/input_items"), "GET").get(async |http| Call::of(http)?.list().await));
+        .service(
+            resource(&format!("{PATH}/{{id}}/cancel"), "POST")
+                .post(async |http| ResponseCall::of(http)?.cancel().await),
+        )
+        .service(
+            resource(&format!("{PATH}/{{id}}/input_items"), "GET")
+                .get(async |http| ResponseCall::of(http)?.list().await),
+        );
 }
 
 impl Responses {
@@ -89,7 +104,7 @@ impl Responses {
     }
 }
 
-impl Call {
+impl ResponseCall {
     fn of(http: HttpRequest) -> Result<Self, Failure> {
         let (api, id) = (Responses::of(&http), Id::parse(http.match_info().query("id")).ok_or_else(not_found)?);
         let query = web::Query::from_query(http.query_string()).map_err(|error| Failure::invalid("", error))?.0;
@@ -182,12 +197,12 @@ fn not_found() -> Failure {
     Failure::new(code::RESPONSE_NOT_FOUND, message)
 }
 
-impl From<Fault> for Failure {
+impl From<StoreError> for Failure {
     /// The cause is for the log alone, since it can name the store's address.
-    fn from(fault: Fault) -> Self {
+    fn from(fault: StoreError) -> Self {
         let (code, state) = match fault {
-            Fault::Unavailable(_) => (code::STORE_UNAVAILABLE, "is down or too slow"),
-            Fault::Full => (code::STORE_FULL, "is full"),
+            StoreError::Unavailable(_) => (code::STORE_UNAVAILABLE, "is down or too slow"),
+            StoreError::Full => (code::STORE_FULL, "is full"),
         };
         let message = format!("the store of responses {state}. Chat completions and `store: false` do not need it");
         Self::new(code, message)

@@ -8,8 +8,18 @@ use bytes::Bytes;
 pub use changes::{Change, Finish, Item, Progress, Translator, Usage};
 
 use super::Engine;
-use crate::{answer::{Answer, Caller, Chunk, Failure, Frame, code}, base::{budget::{self, Claim}, offload, telemetry::Record}, http::{Core, body::{Body, MEMORY}}};
-
+use crate::{
+    answer::{Answer, Caller, Chunk, Failure, Frame, code},
+    base::{
+        budget::{self, Claim},
+        offload,
+        telemetry::Record,
+    },
+    http::{
+        Core,
+        body::{Body, MEMORY},
+    },
+};
 
 /// Of changes. A backlog goes on in parts, so that it keeps the thread from nothing else.
 const MAX_BATCH: usize = 256;

@@ -1,9 +1,11 @@
 //! Bounds on the memory that requests hold together. Bytes count until they are freed.
 
-use std::sync::{Arc, atomic::{AtomicUsize, Ordering::Relaxed}};
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use bytes::Bytes;
-
 
 /// Bodies, and the prompts made from them, from their first byte to the end of their request.
 pub static REQUESTS: Budget = Budget::new(256 << 20);

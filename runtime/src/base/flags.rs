@@ -10,12 +10,11 @@ mod words;
 use std::{env, path::PathBuf, time::Duration};
 
 use clap::{Arg, ArgAction, ArgGroup, Args, CommandFactory, Parser, Subcommand, builder::BoolishValueParser};
-use lastword_protocol::Device;
-use values::{at_least, backend, device_groups, duration, name, path, route, secret};
 pub use common::{ClientCertificates, Common, Cors, LogFormat, StoreOptions, Tls};
+use lastword_protocol::Device;
 pub use serve::{LoadFormat, Quantization, ReasoningParser, Serve, ToolCallParser};
 pub use values::{Allowed, base_url};
-
+use values::{at_least, backend, device_groups, duration, name, path, route, secret};
 
 /// An LLM server that loses no request when its GPU, worker or pod goes away
 #[derive(Parser)]

@@ -6,7 +6,6 @@ use std::{sync::LazyLock, thread};
 
 use tokio::{sync::Semaphore, task::JoinError};
 
-
 /// A job of up to this many bytes takes about a millisecond, unless it tokenises.
 pub const SMALL: usize = 64 << 10;
 const LANE_ENDS: [usize; 3] = [SMALL, 1 << 20, usize::MAX];

@@ -105,7 +105,7 @@ struct Check(u64);
 /// Follows a string piece by piece, and notices a piece that is lost, repeated or changed. It reads no record's
 /// content.
 #[derive(Clone, Copy, Default)]
-pub enum Follower {
+pub enum ChecksumVerifier {
     #[default]
     Empty,
     Checking(u64),
@@ -113,7 +113,7 @@ pub enum Follower {
     Unable,
 }
 
-impl Follower {
+impl ChecksumVerifier {
     pub fn follow(&mut self, piece: &str) -> Result<(), Unreadable> {
         let mut records = piece.split('.');
         let mut check = match (&*self, records.next()) {
@@ -182,8 +182,8 @@ impl<'a> Reader<'a> {
         }
         let mut records = text.split('.');
         if records.next() != Some(version) {
-            let mut follower = Follower::default();
-            let is_ours = follower.follow(text).is_ok() && matches!(follower, Follower::Checking(_));
+            let mut follower = ChecksumVerifier::default();
+            let is_ours = follower.follow(text).is_ok() && matches!(follower, ChecksumVerifier::Checking(_));
             return Err(if is_ours { Unreadable::OtherEngine } else { Unreadable::Foreign });
         }
         let mut reader = Self { text, records, check };

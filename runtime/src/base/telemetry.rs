@@ -12,7 +12,7 @@ mod spans;
 pub use log::LogFormat;
 pub use metrics::{Labels, Metrics, Readings, StoreMetrics, Subject};
 pub use otlp::Otlp;
-pub use record::{Opening, Place, Record, Tokens};
+pub use record::{Opening, Place, Record, TokenCounts};
 pub use scrapes::Scrapes;
 pub use spans::{request_span, trace_headers};
 use tracing::level_filters::LevelFilter;

@@ -6,9 +6,14 @@ use anyhow::{Context, Result, bail, ensure};
 use reqwest::Method;
 use serde_json::Value;
 
-use crate::{base::{client, flags::{Remote, base_url}}, process::board::Status, relay::upstream::Way};
-
-
+use crate::{
+    base::{
+        client,
+        flags::{Remote, base_url},
+    },
+    process::board::Status,
+    relay::upstream::Way,
+};
 
 const POLL: Duration = Duration::from_millis(200);
 const TIMEOUT: Duration = Duration::from_secs(10);

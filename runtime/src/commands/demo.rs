@@ -3,29 +3,37 @@
 
 mod process;
 
-use std::{io::{self, IsTerminal, Write}, time::{Duration, Instant}};
+use std::{
+    io::{self, IsTerminal, Write},
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use lastword_protocol::sse;
 use nix::sys::signal::Signal;
 use process::Process;
 use serde_json::{Value, json};
-use tokio::{signal::unix::{SignalKind, signal}, time::{sleep, timeout}};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::{sleep, timeout},
+};
 
-use crate::{base::{client, flags}, process::board::Status};
-
-
+use crate::{
+    base::{client, flags},
+    process::board::Status,
+};
 
 const TOKENS: usize = 200;
 const PROMPT: &str = "Tell me a long story about a lighthouse keeper.";
 const SIM: &str = "sim:25ms";
 /// Each comes once this many pieces of the answer have, and the last has moved it.
-const FAULTS: [(usize, Fault); 3] = [(30, Fault::Terminate), (90, Fault::Kill), (140, Fault::KillAll)];
+const FAULTS: [(usize, Disruption); 3] =
+    [(30, Disruption::Terminate), (90, Disruption::Kill), (140, Disruption::KillAll)];
 const NAMES: [&str; 2] = ["A", "B"];
 const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
-enum Fault {
+enum Disruption {
     Terminate,
     Kill,
     KillAll,
@@ -37,7 +45,7 @@ struct Demo {
     gateway: Process,
 }
 
-struct Answer {
+struct Completion {
     response: reqwest::Response,
     events: sse::Reader,
 }
@@ -103,14 +111,14 @@ impl Demo {
         Ok(demo)
     }
 
-    async fn ask(&self) -> Result<Answer> {
+    async fn ask(&self) -> Result<Completion> {
         let messages = json!([{"role": "user", "content": PROMPT}]);
         let body = json!({"messages": messages, "seed": 7, "temperature": 0.7, "min_tokens": TOKENS, "max_tokens": TOKENS, "stream": true});
         let response = self.client.post(format!("{}/v1/chat/completions", self.gateway.api)).json(&body).send().await?;
         if !response.status().is_success() {
             bail!("the request was refused: {}", response.json::<Value>().await?["error"]["message"]);
         }
-        Ok(Answer { response, events: sse::Reader::default() })
+        Ok(Completion { response, events: sse::Reader::default() })
     }
 
     async fn ask_under_fire(&mut self) -> Result<String> {
@@ -142,12 +150,12 @@ impl Demo {
         }
     }
 
-    fn strike(&self, fault: Fault, holder: usize) -> Result<()> {
+    fn strike(&self, fault: Disruption, holder: usize) -> Result<()> {
         let (name, server) = (NAMES[holder], &self.servers[holder]);
         match fault {
-            Fault::Terminate => mark(&format!("SIGTERM to server {name}")).and(server.signal(Signal::SIGTERM)),
-            Fault::Kill => mark(&format!("kill -9 of server {name}")).and(server.signal(Signal::SIGKILL)),
-            Fault::KillAll => {
+            Disruption::Terminate => mark(&format!("SIGTERM to server {name}")).and(server.signal(Signal::SIGTERM)),
+            Disruption::Kill => mark(&format!("kill -9 of server {name}")).and(server.signal(Signal::SIGKILL)),
+            Disruption::KillAll => {
                 mark("kill -9 of both servers")?;
                 self.servers.iter().try_for_each(|server| server.signal(Signal::SIGKILL))
             }
@@ -175,7 +183,7 @@ impl Demo {
     }
 }
 
-impl Answer {
+impl Completion {
     /// `None` once it is whole. It may be cancelled with no loss.
     async fn next(&mut self) -> Result<Option<String>> {
         loop {

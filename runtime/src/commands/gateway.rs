@@ -11,12 +11,19 @@ use std::sync::Arc;
 
 use actix_web::web::{Data, ServiceConfig};
 use anyhow::Result;
-use lastword_policy::{pod::{Event, Role}, route::{Cause, Limits}};
+use lastword_policy::{
+    pod::{Event, Role},
+    route::{Cause, Limits},
+};
 
 use super::lifecycle::{self, Service};
-use crate::{api::{Engine, passthrough}, base::{flags, telemetry::Subject}, http::Core, process::supervisor::Tell, relay::{Dispatcher, FrontEnd, upstream::Hints}};
-
-
+use crate::{
+    api::{Engine, passthrough},
+    base::{flags, telemetry::Subject},
+    http::Core,
+    process::supervisor::Tell,
+    relay::{Dispatcher, FrontEnd, upstream::Hints},
+};
 
 #[derive(Clone)]
 struct Gateway {

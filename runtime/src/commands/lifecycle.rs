@@ -1,6 +1,13 @@
 //! A server process from start to exit status. What it serves is the `Service`'s business.
 
-use std::{fs::OpenOptions, io::Write, process, sync::{Arc, OnceLock, mpsc}, thread, time::Duration};
+use std::{
+    fs::OpenOptions,
+    io::Write,
+    process,
+    sync::{Arc, OnceLock, mpsc},
+    thread,
+    time::Duration,
+};
 
 use actix::{Actor, System};
 use actix_web::web::{Data, ServiceConfig};
@@ -10,9 +17,21 @@ use lastword_policy::pod::{Cause, Clock, Event, Limits, Outcome, Phase, Pod, Ref
 use tokio::{sync::oneshot, time::timeout_at};
 use tracing::error;
 
-use crate::{api::{self, Engine}, base::{flags::{self, Common}, telemetry::{self, Labels, LogFormat, Metrics, Record, Scrapes, Subject}}, http::{Connections, Core, Listeners}, process::{board::{Board, Outcomes}, recorder::Recorder, supervisor::{Supervisor, Tell}, system::{self, Signals}}, store::Source};
-
-
+use crate::{
+    api::{self, Engine},
+    base::{
+        flags::{self, Common},
+        telemetry::{self, Labels, LogFormat, Metrics, Record, Scrapes, Subject},
+    },
+    http::{Connections, Core, Listeners},
+    process::{
+        board::{Board, Outcomes},
+        recorder::Recorder,
+        supervisor::{Supervisor, Tell},
+        system::{self, Signals},
+    },
+    store::Source,
+};
 
 const LOST_REQUESTS: i32 = 3;
 const FATAL: i32 = 1;
@@ -28,7 +47,7 @@ pub trait Service: Clone + Send + 'static {
     async fn start(self, core: Data<Core>) -> Result<()>;
 }
 
-struct Ending {
+struct Exit {
     outcomes: Outcomes,
     fatal: Option<String>,
     took: Duration,
@@ -79,7 +98,7 @@ pub fn run<S: Service>(common: &Common, role: Role, metrics: Metrics, service: i
     });
     let ending = ended.unwrap_or_else(|error| {
         error!("{error:#}");
-        Ending { outcomes: Outcomes::default(), fatal: Some(format!("{error:#}")), took: Duration::ZERO }
+        Exit { outcomes: Outcomes::default(), fatal: Some(format!("{error:#}")), took: Duration::ZERO }
     });
     let status = report_ending(common, &ending, Duration::from_secs(1));
     if let Some(clock) = board.read(|pod| pod.clock) {
@@ -95,7 +114,7 @@ async fn live(
     service: impl Service,
     store: Source,
     over: oneshot::Receiver<Recorder>,
-) -> Result<Ending> {
+) -> Result<Exit> {
     let (own, shared) = (service.clone(), core.clone());
     let routes = move |config: &mut ServiceConfig| {
         let engine = own.routes(config);
@@ -126,11 +145,11 @@ async fn live(
     Record::write_all_open();
     let no_worker = (recorder.cause() == Some(Cause::Fatal)).then(|| board.load_failure());
     recorder.conclude(board.now() - clock.began);
-    Ok(Ending { outcomes, fatal: failure.get().cloned().or(no_worker), took })
+    Ok(Exit { outcomes, fatal: failure.get().cloned().or(no_worker), took })
 }
 
 /// Writes the termination message, and returns the exit status.
-fn report_ending(common: &Common, Ending { outcomes, fatal, .. }: &Ending, patience: Duration) -> i32 {
+fn report_ending(common: &Common, Exit { outcomes, fatal, .. }: &Exit, patience: Duration) -> i32 {
     let Outcomes { completed, cancelled, handed_off, dropped, failed, .. } = outcomes;
     let counts = format!(
         "completed={completed} cancelled={cancelled} handed_off={handed_off} dropped={dropped} failed={failed}"
@@ -163,7 +182,7 @@ fn watch_budget(board: Arc<Board>, common: Common) {
         }
         let mut outcomes = board.read(|pod| pod.outcomes);
         outcomes.dropped += board.read(|pod| if pod.phase == Phase::Done { 0 } else { pod.in_flight as u64 });
-        let ending = Ending { outcomes, fatal: None, took: Duration::ZERO };
+        let ending = Exit { outcomes, fatal: None, took: Duration::ZERO };
         process::exit(report_ending(&common, &ending, Duration::from_millis(20)));
     });
 }

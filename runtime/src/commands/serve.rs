@@ -13,9 +13,22 @@ use lastword_protocol::{Device, KvCacheDir, LoadSpec};
 use tracing::info;
 
 use super::lifecycle::{self, Service};
-use crate::{api::{self, Engine}, base::{flags::{LoadFormat, Quantization, Serve}, telemetry::Subject}, http::Core, native::{self, actors::{Program, devices, worker::{Shared, Worker}}}, process::supervisor::Loaded};
-
-
+use crate::{
+    api::{self, Engine},
+    base::{
+        flags::{LoadFormat, Quantization, Serve},
+        telemetry::Subject,
+    },
+    http::Core,
+    native::{
+        self,
+        actors::{
+            Program, devices,
+            worker::{Shared, Worker},
+        },
+    },
+    process::supervisor::Loaded,
+};
 
 #[derive(Clone)]
 struct Server {

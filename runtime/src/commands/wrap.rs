@@ -16,13 +16,20 @@ use actix_web::web::{Data, ServiceConfig};
 use anyhow::Result;
 use clap::error::ErrorKind;
 use command::Command;
-use engine::Engine;
-use lastword_policy::{pod::Role, route::{Cause, Limits}};
+use engine::EngineActor;
+use lastword_policy::{
+    pod::Role,
+    route::{Cause, Limits},
+};
 
 use super::lifecycle::{self, Service};
-use crate::{api::{self, passthrough}, base::{flags, telemetry::Subject}, http::Core, process::supervisor::Loaded, relay::{Dispatcher, FrontEnd, upstream::Hints}};
-
-
+use crate::{
+    api::{self, passthrough},
+    base::{flags, telemetry::Subject},
+    http::Core,
+    process::supervisor::Loaded,
+    relay::{Dispatcher, FrontEnd, upstream::Hints},
+};
 
 /// How long a killed engine may take to be gone. A GPU's memory is freed on the way.
 const KILL_TIME: Duration = Duration::from_secs(30);
@@ -80,7 +87,7 @@ impl Service for Wrapper {
 
     async fn start(self, core: Data<Core>) -> Result<()> {
         let engines =
-            (0..self.command.processes()).map(|_| Engine::new(self.clone(), core.clone()).start().recipient());
+            (0..self.command.processes()).map(|_| EngineActor::new(self.clone(), core.clone()).start().recipient());
         core.supervisor.do_send(Loaded(engines.collect()));
         Ok(())
     }

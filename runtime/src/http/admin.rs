@@ -1,13 +1,24 @@
 //! Status, drain and shutdown by hand, and the page that shows them.
 
-use actix_web::{HttpRequest, HttpResponse, http::header, middleware::from_fn, web::{Data, Json, Query, ServiceConfig}};
+use actix_web::{
+    HttpRequest, HttpResponse,
+    http::header,
+    middleware::from_fn,
+    web::{Data, Json, Query, ServiceConfig},
+};
 use lastword_policy::pod::{Cause, Event, Phase, Refusal, WorkerId};
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
 
-use super::{Core, error::resource, guard::{self, Door}};
-use crate::{answer::{Failure, code}, process::{board::Status, supervisor::Ask}};
-
+use super::{
+    Core,
+    error::resource,
+    guard::{self, Door},
+};
+use crate::{
+    answer::{Failure, code},
+    process::{board::Status, supervisor::Ask},
+};
 
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; frame-ancestors 'none'";
 

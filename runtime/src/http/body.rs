@@ -9,10 +9,18 @@ use lastword_policy::pod::{Phase, Rank, Refusal};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
-use super::{Core, encoding::{self, Encoding, Fault}, floats};
-use crate::{answer::{Failure, code}, base::{budget::{Claim, REQUESTS}, offload, resume}};
-
-
+use super::{
+    Core,
+    encoding::{self, DecodeError, Encoding},
+    floats,
+};
+use crate::{
+    answer::{Failure, code},
+    base::{
+        budget::{Claim, REQUESTS},
+        offload, resume,
+    },
+};
 
 /// This and `MAX_VALUES` leave out a resume string, or a request at a limit could not be continued.
 pub const MAX_BYTES: usize = 16 << 20;
@@ -45,9 +53,9 @@ impl Body {
                 Ok(Self { bytes: bytes.into_boxed_slice().into(), claim })
             };
             body = offload::run(most, decode).await?.map_err(|fault| match fault {
-                Fault::TooLarge => too_large(),
-                Fault::NoMemory => core.refuse_for_lack_of(MEMORY),
-                Fault::Damaged(error) => {
+                DecodeError::TooLarge => too_large(),
+                DecodeError::NoMemory => core.refuse_for_lack_of(MEMORY),
+                DecodeError::Damaged(error) => {
                     Failure::invalid("", format!("the body is not compressed as Content-Encoding says: {error}"))
                 }
             })?;

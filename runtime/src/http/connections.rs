@@ -6,7 +6,6 @@ use actix_web::HttpRequest;
 use lastword_policy::pod::Rank;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-
 /// For the threads that have yet to start, and the like.
 const UNCOUNTED: usize = 64;
 const LARGEST_RESERVE: usize = 2048;

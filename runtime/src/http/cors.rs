@@ -5,7 +5,6 @@ use actix_web::{http::header, middleware::Condition};
 
 use crate::base::flags::{self, Allowed};
 
-
 const PREFLIGHT_SECONDS: usize = 600;
 
 pub fn middleware(flags: &flags::Cors) -> Condition<Cors> {

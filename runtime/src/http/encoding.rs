@@ -5,9 +5,10 @@ use std::io::{self, Read};
 use actix_web::{HttpRequest, http::header};
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 
-use crate::{answer::{Failure, code}, base::budget::Claim};
-
-
+use crate::{
+    answer::{Failure, code},
+    base::budget::Claim,
+};
 
 /// The most that deflate can shrink data by.
 pub const MAX_RATIO: usize = 1032;
@@ -19,7 +20,7 @@ pub enum Encoding {
     Deflate,
 }
 
-pub enum Fault {
+pub enum DecodeError {
     TooLarge,
     NoMemory,
     Damaged(io::Error),
@@ -40,17 +41,17 @@ impl Encoding {
         }
     }
 
-    pub fn decode(self, sent: &[u8], limit: usize, claim: &mut Claim) -> Result<Vec<u8>, Fault> {
+    pub fn decode(self, sent: &[u8], limit: usize, claim: &mut Claim) -> Result<Vec<u8>, DecodeError> {
         let mut decoder: Box<dyn Read> = match self {
             Self::Gzip => Box::new(MultiGzDecoder::new(sent)),
             Self::Deflate => Box::new(ZlibDecoder::new(sent)),
         };
         let mut bytes = Vec::new();
-        while decoder.by_ref().take(STEP).read_to_end(&mut bytes).map_err(Fault::Damaged)? > 0 {
+        while decoder.by_ref().take(STEP).read_to_end(&mut bytes).map_err(DecodeError::Damaged)? > 0 {
             if bytes.len() > limit {
-                return Err(Fault::TooLarge);
+                return Err(DecodeError::TooLarge);
             }
-            claim.resize(sent.len() + bytes.len()).map_err(|_| Fault::NoMemory)?;
+            claim.resize(sent.len() + bytes.len()).map_err(|_| DecodeError::NoMemory)?;
         }
         Ok(bytes)
     }

@@ -1,6 +1,9 @@
 //! Writes a failure as a response, in OpenAI's shape unless the API has another.
 
-use actix_web::{HttpMessage, HttpRequest, HttpResponse, HttpResponseBuilder, ResponseError, http::{StatusCode, header}};
+use actix_web::{
+    HttpMessage, HttpRequest, HttpResponse, HttpResponseBuilder, ResponseError,
+    http::{StatusCode, header},
+};
 use bytes::Bytes;
 use reqwest::header::HeaderMap;
 use serde::Serialize;
@@ -8,8 +11,10 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::large;
-use crate::{answer::{Failure, code}, base::telemetry::Record};
-
+use crate::{
+    answer::{Failure, code},
+    base::telemetry::Record,
+};
 
 /// An API whose errors have another shape puts this in the app's data.
 pub struct OtherShape {

@@ -7,7 +7,6 @@ use std::collections::HashMap;
 
 use serde_json::{Value, value::RawValue};
 
-
 /// `value` was parsed from `text`.
 pub fn restore(value: &mut Value, text: &str) {
     match value {

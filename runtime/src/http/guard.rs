@@ -2,16 +2,24 @@
 
 use std::net::IpAddr;
 
-use actix_web::{Error, HttpRequest, body::{EitherBody, MessageBody}, dev::{ServiceRequest, ServiceResponse}, http::{Uri, header}, middleware::Next, web::Data};
+use actix_web::{
+    Error, HttpRequest,
+    body::{EitherBody, MessageBody},
+    dev::{ServiceRequest, ServiceResponse},
+    http::{Uri, header},
+    middleware::Next,
+    web::Data,
+};
 use lastword_policy::pod::{Event, Phase};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tracing::warn;
 
 use super::Core;
-use crate::{answer::{Failure, code}, process::supervisor::Tell};
-
-
+use crate::{
+    answer::{Failure, code},
+    process::supervisor::Tell,
+};
 
 /// The port that an admin route was reached through.
 #[derive(Clone, Copy)]

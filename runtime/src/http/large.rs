@@ -10,8 +10,6 @@ use reqwest::header::HeaderMap;
 
 use super::error;
 
-
-
 const SLICE: usize = 64 << 10;
 
 pub fn json(mut response: HttpResponseBuilder, body: Bytes) -> HttpResponse {

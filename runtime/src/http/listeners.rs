@@ -1,8 +1,18 @@
 //! Opens the API and admin ports, and closes them last.
 
-use std::{net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs}, time::Duration};
+use std::{
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs},
+    time::Duration,
+};
 
-use actix_web::{App, Error, HttpServer, body::MessageBody, dev::{ServerHandle, ServiceRequest, ServiceResponse}, http::ConnectionType, middleware::{Next, from_fn}, web::{self, Data, ServiceConfig}};
+use actix_web::{
+    App, Error, HttpServer,
+    body::MessageBody,
+    dev::{ServerHandle, ServiceRequest, ServiceResponse},
+    http::ConnectionType,
+    middleware::{Next, from_fn},
+    web::{self, Data, ServiceConfig},
+};
 use anyhow::{Context, Result};
 use lastword_policy::pod::Phase;
 use nix::errno::Errno;
@@ -12,8 +22,6 @@ use tracing::info;
 
 use super::{Core, admin, cors, error, guard, probes, records, tls};
 use crate::base::offload;
-
-
 
 /// Longer than any common proxy keeps a connection (Envoy: an hour), since a server that closes first causes 502s.
 const KEEP_ALIVE: Duration = Duration::from_secs(3700);

@@ -1,13 +1,19 @@
 //! Health and metrics, open on both ports.
 
-use actix_web::{HttpRequest, HttpResponse, http::header, web::{self, Data, ServiceConfig}};
+use actix_web::{
+    HttpRequest, HttpResponse,
+    http::header,
+    web::{self, Data, ServiceConfig},
+};
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use serde::Serialize;
 use serde_json::json;
 
 use super::{Core, error::resource};
-use crate::{answer::{Failure, code}, base::telemetry::engines};
-
+use crate::{
+    answer::{Failure, code},
+    base::telemetry::engines,
+};
 
 /// What a ready server tells a gateway.
 #[derive(Serialize, utoipa::ToSchema)]

@@ -1,14 +1,28 @@
 //! Opens the record of each request to an API route, and keeps it open until the response has been sent.
 
-use std::{pin::Pin, task::{Context, Poll, ready}};
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
 
-use actix_web::{Error, HttpMessage, HttpRequest, body::{BodySize, MessageBody}, dev::{ServiceRequest, ServiceResponse}, http::header::{HeaderName, HeaderValue}, middleware::Next, web::Data};
+use actix_web::{
+    Error, HttpMessage, HttpRequest,
+    body::{BodySize, MessageBody},
+    dev::{ServiceRequest, ServiceResponse},
+    http::header::{HeaderName, HeaderValue},
+    middleware::Next,
+    web::Data,
+};
 use bytes::Bytes;
 
 use super::Core;
-use crate::{answer::Failure, base::{resume, telemetry::{self, Opening, Record}}};
-
-
+use crate::{
+    answer::Failure,
+    base::{
+        resume,
+        telemetry::{self, Opening, Record},
+    },
+};
 
 pub const REQUEST_ID: &str = "x-request-id";
 const MAX_ID_BYTES: usize = 200;

@@ -1,6 +1,10 @@
 //! A response of server-sent events, kept alive while it has nothing to say.
 
-use std::{convert::Infallible, task::{Poll, ready}, time::Duration};
+use std::{
+    convert::Infallible,
+    task::{Poll, ready},
+    time::Duration,
+};
 
 use actix_web::{HttpResponse, HttpResponseBuilder, http::header};
 use bytes::Bytes;
@@ -9,8 +13,6 @@ use serde::Serialize;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::large;
-
-
 
 /// A stream is never silent for more than twice this. Envoy's default timeout is 15 s.
 const HEARTBEAT: Duration = Duration::from_secs(5);

@@ -1,15 +1,23 @@
 //! HTTPS on the API port.
 
-use std::{path::{Path, PathBuf}, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::RwLock;
-use rustls::{RootCertStore, ServerConfig, crypto::CryptoProvider, pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject}, server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier, danger::ClientCertVerifier}, sign::CertifiedKey};
+use rustls::{
+    RootCertStore, ServerConfig,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    server::{ClientHello, ResolvesServerCert, WebPkiClientVerifier, danger::ClientCertVerifier},
+    sign::CertifiedKey,
+};
 use tracing::{info, warn};
 
 use crate::base::flags::{ClientCertificates, Tls};
-
-
 
 const REFRESH: Duration = Duration::from_secs(2);
 

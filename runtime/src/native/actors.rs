@@ -3,8 +3,8 @@
 mod child;
 pub mod devices;
 pub mod generation;
-mod lease;
 mod libtorch;
+mod placement;
 mod prefix_log;
 pub mod request;
 mod timings;

@@ -3,9 +3,13 @@
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::{Route, plan::wire::{Chat, Completion, Options}, tokens::{Detokenize, Detokenized, Tokenize, Tokenized}, writer::shapes::{Card, Cards, Envelope, Generated}};
+use super::{
+    Route,
+    plan::wire::{Chat, Completion, Options},
+    tokens::{Detokenize, Detokenized, Tokenize, Tokenized},
+    writer::shapes::{Card, Cards, Envelope, Generated},
+};
 use crate::http::{error::ErrorBody, probes::Readiness, sse};
-
 
 #[derive(Default)]
 struct Schemas(Map<String, Value>);

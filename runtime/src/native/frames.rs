@@ -5,10 +5,14 @@ use std::sync::Arc;
 use futures_util::{Stream, StreamExt, stream};
 use lastword_policy::outcome::Fault;
 
-use super::{actors::generation::{Generation, Output}, writer::Writer};
-use crate::{answer::{Chunk, Failure, Frame, Head, code}, base::{budget::Claim, offload}};
-
-
+use super::{
+    actors::generation::{Generation, Output},
+    writer::Writer,
+};
+use crate::{
+    answer::{Chunk, Failure, Frame, Head, code},
+    base::{budget::Claim, offload},
+};
 
 pub fn of(
     head: Box<Head>,

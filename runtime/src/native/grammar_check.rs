@@ -2,14 +2,18 @@
 //!
 //! A small schema can overflow llguidance's stack or take it exponential time, and neither can be caught in a thread.
 
-use std::{collections::BTreeSet, io::{self, Read}, process::{self, Stdio}, time::Duration};
+use std::{
+    collections::BTreeSet,
+    io::{self, Read},
+    process::{self, Stdio},
+    time::Duration,
+};
 
 use lastword_protocol::grammar::{Compiler, GrammarError, Lexicon};
 use nix::sys::resource::{Resource, setrlimit};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore, time::timeout};
-
 
 const CPU_SECONDS: u64 = 1;
 const MEMORY: u64 = 256 << 20;

@@ -11,19 +11,21 @@ mod weights;
 use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use lastword_protocol::{Token, grammar::Lexicon, model::{ModelConfig, apply_overrides}};
+pub use defaults::Defaults;
+use lastword_protocol::{
+    Token,
+    grammar::Lexicon,
+    model::{ModelConfig, apply_overrides},
+};
 use regex::{Captures, Regex};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+pub use template::{Conversation, Template, Templates};
 use tokenizers::Tokenizer;
 use tracing::warn;
-pub use defaults::Defaults;
-pub use template::{Conversation, Template, Templates};
 
 use super::text::{ThinkFormat, ToolFormat, Vocabulary};
 use crate::base::resume::Digest;
-
-
 
 /// The fingerprint reads these, in this order.
 const TEXT_FILES: [&str; 6] = [

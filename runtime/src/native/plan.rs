@@ -19,10 +19,16 @@ use serde_json::Value;
 use tools::Toolbox;
 use wire::{Chat, Completion, Options, Whole, whole};
 
-use super::{FrontEnd, Route, text::{Answer, Rules, Splitter, StopString, Thought}, writer::{Form, Writer}};
-use crate::{answer::Failure, base::resume::{Digest, Trail}, http::body::fields};
-
-
+use super::{
+    FrontEnd, Route,
+    text::{Answer, Rules, Splitter, StopString, Thought},
+    writer::{Form, Writer},
+};
+use crate::{
+    answer::Failure,
+    base::resume::{Digest, Trail},
+    http::body::fields,
+};
 
 /// `n` times the number of prompts.
 pub const MAX_CHOICES: usize = 128;

@@ -11,7 +11,7 @@ mod vocabulary;
 mod xml;
 
 pub use answer::{Answer, Finish, Rules};
-pub use calls::{CallPart, Calling, Ending};
+pub use calls::{CallPart, Calling, TextEnd};
 pub use dialect::{ThinkFormat, ToolFormat};
 pub use signatures::Signatures;
 pub use splitter::{Parts, Section, Splitter};

@@ -7,10 +7,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{FrontEnd, plan::{prompts, sampling}};
-use crate::{answer::Failure, base::offload, http::body::{Body, fields}};
-
-
+use super::{
+    FrontEnd,
+    plan::{prompts, sampling},
+};
+use crate::{
+    answer::Failure,
+    base::offload,
+    http::body::{Body, fields},
+};
 
 /// With `prompt`, or with the fields of a chat.
 #[derive(Deserialize, ToSchema)]

@@ -10,10 +10,16 @@ use lastword_protocol::{Logprobs, Token, mix};
 use logprobs::Scored;
 use shapes::{Called, Choice, ChoiceBody, Envelope, Generated, Invocation, Message, Usage, json};
 
-use super::{Route, actors::generation::Piece, model::Model, text::{CallPart, Ending, Finish, Parts, Rules, Splitter}};
-use crate::{answer::{Chunk, Frame}, base::resume::Trail};
-
-
+use super::{
+    Route,
+    actors::generation::Piece,
+    model::Model,
+    text::{CallPart, Finish, Parts, Rules, Splitter, TextEnd},
+};
+use crate::{
+    answer::{Chunk, Frame},
+    base::resume::Trail,
+};
 
 const BYTES_PER_LOGPROB: usize = 80;
 
@@ -173,7 +179,7 @@ impl Writer {
         draft.begun = true;
         let finish = draft.finish.take();
         if let Some(finish) = finish {
-            let ending = if matches!(finish, Finish::EndToken(_)) { Ending::Own } else { Ending::Cut };
+            let ending = if matches!(finish, Finish::EndToken(_)) { TextEnd::Own } else { TextEnd::Cut };
             draft.splitter.finish(ending, &mut draft.parts);
         }
         let (parts, mut scored) = (std::mem::take(&mut draft.parts), std::mem::take(&mut draft.scored));

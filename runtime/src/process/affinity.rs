@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use lastword_policy::pod::WorkerId;
 use lastword_protocol::{Token, mix};
 
-
 /// A shared start shorter than this saves too little to steer by.
 const STRIDE: usize = 64;
 const GENERATION: usize = 1 << 15;

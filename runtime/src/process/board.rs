@@ -9,9 +9,10 @@ use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::base::{resume::ways::{Promise, Ways}, telemetry::Readings};
-
-
+use crate::base::{
+    resume::ways::{Promise, Ways},
+    telemetry::Readings,
+};
 
 pub struct Board {
     epoch: Instant,

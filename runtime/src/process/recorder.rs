@@ -1,17 +1,21 @@
 //! Turns the pod's effects into log lines, counters and the shutdown's trace.
 
-use std::{sync::Arc, time::{Duration, SystemTime}};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use lastword_policy::pod::{Cause, Cut, Effect, Outcome, Phase, Pod, RequestCommand, WorkerCommand, WorkerId};
-use opentelemetry::{Context, KeyValue, trace::{Span as _, Status, TraceContextExt, Tracer}};
+use opentelemetry::{
+    Context, KeyValue,
+    trace::{Span as _, Status, TraceContextExt, Tracer},
+};
 use opentelemetry_sdk::trace::SdkTracer;
 use tracing::{Span, error, info, warn};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::board::Outcomes;
 use crate::base::telemetry::Metrics;
-
-
 
 pub struct Recorder {
     metrics: Arc<Metrics>,

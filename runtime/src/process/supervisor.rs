@@ -5,13 +5,19 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use actix::{Actor, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle};
-use lastword_policy::{outcome::Ending, pod::{Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time, WorkerCommand}};
+use lastword_policy::{
+    outcome::Ending,
+    pod::{Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time, WorkerCommand},
+};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{affinity::{Affinity, Prefixes}, board::{Board, Outcomes}, recorder::Recorder, ticket::{Admission, Ticket, Work}};
+use super::{
+    affinity::{Affinity, Prefixes},
+    board::{Board, Outcomes},
+    recorder::Recorder,
+    ticket::{Admission, Ticket, Work},
+};
 use crate::base::telemetry::Record;
-
-
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 

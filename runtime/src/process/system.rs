@@ -4,12 +4,14 @@ use std::{io, time::Duration};
 
 use actix::Addr;
 use lastword_policy::pod::{Cause, Event};
-use nix::sys::{prctl, resource::{Resource, getrlimit, setrlimit}, wait::{Id, WaitPidFlag, waitid, waitpid}};
+use nix::sys::{
+    prctl,
+    resource::{Resource, getrlimit, setrlimit},
+    wait::{Id, WaitPidFlag, waitid, waitpid},
+};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::supervisor::{Supervisor, Tell};
-
-
 
 pub struct Signals {
     terminate: Signal,

@@ -1,13 +1,15 @@
 //! An admitted request's place in the pod. Dropping it ends the request, so no count can go wrong.
 
 use actix::Addr;
-use lastword_policy::{outcome::{Ending, Fault}, pod::{Event, Outcome, Rank, Refusal, RequestCommand, RequestId}};
+use lastword_policy::{
+    outcome::{Ending, Fault},
+    pod::{Event, Outcome, Rank, Refusal, RequestCommand, RequestId},
+};
 use tokio::sync::{mpsc, oneshot};
 
 pub use super::affinity::Prefixes;
 use super::supervisor::{Arrive, Supervisor, Tell};
 use crate::base::telemetry::Record;
-
 
 pub struct Ticket {
     pub id: RequestId,

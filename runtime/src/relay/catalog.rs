@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, time::Duration};
 
 use lastword_policy::route::Time;
 
-
 /// A model that has been gone this long, while others were served, is taken to be gone for good.
 const REMEMBERED: Duration = Duration::from_secs(3600);
 /// Ready upstreams are probed more often than this, so a longer gap is an outage.

@@ -1,16 +1,28 @@
 //! Feeds events to the router, from every thread, and passes its effects on. It also owns the probes and the ticks.
 
-use std::{collections::{BTreeMap, BTreeSet, HashMap}, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+    time::Instant,
+};
 
-use lastword_policy::route::{Arrival, Command, Effect, Event, Health, Limits, Probe, Rank, RequestId, Router, UpstreamId, View};
+use lastword_policy::route::{
+    Arrival, Command, Effect, Event, Health, Limits, Probe, Rank, RequestId, Router, UpstreamId, View,
+};
 use parking_lot::Mutex;
 use tokio::{sync::mpsc, time::timeout};
 use tracing::{info, warn};
 
-use super::{Job, catalog::Catalog, endpoint::Endpoint, upstream::{Call, Hints, Server, key_of, sorted_keys}};
-use crate::{base::telemetry::Metrics, process::board::{Board, PodStatus}};
-
-
+use super::{
+    Job,
+    catalog::Catalog,
+    endpoint::Endpoint,
+    upstream::{Call, Hints, Server, key_of, sorted_keys},
+};
+use crate::{
+    base::telemetry::Metrics,
+    process::board::{Board, PodStatus},
+};
 
 pub struct Dispatcher {
     pub limits: Limits,
@@ -89,9 +101,9 @@ impl Dispatcher {
         let (sender, commands) = mpsc::unbounded_channel();
         let mut shared = self.shared.lock();
         shared.relays.insert(id, sender);
-        let Call { streamed, kind, ref traits, .. } = *job.call;
-        let name = traits.model.as_ref().filter(|name| job.goes_by_name && shared.catalog.knows(name)).map(key_of);
-        let conversation = traits.conversation.filter(|_| !self.hints.no_affinity);
+        let Call { streamed, kind, ref features, .. } = *job.call;
+        let name = features.model.as_ref().filter(|name| job.goes_by_name && shared.catalog.knows(name)).map(key_of);
+        let conversation = features.conversation.filter(|_| !self.hints.no_affinity);
         let arrival = Arrival { streamed, rank, kind, name, conversation };
         self.feed_locked(&mut shared, Event::Arrive(id, arrival));
         drop(shared);

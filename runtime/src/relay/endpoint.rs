@@ -5,14 +5,20 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use lastword_policy::route::Probe;
 use parking_lot::Mutex;
-use reqwest::{RequestBuilder, header::{self, HeaderValue}};
+use reqwest::{
+    RequestBuilder,
+    header::{self, HeaderValue},
+};
 use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
 
-use super::{trial, upstream::{Call, Finding, Hints, KINDS, Kind, Page, Pages, Profile, Promise, Server, Trial, Unread, Verdict, Way}};
+use super::{
+    trial,
+    upstream::{
+        Call, Finding, Hints, KINDS, Kind, Page, Pages, Profile, Promise, Server, Trial, TrialResult, Unread, Way,
+    },
+};
 use crate::base::client;
-
-
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The longest page is an engine's metrics.
@@ -170,9 +176,9 @@ impl Endpoint {
             let verdict = trial::run(self, server.trial()).await;
             let waited = retry.take();
             match verdict {
-                Verdict::Tried(trial) => self.conclude_trial(&server, trial),
-                Verdict::Later => retry = Some(waited.map_or(FIRST_TRIAL_RETRY, |it| LAST_TRIAL_RETRY.min(2 * it))),
-                Verdict::NeedsKey => {
+                TrialResult::Tried(trial) => self.conclude_trial(&server, trial),
+                TrialResult::Later => retry = Some(waited.map_or(FIRST_TRIAL_RETRY, |it| LAST_TRIAL_RETRY.min(2 * it))),
+                TrialResult::NeedsKey => {
                     warn!(pod = &*self.url, "A pod cannot be tried without its key. Give that as --api-key");
                 }
             }
@@ -248,7 +254,7 @@ impl Endpoint {
     /// Whether the server can serve a request now. One that has just failed a call is asked as that call's client.
     pub async fn is_sound(&self, failed: Option<&Call>) -> bool {
         let Some(server) = self.server() else { return false };
-        for (path, body) in server.kind.canaries(failed.and_then(|call| call.traits.model.as_deref())) {
+        for (path, body) in server.kind.canaries(failed.and_then(|call| call.features.model.as_deref())) {
             let request =
                 self.client.post(format!("{}{path}", self.url)).header(header::CONTENT_TYPE, "application/json");
             let request = match (failed.and_then(|call| call.headers.get(header::AUTHORIZATION)), &self.hints.api_key) {

@@ -3,16 +3,30 @@
 use std::{collections::VecDeque, convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream::{self, BoxStream}};
+use futures_util::{
+    Stream, StreamExt,
+    stream::{self, BoxStream},
+};
 use lastword_policy::route::{AttemptSoFar, CallKind, Model, News, Purpose, ResponseEnd};
 use lastword_protocol::sse;
-use reqwest::{RequestBuilder, StatusCode, header::{self, HeaderMap, HeaderValue}};
+use reqwest::{
+    RequestBuilder, StatusCode,
+    header::{self, HeaderMap, HeaderValue},
+};
 use tracing::warn;
 
-use super::{endpoint::Endpoint, headers, upstream::{self, Call, Checkpoint, Decoded, Decoder, Garbled, Increment, Prepared, Response, Server}};
-use crate::{answer::{Chunk, Failure, Head, code}, base::{budget::{self, Claim}, offload, resume}};
-
-
+use super::{
+    endpoint::Endpoint,
+    headers,
+    upstream::{self, Call, Checkpoint, Decoded, Decoder, Garbled, Increment, Prepared, Response, Server},
+};
+use crate::{
+    answer::{Chunk, Failure, Head, code},
+    base::{
+        budget::{self, Claim},
+        offload, resume,
+    },
+};
 
 /// An error event holds a resume string.
 const MAX_EVENT_BYTES: usize = 16 << 20;
@@ -20,7 +34,7 @@ const MAX_WHOLE_BYTES: usize = 256 << 20;
 const PASSED_STREAMS: [&str; 2] = ["text/event-stream", "application/x-ndjson"];
 
 /// The news is for the router. The relay keeps the rest until it is told what to do with it.
-pub type Report = (News, Option<Payload>);
+pub type AttemptReport = (News, Option<Payload>);
 
 pub enum Payload {
     Head(Box<Head>),
@@ -45,7 +59,7 @@ struct Exchange {
     tail: Vec<Increment>,
     tail_bytes: usize,
     claim: Claim,
-    reports: VecDeque<Report>,
+    reports: VecDeque<AttemptReport>,
 }
 
 type Body = BoxStream<'static, reqwest::Result<Bytes>>;
@@ -65,7 +79,7 @@ pub fn open(
     from: &Checkpoint,
     purpose: Purpose,
     was_committed: bool,
-) -> impl Stream<Item = Report> + use<> {
+) -> impl Stream<Item = AttemptReport> + use<> {
     let server = endpoint.server().expect("the router opens only upstreams that have been ready");
     let (prepared, is_supervised) = (server.request(call, from, purpose), server.profile.capabilities.is_supervised);
     let mut exchange = Box::new(Exchange {
@@ -149,7 +163,7 @@ impl Exchange {
             self.acceptance = Some((None, Head { status: 200, headers, is_stream: true }.into()));
             return Ok(Step::Pass(response.bytes_stream().boxed()));
         }
-        if status.is_success() && self.call.kind == CallKind::Generation && has_type("text/event-stream") {
+        if status.is_success() && self.call.kind == CallKind::Resumable && has_type("text/event-stream") {
             let model = self.server.model_of_stream(&self.call, header(resume::MODEL_HEADER));
             self.prompt_tokens = header(resume::PROMPT_TOKENS_HEADER).and_then(|count| count.parse().ok());
             self.acceptance = Some((model, Head { status: 200, headers, is_stream: true }.into()));

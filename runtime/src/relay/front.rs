@@ -7,10 +7,15 @@ use lastword_policy::route::CallKind;
 use reqwest::{Method, header::HeaderValue};
 use serde::Deserialize;
 
-use super::{Dispatcher, Job, upstream::{Call, CallBody, Checkpoint, Traits}};
-use crate::{answer::{Answer, Caller, Failure, Shape}, base::{offload, resume}, http::{Core, body::Body}};
-
-
+use super::{
+    Dispatcher, Job,
+    upstream::{Call, CallBody, Checkpoint, RequestFeatures},
+};
+use crate::{
+    answer::{Answer, Caller, Failure, Shape},
+    base::{offload, resume},
+    http::{Core, body::Body},
+};
 
 pub struct FrontEnd {
     pub dispatcher: Arc<Dispatcher>,
@@ -19,7 +24,7 @@ pub struct FrontEnd {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Handling {
-    Generation,
+    Resumable,
     /// `/generate` is a generation on our own engine, and a route of another shape on others.
     Generate,
     /// It changes nothing that a second call would make worse.
@@ -36,7 +41,7 @@ struct Contents {
     body: CallBody,
     checkpoint: Checkpoint,
     streamed: bool,
-    traits: Traits,
+    features: RequestFeatures,
     is_in_a_sequence: bool,
 }
 
@@ -49,7 +54,7 @@ impl FrontEnd {
     pub fn resolve(&self, handling: Handling) -> Handling {
         match handling {
             Handling::Generate if self.is_wrap || self.dispatcher.has_only_other_engines() => Handling::Pure,
-            Handling::Generate => Handling::Generation,
+            Handling::Generate => Handling::Resumable,
             other => other,
         }
     }
@@ -69,23 +74,23 @@ impl FrontEnd {
         let route = path.split('?').next().unwrap_or_default().to_owned();
         let contents = offload::run_if_large(body.bytes.len(), move || Contents::of(body, &route, handling)).await??;
         let kind = match handling {
-            Handling::Generation | Handling::Generate => CallKind::Generation,
+            Handling::Resumable | Handling::Generate => CallKind::Resumable,
             Handling::Inference if contents.is_in_a_sequence => CallKind::Once,
             Handling::Unknown if !method.is_idempotent() && !headers.contains_key("idempotency-key") => CallKind::Once,
             Handling::Pure | Handling::Inference | Handling::Unknown => CallKind::Repeatable,
         };
-        let Contents { body, checkpoint, streamed, traits, .. } = contents;
-        traits.model.as_ref().inspect(|name| record.model(name));
+        let Contents { body, checkpoint, streamed, features, .. } = contents;
+        features.model.as_ref().inspect(|name| record.model(name));
         if !self.is_wrap {
             headers.insert(resume::GATEWAY_HEADER, HeaderValue::from_static("1"));
         }
         let shape = match kind {
-            CallKind::Generation if streamed || caller.takes_events => Shape::Events,
-            CallKind::Generation => Shape::Whole,
+            CallKind::Resumable if streamed || caller.takes_events => Shape::Events,
+            CallKind::Resumable => Shape::Whole,
             CallKind::Repeatable | CallKind::Once => Shape::Passed,
         };
         let job = Job {
-            call: Arc::new(Call { method, path: path.into(), headers, body, kind, streamed, translates, traits }),
+            call: Arc::new(Call { method, path: path.into(), headers, body, kind, streamed, translates, features }),
             checkpoint,
             rank,
             // The processes of one wrapped engine all have the same model.
@@ -101,7 +106,7 @@ impl FrontEnd {
 impl Contents {
     fn of(body: Body, route: &str, handling: Handling) -> Result<Self, Failure> {
         let mut contents = Self::default();
-        if handling == Handling::Generation {
+        if handling == Handling::Resumable {
             let fields = body.raw_fields()?;
             let resume: Option<String> = fields.get("resume").and_then(|value| serde_json::from_str(value.get()).ok());
             contents.checkpoint = Checkpoint::new(resume.unwrap_or_default().trim().into());
@@ -109,11 +114,12 @@ impl Contents {
             contents.streamed = fields
                 .get("stream")
                 .is_some_and(|it| ["true", "1"].contains(&&*it.get().trim_matches('"').to_lowercase()));
-            (contents.body, contents.traits) = (CallBody::index(&body.bytes, &fields), Traits::of(route, &fields));
+            (contents.body, contents.features) =
+                (CallBody::index(&body.bytes, &fields), RequestFeatures::of(route, &fields));
         } else if handling == Handling::Inference {
             contents.is_in_a_sequence = memchr::memmem::find(&body.bytes, b"\"sequence_id\"").is_some();
         } else {
-            contents.traits.model = serde_json::from_slice::<Named>(&body.bytes).ok().and_then(|it| it.model);
+            contents.features.model = serde_json::from_slice::<Named>(&body.bytes).ok().and_then(|it| it.model);
         }
         contents.body.bytes = body.claim.attach(body.bytes);
         Ok(contents)

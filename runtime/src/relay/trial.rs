@@ -5,22 +5,23 @@ use std::time::Duration;
 use lastword_protocol::sse;
 use reqwest::header;
 
-use super::{Endpoint, headers, upstream::{Decoded, Dialogue, Request, Response, Turn, Verdict}};
-
-
+use super::{
+    Endpoint, headers,
+    upstream::{Decoded, Dialogue, Request, Response, TrialResult, Turn},
+};
 
 /// A trial's request may stand in a long queue.
 const PATIENCE: Duration = Duration::from_secs(300);
 /// The longest is a list of a few hundred token ids.
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
-pub async fn run(endpoint: &Endpoint, mut trial: Dialogue<Verdict>) -> Verdict {
+pub async fn run(endpoint: &Endpoint, mut trial: Dialogue<TrialResult>) -> TrialResult {
     loop {
         match trial.next_turn() {
             Turn::Over(verdict) => return verdict,
             Turn::Send(request) => {
                 if !matches!(send(endpoint, request).await, Some(Decoded::Answered)) {
-                    return Verdict::Later;
+                    return TrialResult::Later;
                 }
             }
         }

@@ -23,25 +23,23 @@ mod trial;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use continuation::Continuer;
-use lastword_policy::route::{CallKind, Key, Model, Purpose};
-use reqwest::StatusCode;
-use serde_json::json;
-use sha2::{Digest as _, Sha256};
-pub use call::{Call, CallBody, Traits};
+pub use call::{Call, CallBody, RequestFeatures};
 pub use checkpoint::Checkpoint;
+use continuation::Continuer;
 pub use decoder::{Decoded, Decoder, Garbled, Increment, Response, pod_lost};
 pub use dialogue::{Dialogue, Turn};
 pub use kinds::KINDS;
+use lastword_policy::route::{CallKind, Key, Model, Purpose};
 pub use pages::{Page, Pages, Unread};
 pub use passing::read_passed;
 pub use profile::{Finding, Profile, sorted_keys};
-pub use trial::{Trial, Verdict};
+use reqwest::StatusCode;
+use serde_json::json;
+use sha2::{Digest as _, Sha256};
+pub use trial::{Trial, TrialResult};
 
 use crate::answer::Failure;
 pub use crate::base::resume::ways::{Promise, Way, Ways};
-
-
 
 /// The plug-ins' way of taking tokens. One that speaks another is passed over.
 const PLUGIN_PROTOCOL: &str = "1";
@@ -104,7 +102,7 @@ pub struct Request {
 impl Server {
     /// The request that goes on from a checkpoint. `None` if the call is passed on as it is.
     pub fn request(&self, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Option<Prepared> {
-        (call.kind == CallKind::Generation || self.profile.has_our_routes).then(|| {
+        (call.kind == CallKind::Resumable || self.profile.has_our_routes).then(|| {
             if self.profile.capabilities.is_supervised {
                 Prepared::Send(kinds::lastword::request(&self.profile, call, from, purpose))
             } else {
@@ -113,7 +111,7 @@ impl Server {
         })
     }
 
-    pub fn trial(&self) -> Dialogue<Verdict> {
+    pub fn trial(&self) -> Dialogue<TrialResult> {
         trial::start(self.kind, &self.profile)
     }
 

@@ -1,15 +1,17 @@
 //! The store of a single process, in its memory. When it is full, the oldest responses that are not running make room.
 
-use std::{collections::{BTreeMap, BTreeSet}, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
-use super::{Backend, Claim, Entry, Fault, Key, LEASE, PAGE, Page, Part, Result, State, Token};
-
-
+use super::{Backend, Entry, FencingToken, Key, LEASE, LeaseRequest, PAGE, Page, Part, Result, State, StoreError};
 
 /// About what a response takes in the tables, beside its own bytes.
 const OVERHEAD: usize = 512;
@@ -26,7 +28,7 @@ struct Tables {
 }
 
 struct Response {
-    token: Token,
+    token: FencingToken,
     /// `None` once it has finished.
     lease_ends: Option<Instant>,
     expires: Instant,
@@ -59,7 +61,7 @@ impl Backend for Arc<Embedded> {
         self.tables().make_room(OVERHEAD, None)
     }
 
-    async fn create(&self, key: Key, token: Token, state: State, entry: &Entry) -> Result<()> {
+    async fn create(&self, key: Key, token: FencingToken, state: State, entry: &Entry) -> Result<()> {
         let mut tables = self.tables();
         if tables.responses.contains_key(&key) {
             return Ok(());
@@ -78,7 +80,7 @@ impl Backend for Arc<Embedded> {
         Ok(())
     }
 
-    async fn append(&self, key: Key, token: Token, record: &[u8]) -> Result<Option<usize>> {
+    async fn append(&self, key: Key, token: FencingToken, record: &[u8]) -> Result<Option<usize>> {
         let mut tables = self.tables();
         if !tables.is_holder(key, token) {
             return Ok(None);
@@ -91,15 +93,15 @@ impl Backend for Arc<Embedded> {
         Ok(Some(response.ends.len()))
     }
 
-    async fn claim(&self, key: Key, token: Token, claim: Claim) -> Result<Option<usize>> {
+    async fn claim(&self, key: Key, token: FencingToken, claim: LeaseRequest) -> Result<Option<usize>> {
         let mut tables = self.tables();
         let Some(response) = tables.responses.get_mut(&key).filter(|it| it.lease_ends.is_some()) else {
             return Ok(None);
         };
         let is_granted = match claim {
-            Claim::IfLapsed => !response.is_held(),
-            Claim::ByForce => true,
-            Claim::InPlaceOf(old) => [old, token].contains(&response.token),
+            LeaseRequest::IfLapsed => !response.is_held(),
+            LeaseRequest::ByForce => true,
+            LeaseRequest::InPlaceOf(old) => [old, token].contains(&response.token),
         };
         if !is_granted {
             return Ok(None);
@@ -107,13 +109,13 @@ impl Backend for Arc<Embedded> {
         response.token = token;
         let length = response.ends.len();
         tables.set_lease(key, Some(LEASE));
-        if claim == Claim::IfLapsed {
+        if claim == LeaseRequest::IfLapsed {
             tables.background.insert(key);
         }
         Ok(Some(length))
     }
 
-    async fn renew(&self, leases: &[(Key, Token)]) -> Result<Vec<Token>> {
+    async fn renew(&self, leases: &[(Key, FencingToken)]) -> Result<Vec<FencingToken>> {
         let (mut tables, mut lost) = (self.tables(), Vec::new());
         for &(key, token) in leases {
             if tables.is_holder(key, token) {
@@ -125,7 +127,7 @@ impl Backend for Arc<Embedded> {
         Ok(lost)
     }
 
-    async fn release(&self, key: Key, token: Token, state: Option<State>) -> Result<()> {
+    async fn release(&self, key: Key, token: FencingToken, state: Option<State>) -> Result<()> {
         let mut tables = self.tables();
         if !tables.is_holder(key, token) {
             return Ok(());
@@ -180,7 +182,7 @@ impl Tables {
         self.responses.get_mut(&key).expect("the caller has found it")
     }
 
-    fn is_holder(&self, key: Key, token: Token) -> bool {
+    fn is_holder(&self, key: Key, token: FencingToken) -> bool {
         self.responses.get(&key).is_some_and(|response| response.token == token && response.lease_ends.is_some())
     }
 
@@ -202,7 +204,7 @@ impl Tables {
         let (mut needed, mut going) = (self.used + size, Vec::new());
         let limit = if for_key.is_some() { self.capacity } else { self.capacity / 4 * 3 };
         while needed > limit {
-            let key = oldest.next().ok_or(Fault::Full)?;
+            let key = oldest.next().ok_or(StoreError::Full)?;
             needed -= self.responses[&key].size();
             going.push(key);
         }

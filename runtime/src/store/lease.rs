@@ -2,17 +2,18 @@
 
 use std::rc::Rc;
 
-use tokio::{sync::Notify, time::{Instant, sleep}};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
 
-use super::{Claim, Fault, Key, PATIENCE, RETRY_EVERY, State, Store, Token};
-
-
+use super::{FencingToken, Key, LeaseRequest, PATIENCE, RETRY_EVERY, State, Store, StoreError};
 
 /// It is renewed until it is dropped, and then lapses.
 pub struct Lease {
     store: Rc<Store>,
     pub key: Key,
-    token: Token,
+    token: FencingToken,
     length: usize,
     lost: Rc<Notify>,
 }
@@ -23,11 +24,11 @@ pub enum Lost {
     Fenced,
     /// The store has lost records that it had confirmed.
     Damaged,
-    Store(Fault),
+    Store(StoreError),
 }
 
 impl Lease {
-    pub(super) fn new(store: Rc<Store>, key: Key, token: Token, length: usize) -> Self {
+    pub(super) fn new(store: Rc<Store>, key: Key, token: FencingToken, length: usize) -> Self {
         store.metrics.held.inc();
         let lease = Self { store, key, token, length, lost: Rc::default() };
         lease.register();
@@ -45,7 +46,7 @@ impl Lease {
             let length = match self.store.call(self.store.backend.append(self.key, self.token, record)).await {
                 Ok(length) => length.ok_or(Lost::Fenced)?,
                 // Only this process could make room there, so waiting would not help.
-                Err(Fault::Full) if !self.store.is_shared => return Err(Lost::Store(Fault::Full)),
+                Err(StoreError::Full) if !self.store.is_shared => return Err(Lost::Store(StoreError::Full)),
                 Err(fault) => match Box::pin(self.replace_token(fault, began + PATIENCE)).await? {
                     length if length == self.length => continue,
                     length => length,
@@ -99,9 +100,9 @@ impl Lease {
 
     /// An append that failed may still be on its way. With a new token it is shut out, and the length that this returns
     /// says for good whether it went in.
-    async fn replace_token(&mut self, mut fault: Fault, give_up_at: Instant) -> Result<usize, Lost> {
+    async fn replace_token(&mut self, mut fault: StoreError, give_up_at: Instant) -> Result<usize, Lost> {
         self.unregister();
-        let (token, claim) = (rand::random(), Claim::InPlaceOf(self.token));
+        let (token, claim) = (rand::random(), LeaseRequest::InPlaceOf(self.token));
         while Instant::now() < give_up_at {
             sleep(RETRY_EVERY).await;
             match self.store.call(self.store.backend.claim(self.key, token, claim)).await {

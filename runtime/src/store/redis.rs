@@ -5,12 +5,18 @@ use std::{cell::RefCell, rc::Rc, sync::Arc, time::Duration};
 use anyhow::Context;
 use async_trait::async_trait;
 use bytes::Bytes;
-use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, Script, ScriptInvocation, ToRedisArgs, aio::MultiplexedConnection};
-use tokio::{sync::{OnceCell, oneshot}, time::timeout};
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, Script, ScriptInvocation,
+    ToRedisArgs, aio::MultiplexedConnection,
+};
+use tokio::{
+    sync::{OnceCell, oneshot},
+    time::timeout,
+};
 
-use super::{Backend, CALL_TIMEOUT, Claim, Entry, Fault, Key, LEASE, PAGE, Page, Part, Result, State, Token};
-
-
+use super::{
+    Backend, CALL_TIMEOUT, Entry, FencingToken, Key, LEASE, LeaseRequest, PAGE, Page, Part, Result, State, StoreError,
+};
 
 pub struct Settings {
     client: Client,
@@ -68,7 +74,7 @@ impl Redis {
             Box::pin(self.settings.client.get_multiplexed_async_connection_with_config(&config)).await
         };
         let result = async { call(&mut cell.get_or_try_init(connect).await?.clone()).await }.await.map_err(fault);
-        if matches!(result, Ok(_) | Err(Fault::Full)) {
+        if matches!(result, Ok(_) | Err(StoreError::Full)) {
             suspicion.1 = None;
         }
         result
@@ -94,7 +100,7 @@ impl Redis {
         // Dropping a reply is an error for its caller, whose own timeout has come first anyway.
         let Ok(lengths) = timeout(CALL_TIMEOUT, call).await else { return };
         for (at, reply) in replies.into_iter().enumerate() {
-            let _ = reply.send(lengths.as_ref().map(|lengths| lengths[at]).map_err(Fault::clone));
+            let _ = reply.send(lengths.as_ref().map(|lengths| lengths[at]).map_err(StoreError::clone));
         }
     }
 }
@@ -107,7 +113,7 @@ impl Backend for Rc<Redis> {
         self.on(&self.bulk, async |connection| push.exec_async(connection).await).await
     }
 
-    async fn create(&self, key: Key, token: Token, state: State, entry: &Entry) -> Result<()> {
+    async fn create(&self, key: Key, token: FencingToken, state: State, entry: &Entry) -> Result<()> {
         let state = match state {
             State::Finished => "finished",
             State::Foreground => "foreground",
@@ -120,7 +126,7 @@ impl Backend for Rc<Redis> {
         self.run(&self.bulk, &script).await
     }
 
-    async fn append(&self, key: Key, token: Token, record: &[u8]) -> Result<Option<usize>> {
+    async fn append(&self, key: Key, token: FencingToken, record: &[u8]) -> Result<Option<usize>> {
         let (reply, length) = oneshot::channel();
         {
             let mut batch = self.batch.borrow_mut();
@@ -134,25 +140,25 @@ impl Backend for Rc<Redis> {
             batch.commands.add_command(push);
             batch.replies.push(reply);
         }
-        let length = length.await.unwrap_or_else(|_| Err(Fault::Unavailable("it gave no answer".into())))?;
+        let length = length.await.unwrap_or_else(|_| Err(StoreError::Unavailable("it gave no answer".into())))?;
         Ok(Some(length).filter(|length| *length > 0))
     }
 
-    async fn claim(&self, key: Key, token: Token, claim: Claim) -> Result<Option<usize>> {
+    async fn claim(&self, key: Key, token: FencingToken, claim: LeaseRequest) -> Result<Option<usize>> {
         let mode = match claim {
-            Claim::IfLapsed => "lapsed".into(),
-            Claim::ByForce => "force".into(),
-            Claim::InPlaceOf(old) => old.to_string(),
+            LeaseRequest::IfLapsed => "lapsed".into(),
+            LeaseRequest::ByForce => "force".into(),
+            LeaseRequest::InPlaceOf(old) => old.to_string(),
         };
         self.run(&self.quick, &self.script("claim", (key.to_string(), token, mode))).await
     }
 
-    async fn renew(&self, leases: &[(Key, Token)]) -> Result<Vec<Token>> {
+    async fn renew(&self, leases: &[(Key, FencingToken)]) -> Result<Vec<FencingToken>> {
         let leases: Vec<_> = leases.iter().map(|(key, token)| (key.to_string(), token)).collect();
         self.run(&self.quick, &self.script("renew", leases)).await
     }
 
-    async fn release(&self, key: Key, token: Token, state: Option<State>) -> Result<()> {
+    async fn release(&self, key: Key, token: FencingToken, state: Option<State>) -> Result<()> {
         let operation = match state {
             Some(State::Finished) => "finish",
             Some(State::Foreground) => "park",
@@ -198,7 +204,7 @@ impl Drop for Suspicion<'_> {
 }
 
 /// Before Redis 7, a script's error has its cause only in its text.
-fn fault(error: RedisError) -> Fault {
+fn fault(error: RedisError) -> StoreError {
     let cause = error.to_string();
-    if cause.contains("OOM") { Fault::Full } else { Fault::Unavailable(cause) }
+    if cause.contains("OOM") { StoreError::Full } else { StoreError::Unavailable(cause) }
 }

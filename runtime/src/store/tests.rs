@@ -1,14 +1,18 @@
 //! Seeded schedules of holders that freeze, die and lose the store's answers, on both backends.
 
-use std::{net::TcpListener, process::{Child, Command, Stdio}};
+use std::{
+    net::TcpListener,
+    process::{Child, Command, Stdio},
+};
 
 use rand::{Rng, SeedableRng, rngs::StdRng};
-use tokio::{task::{LocalSet, spawn_local}, time::sleep};
+use tokio::{
+    task::{LocalSet, spawn_local},
+    time::sleep,
+};
 
 use super::*;
 use crate::base::telemetry::{Labels, Metrics, Subject};
-
-
 
 const RETENTION: Duration = Duration::from_secs(3600);
 const RECORDS: usize = 12;
@@ -36,28 +40,28 @@ impl Flaky {
             _ => return call.await,
         }
         self.faults.set(self.faults.get() + 1);
-        Err(Fault::Unavailable("lost".into()))
+        Err(StoreError::Unavailable("lost".into()))
     }
 }
 
 #[async_trait(?Send)]
 impl Backend for Flaky {
-    async fn append(&self, key: Key, token: Token, record: &[u8]) -> Result<Option<usize>> {
+    async fn append(&self, key: Key, token: FencingToken, record: &[u8]) -> Result<Option<usize>> {
         let (inner, record) = (self.inner.clone(), record.to_vec());
         self.send(async move { inner.append(key, token, &record).await }).await
     }
 
-    async fn claim(&self, key: Key, token: Token, claim: Claim) -> Result<Option<usize>> {
+    async fn claim(&self, key: Key, token: FencingToken, claim: LeaseRequest) -> Result<Option<usize>> {
         let inner = self.inner.clone();
         self.send(async move { inner.claim(key, token, claim).await }).await
     }
 
-    async fn renew(&self, leases: &[(Key, Token)]) -> Result<Vec<Token>> {
+    async fn renew(&self, leases: &[(Key, FencingToken)]) -> Result<Vec<FencingToken>> {
         let (inner, leases) = (self.inner.clone(), leases.to_vec());
         self.send(async move { inner.renew(&leases).await }).await
     }
 
-    async fn release(&self, key: Key, token: Token, state: Option<State>) -> Result<()> {
+    async fn release(&self, key: Key, token: FencingToken, state: Option<State>) -> Result<()> {
         let inner = self.inner.clone();
         self.send(async move { inner.release(key, token, state).await }).await
     }
@@ -66,7 +70,7 @@ impl Backend for Flaky {
         self.inner.check().await
     }
 
-    async fn create(&self, key: Key, token: Token, state: State, entry: &Entry) -> Result<()> {
+    async fn create(&self, key: Key, token: FencingToken, state: State, entry: &Entry) -> Result<()> {
         self.inner.create(key, token, state, entry).await
     }
 
@@ -212,12 +216,12 @@ async fn a_full_embedded_store_drops_the_oldest_that_do_not_run_and_refuses_only
         create(id, state).await.unwrap();
     }
     assert_eq!([has(0).await, has(1).await, has(2).await], [true, false, true]);
-    assert_eq!(store.create(key(9), 1, State::Finished, &entry(25_000)).await, Err(Fault::Full));
+    assert_eq!(store.create(key(9), 1, State::Finished, &entry(25_000)).await, Err(StoreError::Full));
     assert!(has(2).await);
     create(4, State::Background).await.unwrap();
-    assert_eq!(create(5, State::Finished).await, Err(Fault::Full));
+    assert_eq!(create(5, State::Finished).await, Err(StoreError::Full));
     assert_eq!(store.append(key(4), 1, &[0; 10_000]).await, Ok(Some(2)));
-    assert_eq!(store.append(key(4), 1, &[0; 10_000]).await, Err(Fault::Full));
+    assert_eq!(store.append(key(4), 1, &[0; 10_000]).await, Err(StoreError::Full));
 }
 
 #[tokio::test]

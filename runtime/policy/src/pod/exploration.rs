@@ -6,7 +6,6 @@ use stateright::{Checker, Model, Property};
 
 use super::*;
 
-
 const GRACE: Time = Time::from_secs(30);
 
 /// How much may happen in one run.

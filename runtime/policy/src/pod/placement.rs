@@ -1,6 +1,9 @@
 //! Who gets a place next, and on which worker.
 
-use super::{Demand, Effect, Rank, RequestCommand, Slot, Time, WorkerId, roster::{RequestState, Roster}};
+use super::{
+    Demand, Effect, Rank, RequestCommand, Slot, Time, WorkerId,
+    roster::{RequestState, Roster},
+};
 use crate::blame::{self, Strikes};
 
 /// How many more sequences than the least loaded one a worker may have, and still be chosen for its cache.

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Cut, Demand, Effect, Move, Outcome, Rank, RequestCommand, RequestId, Slot, Time, WorkerId};
 use crate::blame::{self, Strikes};
 
-
 /// A request fails at this many crashes in a row at which it made no progress, if no other was struck at the last two,
 /// and no other was on the worker at the last.
 const POISON: u32 = 3;

@@ -5,7 +5,6 @@ use lastword_protocol::Release;
 use super::Time;
 pub use crate::outcome::Outcome;
 
-
 /// Ids rise with arrival, which is the order of the queue.
 pub type RequestId = u64;
 pub type WorkerId = usize;

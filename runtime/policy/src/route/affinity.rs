@@ -8,7 +8,6 @@ use lastword_protocol::mix;
 
 use super::{Key, Upstream, UpstreamId};
 
-
 /// An upstream is much fuller once it has this many times its share of the load, and a few requests more. Without the
 /// few, chance alone would turn many away from a small fleet.
 const TIMES_ITS_SHARE: f64 = 1.25;

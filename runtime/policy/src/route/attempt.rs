@@ -1,6 +1,9 @@
 //! One call of one request to one upstream, and how long it may be quiet.
 
-use super::{Arrival, AttemptId, CallKind, Capabilities, Health, Limits, Model, Time, UpstreamId, fleet::{Upstream, Usage}};
+use super::{
+    Arrival, AttemptId, CallKind, Capabilities, Health, Limits, Model, Time, UpstreamId,
+    fleet::{Occupancy, Upstream},
+};
 
 /// A pod writes to each stream at least every 10 s, so this finds a single connection that has gone dead.
 const DEAD_CONNECTION: Time = Time::from_secs(20);
@@ -43,7 +46,7 @@ pub enum AttemptStage {
 
 impl Signs {
     pub fn of(arrival: Arrival, upstream: Capabilities) -> Self {
-        let generates = arrival.kind == CallKind::Generation;
+        let generates = arrival.kind == CallKind::Resumable;
         Self {
             keep_alives: upstream.owns_tokens || (upstream.is_supervised && generates),
             tokens: upstream.owns_tokens || (generates && arrival.streamed),
@@ -117,12 +120,12 @@ impl Attempt {
         limits.token_timeout * (timeouts << stalls.min(16))
     }
 
-    pub fn usage(&self) -> (UpstreamId, Usage) {
+    pub fn usage(&self) -> (UpstreamId, Occupancy) {
         // A whole response comes only at its end, and the upstream must not be kept from others until then.
         let unanswered = (self.stage == AttemptStage::Sent && self.signs.tokens).into();
         (
             self.upstream,
-            Usage { attempts: 1, unanswered, prefilling: self.paced.into(), on_trial: self.on_trial.into() },
+            Occupancy { attempts: 1, unanswered, prefilling: self.paced.into(), on_trial: self.on_trial.into() },
         )
     }
 }

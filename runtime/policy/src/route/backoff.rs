@@ -4,7 +4,6 @@ use lastword_protocol::mix;
 
 use super::Time;
 
-
 const FIRST: Time = Time::from_millis(100);
 const LONGEST: Time = Time::from_secs(2);
 

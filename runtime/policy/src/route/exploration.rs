@@ -2,8 +2,10 @@
 
 use stateright::{Checker, HasDiscoveries, Model, Property};
 
-use super::{world::{NATIVE, Server, World}, *};
-
+use super::{
+    world::{NATIVE, Server, World},
+    *,
+};
 
 const LIMITS: Limits = Limits {
     hold_timeout: Time::from_secs(8),

@@ -1,6 +1,9 @@
 //! What a request does when its upstream fails it or goes quiet, and what is then held against it.
 
-use super::{Attempt, AttemptStage, CallKind, Cause, Command, Conclusion, Context, Effect, Health, Refusal, Route, State, UpstreamId, Witness};
+use super::{
+    Attempt, AttemptStage, CallKind, Cause, Command, Conclusion, Context, Effect, Health, PendingStrike, Refusal,
+    Route, State, UpstreamId,
+};
 
 /// After this many faults, return the error to the client. One may be chance, or from a dying pod behind a balancer.
 const FAULTS: u32 = 3;
@@ -13,20 +16,20 @@ impl Route {
             cx.fail(&source);
         }
         if matches!(cause, Cause::Lost | Cause::Aborted) && source.stage != AttemptStage::Generating && !source.struck {
-            let witness = Witness {
+            let strike = PendingStrike {
                 request: self.id,
                 delivered: self.delivered,
                 on_trial: source.on_trial,
                 was_broken_off: source.stage == AttemptStage::Accepted && cause == Cause::Lost,
             };
-            cx.upstream(&source).witnesses.push(witness);
+            cx.upstream(&source).pending_strikes.push(strike);
         }
         self.leave(&source, cause, cx);
     }
 
     fn leave(&mut self, source: &Attempt, cause: Cause, cx: &mut Context) {
         let may_repeat = match self.arrival.kind {
-            CallKind::Generation => true,
+            CallKind::Resumable => true,
             CallKind::Repeatable => !self.committed,
             CallKind::Once => cause == Cause::Refused,
         };

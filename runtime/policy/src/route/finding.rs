@@ -1,6 +1,9 @@
 //! The search for an upstream: in rounds, with a back-off between them, and never where it has been refused for good.
 
-use super::{Attempt, Command, Conclusion, Context, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId, affinity, backoff};
+use super::{
+    Attempt, Command, Conclusion, Context, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId, affinity,
+    backoff,
+};
 
 impl Route {
     /// Asks the next upstream of this round. When none is left, the request is refused or held.
@@ -20,8 +23,8 @@ impl Route {
 
     /// Probes that are on their way may make it a suspect, or poison, and then it must not already be somewhere else.
     fn awaits_verdict(&self, cx: &Context) -> bool {
-        let witnesses = cx.fleet.values().flat_map(|upstream| &upstream.witnesses);
-        let pending = witnesses.filter(|it| it.request == self.id && it.delivered == self.delivered);
+        let pending_strikes = cx.fleet.values().flat_map(|upstream| &upstream.pending_strikes);
+        let pending = pending_strikes.filter(|it| it.request == self.id && it.delivered == self.delivered);
         let mut at_worst = self.trouble.strikes;
         pending.for_each(|_| at_worst.add(true, cx.now));
         at_worst.count() > self.trouble.strikes.count()

@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Capabilities, Effect, Health, Key, Model, Probe, RequestId, Rung, Time, UpstreamId, backoff};
 
-
 pub type Fleet = BTreeMap<UpstreamId, Upstream>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -20,9 +19,9 @@ pub struct Upstream {
     pub ready_since: Time,
     pub model: Option<Model>,
     names: Arc<[Key]>,
-    pub usage: Usage,
+    pub usage: Occupancy,
     /// Requests whose connections broke here before their first token. The next probe shows whether that was a death.
-    pub witnesses: Vec<Witness>,
+    pub pending_strikes: Vec<PendingStrike>,
     /// When it last gave any request a token.
     pub token_at: Option<Time>,
     /// When it was last seen to work for anybody, by a token or by its probe.
@@ -42,7 +41,7 @@ pub struct Upstream {
 
 /// Counts of this gateway's attempts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Usage {
+pub struct Occupancy {
     pub attempts: usize,
     pub unanswered: usize,
     /// Planned moves that it is computing the context of.
@@ -51,7 +50,7 @@ pub struct Usage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Witness {
+pub struct PendingStrike {
     pub request: RequestId,
     /// If it has had more tokens since, it is cleared.
     pub delivered: u64,
@@ -73,8 +72,8 @@ impl Upstream {
             ready_since: now,
             model: None,
             names: Arc::default(),
-            usage: Usage::default(),
-            witnesses: Vec::new(),
+            usage: Occupancy::default(),
+            pending_strikes: Vec::new(),
             token_at: None,
             worked_at: now,
             steps: 0,
@@ -181,7 +180,7 @@ impl Upstream {
     }
 }
 
-impl Usage {
+impl Occupancy {
     pub fn apply(&mut self, other: Self, apply: fn(&mut usize, usize)) {
         apply(&mut self.attempts, other.attempts);
         apply(&mut self.unanswered, other.unanswered);

@@ -1,6 +1,9 @@
 //! A planned move: make before break. The old upstream is let go only when the new one has taken the request.
 
-use super::{Attempt, AttemptStage, CallKind, Cause, Command, Context, Health, Limits, News, Purpose, Rank, Refusal, Route, State, Time, Upstream, UpstreamId, backoff};
+use super::{
+    Attempt, AttemptStage, CallKind, Cause, Command, Context, Health, Limits, News, Purpose, Rank, Refusal, Route,
+    State, Time, Upstream, UpstreamId, backoff,
+};
 use crate::warm_up::Round;
 
 /// How long a switch waits for the source's next token.
@@ -55,7 +58,7 @@ impl Route {
         let State::Streaming(source) = &self.state else { return None };
         match cx.fleet[&source.upstream].health {
             _ if cx.now < self.failed_moves.retry_at || source.on_trial => None,
-            _ if self.arrival.kind != CallKind::Generation => None,
+            _ if self.arrival.kind != CallKind::Resumable => None,
             Health::NoWorker => Some(Cause::NoWorker),
             // It would start over, and may well finish where it is.
             _ if !source.signs.tokens => None,

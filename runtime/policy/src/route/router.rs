@@ -1,10 +1,15 @@
 //! What requests share: the upstreams, the order in which held requests get them, and the blame for a death.
 
-use std::{collections::{BTreeMap, BTreeSet}, ops::Bound};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+};
 
-use super::{Arrival, Attempt, Conclusion, Context, Effect, Event, Fleet, Health, Limits, Probe, Rank, RequestId, Route, State, Time, Trouble, Upstream, UpstreamId, View, Witness, backoff, fleet::Usage, moving::Pace};
+use super::{
+    Arrival, Attempt, Conclusion, Context, Effect, Event, Fleet, Health, Limits, PendingStrike, Probe, Rank, RequestId,
+    Route, State, Time, Trouble, Upstream, UpstreamId, View, backoff, fleet::Occupancy, moving::Pace,
+};
 use crate::blame::{self, Strikes};
-
 
 /// How often `Event::Tick` is due: while a back-off may be about to end, and otherwise.
 const QUICK_TICK: Time = Time::from_millis(25);
@@ -38,8 +43,8 @@ type Queue = (Rank, Option<super::Key>);
 struct Footprint {
     held: Option<Rank>,
     uncommitted: Option<Queue>,
-    source: Option<(UpstreamId, Usage)>,
-    target: Option<(UpstreamId, Usage)>,
+    source: Option<(UpstreamId, Occupancy)>,
+    target: Option<(UpstreamId, Occupancy)>,
 }
 
 impl Router {
@@ -148,18 +153,18 @@ impl Router {
         let Some(upstream) = self.fleet.get_mut(&id) else { return };
         let (health, was_open) = (upstream.health, upstream.is_open(now));
         let died = upstream.probed(probe, self.limits.silence_timeout, now);
-        let mut witnesses = std::mem::take(&mut upstream.witnesses);
+        let mut pending_strikes = std::mem::take(&mut upstream.pending_strikes);
         self.dispatch_due |= !was_open && upstream.is_open(now);
         let has_changed = upstream.health != health;
         let serves_others = upstream.token_at.is_some_and(|at| now < at + SERVING_LATELY);
         if has_changed {
             effects.push(Effect::HealthChanged(id, upstream.health));
         }
-        witnesses.retain(|it| self.routes.get(&it.request).is_some_and(|route| route.delivered == it.delivered));
+        pending_strikes.retain(|it| self.routes.get(&it.request).is_some_and(|route| route.delivered == it.delivered));
         if died {
-            self.blame(id, witnesses, now, effects);
+            self.blame(id, pending_strikes, now, effects);
         } else if serves_others {
-            for witness in witnesses.into_iter().filter(|witness| witness.was_broken_off) {
+            for witness in pending_strikes.into_iter().filter(|witness| witness.was_broken_off) {
                 self.change(witness.request, now, effects, Route::note_break);
             }
         }
@@ -168,8 +173,8 @@ impl Router {
         }
     }
 
-    fn blame(&mut self, dead: UpstreamId, witnesses: Vec<Witness>, now: Time, effects: &mut Vec<Effect>) {
-        let mut stuck: BTreeMap<_, _> = witnesses.into_iter().map(|it| (it.request, it.on_trial)).collect();
+    fn blame(&mut self, dead: UpstreamId, pending_strikes: Vec<PendingStrike>, now: Time, effects: &mut Vec<Effect>) {
+        let mut stuck: BTreeMap<_, _> = pending_strikes.into_iter().map(|it| (it.request, it.on_trial)).collect();
         let waiting = self.sources_on(dead).filter(|(_, it)| it.awaits_first_token() && !it.struck);
         stuck.extend(waiting.map(|(request, source)| (request, source.on_trial)));
         let struck = blame::struck(stuck.into_iter().collect());
@@ -272,7 +277,7 @@ impl Router {
     }
 
     fn holds_others_up(&self, footprint: &Footprint, now: Time) -> bool {
-        let blocks = |(id, usage): (UpstreamId, Usage)| {
+        let blocks = |(id, usage): (UpstreamId, Occupancy)| {
             usage.prefilling + usage.on_trial > 0 || (usage.unanswered > 0 && !self.fleet[&id].is_open(now))
         };
         footprint.target.is_some() || footprint.source.is_some_and(blocks)
@@ -317,7 +322,7 @@ impl Router {
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         let counts = (self.routes.len(), self.held.len(), self.leaving.len(), self.uncommitted.len(), self.moving);
-        counts == (0, 0, 0, 0, 0) && self.fleet.values().all(|upstream| upstream.usage == Usage::default())
+        counts == (0, 0, 0, 0, 0) && self.fleet.values().all(|upstream| upstream.usage == Occupancy::default())
     }
 }
 

@@ -3,7 +3,10 @@
 mod choosing;
 mod other_engines;
 
-use super::{world::{NATIVE, STREAM, Server, World}, *};
+use super::{
+    world::{NATIVE, STREAM, Server, World},
+    *,
+};
 
 const LIMITS: Limits = Limits {
     hold_timeout: Time::from_secs(300),

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 pub use crate::pod::{Rank, RequestId, Time};
 
-
 pub type UpstreamId = u64;
 /// Counts a request's attempts. News comes with it, which is how that of an abandoned attempt is told apart.
 pub type AttemptId = u32;
@@ -59,7 +58,7 @@ pub struct Arrival {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CallKind {
     /// An answer that can go on elsewhere.
-    Generation,
+    Resumable,
     /// It is passed on as it is, and may be sent again until its response begins.
     Repeatable,
     /// It is passed on as it is, and may change something, so it must not reach two upstreams.

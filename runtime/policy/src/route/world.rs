@@ -4,12 +4,11 @@ use std::collections::VecDeque;
 
 use super::*;
 
-
 /// Our own engine's.
 pub const NATIVE: Capabilities = Capabilities { is_supervised: true, owns_tokens: true, tells_capacity: true };
 
 pub const STREAM: Arrival =
-    Arrival { streamed: true, rank: Rank::New, kind: CallKind::Generation, name: None, conversation: None };
+    Arrival { streamed: true, rank: Rank::New, kind: CallKind::Resumable, name: None, conversation: None };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct World {

@@ -2,8 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::{answer::{Failure, code}, api::translate::{Change, Finish, Item, Usage}, http::sse};
-
+use crate::{
+    answer::{Failure, code},
+    api::translate::{Change, Finish, Item, Usage},
+    http::sse,
+};
 
 pub struct Reply {
     id: String,

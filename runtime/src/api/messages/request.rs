@@ -5,8 +5,11 @@ use lastword_policy::outcome::Fault;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{answer::{Failure, code}, api::translate::draft::{self, Content, Draft, invalid, is_set, text, unsupported}, http::body::fields};
-
+use crate::{
+    answer::{Failure, code},
+    api::translate::draft::{self, Content, Draft, invalid, is_set, text, unsupported},
+    http::body::fields,
+};
 
 const TRANSLATED: [&str; 10] = [
     "messages",
@@ -42,7 +45,7 @@ pub struct Request {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
+pub enum Task {
     Answer,
     Count,
 }
@@ -131,7 +134,7 @@ fn is_about_the_context(error: &Failure) -> bool {
 }
 
 impl Request {
-    pub fn of(json: &Value, purpose: Purpose, left_out: LeftOut) -> Result<Self, Failure> {
+    pub fn of(json: &Value, task: Task, left_out: LeftOut) -> Result<Self, Failure> {
         let given: Fields = fields(json)?;
         if let Some(name) = HOSTED.into_iter().find(|name| is_set(&json[name])) {
             return Err(unsupported(name, "this server runs no tools of its own"));
@@ -142,7 +145,7 @@ impl Request {
         chat.drop_empty_answer();
         // The answer goes on from a last message of the assistant's.
         if chat.ends_with_assistant() {
-            chat.set("continue_final_message", (purpose == Purpose::Answer).then_some(true));
+            chat.set("continue_final_message", (task == Task::Answer).then_some(true));
             chat.set("add_generation_prompt", false);
         }
         if left_out.max_tokens {
@@ -161,13 +164,13 @@ impl Request {
         if !left_out.thinking_switch && !chat.has("chat_template_kwargs") && !chat.has("reasoning_effort") {
             chat.set("chat_template_kwargs", json!({"enable_thinking": shows_thinking}));
         }
-        let is_streamed = given.stream == Some(true) && purpose == Purpose::Answer;
+        let is_streamed = given.stream == Some(true) && task == Task::Answer;
         if is_streamed {
             chat.set("stream", true);
             // The first event has the length of the prompt.
             chat.set("stream_options", json!({"include_usage": true, "continuous_usage_stats": true}));
         }
-        if purpose == Purpose::Count {
+        if task == Task::Count {
             chat.set("max_tokens", 1);
         }
         Ok(Self { chat: chat.finish(), model: given.model.unwrap_or_default(), is_streamed, shows_thinking })

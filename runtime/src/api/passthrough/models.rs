@@ -2,14 +2,21 @@
 
 use std::sync::Arc;
 
-use actix_web::{HttpRequest, HttpResponse, http::header::AUTHORIZATION, web::{Data, Payload}};
+use actix_web::{
+    HttpRequest, HttpResponse,
+    http::header::AUTHORIZATION,
+    web::{Data, Payload},
+};
 use futures_util::future::join_all;
 use serde_json::{Map, Value, json};
 
 use super::forward;
-use crate::{answer::Failure, api::caller::headers, http::{Core, error, records::record_of}, relay::{Endpoint, FrontEnd, Handling}};
-
-
+use crate::{
+    answer::Failure,
+    api::caller::headers,
+    http::{Core, error, records::record_of},
+    relay::{Endpoint, FrontEnd, Handling},
+};
 
 pub const PATH: &str = "/v1/models";
 

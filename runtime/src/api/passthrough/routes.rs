@@ -3,12 +3,16 @@
 
 use std::sync::Arc;
 
-use actix_web::{Route, guard, web::{self, Data, ServiceConfig}};
+use actix_web::{
+    Route, guard,
+    web::{self, Data, ServiceConfig},
+};
 
 use super::{forward, models};
-use crate::{http::{error::resource, probes}, relay::{FrontEnd, Handling}};
-
-
+use crate::{
+    http::{error::resource, probes},
+    relay::{FrontEnd, Handling},
+};
 
 /// OpenAI's, then vLLM's, llama-server's and SGLang's own.
 const POSTS: [&str; 22] = [
@@ -52,8 +56,8 @@ pub fn routes(config: &mut ServiceConfig, front: Arc<FrontEnd>, operators_own: &
     };
     config
         .app_data(Data::from(front))
-        .service(post("/v1/chat/completions", Handling::Generation))
-        .service(post("/v1/completions", Handling::Generation))
+        .service(post("/v1/chat/completions", Handling::Resumable))
+        .service(post("/v1/completions", Handling::Resumable))
         .service(post("/generate", Handling::Generate))
         .service(post(&format!("{TRITON_MODEL}/{{task:infer|generate|generate_stream}}"), Handling::Inference))
         .service(get(&format!("{TRITON_MODEL}{{page:(?:/ready|/config)?}}")))

@@ -4,19 +4,35 @@ use std::rc::Rc;
 
 use actix_web::{HttpRequest, HttpResponse, web::Payload};
 use bytes::Bytes;
-use lastword_policy::{holding::{Holding, Takeover}, outcome::Recourse, pod::Rank};
+use lastword_policy::{
+    holding::{Holding, Takeover},
+    outcome::Recourse,
+    pod::Rank,
+};
 use serde_json::Value;
 use tokio::{sync::mpsc, time::Instant};
 
-use super::{Events, Follower, Responses, history::History, holder::{self, Holder}, input, request::Request, stored::{self, Head}, whole};
-use crate::{answer::{Caller, Failure}, api::translate::{Progress, draft::invalid}, base::offload, http::{body::Body, sse}, store::{Entry, Key, PATIENCE, RETRY_EVERY, State}};
-
-
+use super::{
+    Events, Follower, Responses,
+    history::History,
+    holder::{self, Holder},
+    input,
+    request::Request,
+    stored::{self, Metadata},
+    whole,
+};
+use crate::{
+    answer::{Caller, Failure},
+    api::translate::{Progress, draft::invalid},
+    base::offload,
+    http::{body::Body, sse},
+    store::{Entry, Key, PATIENCE, RETRY_EVERY, State},
+};
 
 /// A request with its history filled in.
 struct Plan {
     key: Key,
-    head: Head,
+    head: Metadata,
     /// The first record and the input, unless it is not to be stored.
     entry: Option<Entry>,
     chat: Body,

@@ -3,12 +3,16 @@
 use serde::Serialize;
 use serde_json::{Value, json, value::RawValue};
 
-use super::stored::Head;
-use crate::{answer::Failure, api::translate::{Change, Finish, Item}, base::budget::Claim, http::sse};
-
+use super::stored::Metadata;
+use crate::{
+    answer::Failure,
+    api::translate::{Change, Finish, Item},
+    base::budget::Claim,
+    http::sse,
+};
 
 pub struct Events {
-    head: Head,
+    head: Metadata,
     output: Vec<Output>,
     finish: Option<Finish>,
     last: Option<Change>,
@@ -53,7 +57,7 @@ struct Delta<'a> {
 }
 
 impl Events {
-    pub fn new(head: Head, first_wanted: u64) -> Self {
+    pub fn new(head: Metadata, first_wanted: u64) -> Self {
         let (output, finish, last, out, claim) = Default::default();
         let mut events = Self { head, output, finish, last, next: 0, first_wanted, out, claim };
         events.write_response("response.created");
@@ -62,7 +66,7 @@ impl Events {
     }
 
     /// With no event written.
-    pub fn after(head: Head, changes: Vec<Change>) -> Self {
+    pub fn after(head: Metadata, changes: Vec<Change>) -> Self {
         let mut events = Self::new(head, u64::MAX);
         changes.into_iter().for_each(|change| events.apply(change));
         events

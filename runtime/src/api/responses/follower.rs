@@ -5,12 +5,24 @@ use std::{collections::VecDeque, rc::Rc, time::Duration};
 use actix_web::HttpResponse;
 use futures_util::stream;
 use lastword_policy::pod::{Cut, Phase};
-use tokio::{sync::mpsc, time::{Instant, sleep}};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep},
+};
 
-use super::{Events, Responses, holder::{self, Delivery}, not_found, stored::{self, Head, Log}, takeover};
-use crate::{answer::{Caller, Failure}, api::translate::{Change, Translation, draft::invalid}, http::sse::{self, BATCH_BYTES}, store::{Key, LEASE, PATIENCE}};
-
-
+use super::{
+    Events, Responses,
+    holder::{self, Delivery},
+    not_found,
+    stored::{self, Log, Metadata},
+    takeover,
+};
+use crate::{
+    answer::{Caller, Failure},
+    api::translate::{Change, Translation, draft::invalid},
+    http::sse::{self, BATCH_BYTES},
+    store::{Key, LEASE, PATIENCE},
+};
 
 /// The store is asked again this soon after it has had news, and less often while it has none.
 const POLL: [Duration; 2] = [Duration::from_millis(40), Duration::from_millis(250)];
@@ -34,7 +46,7 @@ impl Follower {
         api: Rc<Responses>,
         key: Key,
         caller: Caller,
-        head: Head,
+        head: Metadata,
         holder: mpsc::UnboundedReceiver<Delivery>,
     ) -> Self {
         let (events, waiting) = (Events::new(head, 0), VecDeque::new());

@@ -5,10 +5,18 @@ use std::collections::HashMap;
 use actix_web::HttpRequest;
 use serde_json::Value;
 
-use super::{Responses, input::Given, not_found, stored::{Id, Log}};
-use crate::{answer::{Failure, code}, api::translate::Change, base::budget::{self, Claim}, http::body};
-
-
+use super::{
+    Responses,
+    input::Given,
+    not_found,
+    stored::{Id, Log},
+};
+use crate::{
+    answer::{Failure, code},
+    api::translate::Change,
+    base::budget::{self, Claim},
+    http::body,
+};
 
 pub struct History<'a> {
     api: &'a Responses,

@@ -3,14 +3,24 @@
 use std::{pin::pin, rc::Rc};
 
 use bytesize::ByteSize;
-use lastword_policy::{holding::{Holding, Reaction, Takeover}, outcome::Fault, pod::Phase};
+use lastword_policy::{
+    holding::{Holding, Reaction, Takeover},
+    outcome::Fault,
+    pod::Phase,
+};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tracing::{info, warn};
 
 use super::{Responses, stored};
-use crate::{answer::{Failure, code::{self, Code}}, api::translate::{Change, Progress, Translation}, base::telemetry::Record, store::{self, Key, Lease, Lost}};
-
-
+use crate::{
+    answer::{
+        Failure,
+        code::{self, Code},
+    },
+    api::translate::{Change, Progress, Translation},
+    base::telemetry::Record,
+    store::{self, Key, Lease, Lost},
+};
 
 /// A record that is in the store, or why this process stops short.
 pub type Delivery = Result<Vec<Change>, Box<Failure>>;
@@ -123,7 +133,7 @@ impl Holder {
             }
             Stop::Lost(Lost::Damaged) => discard(&api, &record, lease.key, code::RESPONSE_DAMAGED).await,
             // Running responses fill it, and none could go on while all of them stay.
-            Stop::Lost(Lost::Store(store::Fault::Full)) if !api.store.is_shared => {
+            Stop::Lost(Lost::Store(store::StoreError::Full)) if !api.store.is_shared => {
                 discard(&api, &record, lease.key, code::STORE_FULL).await;
                 let message = "running responses have filled the store, so this one was given up";
                 error = Some(Failure { status: 507, ..Failure::new(code::STORE_FULL, message) });

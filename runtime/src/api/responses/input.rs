@@ -2,8 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::{answer::Failure, api::translate::draft::{Content, Draft, invalid, text, unsupported}};
-
+use crate::{
+    answer::Failure,
+    api::translate::draft::{Content, Draft, invalid, text, unsupported},
+};
 
 /// An item of the request.
 pub enum Given {

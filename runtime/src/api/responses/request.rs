@@ -3,9 +3,12 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json, value::to_raw_value};
 
-use super::stored::{Head, Id};
-use crate::{answer::Failure, api::translate::draft::{self, Draft, invalid, is_set, text, unsupported}, http::body::fields};
-
+use super::stored::{Id, Metadata};
+use crate::{
+    answer::Failure,
+    api::translate::draft::{self, Draft, invalid, is_set, text, unsupported},
+    http::body::fields,
+};
 
 const TRANSLATED: [&str; 14] = [
     "background",
@@ -49,7 +52,7 @@ const REFUSED: [(&str, &str); 6] = [
 const LOGPROBS: &str = "only chat completions give log-probabilities";
 
 pub struct Request {
-    pub head: Head,
+    pub head: Metadata,
     /// With the instructions, and none of the input yet.
     pub chat: Draft,
     pub input: Value,
@@ -113,7 +116,7 @@ impl Request {
 }
 
 /// A response repeats its request's settings.
-fn head(given: Fields, json: &Value, tools: Vec<Value>) -> Head {
+fn head(given: Fields, json: &Value, tools: Vec<Value>) -> Metadata {
     // A number may come in quotes.
     let number = |name: &str| json[name].as_f64().or_else(|| json[name].as_str()?.trim().parse().ok());
     let mut text = given.text.unwrap_or_default();
@@ -137,7 +140,7 @@ fn head(given: Fields, json: &Value, tools: Vec<Value>) -> Head {
         "metadata": given.metadata.unwrap_or_default(),
     });
     let fields = to_raw_value(&fields).expect("it is JSON");
-    Head { id: Id(rand::random()), model: given.model.unwrap_or_default(), fields }
+    Metadata { id: Id(rand::random()), model: given.model.unwrap_or_default(), fields }
 }
 
 fn refuse_unsupported(json: &Value, given: &Fields) -> Result<(), Failure> {

@@ -10,9 +10,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{Events, Responses, not_found};
-use crate::{answer::{Failure, code}, api::translate::{Change, Item, Progress}, base::{budget::{self, Claim}, offload}, store::{Key, Page}};
-
-
+use crate::{
+    answer::{Failure, code},
+    api::translate::{Change, Item, Progress},
+    base::{
+        budget::{self, Claim},
+        offload,
+    },
+    store::{Key, Page},
+};
 
 const VERSION: &[u8] = b"lwr1";
 
@@ -22,7 +28,7 @@ pub struct Id(pub u128);
 
 /// What is known of a response at its start.
 #[derive(Serialize, Deserialize)]
-pub struct Head {
+pub struct Metadata {
     pub id: Id,
     /// As the request has it.
     pub model: String,
@@ -31,7 +37,7 @@ pub struct Head {
 }
 
 pub struct Log {
-    pub head: Head,
+    pub head: Metadata,
     pub changes: Vec<Change>,
     pub resume: String,
     /// In records, and in bytes.
@@ -67,7 +73,7 @@ impl fmt::Display for Id {
     }
 }
 
-impl Head {
+impl Metadata {
     pub fn encode(&self) -> Bytes {
         let mut bytes = VERSION.to_vec();
         serde_json::to_writer(&mut bytes, self).expect("it is JSON");
@@ -86,7 +92,7 @@ impl Log {
         let first = page.records.remove(0);
         let (size, mut claim) = (first.len(), budget::RESPONSES.claim());
         api.resize(&mut claim, size)?;
-        let head = offload::run_if_large(size, move || Head::decode(&first)).await??;
+        let head = offload::run_if_large(size, move || Metadata::decode(&first)).await??;
         let mut log = Self { head, changes: Vec::new(), resume: String::new(), length: 1, size, is_held: false, claim };
         loop {
             for Progress { resume, changes } in decode(&page, log.length)? {

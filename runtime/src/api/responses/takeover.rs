@@ -4,13 +4,25 @@ use std::{cell::RefCell, collections::HashMap, rc::Rc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use lastword_policy::{holding::{Holding, Takeover}, pod::Rank};
+use lastword_policy::{
+    holding::{Holding, Takeover},
+    pod::Rank,
+};
 use tokio::time::{Instant, sleep};
 
-use super::{Responses, holder::Holder, not_found, stored::{Id, Log}};
-use crate::{answer::{Caller, Failure, code}, api::translate::{Change, Translator}, base::budget, http::{body::Body, sse}, store::{Key, LEASE, Part}};
-
-
+use super::{
+    Responses,
+    holder::Holder,
+    not_found,
+    stored::{Id, Log},
+};
+use crate::{
+    answer::{Caller, Failure, code},
+    api::translate::{Change, Translator},
+    base::budget,
+    http::{body::Body, sse},
+    store::{Key, LEASE, Part},
+};
 
 const SWEEP_EVERY: Duration = Duration::from_millis(200);
 /// So that replicas share a dead one's responses.

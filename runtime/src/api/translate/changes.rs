@@ -7,7 +7,6 @@ use serde_json::Value;
 
 use crate::answer::{Content, Failure, Function, Message, ToolCall, code};
 
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
     /// Adds to the open item.

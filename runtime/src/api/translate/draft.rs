@@ -5,7 +5,6 @@ use serde_json::{Map, Value, json};
 
 use crate::answer::{Failure, code};
 
-
 /// Fields of a chat that would give an answer which the other APIs have no shape for, or that they spell otherwise.
 const NOT_PASSED: [&str; 6] = ["messages", "n", "echo", "logprobs", "return_token_ids", "max_completion_tokens"];
 

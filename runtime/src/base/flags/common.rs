@@ -7,8 +7,6 @@ use clap::{Args, ValueEnum};
 
 use super::values::{Allowed, at_least, duration, headers, methods, origins, secret, size};
 
-
-
 /// The listener, grace and key flags.
 #[derive(Args, Clone)]
 pub struct Common {

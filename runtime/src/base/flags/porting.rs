@@ -5,9 +5,12 @@ use std::{env, ffi::OsString, path::Path};
 use clap::{Error, FromArgMatches, error::ErrorKind};
 use lastword_protocol::Device;
 
-use super::{Cli, Command, Serve, values::secret, vllm::{self, Verdict}, words::{self, Flag, Takes, Word}};
-
-
+use super::{
+    Cli, Command, Serve,
+    values::secret,
+    vllm::{self, Verdict},
+    words::{self, Flag, Takes, Word},
+};
 
 const KEYS: &str = "--api-key";
 const NAMES: &str = "--served-model-name";

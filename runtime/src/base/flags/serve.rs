@@ -6,9 +6,10 @@ use clap::{Args, ValueEnum};
 use lastword_protocol::{DType, Device, KernelLevel};
 use serde_json::{Map, Value};
 
-use super::{Common, Devices, values::{at_least, count, devices, json_object, share, size}};
-
-
+use super::{
+    Common, Devices,
+    values::{at_least, count, devices, json_object, share, size},
+};
 
 /// A step of more rows than these and their token gets no guesses.
 pub(super) const MAX_GUESSES: u8 = 31;

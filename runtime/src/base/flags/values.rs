@@ -8,8 +8,6 @@ use serde_json::{Map, Value};
 
 use super::{DeviceGroups, Devices};
 
-
-
 pub fn duration(text: &str) -> Result<Duration, String> {
     const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
     let text = text.trim();

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use clap::Command;
 
-use super::{serve::MAX_GUESSES, words::{Flag, Takes}};
-
-
+use super::{
+    serve::MAX_GUESSES,
+    words::{Flag, Takes},
+};
 
 pub enum Verdict {
     /// It is this flag of ours.

@@ -2,7 +2,6 @@ use proptest::{collection::vec, option, prelude::*, sample::Index, test_runner::
 
 use super::*;
 
-
 const HEAD: Head = Head { model: [1; 12], request: [2; 12], seed: u64::MAX, id: 3, created: 4, utc_offset: -3600 };
 
 fn write(entries: &[TokenRecord]) -> Trail {

@@ -1,4 +1,4 @@
-//! The resume string of another engine's answer, version `lw2`: an `Origin`, and then a `Record` for each thing that the
+//! The resume string of another engine's answer, version `lw2`: an `Origin`, and then an `Entry` for each thing that the
 //! client was given.
 //!
 //! Our own engine rebuilds an answer's text from its tokens. Another engine may give no tokens, or other ones the
@@ -9,8 +9,6 @@ use std::{collections::BTreeMap, ops::Range};
 use serde::{Deserialize, Serialize};
 
 use super::{Check, Digest, Reader, Unreadable};
-
-
 
 pub(super) const VERSION: &str = "lw2";
 /// Not that of `lw1`, so that neither string passes for the other.
@@ -52,7 +50,7 @@ pub struct Delta {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Record {
+pub enum Entry {
     /// The short forms of the commonest deltas: one token of choice 0, with its text.
     Text(u32, String),
     Reasoning(u32, String),
@@ -131,17 +129,17 @@ impl Transcript {
     }
 
     /// Takes in what a record says. The writer is left as it is.
-    pub fn apply(&mut self, record: Record) {
+    pub fn apply(&mut self, record: Entry) {
         let one = |id, field, text| Delta { ids: vec![id], texts: vec![(field, text)], ..Delta::default() };
         let delta = match record {
-            Record::Text(id, text) => one(id, Field::Text, text),
-            Record::Reasoning(id, text) => one(id, Field::Reasoning, text),
-            Record::Delta(delta) => delta,
-            Record::Prompt(choice, digest) => return self.choices.entry(choice).or_default().prompt = Some(digest),
-            Record::Retract(choice, kept) => return self.choices.entry(choice).or_default().retract(kept),
-            Record::CutOff(choice) => return self.choices.entry(choice).or_default().is_cut_off = true,
-            Record::End(tail) => return self.end = Some(tail),
-            Record::IdsMissing => return self.lacks_ids = true,
+            Entry::Text(id, text) => one(id, Field::Text, text),
+            Entry::Reasoning(id, text) => one(id, Field::Reasoning, text),
+            Entry::Delta(delta) => delta,
+            Entry::Prompt(choice, digest) => return self.choices.entry(choice).or_default().prompt = Some(digest),
+            Entry::Retract(choice, kept) => return self.choices.entry(choice).or_default().retract(kept),
+            Entry::CutOff(choice) => return self.choices.entry(choice).or_default().is_cut_off = true,
+            Entry::End(tail) => return self.end = Some(tail),
+            Entry::IdsMissing => return self.lacks_ids = true,
         };
         self.choices.entry(delta.choice).or_default().add(delta);
     }
@@ -218,7 +216,7 @@ impl Writer {
     }
 
     /// What the string grows by. The origin is written only if it is the string's start.
-    pub fn write(&mut self, origin: &Origin, records: &[Record]) -> String {
+    pub fn write(&mut self, origin: &Origin, records: &[Entry]) -> String {
         let (mut piece, mut check) = (String::new(), self.0.map_or(FIRST_CHECK, Check));
         if !self.has_begun() {
             piece += VERSION;
@@ -230,7 +228,7 @@ impl Writer {
     }
 }
 
-impl From<Delta> for Record {
+impl From<Delta> for Entry {
     fn from(mut delta: Delta) -> Self {
         let is_bare = delta.choice == 0 && delta.logprobs == 0 && !delta.finishes;
         match (&delta.ids[..], &mut delta.texts[..]) {

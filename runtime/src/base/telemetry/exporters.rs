@@ -4,10 +4,16 @@
 use std::{env, fs, thread, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
-use opentelemetry_otlp::{MetricExporter, Protocol, SpanExporter, WithExportConfig, WithHttpConfig, WithTonicConfig, tonic_types::transport::{Certificate, ClientTlsConfig, Identity}};
-use opentelemetry_sdk::{Resource, error::OTelSdkResult, trace::{self, SpanData}};
+use opentelemetry_otlp::{
+    MetricExporter, Protocol, SpanExporter, WithExportConfig, WithHttpConfig, WithTonicConfig,
+    tonic_types::transport::{Certificate, ClientTlsConfig, Identity},
+};
+use opentelemetry_sdk::{
+    Resource,
+    error::OTelSdkResult,
+    trace::{self, SpanData},
+};
 use tracing::warn;
-
 
 const DEFAULT_TIMEOUT_MS: u64 = 10_000;
 

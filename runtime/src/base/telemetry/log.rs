@@ -1,14 +1,15 @@
 //! The log, which a thread of its own writes, so that nothing waits for whoever reads standard error.
 
-use std::{io::{self, IsTerminal}, sync::OnceLock};
+use std::{
+    io::{self, IsTerminal},
+    sync::OnceLock,
+};
 
 use tracing::error;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::{EnvFilter, Layer, Registry, fmt};
 
 use super::SPANS_ONLY;
-
-
 
 /// While this many lines wait, new ones are dropped. A deadline can end every request at once, each with a line.
 const MAX_WAITING_LINES: usize = 16_384;

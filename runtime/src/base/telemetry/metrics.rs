@@ -4,8 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use lastword_protocol::{KV_BLOCK, KernelLevel, StepReport};
 use parking_lot::Mutex;
-use prometheus::{Gauge, GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, core::Collector, proto::MetricFamily};
-
+use prometheus::{
+    Gauge, GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, core::Collector,
+    proto::MetricFamily,
+};
 
 pub const SHUTDOWN_DURATION: &str = "shutdown_duration_seconds";
 pub const SHUTDOWN_BUCKETS: &[f64] =

@@ -1,17 +1,28 @@
 //! Export over OTLP, as the standard `OTEL_*` variables set it.
 
-use std::{env, sync::mpsc, thread, time::{Duration, Instant}};
+use std::{
+    env,
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
-use opentelemetry::{KeyValue, metrics::{Meter, MeterProvider}, trace::TracerProvider};
-use opentelemetry_sdk::{Resource, metrics::SdkMeterProvider, trace::{Sampler, SdkTracer, SdkTracerProvider}};
+use opentelemetry::{
+    KeyValue,
+    metrics::{Meter, MeterProvider},
+    trace::TracerProvider,
+};
+use opentelemetry_sdk::{
+    Resource,
+    metrics::SdkMeterProvider,
+    trace::{Sampler, SdkTracer, SdkTracerProvider},
+};
 use prometheus::proto::{MetricFamily, MetricType};
 use tokio::runtime::Runtime;
 use tracing::warn;
 
 use super::exporters::Signal;
-
-
 
 /// The longest that a silent collector delays an exit which has time to spare.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -1,15 +1,18 @@
 //! What is known of one request. Whoever works on it adds to the record, and its log line is written when the last of
 //! them lets go.
 
-use std::{collections::HashMap, fmt::{self, Write}, sync::{Arc, LazyLock, Weak}, time::{Duration, Instant}};
+use std::{
+    collections::HashMap,
+    fmt::{self, Write},
+    sync::{Arc, LazyLock, Weak},
+    time::{Duration, Instant},
+};
 
 use lastword_policy::outcome::{self, Circumstances, Ending, Fault, Outcome, Recourse};
 use parking_lot::Mutex;
 use tracing::{Level, Span, event, info};
 
 use super::{Metrics, SPANS_ONLY, spans};
-
-
 
 /// `RUST_LOG=lastword::requests=warn` keeps only the lines of losses.
 const TARGET: &str = "lastword::requests";
@@ -43,7 +46,7 @@ pub enum Place {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Tokens {
+pub struct TokenCounts {
     pub input: Option<u64>,
     pub cached: Option<u64>,
     pub output: Option<u64>,
@@ -73,7 +76,7 @@ struct Facts {
     circumstances: Circumstances,
     error: Option<Box<str>>,
     is_lost: bool,
-    tokens: Tokens,
+    tokens: TokenCounts,
     first_token: Option<Duration>,
     place: Option<Place>,
     waiting_since: Option<Instant>,
@@ -147,7 +150,7 @@ impl Record {
     }
 
     /// Counts that are `None` stay as they were.
-    pub fn tokens(&self, new: Tokens) {
+    pub fn tokens(&self, new: TokenCounts) {
         let known = &mut self.0.facts.lock().tokens;
         (known.input, known.cached, known.output) =
             (new.input.or(known.input), new.cached.or(known.cached), new.output.or(known.output));

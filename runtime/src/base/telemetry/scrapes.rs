@@ -1,9 +1,12 @@
 //! Who has been scraping, so that a pod which lost requests can wait until each of them has seen it.
 
-use std::{collections::HashMap, hash::{BuildHasher, Hash, RandomState}, time::{Duration, Instant}};
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, Hash, RandomState},
+    time::{Duration, Instant},
+};
 
 use tokio::{sync::watch, time::timeout_at};
-
 
 /// Twice Prometheus's default interval.
 const RECENT: Duration = Duration::from_secs(120);

@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 
-use actix_web::{HttpRequest, http::{Version, uri::Authority}};
+use actix_web::{
+    HttpRequest,
+    http::{Version, uri::Authority},
+};
 use opentelemetry::{propagation::TextMapPropagator, trace::TraceContextExt};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tracing::{Span, field::Empty};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::SPANS_ONLY;
-
-
 
 const KNOWN_METHODS: [&str; 9] = ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE"];
 

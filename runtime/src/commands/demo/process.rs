@@ -3,10 +3,15 @@
 use std::{env, process::Stdio};
 
 use anyhow::{Context, Result, bail};
-use nix::{sys::signal::{Signal, kill}, unistd::Pid};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use serde_json::Value;
-use tokio::{io::{AsyncBufReadExt, BufReader, Lines}, process::{Child, ChildStderr, Command}};
-
+use tokio::{
+    io::{AsyncBufReadExt, BufReader, Lines},
+    process::{Child, ChildStderr, Command},
+};
 
 /// Dropping it kills it, and its workers then exit by themselves.
 pub struct Process {

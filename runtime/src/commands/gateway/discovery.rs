@@ -5,12 +5,13 @@ use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
-use kube::{Api, runtime::{WatchStreamExt, reflector, watcher}};
+use kube::{
+    Api,
+    runtime::{WatchStreamExt, reflector, watcher},
+};
 use tracing::warn;
 
 use crate::{base::flags, relay::Dispatcher};
-
-
 
 /// Returns once the first list is in.
 pub async fn start(options: &flags::Gateway, dispatcher: Arc<Dispatcher>) -> Result<()> {

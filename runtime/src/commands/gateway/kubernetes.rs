@@ -5,8 +5,12 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use hyper_util::{client::legacy, rt::TokioExecutor};
 use kube::{Client, Config, client::ConfigExt};
-use rustls::{CertificateError, DigitallySignedStruct, Error, SignatureScheme, client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier}, crypto::{self, WebPkiSupportedAlgorithms}, pki_types::{CertificateDer, ServerName, UnixTime}};
-
+use rustls::{
+    CertificateError, DigitallySignedStruct, Error, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::{self, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+};
 
 /// Some small clusters serve with their CA's own certificate. kubectl takes that, and rustls does not.
 pub async fn client() -> Result<Client> {

@@ -5,9 +5,13 @@ use std::{fs, num::NonZeroUsize, path::PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Map, Value};
 
-use crate::{base::flags::{LoadFormat, Quantization, ReasoningParser, Serve, ToolCallParser}, native::{model::{Model, Overrides, Unsupported, hub}, text::{ThinkFormat, ToolFormat}}};
-
-
+use crate::{
+    base::flags::{LoadFormat, Quantization, ReasoningParser, Serve, ToolCallParser},
+    native::{
+        model::{Model, Overrides, Unsupported, hub},
+        text::{ThinkFormat, ToolFormat},
+    },
+};
 
 /// Blocks its thread, for as long as a download takes.
 pub fn model(options: &Serve) -> Result<(PathBuf, Model)> {

@@ -4,7 +4,6 @@ use std::{env, fs, io, net::TcpListener, path::Path};
 
 use crate::{base::flags::DeviceGroups, native::actors::card_name};
 
-
 const PORT: &str = "{port}";
 const METRICS_PORT: &str = "{metrics_port}";
 const GRPC_PORT: &str = "{grpc_port}";

@@ -9,17 +9,30 @@ use actix::{Actor, AsyncContext, Context, Handler, SpawnHandle, StreamHandler, W
 use actix_web::web::Data;
 use anyhow::Result;
 use bytes::Bytes;
-use lastword_policy::{pod::{Event, Report, WorkerCommand, WorkerId}, route::{self, Probe, UpstreamId}, watchdog::{Stage, TICK, Watchdog}};
+use lastword_policy::{
+    pod::{Event, Report, WorkerCommand, WorkerId},
+    route::{self, Probe, UpstreamId},
+    watchdog::{Stage, TICK, Watchdog},
+};
 use lastword_protocol::Release;
 use tracing::{error, info, warn};
 use watching::read_metrics;
 
-use super::{Wrapper, child::{Keeper, News}, keeper};
-use crate::{http::Core, process::{board::Process, supervisor::{Order, Tell}}, relay::Endpoint};
+use super::{
+    Wrapper,
+    child::{Keeper, KeeperEvent},
+    keeper,
+};
+use crate::{
+    http::Core,
+    process::{
+        board::Process,
+        supervisor::{Order, Tell},
+    },
+    relay::Endpoint,
+};
 
-
-
-pub struct Engine {
+pub struct EngineActor {
     id: WorkerId,
     wrapper: Wrapper,
     core: Data<Core>,
@@ -37,7 +50,7 @@ struct Life {
     watchdog: Watchdog,
 }
 
-impl Engine {
+impl EngineActor {
     pub fn new(wrapper: Wrapper, core: Data<Core>) -> Self {
         let id = core.board.add_process(wrapper.command.device_name(core.board.processes().len()));
         Self { id, wrapper, core, life: None }
@@ -105,7 +118,7 @@ impl Engine {
     }
 }
 
-impl Actor for Engine {
+impl Actor for EngineActor {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
@@ -113,7 +126,7 @@ impl Actor for Engine {
     }
 }
 
-impl Handler<Order> for Engine {
+impl Handler<Order> for EngineActor {
     type Result = ();
 
     fn handle(&mut self, Order(command): Order, ctx: &mut Context<Self>) {
@@ -136,24 +149,26 @@ impl Handler<Order> for Engine {
     }
 }
 
-impl StreamHandler<News> for Engine {
-    fn handle(&mut self, news: News, ctx: &mut Context<Self>) {
+impl StreamHandler<KeeperEvent> for EngineActor {
+    fn handle(&mut self, news: KeeperEvent, ctx: &mut Context<Self>) {
         match news {
-            News::Report(keeper::Report::NoPlugin(cause)) => {
+            KeeperEvent::Report(keeper::Report::NoPlugin(cause)) => {
                 warn!(
                     worker = self.id,
                     cause, "The engine cannot be given the plug-in. Set TMPDIR to a folder that can be written"
                 );
             }
-            News::Report(keeper::Report::Started(pid)) => {
+            KeeperEvent::Report(keeper::Report::Started(pid)) => {
                 info!(worker = self.id, device = self.wrapper.command.device_name(self.id), pid, "Worker starting");
                 self.update(|process| process.pid = Some(pid));
             }
-            News::Report(keeper::Report::Ended(status)) => match self.life.as_ref().map(|life| life.watchdog.stage) {
-                Some(Stage::Starting | Stage::Serving) => self.lose(&status),
-                _ => info!(worker = self.id, status, "Worker exited"),
-            },
-            News::Gone => self.gone(ctx),
+            KeeperEvent::Report(keeper::Report::Ended(status)) => {
+                match self.life.as_ref().map(|life| life.watchdog.stage) {
+                    Some(Stage::Starting | Stage::Serving) => self.lose(&status),
+                    _ => info!(worker = self.id, status, "Worker exited"),
+                }
+            }
+            KeeperEvent::Gone => self.gone(ctx),
         }
     }
 

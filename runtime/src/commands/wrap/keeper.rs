@@ -4,15 +4,29 @@
 //! standard input is a socket to `wrap`. A byte there asks for SIGTERM, and its end for SIGKILL, which is how the engine
 //! goes when `wrap` itself is killed.
 
-use std::{io::{self, Read, Write}, os::{fd::AsFd, unix::{net::UnixStream, process::CommandExt}}, process::{Command, Stdio}, time::{Duration, Instant}};
+use std::{
+    io::{self, Read, Write},
+    os::{
+        fd::AsFd,
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
-use nix::{errno::Errno, sys::{prctl, signal::{SigSet, Signal, kill}, wait::{WaitPidFlag, WaitStatus, waitpid}}, unistd::Pid};
+use nix::{
+    errno::Errno,
+    sys::{
+        prctl,
+        signal::{SigSet, Signal, kill},
+        wait::{WaitPidFlag, WaitStatus, waitpid},
+    },
+    unistd::Pid,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{plugin, processes::children};
-
-
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// What outlives the engine's main process gets this long after SIGTERM, to remove its shared memory.

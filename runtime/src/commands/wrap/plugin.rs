@@ -4,7 +4,6 @@ use std::{env, fs, path::Path, process::Command};
 
 use anyhow::{Context, Result};
 
-
 macro_rules! modules {
     ($($name:literal),*) => {
         [$(($name, include_str!(concat!("../../../../plugin/", $name)))),*]

@@ -1,13 +1,24 @@
 //! Finds the worker program, starts it, and carries frames to and from it.
 
-use std::{env, ffi::OsString, io, os::{fd::OwnedFd, unix::net}, path::PathBuf, process::Stdio};
+use std::{
+    env,
+    ffi::OsString,
+    io,
+    os::{fd::OwnedFd, unix::net},
+    path::PathBuf,
+    process::Stdio,
+};
 
 use anyhow::{Context, Result};
 use futures_util::{Stream, StreamExt};
 use lastword_protocol::{Device, FromWorker, ToWorker, frame};
-use tokio::{io::{AsyncWriteExt, BufWriter}, net::{UnixStream, unix::OwnedWriteHalf}, process::{Child, Command}, sync::mpsc};
+use tokio::{
+    io::{AsyncWriteExt, BufWriter},
+    net::{UnixStream, unix::OwnedWriteHalf},
+    process::{Child, Command},
+    sync::mpsc,
+};
 use tokio_util::codec::LengthDelimitedCodec;
-
 
 #[derive(Clone)]
 pub struct Program {

@@ -8,8 +8,6 @@ use tracing::{info, warn};
 
 use super::Program;
 
-
-
 /// A driver can hang on a card that has failed.
 const PATIENCE: Duration = Duration::from_secs(300);
 

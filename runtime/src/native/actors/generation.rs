@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use lastword_protocol::{Logprobs, Token};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{answer::{Failure, code}, native::text::Finish};
-
-
+use crate::{
+    answer::{Failure, code},
+    native::text::Finish,
+};
 
 /// A client that falls this far behind is cut off, which bounds what is kept for it.
 const MAX_LAG: Duration = Duration::from_secs(60);

@@ -1,10 +1,14 @@
 //! Finds the libtorch that `lastword-worker` needs, so that a missing one is named before any download.
 
-use std::{env, ffi::OsString, fs, path::{Path, PathBuf}};
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, bail};
 use tokio::process::Command;
-
 
 const VERSION: &str = "2.11.0";
 const ASK_PYTHON: &str = "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])";

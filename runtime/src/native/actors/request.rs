@@ -1,18 +1,42 @@
 //! The request actor owns a generation's tokens, and so can start it on any worker at any token.
 
-use std::{sync::Arc, time::{Duration, Instant}};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use actix::{Actor, ActorContext, ActorFutureExt, Addr, ArbiterHandle, AsyncContext, Context, Handler, Message, StreamHandler, WrapFuture};
+use actix::{
+    Actor, ActorContext, ActorFutureExt, Addr, ArbiterHandle, AsyncContext, Context, Handler, Message, StreamHandler,
+    WrapFuture,
+};
 use futures_util::stream;
-use lastword_policy::{outcome::Ending, pod::{Cut, Event, RequestCommand, RequestId, WorkerId}, warm_up::Round};
+use lastword_policy::{
+    outcome::Ending,
+    pod::{Cut, Event, RequestCommand, RequestId, WorkerId},
+    warm_up::Round,
+};
 use lastword_protocol::{Emitted, Logprobs, SeqId, grammar::GrammarError};
 use tokio::sync::{mpsc, oneshot};
 use tracing::warn;
 
-use super::{generation::{Generation, Output, Piece}, lease::Lease, timings::Timings, worker::{Stop, Worker}};
-use crate::{answer::{Failure, code}, base::{budget::Claim, telemetry::{Metrics, Place}}, native::text::{Answer, Finish}, process::{board::Board, ticket::{Commands, Ticket}}};
-
-
+use super::{
+    generation::{Generation, Output, Piece},
+    placement::Placement,
+    timings::Timings,
+    worker::{Stop, Worker},
+};
+use crate::{
+    answer::{Failure, code},
+    base::{
+        budget::Claim,
+        telemetry::{Metrics, Place},
+    },
+    native::text::{Answer, Finish},
+    process::{
+        board::Board,
+        ticket::{Commands, Ticket},
+    },
+};
 
 /// At the deadline, how long a finished answer may still take to be read.
 const LAST_READ: Duration = Duration::from_millis(200);
@@ -22,9 +46,9 @@ pub struct Request {
     /// `None` once the outcome is settled.
     ticket: Option<Ticket>,
     /// `None` while it is queued.
-    lease: Option<Lease>,
+    placement: Option<Placement>,
     /// On the worker that it is about to move to.
-    warm_up: Option<(Lease, Round)>,
+    warm_up: Option<(Placement, Round)>,
     outbox: mpsc::UnboundedSender<(Instant, Output)>,
     timings: Timings,
 }
@@ -64,7 +88,7 @@ impl Request {
         let ((outbox, outputs), (receipt, closed)) = (mpsc::unbounded_channel(), oneshot::channel());
         Self::start_in_arbiter(on, move |ctx| {
             let timings = Timings::new(metrics, ticket.record.clone(), job.arrived, job.answers.len());
-            let request = Self { job, ticket: Some(ticket), lease: None, warm_up: None, outbox, timings };
+            let request = Self { job, ticket: Some(ticket), placement: None, warm_up: None, outbox, timings };
             ctx.add_stream(stream::poll_fn(move |cx| commands.poll_recv(cx)));
             ctx.spawn(closed.into_actor(&request).map(|receipt, this, ctx| this.closed(receipt.is_ok(), ctx)));
             request
@@ -73,7 +97,7 @@ impl Request {
     }
 
     fn take_token(&mut self, Emitted { id, token, logprobs, cached }: Emitted) {
-        let (choice, Some(lease)) = (id.choice as usize, &mut self.lease) else { return };
+        let (choice, Some(lease)) = (id.choice as usize, &mut self.placement) else { return };
         let Some(answer) = self.job.answers.get_mut(choice).filter(|answer| answer.finish().is_none()) else { return };
         let text = answer.push(token);
         let (finish, offset) = (answer.finish(), answer.offset());
@@ -114,7 +138,7 @@ impl Request {
 
     fn start_warm_up(&mut self, worker: WorkerId, round: Round, ctx: &mut Context<Self>) {
         if self.job.has_prefix_cache {
-            self.warm_up = Some((Lease::warm_up(&self.job, worker, ctx.address()), round));
+            self.warm_up = Some((Placement::warm_up(&self.job, worker, ctx.address()), round));
         } else {
             self.end_warm_up(worker);
         }
@@ -178,7 +202,7 @@ impl Request {
     }
 
     fn vacate(&mut self) {
-        (self.lease, self.warm_up) = (None, None);
+        (self.placement, self.warm_up) = (None, None);
     }
 
     fn unfinished(&self) -> usize {
@@ -218,7 +242,7 @@ impl StreamHandler<RequestCommand> for Request {
             _ if self.unfinished() == 0 || self.ticket.is_none() => {}
             RequestCommand::Place(worker) if !self.job.only_warm_up => {
                 self.timings.placed(worker);
-                self.lease = Some(Lease::generate(&self.job, worker, ctx.address()));
+                self.placement = Some(Placement::generate(&self.job, worker, ctx.address()));
             }
             RequestCommand::Place(worker) | RequestCommand::WarmUp(worker) => {
                 if self.job.only_warm_up {
@@ -238,7 +262,7 @@ impl Handler<Drawn> for Request {
     type Result = ();
 
     fn handle(&mut self, Drawn(emitted): Drawn, ctx: &mut Context<Self>) {
-        if self.lease.as_ref().is_some_and(|lease| lease.id == emitted.id.lease) {
+        if self.placement.as_ref().is_some_and(|lease| lease.id == emitted.id.lease) {
             self.take_token(emitted);
         } else if self.warm_up.as_ref().is_some_and(|(lease, _)| lease.id == emitted.id.lease) {
             self.take_warm_up_token(ctx);
@@ -250,7 +274,7 @@ impl Handler<PromptScored> for Request {
     type Result = ();
 
     fn handle(&mut self, PromptScored(id, logprobs): PromptScored, _: &mut Context<Self>) {
-        if let Some(lease) = self.lease.as_mut().filter(|lease| lease.id == id.lease) {
+        if let Some(lease) = self.placement.as_mut().filter(|lease| lease.id == id.lease) {
             lease.prompt_scores.entry(id.choice).or_default().push(logprobs);
         }
     }
@@ -261,7 +285,7 @@ impl Handler<GrammarFailed> for Request {
 
     fn handle(&mut self, GrammarFailed(id, GrammarError(cause)): GrammarFailed, ctx: &mut Context<Self>) {
         let is_wanted = self.job.answers.get(id.choice as usize).is_some_and(|answer| answer.finish().is_none());
-        if is_wanted && self.lease.as_ref().is_some_and(|lease| lease.id == id.lease) {
+        if is_wanted && self.placement.as_ref().is_some_and(|lease| lease.id == id.lease) {
             self.fail(Failure::new(code::GENERATION_FAILED, format!("the grammar cannot be followed: {cause}")), ctx);
         }
     }

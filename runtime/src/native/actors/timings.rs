@@ -4,23 +4,24 @@ use std::{sync::Arc, time::Instant};
 
 use lastword_policy::pod::{Move, Outcome, WorkerId};
 
-use crate::{base::telemetry::{Metrics, Place, Record, Tokens}, native::text::Answer};
-
-
+use crate::{
+    base::telemetry::{Metrics, Place, Record, TokenCounts},
+    native::text::Answer,
+};
 
 pub struct Timings {
     metrics: Arc<Metrics>,
     pub record: Record,
     arrived: Instant,
     first_placed: Option<Instant>,
-    choices: Vec<Option<Progress>>,
+    choices: Vec<Option<TokenTimes>>,
     moved_at: Option<Instant>,
     cached_tokens: u64,
 }
 
 /// Of the tokens made here. A resumed answer has more.
 #[derive(Clone, Copy)]
-struct Progress {
+struct TokenTimes {
     first: Instant,
     last: Instant,
     gaps: u32,
@@ -55,7 +56,7 @@ impl Timings {
             self.metrics.move_pause.observe((now - moved_at).as_secs_f64());
         }
         let Some(progress) = &mut self.choices[choice] else {
-            self.choices[choice] = Some(Progress { first: now, last: now, gaps: 0 });
+            self.choices[choice] = Some(TokenTimes { first: now, last: now, gaps: 0 });
             serving.first_token.observe((now - self.arrived).as_secs_f64());
             serving.prompt_tokens.inc_by(prompt_len as u64);
             return true;
@@ -67,7 +68,7 @@ impl Timings {
 
     pub fn found_cached(&mut self, tokens: usize) {
         self.cached_tokens += tokens as u64;
-        self.record.tokens(Tokens { cached: Some(self.cached_tokens), ..Tokens::default() });
+        self.record.tokens(TokenCounts { cached: Some(self.cached_tokens), ..TokenCounts::default() });
     }
 
     pub fn ended(&self, outcome: Outcome, answers: &[Answer]) {
@@ -82,7 +83,8 @@ impl Timings {
             serving.prompt_length.observe(answer.prompt().len() as f64);
             serving.answer_length.observe(answer.tokens().len() as f64);
         }
-        for (Progress { first, last, gaps }, placed) in self.choices.iter().filter_map(|it| it.zip(self.first_placed)) {
+        for (TokenTimes { first, last, gaps }, placed) in self.choices.iter().filter_map(|it| it.zip(self.first_placed))
+        {
             serving.prefill_time.observe((first - placed).as_secs_f64());
             serving.decode_time.observe((last - first).as_secs_f64());
             serving.inference_time.observe((last - placed).as_secs_f64());

@@ -5,15 +5,25 @@ use std::{collections::HashMap, io, os::unix::process::ExitStatusExt, process::E
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, StreamHandler, WrapFuture};
 use futures_util::{StreamExt, stream};
 use lastword_policy::pod::{Event, Report, WorkerCommand, WorkerId};
-use lastword_protocol::{FromWorker, KernelLevel, LoadSpec, RELEASE, SeqId, Sequence, StepReport, ToWorker, WorkerInfo};
+use lastword_protocol::{
+    FromWorker, KernelLevel, LoadSpec, RELEASE, SeqId, Sequence, StepReport, ToWorker, WorkerInfo,
+};
 use nix::libc::SIGKILL;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{error, info, warn};
 
-use super::{child::{Program, Started}, request::{Drawn, GrammarFailed, PromptScored, Request}};
-use crate::{base::telemetry::Metrics, native::model::Model, process::{board::{Board, Process}, supervisor::{Order, Supervisor, Tell}}};
-
-
+use super::{
+    child::{Program, Started},
+    request::{Drawn, GrammarFailed, PromptScored, Request},
+};
+use crate::{
+    base::telemetry::Metrics,
+    native::model::Model,
+    process::{
+        board::{Board, Process},
+        supervisor::{Order, Supervisor, Tell},
+    },
+};
 
 /// Silence is counted in ticks, not read from a clock, so that a pause of this process is not blamed on the child.
 const TICKS: u32 = 10;

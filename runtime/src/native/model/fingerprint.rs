@@ -5,10 +5,11 @@ use std::{collections::BTreeMap, fs, path::Path};
 use anyhow::{Context, Result};
 use sha2::{Digest as _, Sha256};
 
-use super::{TEXT_FILES, weights::{Shard, shards}};
+use super::{
+    TEXT_FILES,
+    weights::{Shard, shards},
+};
 use crate::base::resume::{Digest, digest, digest_of};
-
-
 
 /// Hashing every weight would add seconds to each start. Training changes a tensor all over, so a sample tells.
 const SAMPLE: u64 = 16 << 10;
@@ -39,7 +40,7 @@ pub fn of_sim(name: &str) -> Digest {
 fn samples(path: &Path) -> Result<BTreeMap<String, Digest>> {
     let (shard, mut samples) = (Shard::open(path)?, BTreeMap::new());
     for (name, tensor) in shard.header.tensors() {
-let (start, size) = (tensor.data_offsets.0 as u64, (tensor.data_offsets.1 - tensor.data_offsets.0) as u64);
+        let (start, size) = (tensor.data_offsets.0 as u64, (tensor.data_offsets.1 - tensor.data_offsets.0) as u64);
         let middle = start + size.saturating_sub(SAMPLE) / 2;
         samples.insert(name, digest(Sha256::new_with_prefix(shard.read(middle, size.min(SAMPLE))?)));
     }

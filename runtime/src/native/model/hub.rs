@@ -8,7 +8,11 @@ mod download;
 mod repo;
 mod retry;
 
-use std::{fs, io::Write, path::{Path, PathBuf}};
+use std::{
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 use checks::is_whole;
@@ -17,8 +21,6 @@ use retry::Patience;
 use tracing::warn;
 
 use super::{INDEX, TEXT_FILES, WHOLE, no_safetensors, template::TOOL_TEMPLATE, weights::shards};
-
-
 
 pub struct Wanted<'a> {
     pub model: &'a str,

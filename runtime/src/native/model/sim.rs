@@ -4,8 +4,11 @@ use anyhow::Result;
 use lastword_protocol::sim::{CONTEXT, END, FIRST_WORD, VOCAB, WORDS};
 use serde_json::{Map, Value, json};
 
-use super::{Defaults, Model, Overrides, fingerprint, template::{self, Sources}, tokenizer};
-
+use super::{
+    Defaults, Model, Overrides, fingerprint,
+    template::{self, Sources},
+    tokenizer,
+};
 
 const END_NAME: &str = "<|end|>";
 const TEMPLATE: &str = "{% if tools %}tools: {{ tools | tojson }} as <tool_call>{{ eos_token }}{% endif %}\

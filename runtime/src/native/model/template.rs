@@ -11,12 +11,11 @@ use anyhow::{Context, Result};
 use habits::Habits;
 use minijinja::{Environment, Error, value::Serde};
 use serde_json::{Map, Value};
-use tracing::warn;
 pub use sources::{Sources, TOOL_TEMPLATE};
+use tracing::warn;
 
 use super::{Overrides, tokenizer::special_token};
 use crate::native::text::{ThinkFormat, ToolFormat};
-
 
 const NAME: &str = "chat";
 

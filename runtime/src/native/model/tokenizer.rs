@@ -8,8 +8,6 @@ use tokenizers::Tokenizer;
 
 use crate::native::text::Vocabulary;
 
-
-
 pub fn read(mut json: Value, settings: &Value) -> Result<(Tokenizer, Arc<Vocabulary>)> {
     let more = only_in_settings(&json, settings);
     let count = more.len();

@@ -2,13 +2,11 @@
 
 use std::{collections::BTreeSet, fs::File, os::unix::fs::FileExt, path::Path};
 
-use safetensors::tensor::Metadata;
 use anyhow::{Context, Result, ensure};
+use safetensors::tensor::Metadata;
 use serde_json::Value;
 
 use super::{INDEX, WHOLE, read_optional};
-
-
 
 /// The format's own limit.
 const MAX_HEADER: u64 = 100_000_000;
@@ -41,7 +39,9 @@ impl Shard {
 
     /// Whether the file ends where its last tensor does.
     pub fn is_whole(&self) -> bool {
-        self.file.metadata().is_ok_and(|metadata| metadata.len() == self.start.saturating_add(self.header.data_len() as u64))
+        self.file
+            .metadata()
+            .is_ok_and(|metadata| metadata.len() == self.start.saturating_add(self.header.data_len() as u64))
     }
 }
 

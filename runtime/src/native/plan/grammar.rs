@@ -7,10 +7,22 @@ use std::sync::Arc;
 use lastword_policy::pod::Refusal;
 use serde_json::{Value, json};
 
-use super::{prompts::Opening, sampling::at_most, schema::{self, Rigour}, tools::Toolbox, wire::{Options, ResponseFormat, Structure}};
-use crate::{answer::Failure, http::Core, native::{grammar_check::{self, Verdict}, model::Model, text::Section}};
-
-
+use super::{
+    prompts::Opening,
+    sampling::at_most,
+    schema::{self, Rigour},
+    tools::Toolbox,
+    wire::{Options, ResponseFormat, Structure},
+};
+use crate::{
+    answer::Failure,
+    http::Core,
+    native::{
+        grammar_check::{self, Verdict},
+        model::Model,
+        text::Section,
+    },
+};
 
 /// Of the schemas, patterns and choices of one request together.
 pub const MAX_BYTES: usize = 256 << 10;

@@ -6,8 +6,10 @@ use minijinja::ErrorKind;
 use serde_json::{Map, Value, json};
 
 use super::messages::{self, Message, REASONING, calls, role, text};
-use crate::native::{model::{Conversation, Template}, text::ToolFormat};
-
+use crate::native::{
+    model::{Conversation, Template},
+    text::ToolFormat,
+};
 
 pub struct History<'a> {
     template: &'a Template,

@@ -6,8 +6,6 @@ use serde_json::{Map, Value, json};
 
 use crate::{http::floats, native::model::Template};
 
-
-
 pub type Message = Map<String, Value>;
 
 /// Clients and templates know earlier reasoning by any of these.

@@ -3,9 +3,18 @@
 use lastword_protocol::Token;
 use serde_json::Value;
 
-use super::{history::History, messages, wire::{Chat, Prompt, ToolChoice, ToolMode}};
-use crate::{answer::{Failure, code}, native::{model::Model, text::{Section, ThinkFormat}}};
-
+use super::{
+    history::History,
+    messages,
+    wire::{Chat, Prompt, ToolChoice, ToolMode},
+};
+use crate::{
+    answer::{Failure, code},
+    native::{
+        model::Model,
+        text::{Section, ThinkFormat},
+    },
+};
 
 /// Real text has about four bytes to a token. Far past this, a prompt is refused without the work of tokenising it.
 pub const MAX_BYTES_PER_TOKEN: usize = 32;

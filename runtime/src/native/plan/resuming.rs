@@ -9,9 +9,19 @@ use serde_json::Value;
 use sha2::{Digest as _, Sha256};
 
 use super::prompts;
-use crate::{answer::{Failure, code}, base::resume::{CALLS_GIVEN, Digest, Head, INCIDENTAL, OTHER_REQUEST, PROMPT_SCORE, Reader, TokenRecord, Unreadable, digest}, native::{Route, actors::generation::Piece, model::Model, text::Answer, writer::{Writer, shapes::raw}}};
-
-
+use crate::{
+    answer::{Failure, code},
+    base::resume::{
+        CALLS_GIVEN, Digest, Head, INCIDENTAL, OTHER_REQUEST, PROMPT_SCORE, Reader, TokenRecord, Unreadable, digest,
+    },
+    native::{
+        Route,
+        actors::generation::Piece,
+        model::Model,
+        text::Answer,
+        writer::{Writer, shapes::raw},
+    },
+};
 
 /// The head of a request's string, or a new one.
 pub fn open<'a>(

@@ -7,9 +7,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::wire::{LogprobsField, Options, Stop, Whole, real, whole, within};
-use crate::{answer::{Failure, code}, native::model::Model};
-
-
+use crate::{
+    answer::{Failure, code},
+    native::model::Model,
+};
 
 pub const MAX_STOPS: usize = 64;
 pub const MAX_STOP_BYTES: usize = 1024;

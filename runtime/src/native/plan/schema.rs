@@ -10,7 +10,6 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
-
 const FORMATS: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 /// llguidance writes a range as a pattern, with 64-bit integers.
@@ -37,7 +36,7 @@ struct Walk<'a> {
 }
 
 /// The path is built from the inside out, and only when there is a fault.
-struct Fault {
+struct SchemaError {
     path: String,
     reason: String,
 }
@@ -52,7 +51,7 @@ pub fn prepare(root: &mut Value, rigour: Rigour) -> Result<(), String> {
         if seen.insert(at.clone())
             && let Some(schema) = root.pointer_mut(&at)
         {
-            walk.visit(schema).map_err(|Fault { path, reason }| {
+            walk.visit(schema).map_err(|SchemaError { path, reason }| {
                 let path = format!("#{at}{path}");
                 format!("{path:.300} cannot be enforced: {reason:.300}. With `strict: false` it is passed over")
             })?;
@@ -62,7 +61,7 @@ pub fn prepare(root: &mut Value, rigour: Rigour) -> Result<(), String> {
 }
 
 impl Walk<'_> {
-    fn visit(&mut self, node: &mut Value) -> Result<(), Fault> {
+    fn visit(&mut self, node: &mut Value) -> Result<(), SchemaError> {
         let Some(schema) = node.as_object_mut() else { return Ok(()) };
         if schema.get("not").is_some_and(allows_all) {
             // Zod's `never`.
@@ -72,7 +71,7 @@ impl Walk<'_> {
             match self.reword(&keyword, schema) {
                 Ok(()) => {}
                 Err(_) if self.rigour == Rigour::Loose => drop(schema.shift_remove(&keyword)),
-                Err(reason) => return Err(Fault { path: String::new(), reason }.within(&keyword)),
+                Err(reason) => return Err(SchemaError { path: String::new(), reason }.within(&keyword)),
             }
         }
         for (keyword, value) in schema {
@@ -81,7 +80,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn descend(&mut self, keyword: &str, value: &mut Value) -> Result<(), Fault> {
+    fn descend(&mut self, keyword: &str, value: &mut Value) -> Result<(), SchemaError> {
         match (keyword, value) {
             ("$ref", Value::String(path)) => self.referred.extend(pointer_of(path)),
             ("properties" | "patternProperties", Value::Object(named)) => {
@@ -159,7 +158,7 @@ impl Walk<'_> {
     }
 }
 
-impl Fault {
+impl SchemaError {
     fn within(self, part: &str) -> Self {
         Self { path: format!("/{}{}", part.replace('~', "~0").replace('/', "~1"), self.path), ..self }
     }

@@ -2,9 +2,17 @@
 
 use serde_json::Value;
 
-use super::{sampling::at_most, wire::{Chat, Function, Tool, ToolChoice, ToolMode}};
-use crate::{answer::Failure, native::{model::Model, text::{Calling, Signatures, ToolFormat}}};
-
+use super::{
+    sampling::at_most,
+    wire::{Chat, Function, Tool, ToolChoice, ToolMode},
+};
+use crate::{
+    answer::Failure,
+    native::{
+        model::Model,
+        text::{Calling, Signatures, ToolFormat},
+    },
+};
 
 pub const MAX_TOOLS: usize = 512;
 

@@ -8,8 +8,6 @@ use utoipa::ToSchema;
 
 use crate::answer::Failure;
 
-
-
 /// The fields of every route that generates.
 #[derive(Deserialize, ToSchema)]
 pub struct Options {

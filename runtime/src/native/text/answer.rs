@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use lastword_protocol::{FinishReason, Sampling, Token};
 
-use super::{stop::{StopScanner, StopString}, thought::Thought, vocabulary::{Utf8, Vocabulary}};
-
-
+use super::{
+    stop::{StopScanner, StopString},
+    thought::Thought,
+    vocabulary::{Utf8, Vocabulary},
+};
 
 /// What the choices for one prompt have in common.
 pub struct Rules {

@@ -4,7 +4,11 @@
 //! if it is cut short. A call of any other form is given whole, at the end. Qwen3-Coder's are given a parameter at a
 //! time, since a value's type is known only once it is whole.
 
-use super::{dialect::{Parsed, ToolCall, ToolFormat}, signatures::Signatures, xml};
+use super::{
+    dialect::{Parsed, ToolCall, ToolFormat},
+    signatures::Signatures,
+    xml,
+};
 
 /// Each look reads all the calls so far. Past this many, the rest wait for the end.
 const MAX_LOOKS: usize = 128;
@@ -18,7 +22,7 @@ pub struct Calling {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Ending {
+pub enum TextEnd {
     /// By the model's own choice.
     Own,
     /// By a limit or a stop string.
@@ -73,12 +77,12 @@ impl CallReader {
     }
 
     /// Gives the calls that have not been given, and returns the text that is no call.
-    pub fn finish(&mut self, calling: &Calling, text: &str, ending: Ending, out: &mut Vec<CallPart>) -> String {
+    pub fn finish(&mut self, calling: &Calling, text: &str, ending: TextEnd, out: &mut Vec<CallPart>) -> String {
         let Calling { format, signatures, required } = calling;
         let Parsed { mut calls, between, mut rest } = format.parse(text, signatures);
         let mut is_xml_cut = false;
         match xml::Call::read(rest, signatures).filter(|_| *format == ToolFormat::Qwen3Coder) {
-            Some(open) if ending == Ending::Cut => {
+            Some(open) if ending == TextEnd::Cut => {
                 calls.push(open.cut(signatures));
                 (rest, is_xml_cut) = ("", true);
             }
@@ -97,7 +101,7 @@ impl CallReader {
             rest = text[self.given_to..].trim_start_matches(|it: char| it.is_whitespace() || "}],;".contains(it));
             rest = rest.strip_prefix(format.closer()).unwrap_or(rest).trim_start();
         }
-        let is_markup = ending == Ending::Cut && (*required || format.is_cut_call(rest, signatures, self.has_begun()));
+        let is_markup = ending == TextEnd::Cut && (*required || format.is_cut_call(rest, signatures, self.has_begun()));
         if is_markup || rest.is_empty() { between.trim_end().into() } else { between + rest }
     }
 

@@ -5,7 +5,6 @@ use serde_json::{Value, value::RawValue};
 
 use super::{signatures::Signatures, xml};
 
-
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum ThinkFormat {
     #[default]

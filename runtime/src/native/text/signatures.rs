@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-
 /// How many subschemas are looked at for one parameter, since references can loop or fan out.
 const MAX_STEPS: usize = 32;
 /// Over all tools. Any further one is read as JSON if it can be.

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{calls::{CallPart, CallReader, Calling, Ending}, dialect::{ThinkFormat, ToolFormat}};
-
+use super::{
+    calls::{CallPart, CallReader, Calling, TextEnd},
+    dialect::{ThinkFormat, ToolFormat},
+};
 
 #[derive(Clone, Default)]
 pub struct Splitter {
@@ -66,18 +68,18 @@ impl Splitter {
         text.chars().for_each(|character| self.take(character, out));
     }
 
-    pub fn finish(&mut self, ending: Ending, out: &mut Parts) {
+    pub fn finish(&mut self, ending: TextEnd, out: &mut Parts) {
         let held = std::mem::take(&mut self.held);
         let rest = match (&self.tools, self.section) {
             (Some(calling), Section::Calls) => {
-                if ending == Ending::Cut && !self.streams_calls {
+                if ending == TextEnd::Cut && !self.streams_calls {
                     // So that a call which is cut short is the same call as in a stream.
                     for (at, character) in held.char_indices() {
                         self.calls.take(calling, &held[..at + character.len_utf8()], character, &mut out.calls);
                     }
                 }
                 let rest = self.calls.finish(calling, &held, ending, &mut out.calls);
-                self.is_call_cut = ending == Ending::Cut && self.calls.is_within_arguments();
+                self.is_call_cut = ending == TextEnd::Cut && self.calls.is_within_arguments();
                 rest
             }
             // It can only be the start of a marker.

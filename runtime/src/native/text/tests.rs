@@ -5,8 +5,6 @@ use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed
 
 use super::*;
 
-
-
 /// What each token lets out, when token `i` spells `pieces[i]` and the last is the length limit.
 fn run(pieces: &[&[u8]], stops: &[&str]) -> (Vec<String>, Option<Finish>) {
     run_from(Section::Content, pieces, stops)

@@ -4,7 +4,6 @@ use serde_json::Value;
 
 use super::{dialect::ToolCall, signatures::Signatures};
 
-
 pub const FUNCTION: [&str; 2] = ["<function=", "</function>"];
 pub const PARAMETER: [&str; 2] = ["<parameter=", "</parameter>"];
 

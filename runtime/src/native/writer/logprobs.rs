@@ -9,8 +9,6 @@ use serde_json::{Map, Value, json, value::RawValue};
 use super::shapes::raw;
 use crate::native::text::Vocabulary;
 
-
-
 /// JSON has no infinity, and this is what OpenAI sends for one.
 const LOWEST: f32 = -9999.0;
 

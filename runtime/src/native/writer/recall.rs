@@ -5,7 +5,6 @@ use lastword_protocol::Logprobs;
 use super::{ChoiceBody, Writer};
 use crate::{base::resume::Trail, native::actors::generation::Piece};
 
-
 impl Writer {
     /// Takes in the scores that stand before a choice's first token in a resume string. Returns whether they are enough.
     pub fn recall_scores(&mut self, choice: usize, mut scores: Vec<Logprobs>) -> bool {

@@ -1,11 +1,16 @@
 //! Response bodies.
 
 use serde::Serialize;
-use serde_json::{Value, value::{RawValue, to_raw_value}};
+use serde_json::{
+    Value,
+    value::{RawValue, to_raw_value},
+};
 use utoipa::ToSchema;
 
-use crate::{answer::{self, Chunk, Content, Function, ToolCall}, base::telemetry::Tokens};
-
+use crate::{
+    answer::{self, Chunk, Content, Function, ToolCall},
+    base::telemetry::TokenCounts,
+};
 
 /// A whole response, or one chunk of a stream.
 #[derive(Serialize, ToSchema)]
@@ -148,7 +153,7 @@ impl From<Envelope<'_>> for Content {
                 answer::Message { reasoning: it.reasoning, content: it.content, tool_calls, ..Default::default() };
             Some(answer::Choice { delta: Some(delta), finish_reason: finish_reason.map(Into::into), stop_reason })
         };
-        let usage = usage.map(|usage| Tokens {
+        let usage = usage.map(|usage| TokenCounts {
             input: Some(usage.prompt_tokens as u64),
             cached: Some(usage.prompt_tokens_details.cached_tokens as u64),
             output: Some(usage.completion_tokens as u64),

@@ -1,19 +1,18 @@
 //! The client's request, as each upstream gets it.
 
 mod conversation;
+mod features;
 mod tools;
-mod traits;
 
 use std::{collections::HashMap, ops::Range};
 
 use bytes::Bytes;
 use compact_str::CompactString;
+pub use features::RequestFeatures;
 use lastword_policy::route::CallKind;
 use reqwest::{Method, header::HeaderMap};
 use serde_json::{Value, value::RawValue};
 pub use tools::Tools;
-pub use traits::Traits;
-
 
 /// New values for members of the body. Of two for one member, the later wins. A null adds no member.
 pub type Edits = Vec<(&'static str, Value)>;
@@ -30,7 +29,7 @@ pub struct Call {
     pub streamed: bool,
     /// Whether the caller takes typed chunks.
     pub translates: bool,
-    pub traits: Traits,
+    pub features: RequestFeatures,
 }
 
 /// A body exactly as the client wrote it, and where in it its members are.
@@ -49,17 +48,17 @@ impl Call {
     pub(super) fn of(path: &str, body: &Value) -> Self {
         let text = body.to_string();
         let fields: Fields = serde_json::from_str(&text).expect("it is an object");
-        let (index, traits) = (CallBody::index(text.as_bytes(), &fields), Traits::of(path, &fields));
+        let (index, features) = (CallBody::index(text.as_bytes(), &fields), RequestFeatures::of(path, &fields));
         let (method, headers, body) = (Method::POST, HeaderMap::new(), CallBody { bytes: text.into(), ..index });
         Self {
             method,
             path: path.into(),
             headers,
             body,
-            kind: CallKind::Generation,
+            kind: CallKind::Resumable,
             streamed: true,
             translates: false,
-            traits,
+            features,
         }
     }
 }

@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Increment;
-use crate::base::resume::Follower;
-
+use crate::base::resume::ChecksumVerifier;
 
 const PAGE_BYTES: usize = 1024;
 
@@ -15,17 +14,17 @@ pub struct Checkpoint {
     pages: Vec<String>,
     length: usize,
     /// At the end of that string.
-    pub(super) follower: Follower,
+    pub(super) verifier: ChecksumVerifier,
     /// Choices of which the client has a part.
     pub(super) unfinished: BTreeSet<usize>,
 }
 
 impl Checkpoint {
     pub fn new(resume: String) -> Self {
-        let mut follower = Follower::default();
+        let mut verifier = ChecksumVerifier::default();
         // A damaged string is refused where it is read, with the cause.
-        let _ = follower.follow(&resume);
-        Self { length: resume.len(), pages: vec![resume], follower, unfinished: BTreeSet::new() }
+        let _ = verifier.follow(&resume);
+        Self { length: resume.len(), pages: vec![resume], verifier, unfinished: BTreeSet::new() }
     }
 
     pub fn resume(&self) -> String {
@@ -48,7 +47,7 @@ impl Checkpoint {
         }
         self.length += piece.len();
         // The decoder has already followed or written it from the same state.
-        let _ = self.follower.follow(&token.resume);
+        let _ = self.verifier.follow(&token.resume);
         note_choices(&mut self.unfinished, &token.choices);
     }
 }

@@ -13,18 +13,26 @@ mod lookahead;
 use std::collections::BTreeMap;
 
 pub use assembly::Assembly;
+use choice::{ChoiceState, Comparison};
 pub use endings::{ParsedChunk, WarmUp, Whole, read_event, read_in_place_of_stream};
-pub use leg::{Check, Counts, Leg, Parser};
-use choice::{Progress, Verdict};
 use lastword_protocol::sse;
+pub use leg::{Check, Counts, Leg, Parser};
 use lookahead::Lookahead;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
-use super::{Decoded, Decoder, Garbled, Increment, Response, json::{Object, UNEXPECTED}, outline::Summary};
-use crate::{answer::Chunk, base::resume::{Digest, transcript::{Origin, Record, Transcript, Writer}}};
-
-
+use super::{
+    Decoded, Decoder, Garbled, Increment, Response,
+    json::{Object, UNEXPECTED},
+    outline::Summary,
+};
+use crate::{
+    answer::Chunk,
+    base::resume::{
+        Digest,
+        transcript::{Entry, Origin, Transcript, Writer},
+    },
+};
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
@@ -55,7 +63,7 @@ pub struct Chunks {
     options: Options,
     origin: Origin,
     writer: Writer,
-    choices: BTreeMap<u32, Progress>,
+    choices: BTreeMap<u32, ChoiceState>,
     lacks_ids: bool,
     has_caught_up: bool,
     has_summary: bool,
@@ -88,7 +96,7 @@ impl Chunks {
             options,
             origin,
             writer,
-            choices: choices.into_iter().map(|(index, had)| (index, Progress::after(had))).collect(),
+            choices: choices.into_iter().map(|(index, had)| (index, ChoiceState::after(had))).collect(),
             lacks_ids,
             has_caught_up,
             has_summary: false,
@@ -102,7 +110,7 @@ impl Chunks {
 
     pub fn for_leg(transcript: Transcript, options: Options, mut leg: Leg) -> Self {
         let (had, repeats) = (transcript.choices.get(&leg.index), std::mem::take(&mut leg.repeats));
-        let progress = had.map(|had| Progress::in_leg(repeats, had.part)).unwrap_or_default();
+        let progress = had.map(|had| ChoiceState::in_leg(repeats, had.part)).unwrap_or_default();
         leg.lacks_role = had.is_none();
         let options = Options { prompt: PromptCheck::Extended(leg.prompt), ..options };
         let mut chunks = Self::new(transcript.clone(), options).keeping(transcript);
@@ -187,19 +195,19 @@ impl Chunks {
             }
             is_cut_off = choice.raw("finish_reason") == Some(r#""length""#);
             match progress.take(index, &mut choice, self.options)? {
-                Verdict::Diverged => return Ok(Decoded::diverged()),
-                Verdict::NothingNew => {}
-                Verdict::New { delta, lacks_ids, is_shown } => {
+                Comparison::Diverged => return Ok(Decoded::diverged()),
+                Comparison::NothingNew => {}
+                Comparison::New { delta, lacks_ids, is_shown } => {
                     if lacks_ids && !self.lacks_ids {
                         self.lacks_ids = true;
-                        records.push(Record::IdsMissing);
+                        records.push(Entry::IdsMissing);
                     }
                     count += delta.ids.len() as u32 + u32::from(lacks_ids);
                     has_text |= !delta.texts.is_empty() || delta.ids.is_empty() || delta.finishes;
                     ends.push((index as usize, delta.finishes));
                     records.push(delta.into());
                     if is_cut_off && self.lacks_ids && self.options.has_several_choices {
-                        records.push(Record::CutOff(index));
+                        records.push(Entry::CutOff(index));
                     }
                     shown.extend(is_shown.then_some(choice));
                 }
@@ -272,7 +280,7 @@ impl Chunks {
     }
 
     fn is_finished(&self) -> bool {
-        !self.choices.is_empty() && self.choices.values().all(Progress::is_finished)
+        !self.choices.is_empty() && self.choices.values().all(ChoiceState::is_finished)
     }
 
     /// Makes the chunk what the first upstream would have given this client.
@@ -295,11 +303,11 @@ impl Chunks {
 
 impl Extras {
     /// Takes in a chunk's records, and returns whether the answer is still valid. `is_whole` comes with its finish.
-    fn note(&mut self, records: &mut Vec<Record>, is_whole: Option<bool>) -> bool {
+    fn note(&mut self, records: &mut Vec<Entry>, is_whole: Option<bool>) -> bool {
         if let Some(leg) = &mut self.leg
             && let Some(kept) = leg.kept_ids.take()
         {
-            records.insert(0, Record::Retract(leg.index, kept));
+            records.insert(0, Entry::Retract(leg.index, kept));
         }
         records.iter().for_each(|record| self.transcript.apply(record.clone()));
         let choices = self.transcript.choices.values();
@@ -346,7 +354,7 @@ impl Decoder for Chunks {
         if self.is_assembling() {
             return self.extras.as_ref().is_some_and(|it| it.is_assembled);
         }
-        let end = self.writer.write(&self.origin, &[Record::End(std::mem::take(&mut self.tail))]);
+        let end = self.writer.write(&self.origin, &[Entry::End(std::mem::take(&mut self.tail))]);
         match self.held.last_mut() {
             Some(last) => last.resume += &end,
             None => self.held.push(Increment { resume: end, ..Increment::default() }),

@@ -16,13 +16,20 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use lastword_policy::route::Purpose;
 use relaying::Relaying;
-use serde_json::{Map, Value, json};
 pub use sample::Sample;
+use serde_json::{Map, Value, json};
 
-use super::{Call, Checkpoint, Prepared, Profile, Request, Way, call::Edits, chunks::{Check, Chunks, Leg, Options, PromptCheck, WarmUp, Whole}, dialogue::{Dialogue, Line}, remainder::Grammar};
-use crate::{answer::{Failure, code}, base::resume::transcript::{Choice, Field, Transcript}};
-
-
+use super::{
+    Call, Checkpoint, Prepared, Profile, Request, Way,
+    call::Edits,
+    chunks::{Check, Chunks, Leg, Options, PromptCheck, WarmUp, Whole},
+    dialogue::{Dialogue, Line},
+    remainder::Grammar,
+};
+use crate::{
+    answer::{Failure, code},
+    base::resume::transcript::{Choice, Field, Transcript},
+};
 
 /// With more forced tokens than this, a move would pause an answer that can still finish where it is.
 const FORCED_IN_A_PLANNED_MOVE: usize = 64;
@@ -61,27 +68,27 @@ pub trait Continuer: Sync {
     }
 
     /// The ids of a text, with no start token.
-    async fn tokenize(&self, _: &Answer, _text: &str) -> Option<Vec<u32>> {
+    async fn tokenize(&self, _: &Continuation, _text: &str) -> Option<Vec<u32>> {
         None
     }
 
     /// The ids of one of a completion's prompts.
-    async fn tokenize_prompt(&self, _: &Answer, _text: &str) -> Option<Vec<u32>> {
+    async fn tokenize_prompt(&self, _: &Continuation, _text: &str) -> Option<Vec<u32>> {
         None
     }
 
-    /// Runs a leg of this choice, by `Answer::run`. `None` if there is no way.
-    async fn give_as_prompt(&self, _: &mut Answer, _index: u32) -> Option<()> {
+    /// Runs a leg of this choice, by `Continuation::run`. `None` if there is no way.
+    async fn give_as_prompt(&self, _: &mut Continuation, _index: u32) -> Option<()> {
         None
     }
 
     /// The same, for a trial of `Way::Forcing`.
-    async fn give_forced(&self, _: &mut Answer) -> Option<()> {
+    async fn give_forced(&self, _: &mut Continuation) -> Option<()> {
         None
     }
 }
 
-pub struct Answer {
+pub struct Continuation {
     pub line: Line,
     pub engine: &'static dyn Continuer,
     pub server: Profile,
@@ -101,8 +108,8 @@ pub fn request(
     purpose: Purpose,
 ) -> Prepared {
     let (opened, is_warm_up) = (opening::open(server, call, from), purpose == Purpose::WarmUp);
-    let is_worth_a_stream = call.traits.max_tokens.is_none_or(|limit| limit >= SHORTEST_ASSEMBLED);
-    let is_assembled = is_worth_a_stream && call.traits.has_plain_response && server.blank_for(call).is_some();
+    let is_worth_a_stream = call.features.max_tokens.is_none_or(|limit| limit >= SHORTEST_ASSEMBLED);
+    let is_assembled = is_worth_a_stream && call.features.has_plain_response && server.blank_for(call).is_some();
     let transcript = match opened {
         Ok(Transcript { end: Some(tail), .. }) if call.streamed => return Prepared::AlreadyComplete(tail),
         Ok(transcript) if call.streamed || (is_assembled && transcript.end.is_none()) => transcript,
@@ -111,11 +118,12 @@ pub fn request(
         _ => return start_over(call, is_warm_up),
     };
     let (line, server, call) = (Line::default(), server.clone(), call.clone());
-    let answer = Answer { line, engine, server, call, transcript, is_warm_up, is_trial: false, has_run_a_leg: false };
+    let answer =
+        Continuation { line, engine, server, call, transcript, is_warm_up, is_trial: false, has_run_a_leg: false };
     if answer.transcript.is_empty() {
         return answer.start();
     }
-    Dialogue::new(|line| Answer { line, ..answer }.go_on()).into_request()
+    Dialogue::new(|line| Continuation { line, ..answer }.go_on()).into_request()
 }
 
 fn start_over(call: &Call, is_warm_up: bool) -> Prepared {
@@ -132,21 +140,21 @@ fn stay() -> Prepared {
     Prepared::Refuse(Failure::new(code::NO_PLANNED_MOVE, cause).into())
 }
 
-impl Answer {
+impl Continuation {
     /// No seed is added where none is needed, because one turns off vLLM's fastest sampler for the whole batch.
     fn start(self) -> Prepared {
         let is_covered =
             (self.server.may(Way::Output) && self.has_ids()) || self.engine.covers(&self.server, &self.call);
         let seed = if is_covered || !self.call.streamed { Edits::new() } else { self.seed() };
         if self.is_warm_up {
-            return Prepared::Send(Request::json(None, self.body(self.call.traits.limit_to(1)), WarmUp));
+            return Prepared::Send(Request::json(None, self.body(self.call.features.limit_to(1)), WarmUp));
         }
         Prepared::Send(Request::json(None, self.body(seed), self.chunks(PromptCheck::None)))
     }
 
     async fn go_on(mut self) -> Prepared {
         self.give_as_output().await;
-        while let Some(index) = self.unfinished().next().filter(|_| self.call.traits.may_extend_prompt) {
+        while let Some(index) = self.unfinished().next().filter(|_| self.call.features.may_extend_prompt) {
             if self.engine.give_as_prompt(&mut self, index).await.is_none() {
                 break;
             }
@@ -165,7 +173,7 @@ impl Answer {
         let member = self.engine.plugin_member().filter(|_| can_be_given)?;
         let ids_of = |index| self.transcript.choices.get(&index).map_or(&[][..], |choice| &choice.ids);
         let mut fields = self.call.body.get(member).as_object().cloned().unwrap_or_default();
-        let tokens: Vec<_> = (0..self.call.traits.choices).map(ids_of).collect();
+        let tokens: Vec<_> = (0..self.call.features.choices).map(ids_of).collect();
         fields.insert("lastword_tokens".into(), json!(tokens).to_string().into());
         if self.is_warm_up {
             fields.insert("lastword_warm_up".into(), 1.into());
@@ -177,15 +185,15 @@ impl Answer {
 
     /// Sends a leg with these changes to the request, and passes it on. `None` if it failed with nothing delivered.
     pub async fn run(&mut self, path: Option<&'static str>, edits: Edits, mut leg: Leg) -> Option<()> {
-        let (traits, is_last) = (&self.call.traits, self.unfinished().all(|index| index == leg.index));
+        let (features, is_last) = (&self.call.features, self.unfinished().all(|index| index == leg.index));
         if self.is_warm_up {
-            let is_quick = traits.choices == 1 && !leg.is_held && leg.repeats.ids.len() <= FORCED_IN_A_PLANNED_MOVE;
-            return is_quick.then(|| self.warm_up(path, [edits, traits.limit_to(1)].concat()))?.await;
+            let is_quick = features.choices == 1 && !leg.is_held && leg.repeats.ids.len() <= FORCED_IN_A_PLANNED_MOVE;
+            return is_quick.then(|| self.warm_up(path, [edits, features.limit_to(1)].concat()))?.await;
         }
-        if let Some(limit) = traits.max_tokens.filter(|limit| leg.counts.given as u64 >= *limit) {
+        if let Some(limit) = features.max_tokens.filter(|limit| leg.counts.given as u64 >= *limit) {
             (leg.is_spent, leg.counts.given) = (true, limit.saturating_sub(1) as usize);
         }
-        if is_last && traits.choices > 1 {
+        if is_last && features.choices > 1 {
             (leg.counts.other_prompts, leg.counts.other_choices) = self.count_others(leg.index).await?;
         }
         let body = self.body([self.one_choice(leg.index, leg.counts.given as u64), edits].concat());
@@ -197,13 +205,13 @@ impl Answer {
 
     /// Asks for a few tokens that are not for the client.
     pub async fn sample(&self, edits: Edits, tokens: u64) -> Option<Sample> {
-        let edits = [vec![("n", Value::from(1))], self.call.traits.limit_to(tokens), edits].concat();
+        let edits = [vec![("n", Value::from(1))], self.call.features.limit_to(tokens), edits].concat();
         Some(Sample::of(&self.line.listen(None, self.body(edits)).await.into_success()?))
     }
 
     /// Asks another route of the engine, about this request's model.
     pub async fn ask(&self, path: &'static str, mut body: Value) -> Option<Value> {
-        if let Some(model) = &self.call.traits.model {
+        if let Some(model) = &self.call.features.model {
             body["model"] = model.as_str().into();
         }
         self.line.ask(path, vec![body.to_string().into()]).await
@@ -221,9 +229,9 @@ impl Answer {
 
     /// The prompt that a completion's choice belongs to: a text, or a list of ids.
     pub fn prompt_of(&self, index: u32) -> Value {
-        let (traits, mut prompt) = (&self.call.traits, self.call.body.get("prompt"));
+        let (features, mut prompt) = (&self.call.features, self.call.body.get("prompt"));
         let is_batch = prompt[0].is_string() || prompt[0].is_array();
-        let at = (index / (traits.choices / traits.prompts).max(1)) as usize;
+        let at = (index / (features.choices / features.prompts).max(1)) as usize;
         if is_batch { prompt.get_mut(at).map(Value::take).unwrap_or_default() } else { prompt }
     }
 
@@ -257,24 +265,24 @@ impl Answer {
 
     /// Whether the client gets something for each token, and so would notice one that is drawn again.
     pub fn shows_tokens(&self) -> bool {
-        self.call.traits.wants_ids || self.call.traits.wants_logprobs
+        self.call.features.wants_ids || self.call.features.wants_logprobs
     }
 
     fn unfinished(&self) -> impl Iterator<Item = u32> + use<> {
         let is_finished = |index: &u32| self.transcript.choices.get(index).is_some_and(|choice| choice.is_finished);
-        (0..self.call.traits.choices).filter(|index| !is_finished(index)).collect::<Vec<_>>().into_iter()
+        (0..self.call.features.choices).filter(|index| !is_finished(index)).collect::<Vec<_>>().into_iter()
     }
 
     fn one_choice(&self, index: u32, given: u64) -> Edits {
-        let (traits, mut edits) = (&self.call.traits, Edits::new());
-        if let Some(least) = traits.min_tokens {
+        let (features, mut edits) = (&self.call.features, Edits::new());
+        if let Some(least) = features.min_tokens {
             edits.push(("min_tokens", least.saturating_sub(given).into()));
         }
-        edits.extend(traits.max_tokens.into_iter().flat_map(|limit| traits.limit_to(limit.saturating_sub(given))));
-        if traits.choices > 1 {
+        edits.extend(features.max_tokens.into_iter().flat_map(|limit| features.limit_to(limit.saturating_sub(given))));
+        if features.choices > 1 {
             edits.push(("n", 1.into()));
             // As vLLM does. With one seed the choices would all be alike.
-            let step = i64::from(index % (traits.choices / traits.prompts).max(1));
+            let step = i64::from(index % (features.choices / features.prompts).max(1));
             let seed = self.call.body.get("seed").as_i64().filter(|seed| *seed != -1);
             edits.extend(seed.map(|seed| ("seed", seed.wrapping_add(step).into())));
         }
@@ -283,8 +291,8 @@ impl Answer {
 
     /// The tokens of the other prompts, and of the other choices.
     async fn count_others(&self, index: u32) -> Option<(usize, usize)> {
-        let (each, mut prompts, mut outputs) = ((self.call.traits.choices / self.call.traits.prompts).max(1), 0, 0);
-        for other in (0..self.call.traits.prompts).filter(|other| *other != index / each) {
+        let (each, mut prompts, mut outputs) = ((self.call.features.choices / self.call.features.prompts).max(1), 0, 0);
+        for other in (0..self.call.features.prompts).filter(|other| *other != index / each) {
             prompts += match self.prompt_of(other * each) {
                 Value::String(text) => self.engine.tokenize_prompt(self, &text).await?.len(),
                 ids => ids.as_array()?.len(),
@@ -298,7 +306,7 @@ impl Answer {
 
     /// As near as a text tells. Each marker around the reasoning is taken for one token.
     async fn count_by_text(&self, choice: &Choice) -> Option<usize> {
-        let limit = self.call.traits.max_tokens.map(|limit| limit as usize);
+        let limit = self.call.features.max_tokens.map(|limit| limit as usize);
         if let Some(limit) = limit.filter(|_| choice.is_cut_off) {
             return Some(limit);
         }
@@ -328,7 +336,7 @@ impl Answer {
     }
 
     fn has_ids(&self) -> bool {
-        self.call.traits.can_have_ids && self.engine.tells_ids(&self.server)
+        self.call.features.can_have_ids && self.engine.tells_ids(&self.server)
     }
 
     /// The request with these changes, and with what we need of its response.
@@ -348,17 +356,17 @@ impl Answer {
 
     /// A stream that is sampled can be replayed only with a seed.
     fn seed(&self) -> Edits {
-        if self.call.traits.needs_seed { vec![("seed", self.transcript.origin.seed.into())] } else { Edits::new() }
+        if self.call.features.needs_seed { vec![("seed", self.transcript.origin.seed.into())] } else { Edits::new() }
     }
 
     fn options(&self) -> Options {
-        let traits = &self.call.traits;
+        let features = &self.call.features;
         Options {
-            hides_ids: self.has_ids() && !traits.wants_ids,
+            hides_ids: self.has_ids() && !features.wants_ids,
             // vLLM hides the token ids along with the reasoning, so we ask for both and hide them ourselves.
-            hides_reasoning: self.has_ids() && traits.hides_reasoning && self.engine.can_hide_reasoning(),
+            hides_reasoning: self.has_ids() && features.hides_reasoning && self.engine.can_hide_reasoning(),
             ends_on_text: self.has_ids() && self.shows_tokens() && !self.server.may(Way::Output),
-            has_several_choices: traits.choices > 1,
+            has_several_choices: features.choices > 1,
             is_typed: self.call.translates,
             prompt: PromptCheck::None,
         }

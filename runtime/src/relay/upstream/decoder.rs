@@ -8,7 +8,6 @@ use reqwest::{StatusCode, header::HeaderMap};
 use super::{Prepared, outline::Summary};
 use crate::answer::{Chunk, Failure, code};
 
-
 /// Reads one response. It must fail on anything that could leave the answer short or spliced.
 pub trait Decoder: Send {
     /// Adds what the client may now be given to `tokens`. They come before the item.

@@ -16,8 +16,6 @@ use tokio::sync::oneshot;
 
 use super::{Decoded, Decoder, Garbled, Increment, Prepared, Request, Response, chunks};
 
-
-
 /// The function's side.
 #[derive(Clone, Default)]
 pub struct Line {

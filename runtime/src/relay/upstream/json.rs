@@ -4,12 +4,13 @@ use std::fmt;
 
 use compact_str::CompactString;
 use indexmap::IndexMap;
-use serde::{Deserialize, Deserializer, Serialize, de::{MapAccess, Visitor, value::MapDeserializer}};
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{MapAccess, Visitor, value::MapDeserializer},
+};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::Garbled;
-
-
 
 pub const UNEXPECTED: Garbled = Garbled("an event or a response is not the JSON that was expected");
 

@@ -11,8 +11,6 @@ use sha2::{Digest as _, Sha256};
 use super::{Page, Profile, Promise};
 use crate::base::resume;
 
-
-
 pub const PATH: &str = "/v1/models";
 
 #[derive(Default)]

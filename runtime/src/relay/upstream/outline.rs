@@ -4,8 +4,13 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::json::Object;
-use crate::{answer::read_usage, base::{offload, telemetry::{Record, Tokens}}};
-
+use crate::{
+    answer::read_usage,
+    base::{
+        offload,
+        telemetry::{Record, TokenCounts},
+    },
+};
 
 /// Inside a JSON string its quotes would be escaped.
 const USAGE: &[u8] = br#""usage":"#;
@@ -28,7 +33,7 @@ pub struct Summary {
     id: Option<String>,
     model: Option<String>,
     #[serde(skip)]
-    usage: Tokens,
+    usage: TokenCounts,
 }
 
 impl Summary {

@@ -2,11 +2,10 @@
 
 use std::collections::HashMap;
 
-use nom_openmetrics::{Sample, parser};
 use bytes::Bytes;
+use nom_openmetrics::{Sample, parser};
 use reqwest::StatusCode;
 use serde::de::DeserializeOwned;
-
 
 #[derive(Default)]
 pub struct Pages(pub HashMap<String, Page>);

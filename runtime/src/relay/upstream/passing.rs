@@ -4,7 +4,6 @@ use lastword_policy::route::{CallKind, ResponseEnd};
 
 use super::{Call, Decoded, Profile, Response, kinds::lastword};
 
-
 /// As engines write it. Inside a JSON string its quotes would be escaped.
 const ABORTED: &[u8] = br#""finish_reason":"abort""#;
 

@@ -3,9 +3,13 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{call::{Edits, Tools}, chunks::{Counts, Leg}, continuation::{Answer, content_check}, remainder::Grammar};
+use super::{
+    call::{Edits, Tools},
+    chunks::{Counts, Leg},
+    continuation::{Continuation, content_check},
+    remainder::Grammar,
+};
 use crate::base::resume::transcript::{Choice, Field, Part};
-
 
 /// A choice that can go on from its text.
 pub struct Prefill {
@@ -17,13 +21,13 @@ pub struct Prefill {
 
 impl Prefill {
     /// `None` in a tool call, whose markup the client was never given.
-    pub fn of(answer: &Answer, index: u32) -> Option<Self> {
+    pub fn of(answer: &Continuation, index: u32) -> Option<Self> {
         let choice = Some(answer.choice(index)).filter(|choice| choice.part != Part::Calls)?;
         let has_content = !choice.text(&Field::Text).trim().is_empty();
         let grammar = Grammar::of(&answer.call.body).filter(|_| has_content);
         // A grammar for tools would start again, at a call.
         let is_free = !(has_content && Tools::of(&answer.call).must_be_called());
-        (is_free && !answer.call.traits.wants_ids).then_some(Self { index, choice, grammar })
+        (is_free && !answer.call.features.wants_ids).then_some(Self { index, choice, grammar })
     }
 
     pub fn content(&self) -> &str {
@@ -31,7 +35,7 @@ impl Prefill {
     }
 
     /// The changes to a completion, and how many tokens its prompt grows by.
-    pub async fn after_prompt(&self, answer: &Answer) -> Option<(Edits, usize)> {
+    pub async fn after_prompt(&self, answer: &Continuation) -> Option<(Edits, usize)> {
         let (prompt, moved) = match answer.prompt_of(self.index) {
             // As one text, since some tokenizers put a space before each.
             Value::String(prompt) => {
@@ -60,7 +64,7 @@ impl Prefill {
 }
 
 /// The request's messages with this one behind them. If the client has left one of its own open, it goes on that.
-pub fn with_last_message(answer: &Answer, is_open: bool, mut fields: Map<String, Value>) -> Option<Value> {
+pub fn with_last_message(answer: &Continuation, is_open: bool, mut fields: Map<String, Value>) -> Option<Value> {
     let mut messages = answer.call.body.get("messages");
     let list = messages.as_array_mut()?;
     if let Some(own) = list.pop_if(|last| is_open && last["role"] == "assistant") {

@@ -7,8 +7,6 @@ use serde_json::Value;
 
 use super::{Call, Promise, Trial, Way, Ways, key_of};
 
-
-
 pub struct Finding {
     pub probe: Probe,
     /// Of a server that is ready.
@@ -53,7 +51,7 @@ impl Profile {
     }
 
     pub(super) fn blank_for(&self, call: &Call) -> Option<&Value> {
-        let blank = if call.traits.is_chat { &self.trial.chat_blank } else { &self.trial.completion_blank };
+        let blank = if call.features.is_chat { &self.trial.chat_blank } else { &self.trial.completion_blank };
         blank.as_deref().filter(|_| self.promise != Promise::Replay)
     }
 

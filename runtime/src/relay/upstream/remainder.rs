@@ -14,7 +14,6 @@ use serde_json::{Value, json};
 
 use super::CallBody;
 
-
 /// The fields of a grammar that we cannot follow: vLLM's older ones, SGLang's and llama-server's.
 const OTHER_GRAMMARS: [&str; 6] = ["guided_json", "guided_regex", "guided_choice", "guided_grammar", "ebnf", "grammar"];
 

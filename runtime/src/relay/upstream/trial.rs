@@ -8,10 +8,13 @@ use std::sync::Arc;
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
-use super::{Call, Profile, Promise, Way, Ways, chunks::PromptCheck, continuation::{Answer, Continuer}, dialogue::{Dialogue, Line}};
-use crate::base::resume::transcript::{Choice, Delta, Field, Part, Record, Transcript};
-
-
+use super::{
+    Call, Profile, Promise, Way, Ways,
+    chunks::PromptCheck,
+    continuation::{Continuation, Continuer},
+    dialogue::{Dialogue, Line},
+};
+use crate::base::resume::transcript::{Choice, Delta, Entry, Field, Part, Transcript};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -38,7 +41,7 @@ pub struct Trial {
     pub refuses_logit_bias: bool,
 }
 
-pub enum Verdict {
+pub enum TrialResult {
     Tried(Trial),
     /// The server is failing or full, which says nothing of its ways.
     Later,
@@ -69,12 +72,12 @@ impl Trial {
     }
 }
 
-pub fn start(engine: &'static dyn Continuer, server: &Profile) -> Dialogue<Verdict> {
+pub fn start(engine: &'static dyn Continuer, server: &Profile) -> Dialogue<TrialResult> {
     Dialogue::new(|line| Examiner { line, engine, server: server.clone(), path: CHAT }.examine())
 }
 
 impl Examiner {
-    async fn examine(mut self) -> Verdict {
+    async fn examine(mut self) -> TrialResult {
         let mut status = self.plain_request().await;
         // A base model has no chat template.
         if status.is_client_error() || status == StatusCode::NOT_IMPLEMENTED {
@@ -83,10 +86,10 @@ impl Examiner {
         }
         match status.as_u16() {
             200..300 => {}
-            401 | 403 => return Verdict::NeedsKey,
+            401 | 403 => return TrialResult::NeedsKey,
             // It generates no text, so there is nothing to continue.
-            400..=499 | 501 => return Verdict::Tried(Trial::default()),
-            _ => return Verdict::Later,
+            400..=499 | 501 => return TrialResult::Tried(Trial::default()),
+            _ => return TrialResult::Later,
         }
         let mut trial = Trial::default();
         let is_of_chats = |way: &Way| matches!(way, Way::PromptIds | Way::Completion | Way::Harmony | Way::Calls);
@@ -98,7 +101,7 @@ impl Examiner {
             match result {
                 Some(true) => drop(trial.passed.insert(way)),
                 Some(false) if self.plain_request().await.is_success() => drop(trial.failed.insert(way)),
-                Some(false) => return Verdict::Later,
+                Some(false) => return TrialResult::Later,
                 None => {}
             }
         }
@@ -108,7 +111,7 @@ impl Examiner {
             _ => false,
         };
         trial.closed = trial.failed.iter().filter(is_needed).copied().collect();
-        Verdict::Tried(trial)
+        TrialResult::Tried(trial)
     }
 
     async fn plain_request(&self) -> StatusCode {
@@ -156,7 +159,7 @@ impl Examiner {
         choice.prompt = None;
         let plain = tools(json!({"name": "a", "parameters": {"type": "object"}}));
         let body = self.body(json!({"stream": true, "tools": plain, "max_tokens": choice.ids_with_text + 1}));
-        let mut answer = Answer { transcript, ..self.answer(&body, Way::Calls) };
+        let mut answer = Continuation { transcript, ..self.answer(&body, Way::Calls) };
         // A server may take a required call, and no tools on offer.
         answer.sample(Vec::new(), 1).await?;
         (answer.server.claims, answer.server.trial) = (trial.passed.clone(), trial.clone());
@@ -183,7 +186,7 @@ impl Examiner {
     }
 
     /// The start of a true answer, for a server that has only this way. Unlikely words may be added to each choice.
-    async fn begun(&self, way: Way, fields: Value, adds_words: bool) -> Option<Answer> {
+    async fn begun(&self, way: Way, fields: Value, adds_words: bool) -> Option<Continuation> {
         let mut body = self.body(json!({"stream": true, "ignore_eos": true, "max_tokens": START_TOKENS}));
         body.as_object_mut()?.extend(fields.as_object()?.clone());
         let (mut answer, mut length) = (self.run(&body, way).await?, START_TOKENS);
@@ -197,7 +200,7 @@ impl Examiner {
             answer = self.run(&body, way).await?;
         }
         let mut longest = 0;
-        for index in 0..answer.call.traits.choices {
+        for index in 0..answer.call.features.choices {
             let choice = answer.transcript.choices.get_mut(&index)?;
             choice.is_finished = false;
             let field = choice.texts.keys().find(|it| it.is_reasoning() && choice.part == Part::Reasoning).cloned();
@@ -207,10 +210,10 @@ impl Examiner {
         }
         // Room for a marker and the words again, which a trial of forcing may add.
         body["max_tokens"] = (if way == Way::Forcing { 2 * longest + 2 } else { longest + 2 }).into();
-        Some(Answer { transcript: answer.transcript, ..self.answer(&body, way) })
+        Some(Continuation { transcript: answer.transcript, ..self.answer(&body, way) })
     }
 
-    async fn run(&self, body: &Value, way: Way) -> Option<Answer> {
+    async fn run(&self, body: &Value, way: Way) -> Option<Continuation> {
         let mut answer = self.answer(body, way);
         let chunks = answer.chunks(PromptCheck::None);
         answer.relay(None, answer.body(Vec::new()), chunks, true).await?;
@@ -218,17 +221,17 @@ impl Examiner {
     }
 
     /// Adds a text to a choice, as if the model had written it. Returns how many tokens it has.
-    async fn extend(&self, answer: &mut Answer, choice: u32, text: &str, field: Option<Field>) -> Option<u64> {
+    async fn extend(&self, answer: &mut Continuation, choice: u32, text: &str, field: Option<Field>) -> Option<u64> {
         let ids = self.engine.tokenize(answer, text).await?;
-        let (count, logprobs) = (ids.len() as u64, if answer.call.traits.wants_logprobs { ids.len() } else { 0 });
+        let (count, logprobs) = (ids.len() as u64, if answer.call.features.wants_logprobs { ids.len() } else { 0 });
         let texts = Vec::from_iter(field.map(|field| (field, text.into())));
-        answer.transcript.apply(Record::Delta(Delta { choice, ids, texts, logprobs, finishes: false }));
+        answer.transcript.apply(Entry::Delta(Delta { choice, ids, texts, logprobs, finishes: false }));
         Some(count)
     }
 
-    fn answer(&self, body: &Value, way: Way) -> Answer {
+    fn answer(&self, body: &Value, way: Way) -> Continuation {
         let (claims, trial) = (Ways::from([way]), Trial { passed: [way].into(), ..Trial::default() });
-        Answer {
+        Continuation {
             line: self.line.to(self.path),
             engine: self.engine,
             server: Profile { claims, trial, ..self.server.clone() },
@@ -264,6 +267,6 @@ fn ends_inside_a_character(choice: &Choice) -> bool {
 }
 
 /// Some releases of llama-server begin a reply with the message that it continues.
-fn repeats_itself(answer: &Answer) -> bool {
+fn repeats_itself(answer: &Continuation) -> bool {
     answer.choice(0).texts.values().any(|text| text.matches(UNLIKELY).count() > 1)
 }

@@ -4,7 +4,6 @@ use lastword_protocol::mix;
 
 use super::*;
 
-
 fn turn(world: &mut World, conversation: Key) -> usize {
     let id = world.arrive_as(Arrival { conversation: Some(mix(conversation)), ..STREAM });
     world.carry_out(id);

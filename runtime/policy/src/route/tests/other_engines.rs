@@ -18,7 +18,7 @@ fn whole(kind: CallKind) -> Arrival {
 }
 
 fn stream() -> Arrival {
-    Arrival { streamed: true, ..whole(CallKind::Generation) }
+    Arrival { streamed: true, ..whole(CallKind::Resumable) }
 }
 
 /// Only the probes are answered.
@@ -47,7 +47,7 @@ fn an_unlisted_pod_that_passes_its_probes_is_left_by_a_planned_move() {
 
 #[test]
 fn a_request_may_queue_or_run_for_an_hour_in_silence_while_its_engine_works() {
-    for (arrival, steps) in [(stream(), 1), (whole(CallKind::Generation), 1), (whole(CallKind::Generation), 0)] {
+    for (arrival, steps) in [(stream(), 1), (whole(CallKind::Resumable), 1), (whole(CallKind::Resumable), 0)] {
         let mut world = foreign(2, arrival);
         if arrival.streamed {
             tell(&mut world, News::Accepted(None));
@@ -60,7 +60,7 @@ fn a_request_may_queue_or_run_for_an_hour_in_silence_while_its_engine_works() {
 
 #[test]
 fn a_whole_answer_leaves_an_engine_whose_count_of_steps_has_stopped() {
-    let mut world = foreign(2, whole(CallKind::Generation));
+    let mut world = foreign(2, whole(CallKind::Resumable));
     keep_quiet(&mut world, 1, 1);
     keep_quiet(&mut world, 62, 0);
     assert_eq!((source(&world, 0), &world.relays[0].moves[..]), (Some(1), &[Cause::Stalled][..]));
@@ -68,7 +68,7 @@ fn a_whole_answer_leaves_an_engine_whose_count_of_steps_has_stopped() {
 
 #[test]
 fn so_does_one_that_the_engine_was_asked_to_stream() {
-    let mut world = foreign(2, whole(CallKind::Generation));
+    let mut world = foreign(2, whole(CallKind::Resumable));
     tell(&mut world, News::Accepted(None));
     keep_quiet(&mut world, 1, 1);
     keep_quiet(&mut world, 62, 0);
@@ -106,7 +106,7 @@ fn a_whole_answer_that_loses_its_source_and_then_its_moves_target_is_held() {
         (0, Event::Listed(0, 0)),
         (0, Event::Listed(1, 1)),
         (0, Event::Probed(0, ready())),
-        (0, Event::Arrive(0, whole(CallKind::Generation))),
+        (0, Event::Arrive(0, whole(CallKind::Resumable))),
         (0, Event::Probed(1, ready())),
         (0, Event::Attempt(0, 1, News::Accepted(None))),
         (0, Event::Attempt(0, 1, News::Tokens(1))),
@@ -129,7 +129,7 @@ fn a_whole_answer_that_loses_its_source_and_then_its_moves_target_is_held() {
 
 #[test]
 fn a_long_whole_answer_that_was_held_at_first_is_still_sent_again() {
-    let mut world = foreign(1, whole(CallKind::Generation));
+    let mut world = foreign(1, whole(CallKind::Resumable));
     for _ in 0..2 {
         tell(&mut world, News::Failed(Cause::Lost));
         keep_quiet(&mut world, 600, 1);

@@ -2,7 +2,6 @@ use serde_json::json;
 
 use super::*;
 
-
 fn chunk(delta: Value, finish: Option<&str>) -> Value {
     json!({"choices": [{"delta": delta, "finish_reason": finish}]})
 }

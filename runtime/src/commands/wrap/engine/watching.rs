@@ -4,18 +4,20 @@ use std::{io, net::TcpListener, sync::Arc, time::Duration};
 
 use actix::{ActorFutureExt, AsyncContext, Context};
 use actix_web::web::Data;
-use lastword_policy::{pod::{Event, Report, WorkerId}, route, watchdog::{Action, Observation}};
+use lastword_policy::{
+    pod::{Event, Report, WorkerId},
+    route,
+    watchdog::{Action, Observation},
+};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::Engine;
+use super::EngineActor;
 use crate::{base::resume::ways::Promise, http::Core, process::supervisor::Tell, relay::Endpoint};
-
-
 
 const READ_METRICS_EVERY: Duration = Duration::from_secs(1);
 
-impl Engine {
+impl EngineActor {
     pub(super) fn watch(&mut self, ctx: &mut Context<Self>) {
         let (Some(life), dispatcher) = (&mut self.life, &self.wrapper.dispatcher) else { return };
         // Triton closes its port and finishes its calls.

@@ -1,6 +1,10 @@
 //! Tells a file that came whole from one that did not.
 
-use std::{fs::{self, File}, io, path::Path};
+use std::{
+    fs::{self, File},
+    io,
+    path::Path,
+};
 
 use anyhow::{Result, ensure};
 use serde::de::IgnoredAny;
@@ -9,8 +13,6 @@ use sha2::{Digest, Sha256};
 
 use super::repo::Blob;
 use crate::native::model::weights::Shard;
-
-
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]

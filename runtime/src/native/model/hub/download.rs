@@ -1,7 +1,13 @@
 //! Brings one file into the cache. Pods may share the cache on a volume whose locks do nothing, so each writes a file of
 //! its own, and gives it the blob's name only once it is checked.
 
-use std::{fs::{self, File, Permissions}, io::{self, Seek, SeekFrom, Write}, os::unix::fs::{PermissionsExt, symlink}, path::{Path, PathBuf}, time::Duration};
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, Seek, SeekFrom, Write},
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -9,9 +15,11 @@ use reqwest::{StatusCode, header};
 use tempfile::NamedTempFile;
 use tracing::info;
 
-use super::{checks::{Damaged, is_whole, verify}, repo::{Blob, Repo}, retry::{Patience, Tries, checked}};
-
-
+use super::{
+    checks::{Damaged, is_whole, verify},
+    repo::{Blob, Repo},
+    retry::{Patience, Tries, checked},
+};
 
 const PARTIAL: &str = ".incomplete";
 /// A partial file that has not grown for this long is removed. If its writer is only stalled, that begins again.

@@ -1,14 +1,16 @@
 //! A repository on the hub, where its files go, and what the hub says about them.
 
-use std::{env, fs, path::{Path, PathBuf}, time::Duration};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::{Client, RequestBuilder, Url, header, redirect::Policy};
 use serde::Deserialize;
 
 use super::retry::{Patience, Tries, checked};
-
-
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_REDIRECTS: usize = 10;

@@ -8,8 +8,6 @@ use tracing::warn;
 
 use super::checks::Damaged;
 
-
-
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq)]

@@ -5,7 +5,6 @@ use serde_json::{Map, Value, json};
 use super::{Conversation, Template};
 use crate::native::text::{Signatures, ToolFormat};
 
-
 const QUESTION: &str = "ProbeQuestion";
 const SIGN: &str = "ProbeSign";
 const OTHER_SIGN: &str = "ProbeOther";

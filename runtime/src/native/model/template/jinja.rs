@@ -5,9 +5,11 @@ use std::sync::LazyLock;
 use minijinja::{Environment, Error, State, Value, syntax::SyntaxConfig, value::ValueKind};
 use regex::Regex;
 
-use super::{json, python::{self, invalid}, strings};
-
-
+use super::{
+    json,
+    python::{self, invalid},
+    strings,
+};
 
 /// Template instructions for one render. A long conversation with many tools takes about a hundredth of it.
 const FUEL: u64 = 5_000_000;

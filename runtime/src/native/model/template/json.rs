@@ -2,11 +2,12 @@
 
 use std::fmt::Write;
 
-use minijinja::{Error, Value, value::{Rest, ValueKind, ValueOrKwargs}};
+use minijinja::{
+    Error, Value,
+    value::{Rest, ValueKind, ValueOrKwargs},
+};
 
 use super::python::{self, arguments, invalid};
-
-
 
 /// A request's `chat_template_kwargs` can reach it.
 const MAX_INDENT: usize = 64;

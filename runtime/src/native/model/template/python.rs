@@ -2,9 +2,11 @@
 
 use std::sync::LazyLock;
 
-use minijinja::{Error, ErrorKind, Value, value::{Kwargs, ValueKind}};
+use minijinja::{
+    Error, ErrorKind, Value,
+    value::{Kwargs, ValueKind},
+};
 use regex::Regex;
-
 
 static UNPRINTABLE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"[\\[\pC\pZ]--[ ]]").expect("it is valid"));
 

@@ -1,10 +1,12 @@
 //! The methods of Python's strings that minijinja-contrib lacks, or has without all of their arguments.
 
-use minijinja::{Error, State, Value, value::{Tuple, ValueKind}};
+use minijinja::{
+    Error, State, Value,
+    value::{Tuple, ValueKind},
+};
 use minijinja_contrib::pycompat;
 
 use super::python::{arguments, invalid, is_printable};
-
 
 /// A request's `chat_template_kwargs` can reach it.
 const MAX_WIDTH: usize = 1 << 16;

@@ -3,8 +3,18 @@
 use serde_json::json;
 
 use super::{ANY, Loose, Rule, json_rule, literal, quote};
-use crate::{answer::Failure, native::{model::Model, plan::{schema::{Rigour, may_be}, tools::Toolbox, wire::Function}, text::ToolFormat}};
-
+use crate::{
+    answer::Failure,
+    native::{
+        model::Model,
+        plan::{
+            schema::{Rigour, may_be},
+            tools::Toolbox,
+            wire::Function,
+        },
+        text::ToolFormat,
+    },
+};
 
 /// The rule `calls`, and `opened`, which is what follows their first marker.
 pub(super) fn rules(tools: &Toolbox, loose: Loose, model: &Model) -> Result<String, Failure> {

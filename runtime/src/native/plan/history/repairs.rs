@@ -8,8 +8,6 @@ use sha2::{Digest, Sha256};
 use super::History;
 use crate::native::plan::messages::{self, Message, calls, role, text};
 
-
-
 pub const ALL: [fn(&mut History<'_>); 9] = [
     complete_tools,
     |history| history.tools.iter_mut().flatten().for_each(single_types),

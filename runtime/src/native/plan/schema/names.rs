@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use super::{FORMATS, Schema, patterns, pointer_of};
 
-
 const UUID: &str = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$";
 const DATE: &str = r"^\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)$";
 

@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 
 use super::Schema;
 
-
 /// Zod's look-aheads that add nothing to the format which it writes beside them.
 const IMPLIED: [(&str, &[&str]); 2] =
     [("email", &[r"(?!\.)", r"(?!.*\.\.)"]), ("duration", &["(?!.*W)", r"(?=\d|T\d)", r"(?=\d)"])];

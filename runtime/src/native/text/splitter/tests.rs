@@ -4,7 +4,6 @@ use serde_json::json;
 use super::{ToolFormat::*, *};
 use crate::native::text::Signatures;
 
-
 fn splitter(section: Section, tools: Option<ToolFormat>) -> Splitter {
     let kinds = json!({"properties": {"x": {"type": "integer"}, "text": {"type": "string"}, "some": {"$ref": "#/$defs/s"}},
         "$defs": {"s": {"anyOf": [{"enum": ["1"]}, {"type": ["null", "boolean", "array"]}]}}});
@@ -14,15 +13,15 @@ fn splitter(section: Section, tools: Option<ToolFormat>) -> Splitter {
 }
 
 fn split(section: Section, tools: Option<ToolFormat>, pieces: &[&str]) -> Parts {
-    read(splitter(section, tools), pieces, Ending::Own)
+    read(splitter(section, tools), pieces, TextEnd::Own)
 }
 
 fn stream(format: ToolFormat, pieces: &[&str]) -> Parts {
-    read(splitter(Section::Opening, Some(format)).streaming_calls(true), pieces, Ending::Own)
+    read(splitter(Section::Opening, Some(format)).streaming_calls(true), pieces, TextEnd::Own)
 }
 
 /// Joins the parts of each call, as a client does.
-fn read(mut splitter: Splitter, pieces: &[&str], ending: Ending) -> Parts {
+fn read(mut splitter: Splitter, pieces: &[&str], ending: TextEnd) -> Parts {
     let (mut parts, mut calls) = (Parts::default(), Vec::<CallPart>::new());
     for piece in pieces.iter().map(Some).chain([None]) {
         match piece {
@@ -108,8 +107,9 @@ fn a_call_that_is_cut_anywhere_is_the_same_whole_and_streamed_and_leaves_no_mark
         // Before that, it could still be any text.
         let opened = if format == Llama { r#"{"name": "a"#.len() } else { text.find(['>', ']', '=']).unwrap() + 1 };
         for text in (opened..=text.len()).map(|end| &text[..end]) {
-            let cut =
-                |streams| read(splitter(Section::Content, Some(format)).streaming_calls(streams), &[text], Ending::Cut);
+            let cut = |streams| {
+                read(splitter(Section::Content, Some(format)).streaming_calls(streams), &[text], TextEnd::Cut)
+            };
             assert_eq!((cut(false).content.as_str(), cut(false)), ("", cut(true)), "{text}");
             for (call, whole) in cut(false).calls.iter().zip(&whole.calls) {
                 assert!(
@@ -129,7 +129,7 @@ fn text_that_only_looks_like_a_call_stays_when_it_is_cut() {
         (Hermes, "Use <tool_call> [a tag] to"),
         (Qwen3Coder, "Write <function=name> and"),
     ] {
-        assert_eq!(read(splitter(Section::Content, Some(format)), &[text], Ending::Cut), parts("", text, &[]));
+        assert_eq!(read(splitter(Section::Content, Some(format)), &[text], TextEnd::Cut), parts("", text, &[]));
     }
 }
 
@@ -142,7 +142,7 @@ fn prose_between_calls_hides_neither() {
         assert_eq!(split(Section::Content, Some(format), &[&text]), expected(r#"{"x": 1}"#));
         assert_eq!(stream(format, &[&text]), expected(r#"{"x": 1}"#));
         let cut = &text[..text.rfind('1').unwrap()];
-        assert_eq!(read(splitter(Section::Content, Some(format)), &[cut], Ending::Cut), expected(r#"{"x": "#));
+        assert_eq!(read(splitter(Section::Content, Some(format)), &[cut], TextEnd::Cut), expected(r#"{"x": "#));
     }
 }
 
@@ -237,7 +237,7 @@ proptest! {
         let text = pieces.concat();
         let whole = split(section, tools, &[&text]);
         prop_assert_eq!(&split(section, tools, &pieces), &whole);
-        for ending in [Ending::Own, Ending::Cut] {
+        for ending in [TextEnd::Own, TextEnd::Cut] {
             let streamed = |pieces| read(splitter(section, tools).streaming_calls(true), pieces, ending);
             prop_assert_eq!(streamed(&pieces[..]), read(splitter(section, tools).streaming_calls(true), &[&text], ending));
         }

@@ -6,10 +6,8 @@ use lastword_policy::route::Key;
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
-use super::{Fields, traits::get};
+use super::{Fields, features::get};
 use crate::relay::upstream::key_of;
-
-
 
 /// A completion's later turns start with its earlier ones. A shorter prompt than this saves too little to steer by.
 const PROMPT_START: usize = 512;

@@ -5,7 +5,6 @@ use serde_json::Value;
 use super::Call;
 use crate::relay::upstream::remainder::{Grammar, any_object};
 
-
 #[derive(Clone)]
 pub struct Tools {
     list: Vec<Value>,
@@ -15,7 +14,7 @@ pub struct Tools {
 
 impl Tools {
     pub fn of(call: &Call) -> Self {
-        let list = if call.traits.has_tools { call.body.get("tools") } else { Value::Null };
+        let list = if call.features.has_tools { call.body.get("tools") } else { Value::Null };
         Self {
             list: serde_json::from_value(list).unwrap_or_default(),
             choice: call.body.get("tool_choice"),

@@ -7,7 +7,6 @@ use serde_json::{Map, Value};
 
 use crate::base::resume::transcript::{Choice, Field};
 
-
 /// What a choice says of its end, and not of its text.
 const ENDING: [&str; 3] = ["finish_reason", "stop_reason", "matched_stop"];
 

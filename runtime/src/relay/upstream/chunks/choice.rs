@@ -3,14 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{Options, PromptCheck, fields};
-use crate::{base::resume::{self, Digest, transcript::{Choice, Delta, Field, Part, Record}}, relay::upstream::{Garbled, json::Object}};
-
+use crate::{
+    base::resume::{
+        self, Digest,
+        transcript::{Choice, Delta, Entry, Field, Part},
+    },
+    relay::upstream::{Garbled, json::Object},
+};
 
 /// vLLM has used both names.
 const REASONING: [&str; 2] = ["reasoning", "reasoning_content"];
 
 #[derive(Default)]
-pub struct Progress {
+pub struct ChoiceState {
     /// What earlier streams delivered. `None` for a choice that began in this one.
     earlier: Option<Box<Earlier>>,
     prompt: Option<Digest>,
@@ -33,7 +38,7 @@ struct Earlier {
     leg: Option<Part>,
 }
 
-pub enum Verdict {
+pub enum Comparison {
     NothingNew,
     /// The choice has been cut down to what is new.
     New {
@@ -44,7 +49,7 @@ pub enum Verdict {
     Diverged,
 }
 
-impl Progress {
+impl ChoiceState {
     pub fn after(had: Choice) -> Self {
         let (ids, logprobs, is_finished) = (had.ids.into(), had.logprobs, had.is_finished);
         let mut earlier = Earlier { ids, logprobs, is_finished, ..Earlier::default() };
@@ -70,7 +75,7 @@ impl Progress {
         index: u32,
         ids: Option<Vec<u32>>,
         check: PromptCheck,
-        out: &mut Vec<Record>,
+        out: &mut Vec<Entry>,
     ) -> bool {
         if self.has_begun {
             return true;
@@ -79,19 +84,19 @@ impl Progress {
         match (check, seen) {
             (PromptCheck::Extended(digest), _) => return digest.is_none() || seen == digest,
             (PromptCheck::Same, _) if self.prompt.is_some() => return seen == self.prompt,
-            (_, Some(digest)) if seen != self.prompt => out.push(Record::Prompt(index, digest)),
+            (_, Some(digest)) if seen != self.prompt => out.push(Entry::Prompt(index, digest)),
             _ => {}
         }
         true
     }
 
-    pub fn take(&mut self, index: u32, choice: &mut Object, options: Options) -> Result<Verdict, Garbled> {
+    pub fn take(&mut self, index: u32, choice: &mut Object, options: Options) -> Result<Comparison, Garbled> {
         let (ids, finishes) = (choice.get::<Vec<u32>>("token_ids")?, choice.raw("finish_reason").is_some());
         let (has_ids, is_first) = (ids.is_some(), !self.has_begun);
         let mut delta = Delta { choice: index, ids: ids.unwrap_or_default(), finishes, ..Delta::default() };
         let mut message = choice.get::<Object>("delta")?;
         let Some(repeats) = self.trim(&mut delta, has_ids, message.as_mut(), choice)? else {
-            return Ok(Verdict::Diverged);
+            return Ok(Comparison::Diverged);
         };
         if options.hides_reasoning {
             self.hide_reasoning(message.as_mut(), choice);
@@ -102,10 +107,10 @@ impl Progress {
         if let Some(earlier) = &self.earlier {
             let is_misread = !self.has_added_text && earlier.is_misread(&delta);
             if (earlier.is_finished && adds_content) || (finishes && !earlier.is_repeated()) || is_misread {
-                return Ok(Verdict::Diverged);
+                return Ok(Comparison::Diverged);
             }
             if earlier.is_finished || ((repeats || is_first) && !adds_content && !finishes) {
-                return Ok(Verdict::NothingNew);
+                return Ok(Comparison::NothingNew);
             }
             choice.clear("prompt_token_ids");
         }
@@ -125,7 +130,11 @@ impl Progress {
         if let Some(message) = message.filter(|_| may_have_changed) {
             choice.set("delta", &message);
         }
-        Ok(Verdict::New { lacks_ids: !has_ids && !delta.texts.is_empty(), is_shown: !(hides_ids && is_empty), delta })
+        Ok(Comparison::New {
+            lacks_ids: !has_ids && !delta.texts.is_empty(),
+            is_shown: !(hides_ids && is_empty),
+            delta,
+        })
     }
 
     /// Cuts out what the client has, and notes the rest in `delta`. Returns whether it cut any, or `None` at a difference.

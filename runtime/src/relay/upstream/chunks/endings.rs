@@ -6,8 +6,14 @@ use reqwest::header::HeaderMap;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::{answer::{Chunk, Content, Failure}, relay::upstream::{Decoded, Decoder, Garbled, Increment, Response, json::{self, Object}, outline::Outline}};
-
+use crate::{
+    answer::{Chunk, Content, Failure},
+    relay::upstream::{
+        Decoded, Decoder, Garbled, Increment, Response,
+        json::{self, Object},
+        outline::Outline,
+    },
+};
 
 /// An engine that is dying gives these as if the answer were finished.
 const CUT_SHORT: [&str; 2] = ["abort", "error"];

@@ -3,8 +3,10 @@
 use compact_str::CompactString;
 use serde_json::value::RawValue;
 
-use crate::{base::resume::transcript::Field, relay::upstream::{Garbled, json::Object}};
-
+use crate::{
+    base::resume::transcript::Field,
+    relay::upstream::{Garbled, json::Object},
+};
 
 /// Takes a string, and returns how many bytes to cut from its start.
 pub type Trim<'a> = &'a mut dyn FnMut(Field, &str) -> usize;

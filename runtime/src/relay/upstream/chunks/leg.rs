@@ -4,8 +4,13 @@
 use serde_json::{Value, json};
 
 use super::ParsedChunk;
-use crate::{base::resume::{Digest, transcript::{Choice, Field}}, relay::upstream::{Garbled, json::Object}};
-
+use crate::{
+    base::resume::{
+        Digest,
+        transcript::{Choice, Field},
+    },
+    relay::upstream::{Garbled, json::Object},
+};
 
 /// Says whether a finished choice is valid. The flag is false if it was cut off at its limit.
 pub type Check = Box<dyn Fn(&Choice, bool) -> bool + Send + Sync>;

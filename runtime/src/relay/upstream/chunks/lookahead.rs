@@ -9,7 +9,6 @@ use std::collections::BTreeMap;
 use super::ParsedChunk;
 use crate::relay::upstream::{Garbled, json::Object};
 
-
 /// The members of a choice that grow by appending.
 const CONTENT: [&str; 4] = ["delta", "text", "token_ids", "logprobs"];
 

@@ -2,16 +2,22 @@
 
 use lastword_policy::route::Model;
 
-use crate::{answer::{Failure, code}, base::resume::{self, Unreadable, transcript::{Origin, Transcript}}, relay::upstream::{Call, Checkpoint, Profile}};
-
+use crate::{
+    answer::{Failure, code},
+    base::resume::{
+        self, Unreadable,
+        transcript::{Origin, Transcript},
+    },
+    relay::upstream::{Call, Checkpoint, Profile},
+};
 
 pub fn open(server: &Profile, call: &Call, from: &Checkpoint) -> Result<Transcript, Failure> {
-    let adapter = call.traits.model.as_ref().and_then(|name| server.adapters.get(name));
+    let adapter = call.features.model.as_ref().and_then(|name| server.adapters.get(name));
     let digest = |model: &Model| resume::digest_of(&(&**model, adapter));
     if from.is_empty() {
         // 31 bits, since llama-server takes -1 for "none", and vLLM adds each choice's index.
         let seed = rand::random::<u32>() >> 1;
-        let origin = Origin { model: digest(&server.model), request: call.traits.digest, seed, ..Origin::default() };
+        let origin = Origin { model: digest(&server.model), request: call.features.digest, seed, ..Origin::default() };
         return Ok(Transcript { origin, ..Transcript::default() });
     }
     let mismatch = |cause: String| Failure::new(code::MODEL_MISMATCH, cause);
@@ -21,7 +27,7 @@ pub fn open(server: &Profile, call: &Call, from: &Checkpoint) -> Result<Transcri
         Err(fault @ Unreadable::OtherEngine) => Err(mismatch(fault.to_string())),
         Err(fault) => Err(invalid(fault.to_string())),
         Ok(it) if !models.contains(&it.origin.model) => Err(mismatch("resume is from another model".into())),
-        Ok(it) if it.origin.request != call.traits.digest => Err(invalid(resume::OTHER_REQUEST.into())),
+        Ok(it) if it.origin.request != call.features.digest => Err(invalid(resume::OTHER_REQUEST.into())),
         Ok(it) => Ok(it),
     }
 }

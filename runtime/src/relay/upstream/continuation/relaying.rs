@@ -3,8 +3,14 @@
 use lastword_policy::route::ResponseEnd;
 use lastword_protocol::sse;
 
-use crate::{base::resume::transcript::Transcript, relay::upstream::{Decoded, Decoder, Garbled, Increment, Response, chunks::{Chunks, WarmUp}, dialogue::Reply}};
-
+use crate::{
+    base::resume::transcript::Transcript,
+    relay::upstream::{
+        Decoded, Decoder, Garbled, Increment, Response,
+        chunks::{Chunks, WarmUp},
+        dialogue::Reply,
+    },
+};
 
 /// Passes a stream on. Its reply is the transcript if another stream is to follow, and `None` if it failed before it
 /// had delivered anything.

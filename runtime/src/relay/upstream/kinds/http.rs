@@ -3,8 +3,9 @@
 use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use serde::Deserialize;
 
-use crate::relay::upstream::{Finding, Hints, Kind, Page, Pages, Profile, Promise, Unread, continuation::Continuer, models::Models};
-
+use crate::relay::upstream::{
+    Finding, Hints, Kind, Page, Pages, Profile, Promise, Unread, continuation::Continuer, models::Models,
+};
 
 pub struct Http;
 

@@ -8,9 +8,19 @@ use reqwest::{StatusCode, header::HeaderMap};
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::vllm;
-use crate::{answer::{Chunk, Failure, code}, base::resume::{self, Follower}, relay::upstream::{Call, Checkpoint, Decoded, Decoder, Finding, Garbled, Hints, Increment, Kind, Pages, Profile, Promise, Request, Response, Trial, Unread, Way, Ways, checkpoint::note_choices, continuation::Continuer, is_unavailable, json::{self, text}, outline::{Outline, Summary}}};
-
-
+use crate::{
+    answer::{Chunk, Failure, code},
+    base::resume::{self, ChecksumVerifier},
+    relay::upstream::{
+        Call, Checkpoint, Decoded, Decoder, Finding, Garbled, Hints, Increment, Kind, Pages, Profile, Promise, Request,
+        Response, Trial, Unread, Way, Ways,
+        checkpoint::note_choices,
+        continuation::Continuer,
+        is_unavailable,
+        json::{self, text},
+        outline::{Outline, Summary},
+    },
+};
 
 /// The last three are the standard's, and a proxy may add them.
 const FIELDS: [&str; 6] = ["data", resume::FIELD, resume::STATUS_FIELD, "event", "id", "retry"];
@@ -30,8 +40,8 @@ struct Readiness {
     passed: Option<Ways>,
 }
 
-struct Events {
-    follower: Follower,
+struct ResumeDecoder {
+    verifier: ChecksumVerifier,
     /// Choices that must finish before `[DONE]`.
     unfinished: BTreeSet<usize>,
     /// Whether `[DONE]` must have data before it. A resumed stream may have nothing left to say.
@@ -96,19 +106,19 @@ pub fn request(server: &Profile, call: &Call, from: &Checkpoint, purpose: Purpos
         Purpose::Answer(Rank::New) => {}
     }
     let answers = purpose != Purpose::WarmUp;
-    let events = Events {
-        follower: from.follower,
+    let events = ResumeDecoder {
+        verifier: from.verifier,
         unfinished: if answers { from.unfinished.clone() } else { BTreeSet::new() },
         needs_data: answers && (from.is_empty() || !call.streamed),
         has_tail: false,
         has_summary: false,
-        generates: call.kind == CallKind::Generation,
+        generates: call.kind == CallKind::Resumable,
         awaits_replay: answers && !server.may(Way::Output) && !from.is_empty(),
     };
     Request { path: None, headers, body: call.body.with_resume(&from.resume()), decoder: Box::new(events) }
 }
 
-impl Decoder for Events {
+impl Decoder for ResumeDecoder {
     fn read_whole(&mut self, response: Response) -> Result<Decoded, Garbled> {
         let (status, is_json) = (response.status, json::parse::<IgnoredAny>(&response.body).is_ok());
         match status.as_u16() {
@@ -142,7 +152,7 @@ impl Decoder for Events {
             (None, Some(_), _) if self.has_tail => Err(Garbled("an event lacks its part of the resume string")),
             (None, Some(piece), data) => {
                 let resume = text(&piece)?.to_owned();
-                self.follower.follow(&resume).map_err(|_| Garbled("an event is missing, repeated or damaged"))?;
+                self.verifier.follow(&resume).map_err(|_| Garbled("an event is missing, repeated or damaged"))?;
                 let choices = data.as_ref().map_or(Ok(Vec::new()), |data| self.take_chunk(data))?;
                 self.awaits_replay = false;
                 let first = data.as_ref().filter(|_| !std::mem::replace(&mut self.has_summary, true));
@@ -165,7 +175,7 @@ impl Decoder for Events {
     }
 }
 
-impl Events {
+impl ResumeDecoder {
     fn take_chunk(&mut self, data: &[u8]) -> Result<Vec<(usize, bool)>, Garbled> {
         let chunk: Outline = json::parse(data)?;
         if chunk.error.is_some() {

@@ -5,8 +5,17 @@ use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use serde_json::{Map, Value, json};
 
 use super::openai;
-use crate::{base::resume::transcript::Part, relay::upstream::{Finding, Hints, Kind, Pages, Unread, Way, call::Edits, continuation::{Answer, Continuer, ids_in}, models::{self, Models}, prefill::{Prefill, with_last_message}, remainder::Grammar}};
-
+use crate::{
+    base::resume::transcript::Part,
+    relay::upstream::{
+        Finding, Hints, Kind, Pages, Unread, Way,
+        call::Edits,
+        continuation::{Continuation, Continuer, ids_in},
+        models::{self, Models},
+        prefill::{Prefill, with_last_message},
+        remainder::Grammar,
+    },
+};
 
 pub struct Llama;
 
@@ -30,25 +39,25 @@ impl Continuer for Llama {
         true
     }
 
-    async fn tokenize(&self, answer: &Answer, text: &str) -> Option<Vec<u32>> {
+    async fn tokenize(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
         ids_in(answer.ask("/tokenize", json!({"content": text})).await)
     }
 
-    async fn tokenize_prompt(&self, answer: &Answer, text: &str) -> Option<Vec<u32>> {
+    async fn tokenize_prompt(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
         ids_in(answer.ask("/tokenize", json!({"content": text, "add_special": true})).await)
     }
 
-    async fn give_as_prompt(&self, answer: &mut Answer, index: u32) -> Option<()> {
+    async fn give_as_prompt(&self, answer: &mut Continuation, index: u32) -> Option<()> {
         let prefill = Prefill::of(answer, index).filter(|_| answer.server.may(Way::PromptText))?;
         // Only a chat's schema is known to go on, and only that can be checked at the end.
-        let may_go_on = |grammar: &Grammar| answer.call.traits.is_chat && matches!(grammar, Grammar::Schema(_));
+        let may_go_on = |grammar: &Grammar| answer.call.features.is_chat && matches!(grammar, Grammar::Schema(_));
         prefill.grammar.iter().all(may_go_on).then_some(())?;
         // The model may have spelled out the name of a special token.
         let text = [prefill.choice.reasoning(), prefill.content()].concat();
         let plain = ids_in(answer.ask("/tokenize", json!({"content": text, "parse_special": false})).await)?;
         (plain == self.tokenize(answer, &text).await?).then_some(())?;
         let (edits, moved) = match prefill.choice.part {
-            _ if !answer.call.traits.is_chat => prefill.after_prompt(answer).await?,
+            _ if !answer.call.features.is_chat => prefill.after_prompt(answer).await?,
             Part::Start => (Edits::new(), 0),
             _ => as_last_message(answer, &prefill).await?,
         };
@@ -56,7 +65,7 @@ impl Continuer for Llama {
     }
 }
 
-async fn as_last_message(answer: &Answer, prefill: &Prefill) -> Option<(Edits, usize)> {
+async fn as_last_message(answer: &Continuation, prefill: &Prefill) -> Option<(Edits, usize)> {
     let (reasoning, content) = (prefill.choice.reasoning(), prefill.content());
     let edits = |reasoning: &str, content: &str| {
         let fields = [("reasoning_content", reasoning), ("content", content)];

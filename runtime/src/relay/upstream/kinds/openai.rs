@@ -3,8 +3,11 @@
 use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 
 use super::http;
-use crate::relay::upstream::{Finding, Hints, Kind, Pages, Unread, continuation::Continuer, models::{self, Models}};
-
+use crate::relay::upstream::{
+    Finding, Hints, Kind, Pages, Unread,
+    continuation::Continuer,
+    models::{self, Models},
+};
 
 pub struct OpenAi;
 

@@ -5,8 +5,17 @@ use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use serde_json::{Map, Value, json};
 
 use super::openai;
-use crate::{base::resume::transcript::Part, relay::upstream::{Call, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Unread, Way, call::Edits, continuation::{Answer, Continuer, ids_in}, models::{self, Models}, prefill::{Prefill, with_last_message}, remainder::Grammar}};
-
+use crate::{
+    base::resume::transcript::Part,
+    relay::upstream::{
+        Call, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Unread, Way,
+        call::Edits,
+        continuation::{Continuation, Continuer, ids_in},
+        models::{self, Models},
+        prefill::{Prefill, with_last_message},
+        remainder::Grammar,
+    },
+};
 
 /// Words that no template has, to see what it writes around them.
 const REASONING: &str = "zqreasoning";
@@ -60,28 +69,28 @@ impl Continuer for Sglang {
 
     fn covers(&self, server: &Profile, call: &Call) -> bool {
         let is_followed = !matches!(Grammar::of(&call.body), Some(Grammar::Opaque));
-        server.may(Way::PromptText) && call.traits.may_extend_prompt && !call.traits.has_tools && is_followed
+        server.may(Way::PromptText) && call.features.may_extend_prompt && !call.features.has_tools && is_followed
     }
 
     fn plugin_member(&self) -> Option<&'static str> {
         Some("custom_params")
     }
 
-    async fn tokenize(&self, answer: &Answer, text: &str) -> Option<Vec<u32>> {
+    async fn tokenize(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
         ids_in(answer.ask("/tokenize", json!({"prompt": text, "add_special_tokens": false})).await)
     }
 
-    async fn tokenize_prompt(&self, answer: &Answer, text: &str) -> Option<Vec<u32>> {
+    async fn tokenize_prompt(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
         ids_in(answer.ask("/tokenize", json!({"prompt": text})).await)
     }
 
-    async fn give_as_prompt(&self, answer: &mut Answer, index: u32) -> Option<()> {
+    async fn give_as_prompt(&self, answer: &mut Continuation, index: u32) -> Option<()> {
         let prefill = Prefill::of(answer, index).filter(|_| answer.server.may(Way::PromptText))?;
         let ids = self.tokenize(answer, &[prefill.choice.reasoning(), prefill.content()].concat()).await?;
         // The model may have spelled out the name of a special token.
         (detokenize(answer, &ids, true).await? == detokenize(answer, &ids, false).await?).then_some(())?;
         let (mut edits, moved) = match prefill.choice.part {
-            _ if !answer.call.traits.is_chat => prefill.after_prompt(answer).await?,
+            _ if !answer.call.features.is_chat => prefill.after_prompt(answer).await?,
             Part::Start => (Edits::new(), 0),
             _ => as_last_message(answer, &prefill).await?,
         };
@@ -97,7 +106,7 @@ impl Continuer for Sglang {
 }
 
 /// SGLang puts such a message's text behind the prompt as it is, and starts its parsers from the markers in it.
-async fn as_last_message(answer: &Answer, prefill: &Prefill) -> Option<(Edits, usize)> {
+async fn as_last_message(answer: &Continuation, prefill: &Prefill) -> Option<(Edits, usize)> {
     let is_open = answer.call.body.get("continue_final_message") == true;
     let edits = |text: &str| {
         let messages = with_last_message(answer, is_open, Map::from_iter([("content".into(), text.into())]))?;
@@ -131,7 +140,7 @@ async fn as_last_message(answer: &Answer, prefill: &Prefill) -> Option<(Edits, u
 }
 
 /// What the model writes before its reasoning and after it, by its template. The prompt may end in the first.
-async fn markers(answer: &Answer, prompt: &[u32]) -> Option<[String; 2]> {
+async fn markers(answer: &Continuation, prompt: &[u32]) -> Option<[String; 2]> {
     let turn = json!({"role": "assistant", "reasoning_content": REASONING, "content": CONTENT});
     let shown =
         vec![("messages", json!([{"role": "user", "content": "x"}, turn])), ("continue_final_message", false.into())];
@@ -159,7 +168,7 @@ fn without_overlap<'a>(before: &str, mut marker: &'a str, behind: &str) -> &'a s
     if behind.starts_with(char::is_whitespace) { marker.trim_end() } else { marker }
 }
 
-async fn detokenize(answer: &Answer, ids: &[u32], skips_special_tokens: bool) -> Option<String> {
+async fn detokenize(answer: &Continuation, ids: &[u32], skips_special_tokens: bool) -> Option<String> {
     if ids.is_empty() {
         return Some(String::new());
     }

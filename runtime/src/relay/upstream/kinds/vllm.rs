@@ -13,8 +13,13 @@ use legs::Legs;
 use serde_json::json;
 
 use super::{http, openai::OpenAi};
-use crate::relay::upstream::{Call, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Promise, Unread, Way, continuation::{Answer, Continuer, ids_in}, models::{self, Models}, pages::label, remainder::Grammar};
-
+use crate::relay::upstream::{
+    Call, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Promise, Unread, Way,
+    continuation::{Continuation, Continuer, ids_in},
+    models::{self, Models},
+    pages::label,
+    remainder::Grammar,
+};
 
 /// Its Python front end's, and its Rust one's.
 const OWNERS: [&str; 2] = ["vllm", "vllm-frontend-rs"];
@@ -47,7 +52,8 @@ impl Kind for Vllm {
         }
         let of_plugin = |name| plugin.as_ref().and_then(|sample| label(sample, name)).unwrap_or_default();
         let version = if hints.model_version.is_empty() { &of_plugin("model_version") } else { &hints.model_version };
-        let total = |names: [&str; 2]| names.iter().flat_map(|name| metrics.samples(name)).map(|it| it.number()).sum::<f64>();
+        let total =
+            |names: [&str; 2]| names.iter().flat_map(|name| metrics.samples(name)).map(|it| it.number()).sum::<f64>();
         let load = total([RUNNING, "vllm:num_requests_waiting"]);
         // With `--disable-log-stats` there are no counts.
         let has_counts = !metrics.samples(RUNNING).is_empty();
@@ -74,12 +80,12 @@ impl Continuer for Vllm {
     }
 
     fn covers(&self, server: &Profile, call: &Call) -> bool {
-        let (traits, grammar) = (&call.traits, Grammar::of(&call.body));
+        let (features, grammar) = (&call.features, Grammar::of(&call.body));
         let can_force = server.promise == Promise::Continue
-            || (server.may(Way::Forcing) && (server.may(Way::Calls) || !traits.has_tools));
-        let has_route = !traits.is_chat || server.promise != Promise::Replay;
-        let needs_forcing = traits.has_tools || grammar.is_some();
-        traits.may_extend_prompt
+            || (server.may(Way::Forcing) && (server.may(Way::Calls) || !features.has_tools));
+        let has_route = !features.is_chat || server.promise != Promise::Replay;
+        let needs_forcing = features.has_tools || grammar.is_some();
+        features.may_extend_prompt
             && has_route
             && (can_force || !needs_forcing)
             && !matches!(grammar, Some(Grammar::Opaque))
@@ -89,20 +95,20 @@ impl Continuer for Vllm {
         Some("vllm_xargs")
     }
 
-    async fn tokenize(&self, answer: &Answer, text: &str) -> Option<Vec<u32>> {
+    async fn tokenize(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
         ids_in(answer.ask("/tokenize", json!({"prompt": text, "add_special_tokens": false})).await)
     }
 
-    async fn tokenize_prompt(&self, answer: &Answer, text: &str) -> Option<Vec<u32>> {
+    async fn tokenize_prompt(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
         let adds_start = answer.call.body.get("add_special_tokens") != false;
         ids_in(answer.ask("/tokenize", json!({"prompt": text, "add_special_tokens": adds_start})).await)
     }
 
-    async fn give_as_prompt(&self, answer: &mut Answer, index: u32) -> Option<()> {
+    async fn give_as_prompt(&self, answer: &mut Continuation, index: u32) -> Option<()> {
         Legs::new(answer, index).await?.run_any().await
     }
 
-    async fn give_forced(&self, answer: &mut Answer) -> Option<()> {
+    async fn give_forced(&self, answer: &mut Continuation) -> Option<()> {
         let mut legs = Legs::new(answer, 0).await?;
         if legs.choice.reasoning().is_empty() {
             return legs.all_forced(legs.own_route()).await;

@@ -4,7 +4,6 @@ use serde_json::Value;
 
 use super::{Format, pattern::Pattern};
 
-
 const INTEGER: &str = "-?(0|[1-9][0-9]*)";
 const NUMBER: &str = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?";
 /// The most digits that are added before the point, and after it. A double tells these apart.

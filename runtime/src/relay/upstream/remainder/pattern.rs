@@ -6,8 +6,6 @@ use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Lo
 
 use super::Format;
 
-
-
 /// The pattern is a client's, and some grow with each character. Past this many steps it is given up.
 const MAX_STEPS: usize = 1 << 20;
 const MAX_BYTES: usize = 1 << 16;

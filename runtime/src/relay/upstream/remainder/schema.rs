@@ -10,8 +10,6 @@ use serde_json::{Map, Value, json};
 
 use super::Format;
 
-
-
 /// xgrammar does not hold an answer to these, and vLLM gives a schema that has one to another library.
 const UNFOLLOWED: [&str; 12] = [
     "multipleOf",

@@ -3,7 +3,6 @@ use serde_json::{Value, json};
 
 use super::{Format, Grammar, Pattern};
 
-
 /// Whether the format allows the text. A part that is left to the engine is judged by our own walk.
 fn allows(format: &Format, text: &str) -> bool {
     let splits = || (0..=text.len()).filter(|at| text.is_char_boundary(*at)).map(|at| text.split_at(at));

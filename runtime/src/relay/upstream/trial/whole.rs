@@ -3,8 +3,10 @@
 use serde_json::{Map, Value, json};
 
 use super::{CHAT, COMPLETIONS, Examiner, Trial};
-use crate::{base::resume::transcript::{Choice, Field}, relay::upstream::{Profile, Way, chunks::Assembly}};
-
+use crate::{
+    base::resume::transcript::{Choice, Field},
+    relay::upstream::{Profile, Way, chunks::Assembly},
+};
 
 /// With these biases and a large repetition penalty, any model writes these tokens in turn, however its logits vary.
 /// The white space shows whether a parser trims its whole text.

@@ -5,9 +5,18 @@
 
 use serde_json::{Value, json};
 
-use super::{carrier::Carrier, legs::{Legs, Plan}, spelling::detokenize};
-use crate::{base::resume::transcript::Choice, relay::upstream::{call::Tools, remainder::{Format, Grammar}}};
-
+use super::{
+    carrier::Carrier,
+    legs::{Legs, Plan},
+    spelling::detokenize,
+};
+use crate::{
+    base::resume::transcript::Choice,
+    relay::upstream::{
+        call::Tools,
+        remainder::{Format, Grammar},
+    },
+};
 
 const SAMPLE_TOOL: &str = "zq";
 const SAMPLE_TOKENS: u64 = 64;

@@ -8,9 +8,14 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::spelling::detokenize;
-use crate::{base::resume::{self, transcript::Choice}, relay::upstream::{Way, call::Edits, continuation::{Answer, ids_in}}};
-
-
+use crate::{
+    base::resume::{self, transcript::Choice},
+    relay::upstream::{
+        Way,
+        call::Edits,
+        continuation::{Continuation, ids_in},
+    },
+};
 
 pub const COMPLETIONS: &str = "/v1/completions";
 /// Some templates take a message apart at this marker, and many trim white space.
@@ -55,8 +60,8 @@ pub struct Carried {
 
 impl Prompt {
     /// `None` if it is not the prompt that the answer began with.
-    pub async fn find(answer: &Answer, index: u32, choice: &Choice) -> Option<Self> {
-        let own = if answer.call.traits.is_chat { Edits::new() } else { vec![("prompt", answer.prompt_of(index))] };
+    pub async fn find(answer: &Continuation, index: u32, choice: &Choice) -> Option<Self> {
+        let own = if answer.call.features.is_chat { Edits::new() } else { vec![("prompt", answer.prompt_of(index))] };
         let rendered = match own.first() {
             Some((_, ids @ Value::Array(_))) => Some(json!({"tokens": ids})),
             _ => answer.ask_with_request("/tokenize", own.clone()).await,
@@ -74,12 +79,12 @@ impl Prompt {
 
 impl Carrier {
     /// Those that leave the engine's parsers at work, the most exact first.
-    pub async fn with_parsers(answer: &Answer) -> Vec<Self> {
-        let (traits, server) = (&answer.call.traits, &answer.server);
-        if !traits.is_chat {
+    pub async fn with_parsers(answer: &Continuation) -> Vec<Self> {
+        let (features, server) = (&answer.call.features, &answer.server);
+        if !features.is_chat {
             return vec![Self::Ids];
         }
-        if traits.has_media {
+        if features.has_media {
             let forms = [false, true].map(|is_own_message| Self::Appended { is_own_message });
             return forms.into_iter().filter(|_| server.may(Way::PromptText)).collect();
         }
@@ -107,7 +112,7 @@ impl Carrier {
         (self == Self::Completion).then_some(COMPLETIONS)
     }
 
-    pub async fn carry(self, answer: &Answer, prompt: &Prompt, part: &[u32]) -> Option<Carried> {
+    pub async fn carry(self, answer: &Continuation, prompt: &Prompt, part: &[u32]) -> Option<Carried> {
         let ids = [&prompt.ids, part].concat();
         let edits = match self {
             Self::Unchanged if !part.is_empty() => return None,
@@ -143,16 +148,16 @@ fn as_last_message(role: &str, text: &str) -> Edits {
     })
 }
 
-fn as_completion(answer: &Answer, prompt: &Prompt, ids: &[u32], given: usize) -> Option<Edits> {
+fn as_completion(answer: &Continuation, prompt: &Prompt, ids: &[u32], given: usize) -> Option<Edits> {
     // That route's default is 16 tokens.
-    let limit = answer.call.traits.max_tokens.or_else(|| prompt.context?.checked_sub(prompt.ids.len() as u64))?;
+    let limit = answer.call.features.max_tokens.or_else(|| prompt.context?.checked_sub(prompt.ids.len() as u64))?;
     let of_chats = ["messages", "tools", "tool_choice", "logprobs", "max_completion_tokens", "truncate_prompt_tokens"];
     let limit = if answer.is_warm_up { 1 } else { limit.saturating_sub(given as u64) };
     let own = [("prompt", json!(ids)), ("max_tokens", limit.into())];
     Some(of_chats.map(|name| (name, Value::Null)).into_iter().chain(own).collect())
 }
 
-async fn appended(answer: &Answer, prompt: &Prompt, text: &str, is_own_message: bool) -> Option<Value> {
+async fn appended(answer: &Continuation, prompt: &Prompt, text: &str, is_own_message: bool) -> Option<Value> {
     let mut messages = answer.call.body.get("messages");
     let list = messages.as_array_mut()?;
     if is_own_message {
@@ -173,7 +178,7 @@ async fn appended(answer: &Answer, prompt: &Prompt, text: &str, is_own_message: 
 
 /// The text of the ids, and the ids that the engine will make of it. A model may spell a word in other tokens than the
 /// tokenizer does, which is harmless. `None` if plain text would become a special token, or one would become text.
-async fn respell(answer: &Answer, ids: &[u32], trims: bool) -> Option<(String, Vec<u32>)> {
+async fn respell(answer: &Continuation, ids: &[u32], trims: bool) -> Option<(String, Vec<u32>)> {
     let mut text = detokenize(answer, ids).await?;
     if trims {
         text.truncate(text.trim_end().len());

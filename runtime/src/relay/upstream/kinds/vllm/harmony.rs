@@ -5,9 +5,15 @@
 
 use serde_json::{Value, json};
 
-use super::{carrier::Carrier, legs::{Legs, Plan}, spelling::detokenize};
-use crate::{base::resume::transcript::Field, relay::upstream::{Way, chunks::Parser}};
-
+use super::{
+    carrier::Carrier,
+    legs::{Legs, Plan},
+    spelling::detokenize,
+};
+use crate::{
+    base::resume::transcript::Field,
+    relay::upstream::{Way, chunks::Parser},
+};
 
 const MARKERS: [&str; 7] = [START, "<|channel|>", "<|constrain|>", MESSAGE, "<|end|>", CALL, RETURN];
 const START: &str = "<|start|>";
@@ -45,7 +51,7 @@ enum Body {
 impl Markers {
     /// `None` if the answer is in another format.
     pub async fn find(legs: &Legs<'_>) -> Option<Self> {
-        (legs.answer.call.traits.is_chat && legs.answer.server.may(Way::Harmony)).then_some(())?;
+        (legs.answer.call.features.is_chat && legs.answer.server.may(Way::Harmony)).then_some(())?;
         let end = &legs.prompt.ids[legs.prompt.ids.len().checked_sub(OPENING_TOKENS)?..];
         detokenize(legs.answer, end).await?.starts_with(START).then_some(())?;
         let ids = legs.answer.engine.tokenize(legs.answer, &MARKERS.concat()).await?;
@@ -59,7 +65,7 @@ impl Markers {
 
 pub async fn run(mut legs: Legs<'_>, markers: Markers) -> Option<()> {
     // A stop string would hold a marker's text back, behind its id.
-    (legs.answer.stops().is_empty() && !legs.answer.call.traits.wants_logprobs).then_some(())?;
+    (legs.answer.stops().is_empty() && !legs.answer.call.features.wants_logprobs).then_some(())?;
     // A header that has given the client nothing is drawn again, unless we have just stopped at its end.
     let has_paused = legs.choice.ids.last() == Some(&markers.id(MESSAGE)) && legs.answer.has_run_a_leg;
     let kept = if has_paused { legs.choice.ids.len() } else { legs.kept() };

@@ -6,9 +6,25 @@
 
 use serde_json::{Value, json};
 
-use super::{calls, carrier::{Carrier, Prompt}, harmony, spelling::{Spelling, is_whole}};
-use crate::{base::resume::{self, transcript::{Choice, Field, Part}}, relay::upstream::{Way, call::{Edits, Tools}, chunks::{Check, Counts, Leg, Parser}, continuation::{Answer, content_check}, remainder::{Format, Grammar}}};
-
+use super::{
+    calls,
+    carrier::{Carrier, Prompt},
+    harmony,
+    spelling::{Spelling, is_whole},
+};
+use crate::{
+    base::resume::{
+        self,
+        transcript::{Choice, Field, Part},
+    },
+    relay::upstream::{
+        Way,
+        call::{Edits, Tools},
+        chunks::{Check, Counts, Leg, Parser},
+        continuation::{Continuation, content_check},
+        remainder::{Format, Grammar},
+    },
+};
 
 /// For a leg that depends on what the model happens to draw.
 const TRIES: usize = 3;
@@ -18,7 +34,7 @@ const MARKER_TOKENS: usize = 4;
 const OPENING_TOKENS: usize = 8;
 
 pub struct Legs<'a> {
-    pub answer: &'a mut Answer,
+    pub answer: &'a mut Continuation,
     pub index: u32,
     pub choice: Choice,
     pub prompt: Prompt,
@@ -47,7 +63,7 @@ pub struct Plan {
 struct PlainText;
 
 impl<'a> Legs<'a> {
-    pub async fn new(answer: &'a mut Answer, index: u32) -> Option<Self> {
+    pub async fn new(answer: &'a mut Continuation, index: u32) -> Option<Self> {
         let choice = Some(answer.choice(index)).filter(|_| !answer.transcript.lacks_ids)?;
         let (prompt, spelling) = (Prompt::find(answer, index, &choice).await?, Spelling::of(&choice.ids));
         let (tools, grammar) = (Tools::of(&answer.call), Grammar::of(&answer.call.body));
@@ -76,9 +92,9 @@ impl<'a> Legs<'a> {
                 return Some(());
             }
         }
-        let traits = &self.answer.call.traits;
-        let needs_no_parser = !(traits.has_tools || traits.has_media || traits.wants_logprobs);
-        if traits.is_chat
+        let features = &self.answer.call.features;
+        let needs_no_parser = !(features.has_tools || features.has_media || features.wants_logprobs);
+        if features.is_chat
             && self.choice.part == Part::Prose
             && needs_no_parser
             && self.answer.server.may(Way::Completion)
@@ -93,7 +109,7 @@ impl<'a> Legs<'a> {
 
     /// For a leg with nothing of the answer in its prompt.
     pub fn own_route(&self) -> Carrier {
-        if self.answer.call.traits.is_chat { Carrier::Unchanged } else { Carrier::Ids }
+        if self.answer.call.features.is_chat { Carrier::Unchanged } else { Carrier::Ids }
     }
 
     /// The slowest way that needs no luck: it costs a step for each token so far.
@@ -154,7 +170,7 @@ impl<'a> Legs<'a> {
             let end = self.spelling.end_of(self.answer, content, &self.choice.prose_end).await?;
             let held = self.spelling.up_to(self.answer, plan.kept).await?.get(end..)?.to_owned();
             plan.rest = Some(grammar.after(&[content, &held].concat())?);
-            plan.edits = Vec::from_iter(self.answer.call.traits.has_tools.then(|| ("tool_choice", "none".into())));
+            plan.edits = Vec::from_iter(self.answer.call.features.has_tools.then(|| ("tool_choice", "none".into())));
         } else if self.tools.are_constrained() {
             return None;
         }
@@ -216,7 +232,8 @@ impl<'a> Legs<'a> {
 
     /// For a client that has seen the id of a marker around the reasoning, which therefore cannot be drawn again.
     async fn past_markers(&mut self, carrier: Carrier) -> Option<()> {
-        let (kept, may_hold_text) = (self.kept(), self.answer.call.traits.has_tools || !self.answer.stops().is_empty());
+        let (kept, may_hold_text) =
+            (self.kept(), self.answer.call.features.has_tools || !self.answer.stops().is_empty());
         let is_at_marker =
             matches!(self.choice.part, Part::Start | Part::Reasoning) && kept > self.choice.ids_with_text;
         (is_at_marker && !may_hold_text && is_whole(&self.spelling.up_to(self.answer, kept).await?)).then_some(())?;

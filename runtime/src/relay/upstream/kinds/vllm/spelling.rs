@@ -4,9 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use crate::{base::resume::transcript::Mark, relay::upstream::continuation::Answer};
-
-
+use crate::{base::resume::transcript::Mark, relay::upstream::continuation::Continuation};
 
 /// So much of the client's text is enough to find its end.
 const SOUGHT_BYTES: usize = 32;
@@ -26,7 +24,7 @@ impl Spelling {
     }
 
     /// The text of the first so many ids.
-    pub async fn up_to(&mut self, answer: &Answer, count: usize) -> Option<String> {
+    pub async fn up_to(&mut self, answer: &Continuation, count: usize) -> Option<String> {
         if !self.known.contains_key(&count) && self.known.len() < MOST_LENGTHS {
             self.known.insert(count, detokenize(answer, self.ids.get(..count)?).await?);
         }
@@ -36,7 +34,7 @@ impl Spelling {
     /// The most ids, up to `count`, that end on a whole character and pass the test.
     pub async fn back_from(
         &mut self,
-        answer: &Answer,
+        answer: &Continuation,
         count: usize,
         passes: impl Fn(&str) -> bool + Send,
     ) -> Option<(usize, String)> {
@@ -51,7 +49,7 @@ impl Spelling {
 
     /// Where a text that the client has ends in that of the ids. It can be short of their end: vLLM holds back as
     /// many characters as its longest stop string has less one, and a parser holds back what may be a marker's start.
-    pub async fn end_of(&mut self, answer: &Answer, text: &str, mark: &Mark) -> Option<usize> {
+    pub async fn end_of(&mut self, answer: &Continuation, text: &str, mark: &Mark) -> Option<usize> {
         let (spelled, text) = (self.up_to(answer, mark.ids).await?, text.get(..mark.bytes.end)?);
         let held = answer.stops().iter().map(|stop| stop.chars().count().saturating_sub(1)).max().unwrap_or(0);
         let released = spelled.char_indices().map(|(at, _)| at).chain([spelled.len()]).rev().nth(held).unwrap_or(0);
@@ -65,7 +63,7 @@ impl Spelling {
     }
 }
 
-pub async fn detokenize(answer: &Answer, ids: &[u32]) -> Option<String> {
+pub async fn detokenize(answer: &Continuation, ids: &[u32]) -> Option<String> {
     match answer.ask("/detokenize", json!({"tokens": ids})).await?.get_mut("prompt")?.take() {
         Value::String(text) => Some(text),
         _ => None,

@@ -5,7 +5,6 @@ use serde_json::{Map, Value, json};
 use super::{SPACE, Walked, Walker, scalars::Scanned};
 use crate::relay::upstream::remainder::Format;
 
-
 /// An object's schema, and the keys that have come so far.
 #[derive(Clone)]
 struct Members<'s> {

@@ -10,8 +10,6 @@ use sha2::{Digest as _, Sha256};
 use super::{Edits, Fields, conversation::conversation};
 use crate::base::resume::{self, Digest};
 
-
-
 /// With any of these, the answer would change if its start were part of the prompt, in a way that cannot be undone.
 const NEED_THEIR_OWN_PROMPT: [&str; 6] =
     ["echo", "use_beam_search", "prompt_embeds", "suffix", "kv_transfer_params", "input_ids"];
@@ -57,7 +55,7 @@ const MAX_CHOICES: u32 = 1 << 16;
 const DEFAULT_COMPLETION_TOKENS: u64 = 16;
 
 #[derive(Default)]
-pub struct Traits {
+pub struct RequestFeatures {
     pub model: Option<String>,
     pub conversation: Option<Key>,
     /// Ties a resume string to the request.
@@ -104,7 +102,7 @@ struct Function {
     strict: Option<bool>,
 }
 
-impl Traits {
+impl RequestFeatures {
     pub fn of(path: &str, fields: &Fields) -> Self {
         let is_set = |name: &str| fields.get(name).is_some_and(|value| !UNSET.contains(&value.get()));
         let is_given = |name: &str| fields.get(name).is_some_and(|value| value.get() != "null");

@@ -1,19 +1,23 @@
 //! One stay of a request's unfinished choices on one worker. Dropping it takes them off the worker.
 
-use std::{collections::BTreeMap, sync::atomic::{AtomicU64, Ordering::Relaxed}};
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use actix::Addr;
 use lastword_policy::pod::WorkerId;
 use lastword_protocol::{Logprobs, Sampling, SeqId, Sequence};
 
-use super::{request::{Job, Request}, worker::{Start, Stop, Worker}};
+use super::{
+    request::{Job, Request},
+    worker::{Start, Stop, Worker},
+};
 use crate::native::text::Answer;
-
-
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
-pub struct Lease {
+pub struct Placement {
     /// Tokens come with it, which is how those of an earlier stay are told apart.
     pub id: u64,
     pub worker: WorkerId,
@@ -25,7 +29,7 @@ pub struct Lease {
     pub prompt_scores: BTreeMap<u32, Vec<Logprobs>>,
 }
 
-impl Lease {
+impl Placement {
     pub fn generate(job: &Job, worker: WorkerId, request: Addr<Request>) -> Self {
         Self::start(job, worker, request, |mut sequence| {
             sequence.sampling.grammar = job.grammar.clone();
@@ -58,7 +62,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Placement {
     fn drop(&mut self) {
         self.address.do_send(Stop::Lease(self.id));
     }
