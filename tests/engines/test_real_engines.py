@@ -1,7 +1,6 @@
 """A few cases on real vLLM with the plug-in, llama-server and Triton. `long_runs.py` has the long runs."""
 
 import http.client
-import json
 import os
 import signal
 from collections.abc import Iterator
@@ -14,13 +13,9 @@ import pytest
 from conftest import Wrap
 from lastword_check import CASES, chat, chunks_of, cut_everywhere, gather, stream
 from support import BIN, Json, Server, descendants, is_running, wait_until, wrapping
-from support.engines import Answer, assert_undisturbed, real, vllm_core, wait_for_trials
+from support.engines import BAD_TOKENS, PATIENT, SMOL, Answer, assert_undisturbed, real, vllm_core, wait_for_trials
 from support.sdks.programs import tool_round
 from support.wheels import Environment, build
-
-SMOL = {"model": "smol"}
-# A step on a crowded CPU can take seconds.
-PATIENT = {"stall_timeout": "2m"}
 
 
 @pytest.fixture(scope="module")
@@ -62,15 +57,7 @@ def test_with_the_plug_in_a_cut_answer_equals_the_uncut_one(vllm: Server, case: 
 
 @pytest.mark.parametrize(
     ("case", "tokens", "cause"),
-    [
-        ("schema", "[[504, 504]]", "do not follow the grammar"),
-        ("plain text", "[[49152]]", "this model's token ids"),
-        ("plain text", "[[2, 504]]", "past the end"),
-        ("plain text", json.dumps([[504] * 17]), "past the end"),
-        ("n=3", "[[504, 28, 504], [], []]", "past a stop string"),
-        ("n=3", "[[504]]", "for each choice"),
-        ("plain text", "{", "for each choice"),
-    ],
+    [*BAD_TOKENS, ("n=3", "[[504, 28, 504], [], []]", "past a stop string"), ("n=3", "[[504]]", "for each choice")],
 )
 def test_the_plug_in_refuses_tokens_that_cannot_be_the_answers(
     vllm: Server, case: str, tokens: str, cause: str

@@ -1,6 +1,5 @@
 """A few cases on real engines that never repeat themselves: with noise in their logits, or with a scripted model."""
 
-import json
 from collections.abc import Iterator
 
 import pytest
@@ -8,12 +7,9 @@ import pytest
 from engines import scripted_formats
 from lastword_check import CASES, chunks_of, cut_everywhere, gather, stream
 from support import Server, wrapping
-from support.engines import real, wait_for_trials
+from support.engines import BAD_TOKENS, PATIENT, SMOL, real, wait_for_trials
 
-SMOL = {"model": "smol"}
 VALID = {"equal", "different"}
-# A step on a crowded CPU can take seconds.
-PATIENT = {"stall_timeout": "2m"}
 
 
 @pytest.fixture(scope="class")
@@ -52,16 +48,7 @@ class TestSglang:
     def test_a_cut_answer_goes_on(self, sglang: Server, case: str) -> None:
         assert set(cut_everywhere(sglang.api, sglang.api, CASES[case] | SMOL, 4)) <= VALID
 
-    @pytest.mark.parametrize(
-        ("case", "tokens", "cause"),
-        [
-            ("schema", "[[504, 504]]", "do not follow the grammar"),
-            ("plain text", "[[49152]]", "this model's token ids"),
-            ("plain text", "[[2, 504]]", "past the end"),
-            ("plain text", json.dumps([[504] * 17]), "past the end"),
-            ("plain text", "{", "for each choice"),
-        ],
-    )
+    @pytest.mark.parametrize(("case", "tokens", "cause"), BAD_TOKENS)
     def test_bad_tokens_harm_only_their_own_request(self, sglang: Server, case: str, tokens: str, cause: str) -> None:
         body = CASES[case] | SMOL | {"custom_params": {"lastword_tokens": tokens}}
         assert cause in gather(chunks_of(stream(sglang.api, body)))["error"]["message"]

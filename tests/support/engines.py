@@ -14,6 +14,17 @@ from support.fakes.fake_vllm.oracle import fault_of
 FAKE_TENSORFLOW = [sys.executable, str(ROOT / "tests/support/fakes/fake_tensorflow.py"), "tensorflow"]
 CHAT = "/v1/chat/completions"
 LONG = chat("Hi", max_tokens=150)
+SMOL = {"model": "smol"}
+# A step on a crowded CPU can take seconds.
+PATIENT = {"stall_timeout": "2m"}
+# A case, tokens that cannot be its answer on SmolLM2, and what each plug-in says of them.
+BAD_TOKENS = [
+    ("schema", "[[504, 504]]", "do not follow the grammar"),
+    ("plain text", "[[49152]]", "this model's token ids"),
+    ("plain text", "[[2, 504]]", "past the end"),
+    ("plain text", json.dumps([[504] * 17]), "past the end"),
+    ("plain text", "{", "for each choice"),
+]
 
 
 def real(engine: str, *flags: str) -> list[str]:

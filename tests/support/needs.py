@@ -1,9 +1,22 @@
-"""What a test needs of the machine."""
+"""What a test needs of the machine. `pyproject.toml` lists the marks."""
 
 import os
 import shutil
 
 import pytest
+
+# A test with one of these marks needs these programs.
+PROGRAMS = {
+    "browser": ["chromium"],
+    "helm": ["helm"],
+    "nginx": ["nginx"],
+    "node": ["node"],
+    "prometheus": ["prometheus", "promtool"],
+    "redis": ["redis-server", "redis-cli"],
+}
+# Every test in one of these folders has the mark, and so has every test with one of these fixtures.
+FOLDERS = {"chart": "helm", "gpu": "libtorch", "model": "libtorch", "store": "redis"}
+FIXTURES = {"checkpoints": "libtorch", "idle_connection": "slow", "page": "browser"}
 
 
 def tool(name: str) -> str:
