@@ -3,14 +3,17 @@ import http.client
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
+from types import ModuleType
 
 import pytest
+from playwright.sync_api import Page, sync_playwright
 
 pytest.register_assert_rewrite("support")
 
 from support import BIN, Engine, Front, Process, Serve, Server, free_port, fronting, running, serving, wrapping
 from support.fakes.collector import Collector, collecting
 from support.fakes.proxy import Proxy
+from support.needs import FIXTURES, FOLDERS, NEEDS, PROGRAMS, tool
 
 Start, Wrap = Callable[..., Engine], Callable[..., Server]
 
@@ -18,6 +21,22 @@ Start, Wrap = Callable[..., Engine], Callable[..., Server]
 def pytest_sessionstart() -> None:
     if not (BIN / "lastword").exists():
         raise pytest.UsageError(f"there is no lastword in {BIN}: run `./dev build`, or set LASTWORD_BIN")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
+    """Adds the marks that follow from a test's folder and fixtures, before `-m` reads them."""
+    for item in items:
+        for mark in {FOLDERS.get(item.path.parent.name), *map(FIXTURES.get, item.fixturenames)} - {None}:
+            item.add_marker(mark)
+        if NEEDS.isdisjoint(mark.name for mark in item.iter_markers()):
+            item.add_marker("quick")
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    for mark in item.iter_markers():
+        for program in PROGRAMS.get(mark.name, []):
+            tool(program)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -73,6 +92,20 @@ def vacant() -> int:
 def collector() -> Iterator[Collector]:
     with collecting() as collector:
         yield collector
+
+
+@pytest.fixture
+def page() -> Iterator[Page]:
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=tool("chromium")).new_page()
+
+
+@pytest.fixture(scope="session")
+def checkpoints() -> ModuleType:
+    """`support.fakes.checkpoints`, for a file whose other tests must run with no torch installed."""
+    from support.fakes import checkpoints
+
+    return checkpoints
 
 
 @pytest.fixture(scope="module")

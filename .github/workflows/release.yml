@@ -54,7 +54,7 @@ jobs:
       - name: Build the wheel
         run: |
           python3 -m venv target/venv && . target/venv/bin/activate
-          grep -E '^(hatchling|pyelftools)==' requirements/test.txt | xargs pip install
+          grep -E '^(hatchling|pyelftools)==' requirements/check.txt | xargs pip install
           .ci/wheel target/portable target/dist
       - name: Try the wheel
         run: |

@@ -14,6 +14,8 @@ from support import Front, Serve, Server, completion, holder, text_of, undisturb
 from support.cuts import RESUMABLE
 from support.needs import tool
 
+pytestmark = pytest.mark.busy
+
 COMPLETIONS = "/v1/completions"
 
 

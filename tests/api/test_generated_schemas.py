@@ -47,7 +47,7 @@ def valid_answers(server: Server, schema: Json, n: int) -> list[Json]:
     return answers
 
 
-@pytest.mark.parametrize("maker", ["zod", "pydantic"])
+@pytest.mark.parametrize("maker", [pytest.param("zod", marks=pytest.mark.node), "pydantic"])
 def test_everyday_types_are_served_and_their_answers_are_valid(sim: Server, maker: str) -> None:
     schemas = of_pydantic() if maker == "pydantic" else run_program("zod_schemas.mjs", "")
     ended = [name for name, schema in schemas.items() if valid_answers(sim, schema, 2)]

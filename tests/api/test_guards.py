@@ -9,11 +9,11 @@ import socket
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
 from support import ROOT, Json, Serve, Server, completion, serving
-from support.fakes import checkpoints
 from support.needs import tool
 
 CHAT = "/v1/chat/completions"
@@ -107,6 +107,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(capped: Server, fields: Json
     assert cause in refusal(capped, fields)
 
 
+@pytest.mark.busy
 def test_the_largest_response_that_is_allowed_fits_under_the_cap(capped: Server) -> None:
     body = {"messages": ASK["messages"], "n": 128, "logprobs": True, "top_logprobs": 20}
     assert f'"completion_tokens":{(1 << 20) // (128 * 21) * 128},' in capped.request("POST", CHAT, body).text[-100:]
@@ -136,6 +137,7 @@ def test_the_developer_role_and_any_64_bit_seed(sim: Server) -> None:
     ]
 
 
+@pytest.mark.slow
 def test_a_slow_sender_holds_no_place_and_a_stalled_reader_gives_up_its_own(serve: Serve) -> None:
     server = serve(devices="sim:0ms", max_num_seqs=1, max_queue=0)
     host, _, port = server.api.rpartition(":")
@@ -149,7 +151,7 @@ def test_a_slow_sender_holds_no_place_and_a_stalled_reader_gives_up_its_own(serv
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory: pytest.TempPathFactory) -> Path:
+def model(tmp_path_factory: pytest.TempPathFactory, checkpoints: ModuleType) -> Path:
     return checkpoints.generate(tmp_path_factory.mktemp("model"), "llama", sharded=True)
 
 
@@ -169,6 +171,7 @@ def test_a_template_that_would_never_end_is_stopped(model: Path, tmp_path: Path,
     assert "template's work" in refusal(serve(model=folder, devices="cpu"), {"messages": ASK["messages"] * 5000})
 
 
+@pytest.mark.busy
 def test_schemathesis_finds_no_server_error(serve: Serve, tmp_path: Path) -> None:
     server = serve(devices="sim:0ms", max_model_len=512)
     checks = "not_a_server_error,response_schema_conformance,content_type_conformance"

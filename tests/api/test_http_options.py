@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Page
 
 from conftest import Start
 from support import PATIENCE, Front, Serve, Server, completion, fake_vllm, text_of, undisturbed, wait_until
@@ -108,7 +108,7 @@ FETCH = """async ([url, method, key]) => {
 
 
 def test_a_browser_calls_the_api_only_from_an_allowed_page_and_never_an_admin_route(
-    sim: Server, serve: Serve, front: Front
+    sim: Server, serve: Serve, front: Front, page: Page
 ) -> None:
     site, keys = f"http://{sim.api}", {"api_key": "key", "admin_token": "key"}
     pod = serve(allowed_origins=json.dumps([f"{site.upper()}/", "https://other.test"]), **keys)
@@ -120,16 +120,14 @@ def test_a_browser_calls_the_api_only_from_an_allowed_page_and_never_an_admin_ro
         "other headers": front(pod, allowed_origins=site, allowed_headers="x-trace"),
         "off": front(pod),
     }
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=tool("chromium")).new_page()
-        page.goto(f"{site}/version")
-        for name, server in servers.items():
-            saw = [page.evaluate(FETCH, [f"http://{server.api}{PATH}", "POST", key]) for key in ("key", "wrong")]
-            assert saw == ([[200, True], [401, True]] if name in ("listed", "any") else ["blocked"] * 2), name
-            for address in (server.api, server.admin):
-                for method, path in [("GET", "/v1/status"), ("POST", "/shutdown")]:
-                    assert page.evaluate(FETCH, [f"http://{address}{path}", method, "key"]) == "blocked"
-            assert server.status()["phase"] == "serving"
+    page.goto(f"{site}/version")
+    for name, server in servers.items():
+        saw = [page.evaluate(FETCH, [f"http://{server.api}{PATH}", "POST", key]) for key in ("key", "wrong")]
+        assert saw == ([[200, True], [401, True]] if name in ("listed", "any") else ["blocked"] * 2), name
+        for address in (server.api, server.admin):
+            for method, path in [("GET", "/v1/status"), ("POST", "/shutdown")]:
+                assert page.evaluate(FETCH, [f"http://{address}{path}", method, "key"]) == "blocked"
+        assert server.status()["phase"] == "serving"
 
 
 def test_a_compressed_body_is_read_by_a_pod_and_for_another_engine(sim: Server, front: Front, start: Start) -> None:

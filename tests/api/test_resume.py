@@ -118,6 +118,7 @@ def test_a_string_cannot_carry_an_answer_past_a_limit(sim: Server, serve: Serve)
     assert (reply.status, reply.json()["error"]["code"]) == (400, "invalid_resume")
 
 
+@pytest.mark.libtorch
 def test_a_template_that_prints_the_date_keeps_it_and_other_weights_are_refused(serve: Serve, tmp_path: Path) -> None:
     source = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"])
     folder = Path(shutil.copytree(source, tmp_path / "model"))

@@ -15,6 +15,8 @@ from support.fakes import scripted
 from support.fakes.scripted import say
 from support.readers import message_of
 
+pytestmark = pytest.mark.libtorch
+
 CHAT = "/v1/chat/completions"
 THINKS = scripted.PLAIN + "{# <think></think> #}"
 Writing = Callable[..., Server]

@@ -15,6 +15,8 @@ from support import REAL_MODEL, Server, serving, wait_until
 from support.sdks.programs import QUESTION, run_program, tool_round
 from support.sdks.recorder import recording
 
+pytestmark = pytest.mark.libtorch
+
 STORY = {"model": REAL_MODEL, "input": "Tell me a long story.", "max_output_tokens": 24}
 
 
@@ -59,10 +61,10 @@ def as_chat(server: Server, turns: list[tuple[str, str]], limit: int) -> tuple[s
     "program",
     [
         "openai_python.py",
-        "openai_node.mjs",
+        pytest.param("openai_node.mjs", marks=pytest.mark.node),
         "openai_agents.py",
         "pydantic_agent.py",
-        "vercel_ai.mjs",
+        pytest.param("vercel_ai.mjs", marks=pytest.mark.node),
         "anthropic_python.py",
     ],
 )
@@ -70,6 +72,7 @@ def test_a_streamed_tool_round_ends_in_a_text_that_uses_the_result(server: Serve
     assert "17" in tool_round(program, server, REAL_MODEL)
 
 
+@pytest.mark.node
 def test_vercels_sdk_has_a_second_turn_in_which_it_names_the_first_answer_by_its_id(server: Server) -> None:
     with recording(server) as recorder:
         told = run_program("vercel_ai_turns.mjs", recorder.url, REAL_MODEL, QUESTION, "Are you sure?")
@@ -117,6 +120,7 @@ def test_the_python_sdk_resumes_a_background_stream(client: openai.OpenAI, story
     assert events[-1].response.output_text == story
 
 
+@pytest.mark.node
 def test_the_node_sdk_resumes_a_background_stream(server: Server, story: str) -> None:
     with recording(server) as recorder:
         told = run_program("openai_node_resume.mjs", recorder.url, REAL_MODEL, STORY["input"])

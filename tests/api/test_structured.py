@@ -11,6 +11,8 @@ from pydantic import BaseModel, Field
 
 from support import REAL_MODEL, Json, Server, serving
 
+pytestmark = pytest.mark.libtorch
+
 
 class Place(BaseModel):
     city: str = Field(max_length=20)

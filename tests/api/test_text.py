@@ -7,7 +7,6 @@ import pytest
 from drills.rollouts import nginx
 from support import Json, Serve, Server, completion, text_of
 from support.cuts import assert_resumes_at_every_token
-from support.needs import tool
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -33,8 +32,9 @@ def test_stray_continuation_bytes_keep_flowing(serve: Serve) -> None:
     assert [text_of([chunk]) for chunk in chunks] == ["\ufffd"] * 5000
 
 
+@pytest.mark.nginx
+@pytest.mark.slow
 def test_comments_keep_nginx_open_for_30_seconds_and_tokens_then_come_one_by_one(serve: Serve) -> None:
-    tool("nginx")
     server = serve(devices="sim:500ms", max_num_seqs=1)
     ahead = server.send("/v1/completions", completion(8000))
     next(ahead.chunks())

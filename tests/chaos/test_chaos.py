@@ -2,7 +2,11 @@
 
 from collections import Counter
 
+import pytest
+
 from chaos.schedules import run_schedules
+
+pytestmark = pytest.mark.busy
 
 
 def test_every_answer_is_undisturbed_or_ends_in_an_error_that_its_schedule_explains() -> None:

@@ -11,6 +11,8 @@ from support.chart import render
 from support.prometheus import JOB, Pods, check_with_promtool, scraping
 from support.redis import running_redis
 
+pytestmark = pytest.mark.prometheus
+
 ON = {"enabled": True}
 LAYOUTS: dict[str, Json] = {"servers": {}, "both": {"gateway": ON}, "gateway": {"gateway": {"service": "models/vllm"}}}
 LOST, STARTED = "lastword_requests_lost_total", "lastword_start_time_seconds"
@@ -166,6 +168,7 @@ def test_an_engine_that_has_failed_a_trial_raises_a_warning(tmp_path: Path) -> N
     check_alerts(tmp_path, {}, pods, {"30s": [], "100s": [(CLOSED_WAY, "upgraded")], "4m": []})
 
 
+@pytest.mark.slow
 def test_with_prometheus_a_drop_fires_the_critical_alert_and_a_clean_shutdown_none(
     serve: Serve, tmp_path: Path
 ) -> None:
@@ -179,6 +182,7 @@ def test_with_prometheus_a_drop_fires_the_critical_alert_and_a_clean_shutdown_no
         assert firing(query) == sorted((name, "lossy") for name in (LOSS, *WARNINGS))
 
 
+@pytest.mark.slow
 def test_with_prometheus_a_total_outage_fires_an_alert(serve: Serve, front: Front, tmp_path: Path) -> None:
     pod = serve()
     gateway = front(pod)
@@ -197,6 +201,7 @@ def test_with_prometheus_a_total_outage_fires_an_alert(serve: Serve, front: Fron
             assert (alert["severity"], alert["service"]) == ("critical", "lastword-gateway")
 
 
+@pytest.mark.slow
 def test_with_prometheus_a_loss_at_the_gateway_fires_the_critical_alert(
     front: Front, vacant: int, tmp_path: Path
 ) -> None:
@@ -220,6 +225,8 @@ def test_with_prometheus_a_loss_at_the_gateway_fires_the_critical_alert(
         assert alerted() == ["early", "late"]
 
 
+@pytest.mark.slow
+@pytest.mark.redis
 def test_with_prometheus_an_idle_pod_raises_the_alert_when_its_redis_goes(serve: Serve, tmp_path: Path) -> None:
     # An alert is listed from the start of its wait, as pending.
     raised = 'ALERTS{alertname="LastwordStoreDown"}'

@@ -47,6 +47,7 @@ def test_awake_there_are_as_many_servers_as_without_scale_to_zero(values: Json, 
     assert [spec[f"{it}ReplicaCount"] for it in ("idle", "min", "max")] == counts
 
 
+@pytest.mark.prometheus
 @pytest.mark.parametrize(
     ("pods", "active_at"),
     [
@@ -69,6 +70,7 @@ def test_with_promtool_the_servers_stay_while_needed(
     check_with_promtool(tmp_path, pods, checks)
 
 
+@pytest.mark.prometheus
 def test_with_promtool_a_lost_scrape_is_an_error_and_load_is_summed(tmp_path: Path) -> None:
     found = triggers(autoscaling=ON | {"target": 0.5})
     load = found.pop("load")

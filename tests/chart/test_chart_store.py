@@ -61,6 +61,7 @@ def test_a_url_outside_a_secret_and_a_bad_amount_are_refused(store: Json) -> Non
     assert next(iter(store)) in result.stderr
 
 
+@pytest.mark.redis
 def test_two_servers_with_the_rendered_environment_share_a_response(serve: Serve) -> None:
     (settings,) = store_settings(store=SHARED | LIMITS).values()
     with running_redis() as redis:

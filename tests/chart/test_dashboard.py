@@ -10,6 +10,8 @@ from support import Front, Json, Server, completion
 from support.chart import render
 from support.prometheus import check_with_promtool
 
+pytestmark = pytest.mark.prometheus
+
 LAYOUTS: dict[str, Json] = {
     "servers": {},
     "both": {"gateway": {"enabled": True}},

@@ -16,6 +16,8 @@ from support.engines import wait_for_trials
 from support.fakes.fake_vllm.model import SCRIPTED
 from support.fakes.fake_vllm.oracle import fault_of
 
+pytestmark = pytest.mark.busy
+
 Servers = Callable[..., Server]
 
 FAKE_CASES = {name: body for name, body in CASES.items() if name not in ("regex", "long answer")} | {

@@ -17,6 +17,7 @@ from support.faults import VLLM_FAULTS
 QUICK = {"silence_timeout": "500ms", "token_timeout": "500ms"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", VLLM_FAULTS)
 @pytest.mark.parametrize("plugin", ["on", "off"])
 def test_every_way_that_vllm_ends_means_continue_elsewhere(start: Start, front: Front, plugin: str, fault: str) -> None:
@@ -63,6 +64,7 @@ def test_a_replay_that_differs_is_a_plain_error_and_a_counted_loss(start: Start,
     assert gateway.wait_for_status(in_flight=0)["outcomes"]["failed"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "env"),
     [(["serve", "other"], {}), (["--served-model-name", "fake", "v2"], {}), ([], {"LASTWORD_MODEL_VERSION": "2"})],
@@ -139,6 +141,7 @@ def test_a_request_that_kills_engines_is_given_up(start: Start, front: Front) ->
     assert gateway.request("POST", CHAT, chat("Hi")).status == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP])
 def test_an_answer_on_stock_sglang_goes_on_elsewhere(start: Start, front: Front, fault: int) -> None:
     engines = [start(fake_vllm("--dialect=sglang", "--reasoning")) for _ in range(2)]
@@ -169,6 +172,7 @@ def test_sglangs_load_is_its_own(start: Start, front: Front) -> None:
     wait_until(lambda: gateway.status()["pods"][0]["load"] == len(others), "the load of other clients")
 
 
+@pytest.mark.slow
 def test_tokens_that_sglangs_parser_holds_back_are_no_stall(start: Start, front: Front, tmp_path: Path) -> None:
     engines = [start(fake_vllm("--dialect=sglang", "--step=0.04", f"--record={tmp_path}/log")) for _ in range(2)]
     gateway = front(*engines, token_timeout="1500ms")

@@ -17,6 +17,8 @@ from support.engines import BAD_TOKENS, PATIENT, SMOL, Answer, assert_undisturbe
 from support.sdks.programs import tool_round
 from support.wheels import Environment, build
 
+pytestmark = pytest.mark.real_engines
+
 
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:

@@ -9,6 +9,8 @@ from lastword_check import CASES, chunks_of, cut_everywhere, gather, stream
 from support import Server, wrapping
 from support.engines import BAD_TOKENS, PATIENT, SMOL, real, wait_for_trials
 
+pytestmark = pytest.mark.real_engines
+
 VALID = {"equal", "different"}
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Page, expect
 
 from conftest import Wrap
 from lastword_check import chat, chunks_of, gather, stream
@@ -19,7 +19,6 @@ from support import Front, Json, Server, descendants, fake_vllm, is_running, met
 from support.engines import (
     CHAT,
     FAKE_TENSORFLOW,
-    FAKE_VLLM,
     LONG,
     Answer,
     assert_follows,
@@ -29,6 +28,7 @@ from support.engines import (
 from support.fakes.collector import Collector
 from support.fakes.fake_vllm.oracle import fault_of
 from support.faults import VLLM_FAULTS
+from support.launcher import FAKE_VLLM
 from support.needs import tool
 
 PLUGIN = fake_vllm("--plugin=on")
@@ -79,6 +79,7 @@ def test_at_the_deadline_an_answer_is_handed_back(wrap: Wrap) -> None:
     assert first.logs("Shutdown complete")[0]["handed_off"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [*VLLM_FAULTS, "frozen", "keeper killed"])
 def test_an_engine_that_crashes_or_hangs_is_restarted_and_its_streams_go_on(wrap: Wrap, fault: str) -> None:
     server = wrap(fake_vllm("--plugin=on", "--load-time=1", "--prefill=1"), stall_timeout="2s")
@@ -94,6 +95,7 @@ def test_an_engine_that_crashes_or_hangs_is_restarted_and_its_streams_go_on(wrap
     assert not any(map(is_running, old))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "body"), [(CHAT, LONG), ("/v1/embeddings", {"input": "a b"})])
 def test_a_hung_engine_is_found_with_no_stream_to_watch(wrap: Wrap, path: str, body: Json) -> None:
     server = wrap(PLUGIN, stall_timeout="1500ms")
@@ -119,6 +121,7 @@ def test_an_engine_that_listens_beyond_loopback_is_warned_of(wrap: Wrap, host: s
     )
 
 
+@pytest.mark.slow
 def test_a_long_answer_that_is_not_streamed_is_no_stall(wrap: Wrap, front: Front) -> None:
     pods = [wrap(PLUGIN, stall_timeout="1500ms") for _ in range(2)]
     gateway = front(*pods, token_timeout="200ms")
@@ -224,6 +227,7 @@ def test_the_plug_in_turns_itself_off_where_it_does_not_fit(tmp_path: Path) -> N
     assert "0.20.2" in done.stderr
 
 
+@pytest.mark.prometheus
 @pytest.mark.parametrize("devices", ["auto", "cpu,cpu"])
 def test_the_engines_metrics_are_passed_through(wrap: Wrap, devices: str) -> None:
     server = wrap(PLUGIN, devices=devices)
@@ -316,9 +320,7 @@ http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
     assert (tmp_path / "log").read_text().split() == ["/api/crash", "/api/turn?a=b"]
 
 
-def test_the_page_shows_the_engine_and_its_promise(wrap: Wrap) -> None:
+def test_the_page_shows_the_engine_and_its_promise(wrap: Wrap, page: Page) -> None:
     server = wrap(fake_vllm())
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=tool("chromium")).new_page()
-        page.goto(f"http://{server.admin}/")
-        expect(page.locator("#pods tr")).to_contain_text("vllmcontinueprompt_text, completion", timeout=60_000)
+    page.goto(f"http://{server.admin}/")
+    expect(page.locator("#pods tr")).to_contain_text("vllmcontinueprompt_text, completion", timeout=60_000)

@@ -97,6 +97,7 @@ def test_a_stream_stays_on_a_leaving_pod_while_no_other_has_room(serve: Serve, f
     assert gateway.metric("lastword_moves_total") == 0
 
 
+@pytest.mark.slow
 def test_requests_are_held_in_bounded_number_and_kept_alive(
     serve: Serve, front: Front, sim: Server, vacant: int
 ) -> None:

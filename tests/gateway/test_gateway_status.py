@@ -2,10 +2,9 @@
 
 import signal
 
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Page, expect
 
 from support import PATIENCE, Front, Json, Serve, Server, completion, wait_until
-from support.needs import tool
 
 MARKUP = "<img src=x onerror=document.title=1>\x1b[31m"
 
@@ -39,30 +38,28 @@ def test_each_change_of_a_pod_has_its_cause(serve: Serve, front: Front) -> None:
     assert row[header.index("REASON") :].startswith("a probe failed: Connection refused")
 
 
-def test_the_page_follows_pods_as_they_come_and_go(serve: Serve, front: Front, vacant: int) -> None:
+def test_the_page_follows_pods_as_they_come_and_go(serve: Serve, front: Front, vacant: int, page: Page) -> None:
     first = serve(devices="sim:20ms", served_model_name=MARKUP)
     gateway = front(first, f"127.0.0.1:{vacant}")
     assert "\x1b" not in gateway.control("status").stdout
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=tool("chromium")).new_page()
-        expect.set_options(timeout=1000 * PATIENCE)
-        page.goto(f"http://{gateway.admin}/")
-        rows = [page.locator("#pods tr", has_text=f"127.0.0.1:{port}") for port in (first.api.split(":")[1], vacant)]
-        expect(page.locator("#pods-ready")).to_have_text("1 of 2")
-        expect(rows[0]).to_contain_text("<img src=x")
-        expect(rows[1]).to_contain_text("Connection refused")
-        expect(page.locator("#worker-table")).to_be_hidden()
+    expect.set_options(timeout=1000 * PATIENCE)
+    page.goto(f"http://{gateway.admin}/")
+    rows = [page.locator("#pods tr", has_text=f"127.0.0.1:{port}") for port in (first.api.split(":")[1], vacant)]
+    expect(page.locator("#pods-ready")).to_have_text("1 of 2")
+    expect(rows[0]).to_contain_text("<img src=x")
+    expect(rows[1]).to_contain_text("Connection refused")
+    expect(page.locator("#worker-table")).to_be_hidden()
 
-        first.process.kill()
-        call = gateway.send("/v1/completions", completion(100))
-        expect(page.locator("#outage")).to_have_text("No pod is ready, so requests are held.")
-        expect(page.locator("#held")).to_have_text("1")
-        expect(rows[0]).to_contain_text("Connection refused")
+    first.process.kill()
+    call = gateway.send("/v1/completions", completion(100))
+    expect(page.locator("#outage")).to_have_text("No pod is ready, so requests are held.")
+    expect(page.locator("#held")).to_have_text("1")
+    expect(rows[0]).to_contain_text("Connection refused")
 
-        serve(devices="sim:20ms", port=vacant)
-        expect(rows[1]).to_contain_text("it passes its probes")
-        expect(page.locator("#held")).to_have_text("0")
-        expect(page.locator("#outage")).to_contain_text("No ready pod has <img src=x")
-        assert len(list(call.chunks())) == 100
-        expect(page.locator("#completed")).to_have_text("1")
-        assert (page.title(), page.locator("img").count()) == ("lastword", 0)
+    serve(devices="sim:20ms", port=vacant)
+    expect(rows[1]).to_contain_text("it passes its probes")
+    expect(page.locator("#held")).to_have_text("0")
+    expect(page.locator("#outage")).to_contain_text("No ready pod has <img src=x")
+    assert len(list(call.chunks())) == 100
+    expect(page.locator("#completed")).to_have_text("1")
+    assert (page.title(), page.locator("img").count()) == ("lastword", 0)

@@ -135,6 +135,7 @@ def test_a_wrong_key_for_the_list_gets_the_pods_401(serve: Serve, front: Front) 
     assert gateway.request("GET", "/v1/models", headers={"Authorization": "Bearer key"}).json()["data"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_once", [1, 60])
 def test_second_turns_hit_the_cache_through_another_gateway(serve: Serve, front: Front, at_once: int) -> None:
     pods = [serve(devices="sim:2ms"), serve(devices="sim:2ms")]

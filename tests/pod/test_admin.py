@@ -4,10 +4,9 @@ import json
 
 import openai
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Page, expect
 
 from support import Serve, Server, completion, is_running, run, text_of, undisturbed
-from support.needs import tool
 
 ADMIN_ROUTES = [
     ("GET", "/v1/status"),
@@ -112,31 +111,29 @@ def test_the_api_key_guards_the_model_and_not_the_probes(serve: Serve) -> None:
     assert [server.request("GET", path).status for path in ("/health", "/health/live", "/metrics")] == [200] * 3
 
 
-def test_the_page_shows_the_status_and_drains_and_undrains(serve: Serve) -> None:
+def test_the_page_shows_the_status_and_drains_and_undrains(serve: Serve, page: Page) -> None:
     server = serve(devices="sim:100ms,sim:100ms")
     server.wait_for_workers("ready", "ready")
     expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=tool("chromium")).new_page()
-        page.goto(f"http://{server.admin}/")
-        call = server.send("/v1/completions", completion(8000))
-        expect(page.locator("#in-flight")).to_have_text("1")
+    page.goto(f"http://{server.admin}/")
+    call = server.send("/v1/completions", completion(8000))
+    expect(page.locator("#in-flight")).to_have_text("1")
 
-        def click(name: str) -> None:
-            page.get_by_role("button", name=name, exact=True).click()
+    def click(name: str) -> None:
+        page.get_by_role("button", name=name, exact=True).click()
 
-        click("Drain worker 0")
-        expect(page.locator("#workers tr").first).to_contain_text("drained")
-        click("Drain worker 1")
-        expect(page.locator("#error")).to_contain_text("no other worker")
-        click("Undrain worker 0")
-        server.wait_for_workers("ready", "ready")
+    click("Drain worker 0")
+    expect(page.locator("#workers tr").first).to_contain_text("drained")
+    click("Drain worker 1")
+    expect(page.locator("#error")).to_contain_text("no other worker")
+    click("Undrain worker 0")
+    server.wait_for_workers("ready", "ready")
 
-        click("Drain")
-        expect(page.locator("#phase")).to_have_text("finish")
-        call.close()
-        expect(page.locator("#phase")).to_have_text("drained")
-        click("Undrain")
-        expect(page.locator("#ready")).to_have_text("yes")
-        server.process.terminate()
-        expect(page.locator("#offline")).to_be_visible()
+    click("Drain")
+    expect(page.locator("#phase")).to_have_text("finish")
+    call.close()
+    expect(page.locator("#phase")).to_have_text("drained")
+    click("Undrain")
+    expect(page.locator("#ready")).to_have_text("yes")
+    server.process.terminate()
+    expect(page.locator("#offline")).to_be_visible()

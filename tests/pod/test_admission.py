@@ -3,12 +3,12 @@
 import os
 import signal
 from pathlib import Path
+from types import ModuleType
 
 import openai
 import pytest
 
 from support import Call, Serve, Server, wait_until
-from support.fakes import checkpoints
 
 RUNNING, WAITING, KV_USAGE = "vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"
 # At this pace the longest answer outlasts a test's patience, so a place is freed only by hanging up.
@@ -120,7 +120,9 @@ def test_a_long_prefill_does_not_stall_a_stream(serve: Serve) -> None:
     assert server.wait_for_status(in_flight=1)["outcomes"]["completed"] == 1
 
 
-def test_readiness_waits_for_a_worker_to_load_dummy_weights_and_warm_up(tmp_path: Path) -> None:
+def test_readiness_waits_for_a_worker_to_load_dummy_weights_and_warm_up(
+    tmp_path: Path, checkpoints: ModuleType
+) -> None:
     folder = checkpoints.generate_without_weights(tmp_path, "llama")
     with Server(model=folder, served_model_name="tiny", devices="cpu", load_format="dummy") as server:
         # Loading libtorch takes long enough to catch the worker before it is ready, and freezing it keeps it so.

@@ -6,6 +6,8 @@ import time
 from itertools import islice
 from pathlib import Path
 
+import pytest
+
 from support import (
     Call,
     Front,
@@ -37,6 +39,7 @@ def assert_whole(begun: list[tuple[Call, dict[str, object]]], tokens: int, sim: 
     assert texts == [text_of(call.chunks()) for call in expected]
 
 
+@pytest.mark.slow
 def test_a_batch_that_keeps_losing_its_worker_stays_a_batch(serve: Serve, sim: Server) -> None:
     server = serve(devices="sim:10ms")
     begun = begin(server, 32, 500)
@@ -59,6 +62,7 @@ def test_poison_among_bystanders_fails_alone_after_a_few_crashes(serve: Serve, s
     assert server.wait_for_status(in_flight=0)["outcomes"]["failed"] == len(server.logs("Request given up")) == 1
 
 
+@pytest.mark.slow
 def test_poison_does_not_go_from_pod_to_pod_for_ever(serve: Serve, front: Front, sim: Server, tmp_path: Path) -> None:
     program = stand_ins.fragile(tmp_path)
     pods = [serve(devices="sim:10ms", program=program) for _ in range(5)]
@@ -111,6 +115,7 @@ def test_a_balancer_that_accepts_and_closes_costs_no_request(sim: Server, front:
         assert between.posts == len(failures) + 1
 
 
+@pytest.mark.slow
 def test_a_reader_that_pauses_is_not_held_against_its_pod(serve: Serve, front: Front) -> None:
     gateway = front(*(serve(devices="sim:0ms") for _ in range(2)), token_timeout="2s", silence_timeout="2s")
     # Far more than the sockets on the way can hold.

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
+import pytest
+
 from support import (
     PATIENCE,
     REAL_MODEL,
@@ -38,6 +40,7 @@ def total_cpu(server: Server) -> float:
     return cpu_seconds(Path(f"/proc/{server.process.pid}"))
 
 
+@pytest.mark.busy
 def test_a_blocked_standard_error_costs_only_log_lines() -> None:
     host, port = "127.0.0.1", free_port()
 
@@ -61,6 +64,7 @@ def test_a_blocked_standard_error_costs_only_log_lines() -> None:
             process.kill()
 
 
+@pytest.mark.busy
 def test_the_largest_response_is_not_written_on_the_thread_that_serves_probes(serve: Serve, front: Front) -> None:
     pod = serve(devices="sim:0ms")
     gateway = front(pod)
@@ -79,6 +83,7 @@ def test_the_largest_response_is_not_written_on_the_thread_that_serves_probes(se
     assert gateway.metric("lastword_moves_total") == 0
 
 
+@pytest.mark.busy
 def test_long_stop_strings_cost_little(serve: Serve) -> None:
     server = serve(devices="sim:0ms")
     # The answer is all a's, so each string is always nearly met.
@@ -92,6 +97,7 @@ def test_long_stop_strings_cost_little(serve: Serve) -> None:
     assert costs[1] < 3 * costs[0] + 0.2
 
 
+@pytest.mark.libtorch
 def test_costly_prompts_and_grammars_hold_up_nobody_on_the_real_model(serve: Serve) -> None:
     server = serve(model=REAL_MODEL, devices="cpu", threads=1, kv_cache_tokens=8192)
     rng = random.Random(1)

@@ -10,7 +10,8 @@ import pytest
 from support import PATIENCE, REAL_MODEL, clean_environment, command_line, descendants, run, wait_gone
 
 
-@pytest.mark.parametrize("model", [[], [REAL_MODEL]], ids=["sim", "real"])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [[], pytest.param([REAL_MODEL], marks=pytest.mark.libtorch)], ids=["sim", "real"])
 def test_each_fault_is_marked_and_the_answer_is_the_same(model: list[str]) -> None:
     # A real server's settings must not reach the demo's.
     env = clean_environment() | {"LASTWORD_API_KEY": "key", "LASTWORD_STORE": "nonsense"}
@@ -34,6 +35,7 @@ def test_a_signal_ends_its_servers_too() -> None:
     wait_gone(started)
 
 
+@pytest.mark.libtorch
 def test_a_model_that_cannot_be_served_is_named(tmp_path: Path) -> None:
     done = run("lastword", "demo", str(tmp_path))
     assert done.returncode == 1

@@ -94,6 +94,7 @@ def test_a_shutdown_does_not_wait_for_workers_that_cannot_return(serve: Serve, p
     assert server.wait_exit() == 3
 
 
+@pytest.mark.libtorch
 def test_kill_9_leaves_a_seeded_float32_answer_of_the_real_model_unchanged(serve: Serve) -> None:
     server = serve(model=REAL_MODEL, devices="cpu", dtype="float32")
     request = completion(48, prompt="Once upon a time", temperature=0.9, presence_penalty=0.5, ignore_eos=True)

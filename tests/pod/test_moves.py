@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
 from support import REAL_MODEL, Front, Serve, Server, completion, holder, text_of, undisturbed, wait_until
-from support.fakes import checkpoints, stand_ins
+from support.fakes import stand_ins
 from support.fakes.proxy import Answer, proxy
 
 COMPLETIONS = "/v1/completions"
@@ -56,6 +57,7 @@ def test_a_drained_worker_streams_on_until_another_has_the_context(serve: Serve,
     server.wait_for_workers("drained", "ready")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("between", ["pods", "workers"])
 def test_a_stream_that_is_nearly_as_fast_as_a_prefill_is_not_paused(serve: Serve, front: Front, between: str) -> None:
     """Every guess is right, so a step makes 10 tokens, and prefills 16. The lag is 1,000 tokens, then 625, then 390."""
@@ -76,6 +78,7 @@ def test_a_stream_that_is_nearly_as_fast_as_a_prefill_is_not_paused(serve: Serve
     assert sum(pod.metric(QUERIES) for pod in pods) > 1600 + (1600 + 2600 + 3225) + 3600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["old", "new"])
 def test_a_death_in_the_middle_of_a_planned_move(serve: Serve, front: Front, sim: Server, victim: str) -> None:
     pods = [serve(devices="sim:10ms", **SLOW_PREFILL) for _ in range(2)]
@@ -89,6 +92,7 @@ def test_a_death_in_the_middle_of_a_planned_move(serve: Serve, front: Front, sim
     assert by_choice([*had, *chunks]) == by_choice(list(sim.send(COMPLETIONS, LONG).chunks()))
 
 
+@pytest.mark.libtorch
 def test_a_planned_move_leaves_the_real_models_answer_unchanged(serve: Serve) -> None:
     server = serve(model=REAL_MODEL, devices="cpu,cpu", dtype="float32", max_model_len=1024)
     server.wait_for_workers("ready", "ready")
@@ -100,7 +104,9 @@ def test_a_planned_move_leaves_the_real_models_answer_unchanged(serve: Serve) ->
     assert server.metric("lastword_moves_total", cause="worker_drained") == 1
 
 
-def test_a_cpu_worker_keeps_a_long_context_from_its_warm_up_until_the_switch(serve: Serve, tmp_path: Path) -> None:
+def test_a_cpu_worker_keeps_a_long_context_from_its_warm_up_until_the_switch(
+    serve: Serve, tmp_path: Path, checkpoints: ModuleType
+) -> None:
     server = serve(
         model=checkpoints.generate(tmp_path, "qwen3", head_dim=32, max_position_embeddings=8192), devices="cpu"
     )
@@ -177,6 +183,7 @@ def test_a_finished_choice_gives_its_place_back(serve: Serve) -> None:
     assert server.wait_for_status(in_flight=1)["workers"][0]["running"] < 32
 
 
+@pytest.mark.slow
 def test_a_worker_that_stops_reading_is_lost(serve: Serve, sim: Server, tmp_path: Path) -> None:
     server = serve(devices="sim:5ms", program=stand_ins.fragile(tmp_path), stall_timeout="1s")
     (tmp_path / f"deaf-{server.status()['workers'][0]['pid']}").touch()

@@ -66,6 +66,7 @@ def test_four_running_and_twenty_queued_all_end_whole(serve: Serve, sim: Server,
     assert message.read_text().startswith("Shutdown dropped nothing: completed=24")
 
 
+@pytest.mark.slow
 def test_a_new_connection_is_served_eight_seconds_into_a_ten_second_withdrawal(serve: Serve) -> None:
     server = serve(withdraw_delay="10s")
     server.process.terminate()
@@ -152,6 +153,7 @@ def test_clients_that_neither_read_nor_finish_sending_do_not_hold_up_the_exit(se
         assert b" 503 " in body.recv(100)
 
 
+@pytest.mark.libtorch
 def test_a_fatal_error_gives_status_1_and_says_why(tmp_path: Path) -> None:
     message = tmp_path / "termination-log"
     message.touch()

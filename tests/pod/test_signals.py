@@ -13,6 +13,7 @@ from support import REAL_MODEL, Serve, Server, completion, is_running, text_of, 
 from support.needs import tool
 
 
+@pytest.mark.libtorch
 @pytest.mark.parametrize("which", [signal.SIGTERM, signal.SIGINT])
 def test_while_downloading(tmp_path: Path, which: signal.Signals) -> None:
     with socket.create_server(("127.0.0.1", 0)) as hub:
@@ -23,6 +24,7 @@ def test_while_downloading(tmp_path: Path, which: signal.Signals) -> None:
             assert server.wait_exit() == 0
 
 
+@pytest.mark.libtorch
 def test_while_loading() -> None:
     with Server(model=REAL_MODEL, devices="cpu") as server:
         worker = server.wait_for_log("Worker starting")["pid"]

@@ -3,6 +3,8 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from support import PATIENCE, REAL_MODEL, Serve, Server, is_running, wait_until
 
 PHASES = ["withdraw", "close_admission", "finish", "release", "flush"]
@@ -26,6 +28,7 @@ def assert_clean_exit(server: Server, workers: list[int], completed: int) -> Non
     assert outcomes.items() <= server.logs("Shutdown complete")[0].items()
 
 
+@pytest.mark.libtorch
 def test_sixteen_streams_on_two_workers_end_whole(serve: Serve) -> None:
     server = serve(model=REAL_MODEL, devices="cpu,cpu", dtype="float32", grace_period="2m")
     wait_until(lambda: [worker["state"] for worker in server.status()["workers"]] == ["ready"] * 2, "both workers")

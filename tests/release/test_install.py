@@ -23,6 +23,8 @@ def unpacked(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return next(folder.glob("*/lastword"))
 
 
+@pytest.mark.packaging
+@pytest.mark.libtorch
 def test_an_archive_serves_the_real_model_with_pythons_torch(unpacked: Path) -> None:
     path = f"{Path(sys.executable).parent}{os.pathsep}/usr/bin"
     with Server(program=str(unpacked), model=REAL_MODEL, devices="cpu", env={"PATH": path}) as server:
@@ -32,6 +34,8 @@ def test_an_archive_serves_the_real_model_with_pythons_torch(unpacked: Path) -> 
     assert (unpacked.parent / "LICENSE").exists()
 
 
+@pytest.mark.packaging
+@pytest.mark.libtorch
 @pytest.mark.parametrize("env", [{"PATH": "/nowhere"}, {"LIBTORCH": "/nowhere"}], ids=str)
 def test_with_no_libtorch_one_line_says_how_to_get_it(unpacked: Path, env: dict[str, str]) -> None:
     with Server(program=str(unpacked), model=REAL_MODEL, devices="cpu", env=env) as server:
@@ -52,6 +56,7 @@ def test_bash_completes_a_flag() -> None:
     assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == "--grace-period\n"
 
 
+@pytest.mark.packaging
 def test_the_portable_program_runs_with_no_library_at_all(tmp_path: Path) -> None:
     if not (program := ROOT / "target/portable/lastword").exists():
         pytest.skip("it has not been built: run `./dev portable`")

@@ -38,6 +38,7 @@ def test_a_tag_is_refused_with_the_file_that_differs(tmp_path: Path, file: str, 
     assert f"{file} asks for v99.0.0" in error
 
 
+@pytest.mark.helm
 def test_the_released_chart_uses_the_released_image(tmp_path: Path) -> None:
     helm = tool("helm")
     subprocess.run([ROOT / ".ci/chart", "registry.example/owner/lastword", tmp_path], check=True)

@@ -11,8 +11,10 @@ import pytest
 
 from conftest import Front, Serve, Start, Wrap
 from support import BIN, REAL_MODEL, ROOT, Server, fake_vllm, holder
-from support.engines import FAKE_VLLM, LONG, Answer, assert_follows, assert_undisturbed
+from support.engines import LONG, Answer, assert_follows, assert_undisturbed
 from support.wheels import Environment, build
+
+pytestmark = pytest.mark.packaging
 
 # As `vllm.plugins.load_general_plugins` does it. With no vLLM here, each call of the plug-in logs that it is off.
 LOAD_PLUGINS = """
@@ -93,7 +95,7 @@ def test_a_bare_vllm_loads_the_plug_in_unless_told_not_to(fresh: Environment, en
 def test_under_wrap_the_plug_in_is_loaded_once_or_as_asked_not_at_all(
     fresh: Environment, wrap: Wrap, no_plugin: bool | None, calls: int
 ) -> None:
-    command = [fresh.bin / "python", "-c", LOAD_PLUGINS, *FAKE_VLLM, "--port={port}"]
+    command = [fresh.bin / "python", "-c", LOAD_PLUGINS, *fake_vllm()]
     server = wrap(command, program=fresh.lastword, no_plugin=no_plugin)
     server.process.terminate()
     assert server.wait_exit() == 0

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # A real engine takes minutes to start on a crowded CPU.
 LOAD_PATIENCE = 600.0
+FAKE_VLLM = [sys.executable, str(Path(__file__).resolve().parent / "fakes/fake_vllm")]
 
 Serve = Front = Callable[..., "Server"]
 
@@ -196,7 +197,7 @@ class Engine(Process):
 
 def fake_vllm(*flags: str) -> list[str]:
     """A command for `running` or `wrapping`."""
-    return [sys.executable, str(Path(__file__).resolve().parent / "fakes/fake_vllm"), *flags, "--port={port}"]
+    return [*FAKE_VLLM, *flags, "--port={port}"]
 
 
 @contextmanager

@@ -14,6 +14,8 @@ PROGRAMS = {
     "prometheus": ["prometheus", "promtool"],
     "redis": ["redis-server", "redis-cli"],
 }
+# A test with none of these gets the mark `quick`.
+NEEDS = {*PROGRAMS, "busy", "libtorch", "packaging", "real_engines", "slow"}
 # Every test in one of these folders has the mark, and so has every test with one of these fixtures.
 FOLDERS = {"chart": "helm", "gpu": "libtorch", "model": "libtorch", "store": "redis"}
 FIXTURES = {"checkpoints": "libtorch", "idle_connection": "slow", "page": "browser"}

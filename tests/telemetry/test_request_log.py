@@ -187,6 +187,7 @@ def test_a_caller_that_resumes_cannot_resume_an_embedding(front: Front, vacant: 
     gateway.wait_for_metric(LOST, 1)
 
 
+@pytest.mark.redis
 def test_a_response_that_fails_before_it_is_stored_is_lost(front: Front, vacant: int) -> None:
     with running_redis() as redis:
         gateway = front(f"127.0.0.1:{vacant}", hold_timeout=0, store=redis.url)
@@ -207,6 +208,7 @@ def test_a_stored_response_that_only_waits_for_a_pod_is_no_loss(serve: Serve, fr
     assert gateway.metric(LOST) == 0
 
 
+@pytest.mark.redis
 def test_the_line_does_not_wait_for_a_store_that_is_down(serve: Serve) -> None:
     with running_redis() as redis:
         server = serve(devices="sim:10ms", store=redis.url)
@@ -236,6 +238,7 @@ def test_a_request_that_is_dropped_while_its_client_reads_nothing_still_has_its_
     server.wait_for_log(ENDED, request_id="stuck", outcome="dropped", lost=True, error="shutdown")
 
 
+@pytest.mark.slow
 def test_an_exit_waits_for_a_slow_scraper_to_see_a_loss_and_not_for_one_that_has_gone(
     front: Front, vacant: int
 ) -> None:

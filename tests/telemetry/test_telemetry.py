@@ -134,6 +134,7 @@ def test_a_request_span_tells_of_its_move_and_of_its_loss(serve: Serve, collecto
     assert request.status.code == Status.STATUS_CODE_ERROR
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_collector_that_never_answers_does_not_break_the_budget(serve: Serve, protocol: str) -> None:
     with collecting(protocol, silent=True) as collector:
@@ -240,6 +241,7 @@ def test_serving_metrics_add_up_to_what_clients_were_told(serve: Serve) -> None:
         server.wait_for_metric(f"vllm:{gauge}", 0)
 
 
+@pytest.mark.prometheus
 @pytest.mark.parametrize("name", ["sim", HOSTILE], ids=["plain", "hostile"])
 def test_promtool_finds_only_the_colons_in_vllms_names(serve: Serve, name: str) -> None:
     server = serve(served_model_name=name)

@@ -7,11 +7,11 @@ from xml.etree import ElementTree
 import pytest
 
 from support import Json, run
-from support.needs import tool
+
+pytestmark = [pytest.mark.nginx, pytest.mark.slow]
 
 
 def drill(folder: Path, *words: str) -> tuple[int, Json]:
-    tool("nginx")
     files = [f"--json={folder / 'drill.json'}", f"--svg={folder / 'drill.svg'}"]
     result = run("lastword-perf", "drill", "--local=2", "--rate=40", "--lead=1s", "--tail=0s", *files, *words)
     print(result.stdout, result.stderr)

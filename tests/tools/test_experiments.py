@@ -107,6 +107,7 @@ def test_each_resource_fits_its_projects_schema(tool: str, fault: str) -> None:
         crds.check(resource)
 
 
+@pytest.mark.helm
 @pytest.mark.parametrize(("tool", "fault"), EXPERIMENTS)
 def test_each_experiment_has_a_drill_and_aims_at_the_charts_pods(tool: str, fault: str) -> None:
     objects = render(**DRILLS[f"{tool}-{fault}"].values)

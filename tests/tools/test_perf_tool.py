@@ -4,11 +4,11 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
 from support import PATIENCE, ROOT, Json, Serve, Server, run
-from support.fakes import checkpoints
 
 
 def load(server: Server, report: Path, **flags: object) -> tuple[subprocess.CompletedProcess[str], Json]:
@@ -51,7 +51,7 @@ def test_refused_requests_are_counted_and_fail_the_run(serve: Serve, tmp_path: P
     assert (report["failed"], report["output_tokens"]) == (2, 50)
 
 
-def test_the_transformers_peer_reports_each_run(tmp_path: Path) -> None:
+def test_the_transformers_peer_reports_each_run(tmp_path: Path, checkpoints: ModuleType) -> None:
     folder = checkpoints.generate_without_weights(tmp_path, "llama")
     line = [sys.executable, str(ROOT / "perf/bench/peers/transformers_generate.py"), "--model", str(folder), "--dummy"]
     line += ["--streams", "3", "--prompt-tokens", "8", "--max-tokens", "10", "--repeats", "2"]

@@ -11,7 +11,8 @@ from soak.responses_check import Corrupt, Repeated, check, essence
 from soak.responses_client import Client, Lost
 from soak.responses_load import WAYS
 from support import BIN, Json, Server
-from support.needs import tool
+
+pytestmark = pytest.mark.busy
 
 
 def test_no_answer_is_lost_cut_or_corrupt_under_a_fault_every_half_second() -> None:
@@ -29,8 +30,8 @@ def test_nor_on_fake_engines_that_never_repeat_themselves(fleet: str) -> None:
     assert report["moves"]["pod_lost"] + report["moves"]["pod_aborted"] > 0
 
 
+@pytest.mark.redis
 def test_no_stored_response_is_lost_repeated_or_corrupt_when_gateways_and_connections_fail_too() -> None:
-    tool("redis-server")
     # With this seed, the first four faults kill, terminate and freeze gateways, and strike a pod.
     report = soak_responses(BIN, responses=1000, fault_every=1, seed=10)
     assert report["failures"] == []
