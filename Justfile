@@ -10,11 +10,16 @@ module := "PYTHONPATH=perf:tests python -P -m"
 has_gpu := if path_exists("/dev/nvidiactl") == "true" { "true" } else { path_exists("/dev/dxg") }
 # Whoever has a GPU, or has run `build` already, gets the programs that are fully optimised.
 profile := if has_gpu == "true" { "release" } else if path_exists(bin / "lastword") == "true" { "release" } else { "quick" }
-static := "--release --locked --target-dir target/static -- -C target-feature=+crt-static"
+static := "RUSTC_WORKSPACE_WRAPPER=$PWD/.cargo/static cargo build --release --locked --target-dir target/static"
+no_torch := "--no-default-features --features lastword/kubernetes"
+checked := "--profile checked --locked " + no_torch
+for_tests := "--release --locked --config .cargo/tests.toml"
+# Its own folder keeps whatever it builds from replacing the programs in target/release.
+cargo_test := "cargo test --target-dir target/test " + for_tests
 quick := "--profile quick --no-default-features --features lastword-worker/torch"
 # Selects the Rust tests that run on the real clock, and so must not be left waiting for the CPU.
 real_clock := "store::"
-portable_test := "tests/release/test_install.py::test_the_portable_program_runs_with_no_library_at_all"
+keeps_cpu_busy := "libtorch or busy or packaging"
 
 [private]
 default:
@@ -34,22 +39,25 @@ build: libtorch
 
 # Leave lastword and lastword-sim in target/portable, linked statically so that they run in any Linux image
 portable:
-    cargo rustc --package lastword {{ static }}
-    cargo rustc --package lastword-worker --no-default-features --bin lastword-sim {{ static }}
+    {{ static }} --bin lastword
+    {{ static }} --bin lastword-sim {{ no_torch }}
     @install -D --strip -t target/portable target/static/release/{lastword,lastword-sim}
 
+# Lint, and run the Rust tests and the quick Python tests on sim, with no libtorch. Arguments go to pytest
+check *arguments: (install "check") style
+    cargo clippy {{ checked }} --all-targets -- -D warnings
+    cargo build {{ checked }} --bins --tests
+    cargo test {{ checked }} -- --skip exploration
+    LASTWORD_BIN=target/checked pytest -q -n 6 --dist loadfile -m quick --ignore tests/model --ignore tests/gpu "$@"
+
 # Lint, then run every test
-test: lint build emulated-worker tools node-sdks rust-real-clock both-suites
-    pytest {{ portable_test }}
+test: lint build tools node-sdks
+    @status=0; for stage in first-stage rust-real-clock second-stage; do just $stage || status=1; done; exit $status
 
 # Check formatting, lints and types
-lint: test-packages
-    cargo fmt --check
+lint: test-packages style
     cargo clippy --release --locked --all-targets -- -D warnings
     cargo clippy --release --locked --package lastword --no-default-features -- -D warnings
-    ruff format --check
-    ruff check
-    mypy
 
 # Run the Python tests that the arguments select
 pytest *arguments: build emulated-worker tools node-sdks test-packages
@@ -100,6 +108,14 @@ bench-shutdown *flags: build
 drills *flags: build
     {{ module }} drills.rollouts "$@"
 
+# Kill a pod of a real engine and then roll them all, on that cluster
+engine-drill *flags:
+    {{ module }} drills.real_engine "$@"
+
+# Draw docs/images/shutdown-trace.svg again
+draw-trace: build (install "check")
+    {{ module }} telemetry.draw_trace
+
 # Check and benchmark the CUDA path, and write target/gpu-report.md. With no GPU here, only make the bundle
 gpu-check *flags: gpu-bundle
     #!/usr/bin/env bash
@@ -124,29 +140,52 @@ server: libtorch
     cargo build {{ if profile == "quick" { quick } else { "--release" } }} --locked --bin lastword --bin lastword-worker --bin lastword-sim
     @[ {{ profile }} = release ] || echo "In this quick build only the worker is optimised. Run \`./dev build\` before you measure or deploy." >&2
 
-# The Python tests mostly wait, and some go wrong if they are kept from the CPU. So they run one at a time, and work
-# that depends on no clock gets only the time that they leave idle.
+[private]
+style:
+    cargo fmt --check
+    ruff format --check
+    ruff check
+    mypy
+
+# Some tests go wrong if they are kept from the CPU, so each stage has lanes of falling priority. Tests that mostly wait
+# run side by side, ahead of everything. Those that compute run one at a time. Work that depends on no clock gets only
+# the time that the others leave idle. A real engine computes on one core, so it can share the first stage.
 [parallel]
 [private]
-both-suites: python-suite in-idle-time
+first-stage: waiting-tests (aside "nice -n 5" "real-engine-tests") (aside "chrt --idle 0" "test-programs")
 
+[parallel]
 [private]
-python-suite:
-    pytest --deselect {{ portable_test }}
+second-stage: computing-tests (aside "chrt --idle 0" "rust-tests")
 
 # Its output comes in one piece, so as not to mix with pytest's.
 [private]
-in-idle-time:
-    @status=0; log=$(chrt --idle 0 just rust-suite 2>&1) || status=$?; printf '\n%s\n' "$log"; exit $status
+aside priority recipe:
+    @status=0; log=$({{ priority }} just {{ recipe }} 2>&1) || status=$?; printf '\n%s\n' "$log"; exit $status
 
 [private]
-rust-suite:
-    cargo test --release --locked -- --skip {{ real_clock }}
-    @just --no-deps portable
+waiting-tests:
+    pytest -n 3 --dist loadfile -m "not (real_engines or {{ keeps_cpu_busy }})"
+
+[private]
+real-engine-tests:
+    pytest -m real_engines
+
+[private]
+computing-tests:
+    pytest -m "not real_engines and ({{ keeps_cpu_busy }})"
+
+[private]
+test-programs: emulated-worker && portable
+    {{ cargo_test }} --no-run
+
+[private]
+rust-tests:
+    {{ cargo_test }} -- --skip {{ real_clock }}
 
 [private]
 rust-real-clock:
-    cargo test --release --locked -- {{ real_clock }}
+    {{ cargo_test }} -- {{ real_clock }}
 
 [private]
 tools:
@@ -164,10 +203,10 @@ node-sdks:
     npm ci --ignore-scripts --no-audit --no-fund
     cp package-lock.json installed.json
 
-# Tests start it in place of lastword-worker. With no `--package`, it shares its dependencies with `cargo test`.
+# Tests start it in place of lastword-worker. With no `--package` and the same settings, it shares its crates with `cargo test`.
 [private]
 emulated-worker: libtorch
-    cargo build --release --locked --example emulated-worker
+    cargo build {{ for_tests }} --example emulated-worker
 
 # Packaged builds are for old CPUs and many times slower, so the peer is built for this one.
 [private]
@@ -187,7 +226,7 @@ llama-cpp:
 libtorch: (install if has_gpu == "true" { "build" } else { "cpu" })
 
 [private]
-test-packages: (install "build") (install "test")
+test-packages: (install "build") (install "check") (install "test")
 
 [private]
 install group:
