@@ -65,6 +65,7 @@ def test_sigterm_runs_the_cascade_and_the_engine_hears_of_it_last(wrap: Wrap, co
     assert {"request", "shutdown", "release_worker"} <= {span.name for span in collector.spans()}
 
 
+@pytest.mark.slow
 def test_at_the_deadline_an_answer_is_handed_back(wrap: Wrap) -> None:
     first, second = wrap(PLUGIN, grace_period=3), wrap(fake_vllm("--plugin=on", "--step=0"))
     body = LONG | {"max_tokens": 2000, "n": 2}
@@ -104,6 +105,7 @@ def test_a_hung_engine_is_found_with_no_stream_to_watch(wrap: Wrap, path: str, b
     assert "no progress" in server.logs("Worker lost")[0]["reason"]
 
 
+@pytest.mark.slow
 def test_a_pause_of_wrap_itself_is_not_blamed_on_the_engine(wrap: Wrap) -> None:
     server = wrap(PLUGIN, stall_timeout="1500ms")
     answer = Answer(server, LONG | {"max_tokens": 700})
@@ -129,6 +131,7 @@ def test_a_long_answer_that_is_not_streamed_is_no_stall(wrap: Wrap, front: Front
     assert [server.metric("lastword_moves_total") for server in (gateway, *pods)] == [0, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streamed", [True, False])
 def test_a_request_that_crashes_the_engine_is_given_up_and_others_go_on(wrap: Wrap, streamed: bool) -> None:
     server = wrap(PLUGIN)
@@ -137,6 +140,7 @@ def test_a_request_that_crashes_the_engine_is_given_up_and_others_go_on(wrap: Wr
     assert bystander.finish()["usage"][1] == 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plugin", ["on", "off"])
 def test_a_drained_workers_streams_move_before_it_is_stopped(wrap: Wrap, plugin: str) -> None:
     server = wrap(fake_vllm(f"--plugin={plugin}", "--prefill=1"), devices="cpu,cpu", no_affinity=True)
@@ -154,6 +158,7 @@ def test_a_drained_workers_streams_move_before_it_is_stopped(wrap: Wrap, plugin:
     server.wait_for_workers("ready", "ready")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGTERM, signal.SIGKILL])
 def test_a_gateway_moves_answers_between_wrapped_pods(wrap: Wrap, front: Front, fault: int) -> None:
     first, second = (wrap(PLUGIN, grace_period=3) for _ in range(2))
