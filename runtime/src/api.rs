@@ -7,8 +7,8 @@ mod caller;
 mod chat;
 mod engine;
 mod messages;
-pub mod native;
-pub mod passthrough;
+mod native;
+mod passthrough;
 mod responses;
 mod translate;
 
@@ -17,8 +17,12 @@ pub use engine::Engine;
 
 use crate::{http::Core, store::Source};
 
-/// The APIs that are translated to chat completions. Call it on the thread that is to serve them.
-pub fn translated_routes(config: &mut ServiceConfig, core: &Data<Core>, engine: Engine, store: &Source) {
+/// Call it on the thread that is to serve them. The engine's own come first, so an operator's `--pass-route` wins.
+pub fn routes(config: &mut ServiceConfig, core: &Data<Core>, engine: Engine, store: &Source) {
+    match &engine {
+        Engine::Native(front) => native::routes(config, front.clone()),
+        Engine::Relayed(front) => passthrough::routes(config, front.clone()),
+    }
     let chat = translate::Chat { core: core.clone(), engine };
     messages::routes(config, chat.clone());
     responses::routes(config, chat, store);

@@ -65,7 +65,6 @@ impl Core {
     }
 
     pub fn refuse(&self, refusal: Refusal) -> Failure {
-        self.metrics.refused.with_label_values(&[refusal.reason()]).inc();
-        refusal.into()
+        Failure::counted(refusal, &self.metrics)
     }
 }

@@ -24,6 +24,7 @@ use actors::{
 use lastword_policy::pod::{Rank, Refusal};
 use model::Model;
 use plan::Plan;
+use strum::{IntoStaticStr, VariantArray};
 use writer::shapes::{Card, Cards};
 
 use crate::{
@@ -48,23 +49,15 @@ pub struct FrontEnd {
     pub arbiter: ArbiterHandle,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, IntoStaticStr, VariantArray)]
+#[strum(const_into_str)]
 pub enum Route {
+    #[strum(serialize = "/v1/chat/completions")]
     Chat,
+    #[strum(serialize = "/v1/completions")]
     Completions,
+    #[strum(serialize = "/generate")]
     Generate,
-}
-
-impl Route {
-    pub const ALL: [Self; 3] = [Self::Chat, Self::Completions, Self::Generate];
-
-    pub fn path(self) -> &'static str {
-        match self {
-            Self::Chat => "/v1/chat/completions",
-            Self::Completions => "/v1/completions",
-            Self::Generate => "/generate",
-        }
-    }
 }
 
 impl FrontEnd {

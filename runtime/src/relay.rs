@@ -184,7 +184,7 @@ impl Relay {
             }
             Command::Deliver(id) => self.deliver(id),
             Command::KeepRefusal(id) => self.refusal = self.take_end(id).err(),
-            Command::NoteMove(cause) => self.ticket.record.moved(cause.name()),
+            Command::NoteMove(cause) => self.ticket.record.moved(cause.into_str()),
             Command::End(conclusion) => return Some(self.conclude(conclusion)),
         }
         None
@@ -196,10 +196,7 @@ impl Relay {
         Err(Box::new(match conclusion {
             Conclusion::As(id) => return self.take_end(id),
             Conclusion::Refused => return Err(self.refusal.take().expect("the router had one kept")),
-            Conclusion::TooManyHeld => {
-                dispatcher.metrics.refused.with_label_values(&[Refusal::Full.reason()]).inc();
-                Refusal::Full.into()
-            }
+            Conclusion::TooManyHeld => Failure::counted(Refusal::Full, &dispatcher.metrics),
             Conclusion::NoUpstream => {
                 let wanted = if self.job.checkpoint.is_empty() { "" } else { "with this answer's model " };
                 let patience = dispatcher.limits.hold_timeout;
@@ -321,7 +318,9 @@ impl Relay {
                     }
                     return;
                 }
-                _ = deadline.recv() => if is_whole { at_deadline.end(&mut ticket) },
+                _ = deadline.recv() => if is_whole {
+                    at_deadline.end(&mut ticket);
+                },
             }
         }
         drop(ticket);

@@ -132,7 +132,14 @@ def test_status_describes_the_workers_and_counts_outcomes(serve: Serve) -> None:
     status = server.wait_for_status(in_flight=0)
 
     assert {"phase": "serving", "ready": True, "queued": 0}.items() <= status.items()
-    assert status["outcomes"] == {"completed": 1, "cancelled": 0, "handed_off": 0, "dropped": 0, "failed": 0}
+    assert status["outcomes"] == {
+        "completed": 1,
+        "cancelled": 0,
+        "handed_off": 0,
+        "dropped": 0,
+        "failed": 0,
+        "refused": 0,
+    }
     (worker,), (pid,) = status["workers"], server.children()
     expected = {"id": 0, "device": "sim:2ms", "pid": pid, "state": "ready", "running": 0, "restarts": 0}
     assert expected.items() <= worker.items()

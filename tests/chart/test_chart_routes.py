@@ -47,7 +47,7 @@ def paths_in(*files: str) -> set[str]:
 
 def test_every_route_of_a_server_is_open_and_no_spelling_of_metrics(sim: Server) -> None:
     documented = set(sim.request("GET", "/openapi.json").json()["paths"]) - {"/metrics"}
-    paths = documented | paths_in("http/probes.rs", "http/admin.rs", "native.rs")
+    paths = documented | paths_in("http/probes.rs", "http/admin.rs", "native.rs", "api/native.rs")
     assert paths >= {"/v1/chat/completions", "/generate", "/shutdown", "/health/ready", "/openapi.json"}
     spellings = ["/metrics", "/%6Detrics", "/metric%73", "/metrics/", "//metrics", "/Metrics"]
     spellings += ["/v1/../metrics", "/v1/%2e%2e/metrics", "/v1/..%2fmetrics"]

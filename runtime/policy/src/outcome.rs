@@ -1,6 +1,9 @@
 //! How a request's ending is counted. `judge` alone says which outcome it has, and whether it was lost.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+use strum::{IntoStaticStr, VariantArray};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
+#[strum(const_into_str, serialize_all = "snake_case")]
 pub enum Outcome {
     Completed,
     Cancelled,
@@ -66,27 +69,11 @@ pub fn judge(ending: Ending, request: Circumstances) -> (Outcome, bool) {
         Ending::ClientLeft { is_draining: true } if goes_on_elsewhere => (Outcome::HandedOff, false),
         Ending::ClientLeft { .. } => (Outcome::Cancelled, false),
         Ending::Failed(Fault::Client | Fault::Busy) if !request.was_accepted => (Outcome::Refused, false),
-        Ending::Failed(Fault::Client) => (Outcome::Failed, false),
-        Ending::Failed(Fault::Busy | Fault::Unavailable) => (Outcome::Failed, request.recourse == Recourse::None),
+        Ending::Failed(Fault::Client | Fault::Busy) => (Outcome::Failed, false),
+        Ending::Failed(Fault::Unavailable) => (Outcome::Failed, request.recourse == Recourse::None),
         Ending::Failed(Fault::Engine) => (Outcome::Failed, true),
         Ending::Failed(Fault::Shutdown) if goes_on_elsewhere => (Outcome::HandedOff, false),
         Ending::Failed(Fault::Shutdown) | Ending::Abandoned => (Outcome::Dropped, true),
     };
     (outcome, is_lost && !request.is_from_gateway)
-}
-
-impl Outcome {
-    pub const ALL: [Self; 6] =
-        [Self::Completed, Self::Cancelled, Self::HandedOff, Self::Dropped, Self::Failed, Self::Refused];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Completed => "completed",
-            Self::Cancelled => "cancelled",
-            Self::HandedOff => "handed_off",
-            Self::Dropped => "dropped",
-            Self::Failed => "failed",
-            Self::Refused => "refused",
-        }
-    }
 }

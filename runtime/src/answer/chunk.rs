@@ -19,7 +19,7 @@ pub enum Chunk {
 pub struct Content {
     pub model: Option<String>,
     pub choices: Option<Vec<Choice>>,
-    #[serde(default, deserialize_with = "any_usage")]
+    #[serde(default, deserialize_with = "read_usage")]
     pub usage: Option<TokenCounts>,
 }
 
@@ -74,16 +74,14 @@ impl Chunk {
 }
 
 /// A count that is missing or odd is passed over.
-pub fn read_usage(usage: &Value) -> TokenCounts {
-    let count = |path| usage.pointer(path).and_then(Value::as_u64);
-    TokenCounts {
-        input: count("/prompt_tokens"),
-        output: count("/completion_tokens"),
-        cached: count("/prompt_tokens_details/cached_tokens"),
-        reasoning: count("/completion_tokens_details/reasoning_tokens"),
-    }
-}
-
-fn any_usage<'de, D: Deserializer<'de>>(usage: D) -> Result<Option<TokenCounts>, D::Error> {
-    Ok(Option::<Value>::deserialize(usage)?.as_ref().map(read_usage))
+pub fn read_usage<'de, D: Deserializer<'de>>(usage: D) -> Result<Option<TokenCounts>, D::Error> {
+    Ok(Option::<Value>::deserialize(usage)?.map(|usage| {
+        let count = |path| usage.pointer(path).and_then(Value::as_u64);
+        TokenCounts {
+            input: count("/prompt_tokens"),
+            output: count("/completion_tokens"),
+            cached: count("/prompt_tokens_details/cached_tokens"),
+            reasoning: count("/completion_tokens_details/reasoning_tokens"),
+        }
+    }))
 }

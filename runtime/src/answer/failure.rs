@@ -12,7 +12,10 @@ use serde_json::Value;
 use tracing::{error, warn};
 
 use super::code::{self, Code};
-use crate::{base::offload, process::ticket::Ticket};
+use crate::{
+    base::{offload, telemetry::Metrics},
+    process::ticket::Ticket,
+};
 
 #[derive(Debug)]
 pub struct Failure {
@@ -57,14 +60,21 @@ impl Failure {
         Self::new(code::INTERNAL_ERROR, message)
     }
 
+    pub fn counted(refusal: Refusal, metrics: &Metrics) -> Self {
+        let failure = Self::from(refusal);
+        metrics.refused.with_label_values(&[&failure.code]).inc();
+        failure
+    }
+
     /// Reads another server's error. Their shapes differ a little.
     pub fn of_upstream(status: u16, headers: HeaderMap, body: Bytes) -> Self {
         let json: Value = serde_json::from_slice(&body).unwrap_or_default();
         let error = if json["error"].is_object() { &json["error"] } else { &json };
         let text = |name: &str| error[name].as_str().map(String::from);
-        let start = || String::from_utf8_lossy(&body[..body.len().min(offload::SMALL)]).into();
         let usual = if status < 500 { code::INVALID_VALUE } else { code::ENGINE_ERROR };
-        let message = text("message").or(text("error")).unwrap_or_else(start);
+        let said = error["message"].as_str().or(error["error"].as_str()).map_or(&*body, str::as_bytes);
+        // An engine may quote the whole of a large input.
+        let message = String::from_utf8_lossy(&said[..said.len().min(offload::SMALL)]).into_owned();
         let (has_error_member, kind) = (json.get("error").is_some(), text("code").or(text("type")));
         Self {
             code: text("code").map_or(usual.0.into(), Into::into),
@@ -97,15 +107,16 @@ impl Failure {
     }
 
     /// Ends an admitted request with this error.
-    pub fn end(&self, ticket: &mut Ticket) {
+    pub fn end(&self, ticket: &mut Ticket) -> Outcome {
         let (outcome, code) = (ticket.end(Ending::Failed(self.fault)), self.logged_code());
         ticket.record.error(code);
-        let request_id = ticket.record.id();
-        if self.is(code::WORKER_CRASHED) || self.is(code::TOO_MANY_MOVES) {
-            error!(request_id, code, outcome = outcome.name(), "Request given up");
-        } else if outcome == Outcome::Failed && self.fault != Fault::Client && self.original.is_none() {
-            warn!(request_id, code, outcome = outcome.name(), "Request lost");
+        let (request_id, is_ours) = (ticket.record.id(), self.original.is_none());
+        if is_ours && (self.is(code::WORKER_CRASHED) || self.is(code::TOO_MANY_MOVES)) {
+            error!(request_id, code, outcome = outcome.into_str(), "Request given up");
+        } else if is_ours && outcome == Outcome::Failed && matches!(self.fault, Fault::Unavailable | Fault::Engine) {
+            warn!(request_id, code, outcome = outcome.into_str(), "Request lost");
         }
+        outcome
     }
 }
 

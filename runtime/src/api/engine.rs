@@ -29,7 +29,7 @@ impl Engine {
         match self {
             Self::Native(front) => front.clone().answer(core, Route::Chat, body, caller).await,
             Self::Relayed(front) => {
-                front.answer(core, Handling::Resumable, Method::POST, Route::Chat.path(), body, caller).await
+                front.answer(core, Handling::Resumable, Method::POST, Route::Chat.into_str(), body, caller).await
             }
         }
     }

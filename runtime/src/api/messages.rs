@@ -17,10 +17,7 @@ use serde_json::json;
 use super::translate::{Change, Chat, Translation};
 use crate::{
     answer::{Caller, Failure},
-    base::{
-        budget::{self, Claim},
-        offload,
-    },
+    base::{budget, offload},
     http::{
         body::Body,
         error::{OtherShape, resource},
@@ -47,11 +44,12 @@ enum Opened {
 async fn handle(task: Task, chat: Data<Chat>, http: HttpRequest, payload: Payload) -> HttpResponse {
     let result = async {
         let body = Body::read(&chat.core, &http, payload, Rank::New).await?;
-        let (request, claim) = translate(task, Body { bytes: body.bytes.clone(), ..body }, LeftOut::default()).await?;
-        let is_streamed = request.is_streamed && task == Task::Answer;
-        let mut opening = open(task, chat, http.clone(), body.bytes, (request, claim)).boxed_local();
+        let original = chat.body(body.bytes.clone(), budget::REQUESTS.claim())?;
+        let first = ask(task, &chat, &http, body, LeftOut::default()).await;
+        let may_be_held = matches!(first, Ok(Opened::Stream(_)));
+        let mut opening = open(task, chat, http.clone(), original, first).boxed_local();
         // A request that is held goes on just as one that is not, behind a 200 that could not wait.
-        let opened = if is_streamed { sse::unless_held(&mut opening).await? } else { Some((&mut opening).await?) };
+        let opened = if may_be_held { sse::unless_held(&mut opening).await? } else { Some((&mut opening).await?) };
         Ok::<_, Failure>(match opened {
             Some(Opened::Response(response)) => response,
             Some(stream) => events(future::ok(stream)),
@@ -61,42 +59,39 @@ async fn handle(task: Task, chat: Data<Chat>, http: HttpRequest, payload: Payloa
     result.await.unwrap_or_else(|error| error.response_to(&http))
 }
 
-async fn translate(task: Task, body: Body, left_out: LeftOut) -> Result<(Request, Claim), Failure> {
-    let size = body.bytes.len();
-    offload::run_if_large(size, move || Ok((Request::of(&body.parse()?, task, left_out)?, body.claim))).await?
-}
-
 /// If the engine refuses something that Anthropic's would take, it is asked again without that.
 async fn open(
     task: Task,
     chat: Data<Chat>,
     http: HttpRequest,
-    bytes: Bytes,
-    mut translated: (Request, Claim),
+    original: Body,
+    mut asked: Result<Opened, Failure>,
 ) -> Result<Opened, Failure> {
     let mut left_out = LeftOut::default();
     loop {
-        left_out = match ask(task, &chat, &http, translated).await {
-            Ok(opened) => return Ok(opened),
-            Err(error) => left_out.after(&error).ok_or(error)?,
-        };
-        translated = translate(task, Body { bytes: bytes.clone(), claim: budget::REQUESTS.claim() }, left_out).await?;
+        if let Ok(Opened::Stream(stream)) = &mut asked
+            && let Err(error) = stream.0.accepted().await
+        {
+            asked = Err(error);
+        }
+        let Err(error) = asked else { return asked };
+        left_out = left_out.after(&error).ok_or(error)?;
+        let body = Body { bytes: original.bytes.clone(), claim: budget::REQUESTS.claim() };
+        asked = ask(task, &chat, &http, body, left_out).await;
     }
 }
 
-async fn ask(
-    task: Task,
-    chat: &Chat,
-    http: &HttpRequest,
-    (request, claim): (Request, Claim),
-) -> Result<Opened, Failure> {
+async fn ask(task: Task, chat: &Chat, http: &HttpRequest, body: Body, left_out: LeftOut) -> Result<Opened, Failure> {
+    let size = body.bytes.len();
+    let translate = move || Ok::<_, Failure>((Request::of(&body.parse()?, task, left_out)?, body.claim));
+    let (request, claim) = offload::run_if_large(size, translate).await??;
     let (body, caller) = (chat.body(request.chat, claim)?, Caller::translating(&chat.core, http));
     if task == Task::Count {
         return Ok(Opened::Response(HttpResponse::Ok().json(json!({"input_tokens": chat.count(body, caller).await?}))));
     }
     let (mut answer, reply) = (chat.ask(body, caller).await?, Reply::new(request.model, request.shows_thinking));
     if request.is_streamed {
-        return answer.accepted().await.map(|()| Opened::Stream(Box::new((answer, reply))));
+        return Ok(Opened::Stream(Box::new((answer, reply))));
     }
     let changes = answer.whole().await?;
     let size = changes.iter().map(Change::size).sum();

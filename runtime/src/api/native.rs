@@ -9,6 +9,7 @@ use actix_web::{
 use lastword_policy::pod::Rank;
 use serde::Serialize;
 use serde_json::Value;
+use strum::VariantArray;
 
 use super::chat;
 use crate::{
@@ -18,9 +19,9 @@ use crate::{
 };
 
 pub fn routes(config: &mut ServiceConfig, front: Arc<FrontEnd>) {
-    for route in Route::ALL {
+    for &route in Route::VARIANTS {
         let handler = move |core, front, request, payload| generate(route, core, front, request, payload);
-        config.service(resource(route.path(), "POST").post(handler));
+        config.service(resource(route.into_str(), "POST").post(handler));
     }
     let list = async |front: Data<FrontEnd>| front.cards().map(Json);
     let one = async |front: Data<FrontEnd>, name: Path<String>| front.card(&name).map(Json);

@@ -9,8 +9,7 @@ mod record;
 mod scrapes;
 mod spans;
 
-pub use log::LogFormat;
-pub use metrics::{Labels, Metrics, Readings, StoreMetrics, Subject};
+pub use metrics::{Metrics, StoreMetrics};
 pub use otlp::Otlp;
 pub use record::{Opening, Place, Record, TokenCounts};
 pub use scrapes::Scrapes;
@@ -18,6 +17,8 @@ pub use spans::{request_span, trace_headers};
 use tracing::level_filters::LevelFilter;
 use tracing_appender::non_blocking::WorkerGuard;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+use super::flags::LogFormat;
 
 /// The target of what goes to traces and not to the log. With no collector it is switched off, and costs nothing.
 pub const SPANS_ONLY: &str = "request";

@@ -38,45 +38,22 @@ impl Control {
             return Ok(());
         }
         println!("{}", summary(&status));
-        if !status.workers.is_empty() {
-            println!(
-                "\n{:<7} {:<10} {:<11} {:>8} {:>8} {:>9}  {:<40}  KERNELS",
-                "WORKER", "DEVICE", "STATE", "PID", "RUNNING", "RESTARTS", "UUID"
-            );
-        }
-        for it in &status.workers {
-            let (pid, uuid) = (it.pid.map_or("-".into(), |pid| pid.to_string()), it.uuid.as_deref().unwrap_or("-"));
-            let kernels = it.kernels.as_deref().unwrap_or("-");
-            println!(
-                "{:<7} {:<10} {:<11} {pid:>8} {:>8} {:>9}  {uuid:<40}  {kernels}",
-                it.id, it.device, it.state, it.running, it.restarts
-            );
-        }
-        if !status.pods.is_empty() {
-            let header =
-                ["POD", "HEALTH", "RUNNING", "LOAD", "ENGINE", "PROMISE", "PASSED", "MODEL", "NAMES", "REASON"];
-            let rows = status.pods.iter().map(|it| {
-                let known = |text: &Option<String>| text.clone().unwrap_or("-".into());
-                let names = Some(it.names.join(",")).filter(|names| !names.is_empty());
-                let (running, load) = (it.running.to_string(), it.load.to_string());
-                let passed = Some(Way::list(&it.passed)).filter(|ways| !ways.is_empty());
-                let [engine, promise, passed, model, names] =
-                    [&it.engine, &it.promise, &passed, &it.model, &names].map(known);
-                [
-                    it.url.clone(),
-                    it.health.clone(),
-                    running,
-                    load,
-                    engine,
-                    promise,
-                    passed,
-                    model,
-                    names,
-                    it.reason.clone(),
-                ]
-            });
-            print!("\n{}", table([header.map(String::from)].into_iter().chain(rows)));
-        }
+        let workers = status.workers.iter().map(|it| {
+            let [uuid, kernels] = [&it.uuid, &it.kernels].map(|text| text.clone().unwrap_or_default());
+            let pid = it.pid.map(|pid| pid.to_string()).unwrap_or_default();
+            let [id, running, restarts] = [it.id, it.running, it.restarts as usize].map(|it| it.to_string());
+            [id, it.device.clone(), it.state.clone(), pid, running, restarts, uuid, kernels]
+        });
+        print_table(["WORKER", "DEVICE", "STATE", "PID", "RUNNING", "RESTARTS", "UUID", "KERNELS"], workers);
+        let pods = status.pods.iter().cloned().map(|it| {
+            let [running, load] = [it.running, it.load].map(|it| it.to_string());
+            let promise = it.promise.map(|promise| promise.into_str().into());
+            let [engine, promise, model] = [it.engine, promise, it.model].map(Option::unwrap_or_default);
+            let (passed, names) = (Way::list(&it.passed), it.names.join(","));
+            [it.url, it.health, running, load, engine, promise, passed, model, names, it.reason]
+        });
+        let header = ["POD", "HEALTH", "RUNNING", "LOAD", "ENGINE", "PROMISE", "PASSED", "MODEL", "NAMES", "REASON"];
+        print_table(header, pods);
         for it in status.pods.iter().filter(|it| !it.closed.is_empty()) {
             println!("\n{} has failed its trial of: {}", it.url.replace(char::is_control, "?"), Way::list(&it.closed));
         }
@@ -173,11 +150,14 @@ fn summary(status: &Status) -> String {
 }
 
 /// A pod chooses its own names, so nothing in a cell may steer the terminal.
-fn table<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = rows.map(|row| row.map(|cell| cell.replace(char::is_control, "?"))).collect();
+fn print_table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) {
+    let shown = |cell: String| if cell.is_empty() { "-".into() } else { cell.replace(char::is_control, "?") };
+    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).map(|row| row.map(shown)).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0) + 2;
     let widths: [usize; N] = std::array::from_fn(width);
     let line =
         |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect::<String>();
-    rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect()
+    if rows.len() > 1 {
+        println!("\n{}", rows.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n"));
+    }
 }

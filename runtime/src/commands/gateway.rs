@@ -9,32 +9,24 @@ mod kubernetes;
 
 use std::sync::Arc;
 
-use actix_web::web::{Data, ServiceConfig};
+use actix_web::web::Data;
 use anyhow::Result;
 use lastword_policy::{
     pod::{Event, Role},
-    route::{Cause, Limits},
+    route::Limits,
 };
 
-use super::lifecycle::{self, Service};
+use super::lifecycle;
 use crate::{
-    api::{Engine, passthrough},
-    base::{flags, telemetry::Subject},
+    api::Engine,
+    base::flags,
     http::Core,
     process::supervisor::Tell,
     relay::{Dispatcher, FrontEnd, upstream::Hints},
 };
 
-#[derive(Clone)]
-struct Gateway {
-    options: Arc<flags::Gateway>,
-    dispatcher: Arc<Dispatcher>,
-}
-
 pub fn run(options: flags::Gateway) -> ! {
-    let (common, metrics) =
-        (options.common.clone(), lifecycle::metrics(Subject::Gateway, &Cause::ALL.map(Cause::name)));
-    lifecycle::run(&common, Role::Gateway, metrics, |core| {
+    lifecycle::run(&options.common.clone(), Role::Gateway, None, |core| {
         let limits = Limits {
             hold_timeout: options.hold_timeout,
             silence_timeout: options.silence_timeout,
@@ -51,33 +43,24 @@ pub fn run(options: flags::Gateway) -> ! {
             model_names: options.served_model_name.clone(),
             has_several_services: options.service.len() > 1,
             no_affinity: options.other_servers.no_affinity,
-            api_key: common.api_keys.first().cloned(),
+            api_key: options.common.api_keys.first().cloned(),
         };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
-        Gateway { options: Arc::new(options), dispatcher }
+        let passed_routes = options.other_servers.pass_route.clone();
+        let front = FrontEnd { dispatcher: dispatcher.clone(), is_wrap: false, passed_routes };
+        (Engine::Relayed(Arc::new(front)), start(options, dispatcher, core))
     })
 }
 
-impl Service for Gateway {
-    /// One to the client and one to a pod.
-    const DESCRIPTORS_PER_REQUEST: usize = 2;
-
-    fn routes(&self, config: &mut ServiceConfig) -> Engine {
-        let front = Arc::new(FrontEnd { dispatcher: self.dispatcher.clone(), is_wrap: false });
-        passthrough::routes(config, front.clone(), &self.options.other_servers.pass_route);
-        Engine::Relayed(front)
+/// It is ready with no pod, because it then holds requests.
+async fn start(options: flags::Gateway, dispatcher: Arc<Dispatcher>, core: Data<Core>) -> Result<()> {
+    if options.service.is_empty() {
+        dispatcher.list(options.backends.iter().filter(|url| !url.is_empty()).cloned().collect());
+    } else {
+        anyhow::ensure!(cfg!(feature = "kubernetes"), "this quick build has no --service: run `./dev build`");
+        #[cfg(feature = "kubernetes")]
+        discovery::start(&options, dispatcher).await?;
     }
-
-    /// It is ready with no pod, because it then holds requests.
-    async fn start(self, core: Data<Core>) -> Result<()> {
-        if self.options.service.is_empty() {
-            self.dispatcher.list(self.options.backends.iter().filter(|url| !url.is_empty()).cloned().collect());
-        } else {
-            anyhow::ensure!(cfg!(feature = "kubernetes"), "this quick build has no --service: run `./dev build`");
-            #[cfg(feature = "kubernetes")]
-            discovery::start(&self.options, self.dispatcher).await?;
-        }
-        core.supervisor.do_send(Tell(Event::Discovered));
-        Ok(())
-    }
+    core.supervisor.do_send(Tell(Event::Discovered));
+    Ok(())
 }

@@ -1,5 +1,4 @@
-//! A server process from start to exit status. What it serves is the `Service`'s business.
-
+//! A server process from start to exit status.
 use std::{
     fs::OpenOptions,
     io::Write,
@@ -10,18 +9,18 @@ use std::{
 };
 
 use actix::{Actor, System};
-use actix_web::web::{Data, ServiceConfig};
+use actix_web::web::Data;
 use anyhow::{Context, Result};
 use clap::error::ErrorKind;
-use lastword_policy::pod::{Cause, Clock, Event, Limits, Outcome, Phase, Pod, Refusal, Role};
+use lastword_policy::pod::{Cause, Clock, Event, Limits, Phase, Pod, Role};
 use tokio::{sync::oneshot, time::timeout_at};
 use tracing::error;
 
 use crate::{
     api::{self, Engine},
     base::{
-        flags::{self, Common},
-        telemetry::{self, Labels, LogFormat, Metrics, Record, Scrapes, Subject},
+        flags::Common,
+        telemetry::{self, Metrics, Record, Scrapes},
     },
     http::{Connections, Core, Listeners},
     process::{
@@ -36,43 +35,27 @@ use crate::{
 const LOST_REQUESTS: i32 = 3;
 const FATAL: i32 = 1;
 
-pub trait Service: Clone + Send + 'static {
-    const DESCRIPTORS_PER_REQUEST: usize;
-
-    /// Its own routes on the API port. They come before the translated ones, so an operator's `--pass-route` wins.
-    /// Returns what answers chat completions.
-    fn routes(&self, config: &mut ServiceConfig) -> Engine;
-
-    /// Runs once the ports are open, and tells the supervisor when requests can be taken. An error is fatal.
-    async fn start(self, core: Data<Core>) -> Result<()>;
-}
-
 struct Exit {
     outcomes: Outcomes,
     fatal: Option<String>,
     took: Duration,
 }
 
-pub fn metrics(subject: Subject, move_causes: &[&str]) -> Metrics {
-    Metrics::new(
-        subject,
-        Labels { outcomes: &Outcome::ALL.map(Outcome::name), refusals: &Refusal::REASONS, move_causes },
-    )
-}
-
-pub fn run<S: Service>(common: &Common, role: Role, metrics: Metrics, service: impl FnOnce(&Core) -> S) -> ! {
+/// `build` gives the engine, and what starts it. That runs once the ports are open, and tells the supervisor when
+/// requests can be taken. Its error is fatal.
+pub fn run<F>(common: &Common, role: Role, model: Option<&str>, build: impl FnOnce(Data<Core>) -> (Engine, F)) -> !
+where
+    F: Future<Output = Result<()>> + 'static,
+{
     let store = Source::new(&common.store)
         .unwrap_or_else(|cause| clap::Error::raw(ErrorKind::InvalidValue, format!("{cause}\n")).exit());
     let system = System::new();
     // First of all: PID 1 has no default handlers, so an earlier signal would be lost.
     let signals = system.block_on(async { Signals::catch() });
-    let (otlp, log) = telemetry::start(match common.log_format {
-        flags::LogFormat::Text => LogFormat::Text,
-        flags::LogFormat::Json => LogFormat::Json,
-    });
+    let (otlp, log) = telemetry::start(common.log_format);
     system::raise_file_limit();
     let limits = Limits { grace: common.grace_period, withdraw_delay: common.withdraw_delay, role };
-    let (pod, metrics) = (Pod::new(limits), Arc::new(metrics));
+    let (pod, metrics) = (Pod::new(limits), Arc::new(Metrics::new(role, model)));
     let board = Arc::new(Board::new(&pod));
     let (done, over) = oneshot::channel();
     let recorder = Recorder::new(metrics.clone(), otlp.shutdown_tracer());
@@ -83,18 +66,20 @@ pub fn run<S: Service>(common: &Common, role: Role, metrics: Metrics, service: i
         let (supervisor, board, metrics) = (supervisor.start(), board.clone(), metrics.clone());
         actix::spawn(signals?.forward(supervisor.clone()));
         actix::spawn(system::reap_orphans());
-        let core = Core {
+        // A relay has one to the client and one to its upstream.
+        let descriptors_per_request = if let Role::Engine(_) = role { 1 } else { 2 };
+        let core = Data::new(Core {
             options: common.clone(),
             supervisor,
             board,
             metrics,
-            connections: Connections::new(system::free_descriptors(), S::DESCRIPTORS_PER_REQUEST),
+            connections: Connections::new(system::free_descriptors(), descriptors_per_request),
             scrapes: Scrapes::default(),
             fingerprint: OnceLock::new(),
             engine: OnceLock::new(),
-        };
-        let service = service(&core);
-        live(Data::new(core), service, store, over).await
+        });
+        let (engine, start) = build(core.clone());
+        live(core, engine, start, store, over).await
     });
     let ending = ended.unwrap_or_else(|error| {
         error!("{error:#}");
@@ -102,7 +87,7 @@ pub fn run<S: Service>(common: &Common, role: Role, metrics: Metrics, service: i
     });
     let status = report_ending(common, &ending, Duration::from_secs(1));
     if let Some(clock) = board.read(|pod| pod.clock) {
-        otlp.finish(&metrics.gather(&board.readings()), ending.took, board.instant(clock.export_by()));
+        otlp.finish(&board.gather(&metrics), ending.took, board.instant(clock.export_by()));
     }
     drop(log);
     // Not a return: a download or a tokenizer may still be running on a thread that would be waited for.
@@ -111,21 +96,18 @@ pub fn run<S: Service>(common: &Common, role: Role, metrics: Metrics, service: i
 
 async fn live(
     core: Data<Core>,
-    service: impl Service,
+    engine: Engine,
+    start: impl Future<Output = Result<()>> + 'static,
     store: Source,
     over: oneshot::Receiver<Recorder>,
 ) -> Result<Exit> {
-    let (own, shared) = (service.clone(), core.clone());
-    let routes = move |config: &mut ServiceConfig| {
-        let engine = own.routes(config);
-        api::translated_routes(config, &shared, engine, &store);
-    };
-    let listeners = Listeners::open(&core, routes)?;
+    let shared = core.clone();
+    let listeners = Listeners::open(&core, move |config| api::routes(config, &shared, engine.clone(), &store))?;
     let failure = Arc::new(OnceLock::new());
     actix::spawn({
         let (core, failure) = (core.clone(), failure.clone());
         async move {
-            let started = actix::spawn(service.start(core.clone())).await;
+            let started = actix::spawn(start).await;
             if let Err(error) = started.unwrap_or_else(|panic| Err(panic.into())) {
                 error!("{}", failure.get_or_init(|| format!("{error:#}")));
                 core.supervisor.do_send(Tell(Event::Shutdown(Cause::Fatal)));

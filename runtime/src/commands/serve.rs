@@ -5,20 +5,17 @@ mod finding;
 use std::{num::NonZeroUsize, path::PathBuf, sync::Arc};
 
 use actix::{Actor, Arbiter};
-use actix_web::web::{Data, ServiceConfig};
+use actix_web::web::Data;
 use anyhow::{Result, ensure};
 use clap::error::ErrorKind;
-use lastword_policy::pod::{Move, Role, WorkerLimits};
+use lastword_policy::pod::{Role, WorkerLimits};
 use lastword_protocol::{Device, KvCacheDir, LoadSpec};
 use tracing::info;
 
-use super::lifecycle::{self, Service};
+use super::lifecycle;
 use crate::{
-    api::{self, Engine},
-    base::{
-        flags::{LoadFormat, Quantization, Serve},
-        telemetry::Subject,
-    },
+    api::Engine,
+    base::flags::{LoadFormat, Quantization, Serve},
     http::Core,
     native::{
         self,
@@ -29,12 +26,6 @@ use crate::{
     },
     process::supervisor::Loaded,
 };
-
-#[derive(Clone)]
-struct Server {
-    options: Arc<Serve>,
-    front: Arc<native::FrontEnd>,
-}
 
 pub fn run(options: Serve) -> ! {
     if let Some(message) = options.conflict() {
@@ -47,90 +38,76 @@ pub fn run(options: Serve) -> ! {
     };
     let names = Some(options.served_model_name.clone()).filter(|names| !names.is_empty());
     let names = names.unwrap_or(vec![options.model.clone()]);
-    let (common, metrics) = (
-        options.common.clone(),
-        lifecycle::metrics(Subject::Model(&names[0]), &[Move::Crash.name(), Move::Drain.name()]),
-    );
-    lifecycle::run(&common, Role::Engine(limits), metrics, |core| {
+    lifecycle::run(&options.common.clone(), Role::Engine(limits), Some(&names[0].clone()), |core| {
         core.board.set_model_names(names.clone());
         if !options.idle_flags.is_empty() {
             info!(flags = options.idle_flags.join(" "), "These flags of vLLM's change nothing here");
         }
         // Worker and request actors share a thread, so that a token crosses none between them.
-        let front = native::FrontEnd::new(names, !options.no_prefix_cache, Arbiter::new().handle());
-        Server { options: Arc::new(options), front: Arc::new(front) }
+        let front = Arc::new(native::FrontEnd::new(names, !options.no_prefix_cache, Arbiter::new().handle()));
+        (Engine::Native(front.clone()), start(Arc::new(options), front, core))
     })
 }
 
-impl Service for Server {
-    const DESCRIPTORS_PER_REQUEST: usize = 1;
+async fn start(options: Arc<Serve>, front: Arc<native::FrontEnd>, core: Data<Core>) -> Result<()> {
+    let devices = if options.devices.0.is_empty() { devices::auto().await? } else { options.devices.0.clone() };
+    let is_int8 = options.quantization == Quantization::Int8;
+    ensure!(
+        !is_int8 || !devices.iter().any(|device| matches!(device, Device::Cuda(_))),
+        "--quantization int8 runs only on a CPU: add --devices cpu, or leave it out to use the GPU"
+    );
+    let program = Program::find(devices[0]).await?;
+    let (folder, model) = if matches!(devices[0], Device::Sim(_)) {
+        (PathBuf::new(), finding::sim(&options)?)
+    } else {
+        let options = options.clone();
+        // On a thread of its own, so that a slow disk never holds up the supervisor.
+        tokio::task::spawn_blocking(move || finding::model(&options)).await??
+    };
+    let size = |size: Option<NonZeroUsize>| size.map(NonZeroUsize::get);
+    let (context, cache, config) = (model.context, size(options.kv_cache_tokens), model.config.clone());
+    let fingerprint = core.fingerprint.get_or_init(|| hex::encode(model.fingerprint));
+    info!(model = options.model, context, fingerprint, "Model found");
+    let model = Arc::new(model);
+    front.provide(model.clone());
 
-    fn routes(&self, config: &mut ServiceConfig) -> Engine {
-        api::native::routes(config, self.front.clone());
-        Engine::Native(self.front.clone())
-    }
-
-    async fn start(self, core: Data<Core>) -> Result<()> {
-        let options = &self.options;
-        let devices = if options.devices.0.is_empty() { devices::auto().await? } else { options.devices.0.clone() };
-        let is_int8 = options.quantization == Quantization::Int8;
-        ensure!(
-            !is_int8 || !devices.iter().any(|device| matches!(device, Device::Cuda(_))),
-            "--quantization int8 runs only on a CPU: add --devices cpu, or leave it out to use the GPU"
-        );
-        let program = Program::find(devices[0]).await?;
-        let (folder, model) = if matches!(devices[0], Device::Sim(_)) {
-            (PathBuf::new(), finding::sim(options)?)
-        } else {
-            let options = options.clone();
-            // On a thread of its own, so that a slow disk never holds up the supervisor.
-            tokio::task::spawn_blocking(move || finding::model(&options)).await??
+    let shared = Shared {
+        supervisor: core.supervisor.clone(),
+        board: core.board.clone(),
+        metrics: core.metrics.clone(),
+        model,
+        stall_timeout: options.stall_timeout,
+    };
+    let worker = |&device: &Device| {
+        let spec = LoadSpec {
+            model: options.model.clone(),
+            folder: folder.clone(),
+            config: config.clone(),
+            device,
+            dtype: options.dtype,
+            quantization: is_int8.then_some(lastword_protocol::Quantization::Int8),
+            dummy_weights: options.load_format == LoadFormat::Dummy,
+            max_model_len: context,
+            max_num_seqs: options.max_num_seqs.get(),
+            max_batched_tokens: size(options.max_num_batched_tokens),
+            kv_cache_tokens: cache,
+            prefix_cache: !options.no_prefix_cache,
+            kv_cache_dir: options.kv_cache_dir.clone().map(|path| KvCacheDir {
+                path,
+                max_bytes: options.kv_cache_dir_size as u64,
+                model: fingerprint.clone(),
+            }),
+            speculative_tokens: options.guesses(device),
+            kernels: options.kernels(),
+            gpu_memory_utilization: options.gpu_memory_utilization,
+            sharers: devices.iter().filter(|other| **other == device).count(),
+            threads: size(options.threads),
+            heartbeat: options.stall_timeout / 4,
         };
-        let size = |size: Option<NonZeroUsize>| size.map(NonZeroUsize::get);
-        let (context, cache, config) = (model.context, size(options.kv_cache_tokens), model.config.clone());
-        let fingerprint = core.fingerprint.get_or_init(|| hex::encode(model.fingerprint));
-        info!(model = options.model, context, fingerprint, "Model found");
-        let model = Arc::new(model);
-        self.front.provide(model.clone());
-
-        let shared = Shared {
-            supervisor: core.supervisor.clone(),
-            board: core.board.clone(),
-            metrics: core.metrics.clone(),
-            model,
-            stall_timeout: options.stall_timeout,
-        };
-        let worker = |&device: &Device| {
-            let spec = LoadSpec {
-                model: options.model.clone(),
-                folder: folder.clone(),
-                config: config.clone(),
-                device,
-                dtype: options.dtype,
-                quantization: is_int8.then_some(lastword_protocol::Quantization::Int8),
-                dummy_weights: options.load_format == LoadFormat::Dummy,
-                max_model_len: context,
-                max_num_seqs: options.max_num_seqs.get(),
-                max_batched_tokens: size(options.max_num_batched_tokens),
-                kv_cache_tokens: cache,
-                prefix_cache: !options.no_prefix_cache,
-                kv_cache_dir: options.kv_cache_dir.clone().map(|path| KvCacheDir {
-                    path,
-                    max_bytes: options.kv_cache_dir_size as u64,
-                    model: fingerprint.clone(),
-                }),
-                speculative_tokens: options.guesses(device),
-                kernels: options.kernels(),
-                gpu_memory_utilization: options.gpu_memory_utilization,
-                sharers: devices.iter().filter(|other| **other == device).count(),
-                threads: size(options.threads),
-                heartbeat: options.stall_timeout / 4,
-            };
-            let worker = Worker::new(program.clone(), spec, shared.clone());
-            Worker::start_in_arbiter(&self.front.arbiter, |_| worker)
-        };
-        let workers = self.front.workers.get_or_init(|| devices.iter().map(worker).collect());
-        core.supervisor.do_send(Loaded(workers.iter().map(|worker| worker.clone().recipient()).collect()));
-        Ok(())
-    }
+        let worker = Worker::new(program.clone(), spec, shared.clone());
+        Worker::start_in_arbiter(&front.arbiter, |_| worker)
+    };
+    let workers = front.workers.get_or_init(|| devices.iter().map(worker).collect());
+    core.supervisor.do_send(Loaded(workers.iter().map(|worker| worker.clone().recipient()).collect()));
+    Ok(())
 }

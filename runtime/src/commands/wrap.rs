@@ -12,21 +12,15 @@ mod processes;
 use std::{sync::Arc, time::Duration};
 
 use actix::Actor;
-use actix_web::web::{Data, ServiceConfig};
-use anyhow::Result;
 use clap::error::ErrorKind;
 use command::Command;
 use engine::EngineActor;
-use lastword_policy::{
-    pod::Role,
-    route::{Cause, Limits},
-};
+use lastword_policy::{pod::Role, route::Limits};
 
-use super::lifecycle::{self, Service};
+use super::lifecycle;
 use crate::{
-    api::{self, passthrough},
-    base::{flags, telemetry::Subject},
-    http::Core,
+    api,
+    base::flags,
     process::supervisor::Loaded,
     relay::{Dispatcher, FrontEnd, upstream::Hints},
 };
@@ -46,10 +40,8 @@ pub fn run(options: flags::Wrap) -> ! {
         .unwrap_or_else(|cause| clap::Error::raw(ErrorKind::InvalidValue, cause + "\n").exit());
     // If a keeper is killed, its engine's processes then come to us and not to PID 1.
     let _ = nix::sys::prctl::set_child_subreaper(true);
-    let (common, metrics) =
-        (options.common.clone(), lifecycle::metrics(Subject::Wrapper, &Cause::ALL.map(Cause::name)));
     let role = Role::Wrapper { release_timeout: options.stop_timeout + KILL_TIME };
-    lifecycle::run(&common, role, metrics, |core| {
+    lifecycle::run(&options.common.clone(), role, None, |core| {
         let limits = Limits {
             hold_timeout: options.hold_timeout,
             silence_timeout: options.stall_timeout,
@@ -68,27 +60,16 @@ pub fn run(options: flags::Wrap) -> ! {
             model_names: Vec::new(),
             has_several_services: false,
             no_affinity: options.other_servers.no_affinity,
-            api_key: command.api_key().or(common.api_keys.first().cloned()),
+            api_key: command.api_key().or(options.common.api_keys.first().cloned()),
         };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
-        Wrapper { options: Arc::new(options), command: Arc::new(command), dispatcher }
+        let passed_routes = options.other_servers.pass_route.clone();
+        let front = FrontEnd { dispatcher: dispatcher.clone(), is_wrap: true, passed_routes };
+        let wrapper = Wrapper { options: Arc::new(options), command: Arc::new(command), dispatcher };
+        (api::Engine::Relayed(Arc::new(front)), async move {
+            let start = |_| EngineActor::new(wrapper.clone(), core.clone()).start().recipient();
+            core.supervisor.do_send(Loaded((0..wrapper.command.processes()).map(start).collect()));
+            Ok(())
+        })
     })
-}
-
-impl Service for Wrapper {
-    /// One to the client and one to the engine.
-    const DESCRIPTORS_PER_REQUEST: usize = 2;
-
-    fn routes(&self, config: &mut ServiceConfig) -> api::Engine {
-        let front = Arc::new(FrontEnd { dispatcher: self.dispatcher.clone(), is_wrap: true });
-        passthrough::routes(config, front.clone(), &self.options.other_servers.pass_route);
-        api::Engine::Relayed(front)
-    }
-
-    async fn start(self, core: Data<Core>) -> Result<()> {
-        let engines =
-            (0..self.command.processes()).map(|_| EngineActor::new(self.clone(), core.clone()).start().recipient());
-        core.supervisor.do_send(Loaded(engines.collect()));
-        Ok(())
-    }
 }

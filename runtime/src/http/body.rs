@@ -1,6 +1,6 @@
 //! Reads a request's body within stated limits, and turns it into typed fields.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use actix_web::{HttpRequest, http::header, web::Payload};
 use bytes::Bytes;
@@ -11,7 +11,7 @@ use serde_json::{Value, value::RawValue};
 
 use super::{
     Core,
-    encoding::{self, DecodeError, Encoding},
+    encoding::{self, Encoding},
     floats,
 };
 use crate::{
@@ -42,23 +42,18 @@ pub struct Body {
 
 impl Body {
     /// Decompressed, if it came compressed.
-    pub async fn read(core: &Core, request: &HttpRequest, payload: Payload, rank: Rank) -> Result<Self, Failure> {
+    pub async fn read(core: &Arc<Core>, request: &HttpRequest, payload: Payload, rank: Rank) -> Result<Self, Failure> {
         let mut body = Self::read_as_sent(core, request, payload, rank).await?;
         if let Some(encoding) = Encoding::of(request)?.filter(|_| !body.bytes.is_empty()) {
             // Its size says little of the work, so it takes the lane of the largest bodies that it could hold.
             let most = body.bytes.len().saturating_mul(encoding::MAX_RATIO);
+            let core = core.clone();
             let decode = move || {
-                let Self { bytes, mut claim } = body;
-                let bytes = encoding.decode(&bytes, MAX_READ, &mut claim)?;
-                Ok(Self { bytes: bytes.into_boxed_slice().into(), claim })
+                let Self { bytes: sent, mut claim } = body;
+                let bytes = encoding.decode(&sent, |size| allow(&core, &mut claim, size, sent.len()))?;
+                Ok::<_, Failure>(Self { bytes: bytes.into_boxed_slice().into(), claim })
             };
-            body = offload::run(most, decode).await?.map_err(|fault| match fault {
-                DecodeError::TooLarge => too_large(),
-                DecodeError::NoMemory => core.refuse_for_lack_of(MEMORY),
-                DecodeError::Damaged(error) => {
-                    Failure::invalid("", format!("the body is not compressed as Content-Encoding says: {error}"))
-                }
-            })?;
+            body = offload::run(most, decode).await??;
         }
         if body.bytes.starts_with(BYTE_ORDER_MARK) {
             body.bytes = body.bytes.slice(BYTE_ORDER_MARK.len()..);
@@ -83,10 +78,7 @@ impl Body {
             while let Some(chunk) = payload.next().await {
                 let chunk =
                     chunk.map_err(|error| Failure::invalid("", format!("the body could not be read: {error}")))?;
-                if bytes.len() + chunk.len() > MAX_READ {
-                    return Err(too_large());
-                }
-                claim.resize(bytes.len() + chunk.len()).map_err(|_| core.refuse_for_lack_of(MEMORY))?;
+                allow(core, &mut claim, bytes.len() + chunk.len(), 0)?;
                 bytes.extend_from_slice(&chunk);
             }
             // Only now: a refusal that leaves the body unread closes the connection under the sender.
@@ -169,6 +161,14 @@ impl Body {
         }
         Ok(values)
     }
+}
+
+/// Whether a body may grow to this size, while other bytes are held beside it.
+fn allow(core: &Core, claim: &mut Claim, size: usize, beside: usize) -> Result<(), Failure> {
+    if size > MAX_READ {
+        return Err(too_large());
+    }
+    claim.resize(size + beside).map_err(|_| core.refuse_for_lack_of(MEMORY))
 }
 
 fn too_large() -> Failure {

@@ -1,14 +1,11 @@
 //! Decompresses a request's body, within the limit and the budget that a plain one has.
 
-use std::io::{self, Read};
+use std::io::Read;
 
 use actix_web::{HttpRequest, http::header};
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 
-use crate::{
-    answer::{Failure, code},
-    base::budget::Claim,
-};
+use crate::answer::{Failure, code};
 
 /// The most that deflate can shrink data by.
 pub const MAX_RATIO: usize = 1032;
@@ -18,12 +15,6 @@ const STEP: u64 = 64 << 10;
 pub enum Encoding {
     Gzip,
     Deflate,
-}
-
-pub enum DecodeError {
-    TooLarge,
-    NoMemory,
-    Damaged(io::Error),
 }
 
 impl Encoding {
@@ -41,17 +32,17 @@ impl Encoding {
         }
     }
 
-    pub fn decode(self, sent: &[u8], limit: usize, claim: &mut Claim) -> Result<Vec<u8>, DecodeError> {
+    /// `allow` is asked about each size that it reaches.
+    pub fn decode(self, sent: &[u8], mut allow: impl FnMut(usize) -> Result<(), Failure>) -> Result<Vec<u8>, Failure> {
         let mut decoder: Box<dyn Read> = match self {
             Self::Gzip => Box::new(MultiGzDecoder::new(sent)),
             Self::Deflate => Box::new(ZlibDecoder::new(sent)),
         };
         let mut bytes = Vec::new();
-        while decoder.by_ref().take(STEP).read_to_end(&mut bytes).map_err(DecodeError::Damaged)? > 0 {
-            if bytes.len() > limit {
-                return Err(DecodeError::TooLarge);
-            }
-            claim.resize(sent.len() + bytes.len()).map_err(|_| DecodeError::NoMemory)?;
+        let damaged =
+            |error| Failure::invalid("", format!("the body is not compressed as Content-Encoding says: {error}"));
+        while decoder.by_ref().take(STEP).read_to_end(&mut bytes).map_err(damaged)? > 0 {
+            allow(bytes.len())?;
         }
         Ok(bytes)
     }

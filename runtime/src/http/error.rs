@@ -7,7 +7,7 @@ use actix_web::{
 use bytes::Bytes;
 use reqwest::header::HeaderMap;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::large;
@@ -53,7 +53,7 @@ impl Failure {
         }
     }
 
-    pub fn to_json(&self) -> Value {
+    pub fn body(&self) -> ErrorBody<'_> {
         let kind = match self.status {
             401 | 403 => "authentication_error",
             429 => "rate_limit_error",
@@ -61,12 +61,12 @@ impl Failure {
             _ => "invalid_request_error",
         };
         let (param, resume) = (self.param.as_deref(), self.resume.as_deref());
-        json!(ErrorBody { error: Detail { message: &self.message, r#type: kind, param, code: &self.code, resume } })
+        ErrorBody { error: Detail { message: &self.message, r#type: kind, param, code: &self.code, resume } }
     }
 
     pub fn to_event_data(&self) -> Bytes {
         let original = self.original.as_ref().filter(|it| it.has_error_member);
-        original.map_or_else(|| self.to_json().to_string().into(), |it| it.body.clone())
+        original.map_or_else(|| serde_json::to_vec(&self.body()).expect("it is text").into(), |it| it.body.clone())
     }
 }
 
@@ -74,7 +74,7 @@ impl ResponseError for Failure {
     fn error_response(&self) -> HttpResponse {
         match &self.original {
             Some(original) => large::passed(self.status, &original.headers, original.body.clone()),
-            None => response(self.status, None).json(self.to_json()),
+            None => response(self.status, None).json(self.body()),
         }
     }
 }

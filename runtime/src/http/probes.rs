@@ -6,17 +6,20 @@ use actix_web::{
     web::{self, Data, ServiceConfig},
 };
 use prometheus::{TEXT_FORMAT, TextEncoder};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Core, error::resource};
 use crate::{
     answer::{Failure, code},
-    base::telemetry::engines,
+    base::{
+        resume::ways::{Promise, Ways},
+        telemetry::engines,
+    },
 };
 
 /// What a ready server tells a gateway.
-#[derive(Serialize, utoipa::ToSchema)]
+#[derive(Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Readiness {
     pub status: String,
     /// The model's fingerprint.
@@ -33,10 +36,12 @@ pub struct Readiness {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub engine: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub promise: Option<String>,
+    #[schema(value_type = Option<String>)]
+    pub promise: Option<Promise>,
     /// From `lastword wrap`: the ways of continuing an answer that its engine has passed a trial of.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub passed: Option<Vec<String>>,
+    #[schema(value_type = Option<Vec<String>>)]
+    pub passed: Option<Ways>,
 }
 
 pub fn routes(config: &mut ServiceConfig) {
@@ -61,7 +66,7 @@ pub async fn ready(core: Data<Core>) -> Result<HttpResponse, Failure> {
         steps: core.board.steps(),
         engine: core.engine.get().cloned(),
         promise,
-        passed: passed.map(|ways| ways.iter().map(|way| way.name().into()).collect()),
+        passed,
     }))
 }
 
@@ -75,8 +80,7 @@ pub async fn live(core: Data<Core>) -> Result<HttpResponse, Failure> {
 async fn metrics(core: Data<Core>, request: HttpRequest) -> Result<HttpResponse, Failure> {
     // Read first, so that the page shows at least this many.
     let losses = core.metrics.losses();
-    let mut page =
-        TextEncoder.encode_to_string(&core.metrics.gather(&core.board.readings())).map_err(Failure::internal)?;
+    let mut page = TextEncoder.encode_to_string(&core.board.gather(&core.metrics)).map_err(Failure::internal)?;
     engines::append(&mut page, &core.board.processes().into_iter().map(|it| it.metrics).collect::<Vec<_>>());
     let scraper = (request.peer_addr().map(|peer| peer.ip()), request.headers().get(header::USER_AGENT));
     core.scrapes.record(scraper, losses);

@@ -61,7 +61,8 @@ pub fn respond(mut response: HttpResponseBuilder, events: impl Stream<Item = Byt
         while rest.is_empty() {
             match events.poll_next_unpin(cx) {
                 Poll::Ready(None) => return Poll::Ready(None),
-                Poll::Ready(Some(bytes)) => (rest, spoke) = (bytes, true),
+                // A token may give the client nothing, as in a tool call that is held back.
+                Poll::Ready(Some(bytes)) => (spoke, rest) = (spoke || !bytes.is_empty(), bytes),
                 Poll::Pending => {
                     ready!(ticks.poll_tick(cx));
                     if !spoke {
@@ -80,4 +81,19 @@ pub fn respond(mut response: HttpResponseBuilder, events: impl Stream<Item = Byt
         // These headers leave before a drain can be foreseen, and a pooled connection would outlive the pod's endpoint.
         .force_close()
         .streaming(body)
+}
+
+#[cfg(test)]
+mod tests {
+    use actix_web::body::to_bytes;
+
+    use super::*;
+
+    #[test]
+    fn tokens_that_give_the_client_nothing_do_not_stop_the_keep_alives() {
+        let nothing = stream::iter(0..11).then(|_| tokio::time::sleep(HEARTBEAT / 10)).map(|()| Bytes::new());
+        let body =
+            actix::System::new().block_on(async { to_bytes(respond(HttpResponse::Ok(), nothing).into_body()).await });
+        assert!(body.unwrap().starts_with(COMMENT));
+    }
 }

@@ -1,6 +1,7 @@
 //! The OpenAPI document of the API port, made from the types that its routes read and write.
 
 use serde_json::{Map, Value, json};
+use strum::VariantArray;
 use utoipa::ToSchema;
 
 use super::{
@@ -29,7 +30,7 @@ pub fn document() -> Value {
     };
 
     let mut paths = json!({});
-    for route in Route::ALL {
+    for &route in Route::VARIANTS {
         let (summary, prompt, response) = match route {
             Route::Chat => ("Answer a conversation", schemas.of::<Chat>(), schemas.of::<Envelope>()),
             Route::Completions => ("Continue prompts", schemas.of::<Completion>(), schemas.of::<Envelope>()),
@@ -37,7 +38,7 @@ pub fn document() -> Value {
         };
         let mut operation = post(summary, json!({"allOf": [prompt, schemas.of::<Options>()]}), response);
         operation["responses"]["200"]["content"][sse::TYPE] = json!({});
-        paths[route.path()]["post"] = operation;
+        paths[route.into_str()]["post"] = operation;
     }
     let either = json!({"anyOf": [schemas.of::<Tokenize>(), schemas.of::<Chat>()]});
     paths["/tokenize"]["post"] = post("Turn text into tokens", either, schemas.of::<Tokenized>());

@@ -4,14 +4,15 @@ use std::{collections::BTreeMap, time::Instant};
 
 use bytes::Bytes;
 use lastword_policy::pod::{Clock, Demand, Outcome, Phase, Pod, Rank, Refusal, Slot, State, Time, WorkerId};
-use lastword_protocol::{Gauges, KernelLevel};
+use lastword_protocol::{Gauges, KV_BLOCK, KernelLevel};
 use parking_lot::{Mutex, RwLock};
+use prometheus::proto::MetricFamily;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::base::{
     resume::ways::{Promise, Ways},
-    telemetry::Readings,
+    telemetry::Metrics,
 };
 
 pub struct Board {
@@ -102,7 +103,7 @@ pub struct PodStatus {
     /// The rest are known once it has been ready.
     pub names: Vec<String>,
     pub engine: Option<String>,
-    pub promise: Option<String>,
+    pub promise: Option<Promise>,
     /// The ways of continuing an answer that it has passed a trial of.
     pub passed: Ways,
     /// Those that it should have, and has failed.
@@ -210,11 +211,10 @@ impl Board {
     }
 
     /// The promise and the ways of a wrapped engine. Its processes are all alike, so any that has been tried will do.
-    pub fn engine_promise(&self) -> (String, Ways) {
+    pub fn engine_promise(&self) -> (Promise, Ways) {
         let upstreams = self.upstreams.lock();
-        let promises = upstreams.values().filter_map(|it| Some((it.promise.clone()?, it.passed.clone())));
-        let untried = Promise::Untried.name();
-        promises.min_by_key(|(promise, _)| promise == untried).unwrap_or((untried.into(), Ways::new()))
+        let promises = upstreams.values().filter_map(|it| Some((it.promise?, it.passed.clone())));
+        promises.min_by_key(|(promise, _)| *promise == Promise::Untried).unwrap_or_default()
     }
 
     pub fn set_held(&self, held: usize) {
@@ -242,24 +242,31 @@ impl Board {
         refusal.unwrap_or("every worker died as it started".into())
     }
 
-    pub fn readings(&self) -> Readings {
+    /// The metrics, with the gauges as they are now.
+    pub fn gather(&self, metrics: &Metrics) -> Vec<MetricFamily> {
         let (pod, processes) = (self.read(Snapshot::clone), self.processes());
-        let gauges = || processes.iter().map(|process| process.gauges);
-        let workers_ready = pod.slots.iter().filter(|slot| slot.is_ready()).count();
-        Readings {
-            shutting_down: pod.clock.is_some(),
-            elapsed: pod.clock.map_or(Time::ZERO, |clock| self.now() - clock.began),
-            deadline: pod.clock.map_or(Time::ZERO, |clock| clock.deadline() - clock.began),
-            draining: pod.phase != Phase::Serving,
-            in_flight: pod.in_flight,
-            workers_ready,
-            stepped_down: processes.iter().filter(|it| it.step_down.is_some()).filter_map(|it| it.kernels).collect(),
-            running: gauges().map(|it| it.running as usize).sum(),
-            waiting: pod.queued + gauges().map(|it| it.waiting as usize).sum::<usize>(),
-            // From 0.0, because the sum of no floats is -0.0.
-            kv_usage: (gauges().fold(0.0, |sum, it| sum + it.kv_usage) / workers_ready.max(1) as f64).min(1.0),
-            kv_cache_tokens: processes.iter().map(|it| it.kv_cache_tokens).sum(),
-        }
+        // From 0.0, because the sum of no floats is -0.0.
+        let total = |of: fn(&Process) -> f64| processes.iter().map(of).fold(0.0, |sum, it| sum + it);
+        let workers_ready = pod.slots.iter().filter(|slot| slot.is_ready()).count() as f64;
+        metrics.gather(|now| {
+            now.in_progress.set(pod.clock.is_some().into());
+            now.elapsed.set(pod.clock.map_or(0.0, |clock| (self.now() - clock.began).as_secs_f64()));
+            now.deadline.set(pod.clock.map_or(0.0, |clock| (clock.deadline() - clock.began).as_secs_f64()));
+            now.draining.set((pod.phase != Phase::Serving).into());
+            now.in_flight.set(pod.in_flight as f64);
+            now.workers_ready.set(workers_ready);
+            for level in [KernelLevel::Fused, KernelLevel::Plain] {
+                let workers = processes.iter().filter(|it| it.step_down.is_some() && it.kernels == Some(level));
+                now.stepped_down.with_label_values(&[level.name()]).set(workers.count() as f64);
+            }
+            now.running.set(total(|it| it.gauges.running.into()));
+            now.waiting.set(pod.queued as f64 + total(|it| it.gauges.waiting.into()));
+            let kv_usage = (total(|it| it.gauges.kv_usage) / workers_ready.max(1.0)).min(1.0);
+            now.kv_usage.iter().for_each(|gauge| gauge.set(kv_usage));
+            let blocks = total(|it| it.kv_cache_tokens as f64) as usize / KV_BLOCK;
+            now.cache_config.reset();
+            now.cache_config.with_label_values(&[KV_BLOCK, blocks].map(|it| it.to_string())).set(1.0);
+        })
     }
 
     pub fn status(&self) -> Status {
@@ -277,7 +284,8 @@ impl Board {
             step_down: process.step_down,
         };
         Status {
-            phase: if snapshot.unready == Some(Refusal::Loading) { "loading" } else { snapshot.phase.name() }.into(),
+            phase: if snapshot.unready == Some(Refusal::Loading) { "loading" } else { snapshot.phase.into_str() }
+                .into(),
             ready: snapshot.unready.is_none(),
             in_flight: snapshot.in_flight,
             queued: snapshot.queued,

@@ -11,6 +11,7 @@ use opentelemetry::{
     trace::{Span as _, Status, TraceContextExt, Tracer},
 };
 use opentelemetry_sdk::trace::SdkTracer;
+use strum::VariantArray;
 use tracing::{Span, error, info, warn};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
@@ -53,13 +54,13 @@ impl Recorder {
         match effect {
             Effect::Begin(cause) => {
                 let deadline_seconds = pod.clock().map(|clock| (clock.deadline() - clock.began).as_secs_f64());
-                info!(cause = cause.name(), deadline_seconds, in_flight = pod.in_flight(), "Shutdown initiated");
+                info!(cause = cause.into_str(), deadline_seconds, in_flight = pod.in_flight(), "Shutdown initiated");
                 (self.begun, self.outcomes) = (Some((cause, SystemTime::now())), Outcomes::default());
                 self.link(requests);
             }
             Effect::Enter(Phase::Done) => {}
             Effect::Enter(phase) => {
-                info!(phase = phase.name(), "Phase entered");
+                info!(phase = phase.into_str(), "Phase entered");
                 self.phases.push((phase, SystemTime::now()));
                 match phase {
                     Phase::Serving => self.phases.clear(),
@@ -77,7 +78,7 @@ impl Recorder {
             }
             Effect::Count(_, outcome) => {
                 self.outcomes.add(outcome);
-                self.metrics.outcomes.with_label_values(&[outcome.name()]).inc();
+                self.metrics.outcomes.with_label_values(&[outcome.into_str()]).inc();
                 self.metrics.dropped.inc_by((outcome == Outcome::Dropped).into());
             }
             Effect::Worker(worker, WorkerCommand::Spawn) if pod.slots()[worker].is_recovering() => {
@@ -131,9 +132,11 @@ impl Recorder {
             self.tracer.span_builder(name).with_start_time(at).start_with_context(&self.tracer, parent)
         };
         let mut root = start("shutdown", first.min(begun), &Context::new());
-        let counts = Outcome::ALL.into_iter().zip([completed, cancelled, handed_off, dropped, failed, refused]);
-        root.set_attributes(counts.map(|(it, count)| KeyValue::new(format!("lastword.{}", it.name()), count as i64)));
-        root.set_attribute(KeyValue::new("lastword.cause", cause.name()));
+        let counts = Outcome::VARIANTS.iter().zip([completed, cancelled, handed_off, dropped, failed, refused]);
+        root.set_attributes(
+            counts.map(|(it, count)| KeyValue::new(format!("lastword.{}", it.into_str()), count as i64)),
+        );
+        root.set_attribute(KeyValue::new("lastword.cause", cause.into_str()));
         root.set_attribute(KeyValue::new("lastword.timed_out", self.timed_out));
         root.add_event_with_timestamp("Shutdown initiated", begun, Vec::new());
         self.waited_for.iter().for_each(|request| root.add_link(request.clone(), Vec::new()));
@@ -144,7 +147,7 @@ impl Recorder {
         let ends = self.phases.iter().skip(1).map(|&(_, at)| at).chain([now]);
         for (&(phase, began), ended) in self.phases.iter().zip(ends).filter(|((phase, _), _)| *phase != Phase::Drained)
         {
-            let parent = root.with_span(start(phase.name(), began, &root));
+            let parent = root.with_span(start(phase.into_str(), began, &root));
             for release in self.releases.iter().filter(|_| phase == Phase::Release) {
                 let mut span = start("release_worker", began, &parent);
                 span.set_attribute(KeyValue::new("lastword.worker", release.worker as i64));

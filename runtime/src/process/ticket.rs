@@ -35,7 +35,7 @@ impl Ticket {
         // the request is still counted out.
         let (reply, admission) = oneshot::channel();
         supervisor.do_send(Arrive { work, record, reply });
-        admission.await.unwrap_or(Err(Refusal::ShuttingDown))
+        admission.await.unwrap_or(Err(Refusal::Closed))
     }
 
     pub fn end(&mut self, ending: Ending) -> Outcome {

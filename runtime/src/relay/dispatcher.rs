@@ -208,13 +208,13 @@ impl Dispatcher {
             let Some(view) = self.view(id) else { break };
             let status = PodStatus {
                 url: endpoint.url.to_string(),
-                health: view.health.name().into(),
+                health: view.health.into_str().into(),
                 reason: self.shared.lock().reason(id),
                 running: view.attempts,
                 load: view.load,
                 names,
                 engine: profile.map(|it| it.engine.clone()),
-                promise: profile.map(|it| it.promise.name().into()),
+                promise: profile.map(|it| it.promise),
                 passed: profile.map(|it| it.trial.passed.clone()).unwrap_or_default(),
                 closed: profile.map(|it| it.trial.closed.clone()).unwrap_or_default(),
                 model: profile.map(|it| it.model.to_string()),

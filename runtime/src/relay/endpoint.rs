@@ -190,7 +190,7 @@ impl Endpoint {
         if found.on_trial.as_ref().is_none_or(|it| !Arc::ptr_eq(it, server)) {
             return;
         }
-        let (pod, promise, passed) = (&*self.url, trial.promise().name(), Way::list(&trial.passed));
+        let (pod, promise, passed) = (&*self.url, trial.promise().into_str(), Way::list(&trial.passed));
         info!(pod, promise, passed, "Pod tried");
         if !trial.closed.is_empty() {
             let closed = Way::list(&trial.closed);
@@ -275,7 +275,7 @@ impl Endpoint {
         info!(
             pod = &*self.url,
             engine,
-            promise = promise.name(),
+            promise = promise.into_str(),
             model = &**model,
             names = names.join(","),
             "Pod identified"

@@ -181,7 +181,10 @@ impl Exchange {
         }
         let whole = Response { status, headers, body: self.take_claim().attach(body.into()) };
         Err(Box::new(if is_passed {
-            upstream::read_passed(&self.server.profile, &self.call, whole)
+            let (size, server, call) = (whole.body.len(), self.server.clone(), self.call.clone());
+            offload::run_if_large(size, move || upstream::read_passed(&server.profile, &call, whole))
+                .await
+                .map_err(broken)?
         } else {
             self.decode(whole.body.len(), |decoder| decoder.read_whole(whole)).await?
         }))

@@ -20,6 +20,8 @@ use crate::{
 pub struct FrontEnd {
     pub dispatcher: Arc<Dispatcher>,
     pub is_wrap: bool,
+    /// The operator's own.
+    pub passed_routes: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -5,6 +5,7 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
+use lastword_policy::pod::Role;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use tokio::{
     task::{LocalSet, spawn_local},
@@ -12,7 +13,7 @@ use tokio::{
 };
 
 use super::*;
-use crate::base::telemetry::{Labels, Metrics, Subject};
+use crate::base::telemetry::Metrics;
 
 const RETENTION: Duration = Duration::from_secs(3600);
 const RECORDS: usize = 12;
@@ -99,8 +100,7 @@ impl Drop for RedisServer {
 }
 
 fn open(backend: Rc<dyn Backend>) -> Rc<Store> {
-    let labels = Labels { outcomes: &[], refusals: &[], move_causes: &[] };
-    Store::start(backend, true, Metrics::new(Subject::Gateway, labels).store)
+    Store::start(backend, true, Metrics::new(Role::Gateway, None).store)
 }
 
 fn embedded(retention: Duration, capacity: usize) -> Rc<dyn Backend> {

@@ -67,7 +67,7 @@ impl Roster {
     pub fn switch(&mut self, id: RequestId, worker: WorkerId, slots: &mut [Slot], effects: &mut Vec<Effect>) {
         if matches!(self.requests.get(&id), Some(Admitted { state: RequestState::Moving { to, .. }, .. }) if *to == worker)
         {
-            effects.push(Effect::Request(id, RequestCommand::Unplace(Move::Drain)));
+            effects.push(Effect::Request(id, RequestCommand::Unplace(Move::WorkerDrained)));
             self.put_on(id, worker, slots, effects);
         }
     }
@@ -90,7 +90,7 @@ impl Roster {
             if ran_alone && self.requests[&id].strikes.is_poison(POISON) {
                 self.cut(id, Cut::Poison, slots, effects);
             } else {
-                self.requeue(id, Move::Crash, slots, effects);
+                self.requeue(id, Move::WorkerLost, slots, effects);
             }
         }
     }
@@ -99,7 +99,7 @@ impl Roster {
     pub fn drain(&mut self, worker: WorkerId, slots: &mut [Slot], effects: &mut Vec<Effect>) {
         self.call_off_moves_to(worker, slots);
         for id in self.ids(|request| request.worker() == Some(worker) && !request.progressed) {
-            self.requeue(id, Move::Drain, slots, effects);
+            self.requeue(id, Move::WorkerDrained, slots, effects);
         }
     }
 

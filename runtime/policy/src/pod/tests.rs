@@ -143,7 +143,7 @@ fn a_wave_of_crashes_that_follows_a_request_does_not_fail_it() {
     let mut rig = Rig::serving(8, 60.0, 0.0);
     rig.place(0, ONE);
     let given: Vec<_> = (0..8).flat_map(|worker| commands(rig.feed(Event::Worker(worker, Report::Lost)))).collect();
-    let unplace = RequestCommand::Unplace(Move::Crash);
+    let unplace = RequestCommand::Unplace(Move::WorkerLost);
     assert_eq!(given, [(0, unplace), (0, RequestCommand::Place(1)), (0, unplace)]);
     rig.feed(Event::Worker(5, Report::Exited));
     rig.wait();
@@ -172,7 +172,8 @@ fn a_drained_worker_streams_on_until_another_has_the_context() {
     assert_eq!(rig.pod.capacity(), 8);
     // The receiver's crash does not touch the stream.
     assert_eq!(rig.crash(1), [vec![], vec![(0, RequestCommand::WarmUp(1))]]);
-    let switch = [RequestCommand::Unplace(Move::Drain), RequestCommand::Place(1)].map(|it| Effect::Request(0, it));
+    let switch =
+        [RequestCommand::Unplace(Move::WorkerDrained), RequestCommand::Place(1)].map(|it| Effect::Request(0, it));
     assert_eq!(
         rig.feed(Event::Warmed(0, 1)),
         [switch[0], switch[1], Effect::Worker(0, WorkerCommand::Release { within: seconds(10.0) })]

@@ -1,6 +1,7 @@
 //! What the pod is told, and what it asks for.
 
 use lastword_protocol::Release;
+use strum::{IntoStaticStr, VariantArray};
 
 use super::Time;
 pub use crate::outcome::Outcome;
@@ -36,7 +37,8 @@ pub struct WorkerLimits {
     pub max_seqs: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, IntoStaticStr)]
+#[strum(const_into_str, serialize_all = "snake_case")]
 pub enum Phase {
     Serving,
     Withdraw,
@@ -47,6 +49,7 @@ pub enum Phase {
     Release,
     Flush,
     /// The policy has nothing left to wait for. The process closes its sockets and exits.
+    #[strum(serialize = "flush")]
     Done,
 }
 
@@ -111,13 +114,18 @@ pub enum Report {
     Exited,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr)]
+#[strum(const_into_str, serialize_all = "snake_case")]
 pub enum Cause {
+    #[strum(serialize = "SIGTERM")]
     Sigterm,
+    #[strum(serialize = "SIGINT")]
     Sigint,
     Admin,
     /// A preStop hook, which a SIGTERM will follow.
+    #[strum(serialize = "preStop")]
     Hook,
+    #[strum(serialize = "fatal error")]
     Fatal,
 }
 
@@ -153,10 +161,11 @@ pub enum WorkerCommand {
     Kill,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
+#[strum(const_into_str, serialize_all = "snake_case")]
 pub enum Move {
-    Crash,
-    Drain,
+    WorkerLost,
+    WorkerDrained,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -188,53 +197,4 @@ pub enum Refusal {
     NoSuchWorker,
     #[error("no other worker is ready to take its place: drain the whole server instead")]
     LastWorker,
-}
-
-impl Refusal {
-    pub const REASONS: [&str; 4] = ["loading", "no_worker", "queue_full", "admission_closed"];
-
-    /// How a refused request is counted.
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::Loading => "loading",
-            Self::NoWorker => "no_worker",
-            Self::Full => "queue_full",
-            _ => "admission_closed",
-        }
-    }
-}
-
-impl Phase {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Serving => "serving",
-            Self::Withdraw => "withdraw",
-            Self::CloseAdmission => "close_admission",
-            Self::Finish => "finish",
-            Self::Drained => "drained",
-            Self::Release => "release",
-            Self::Flush | Self::Done => "flush",
-        }
-    }
-}
-
-impl Cause {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Sigterm => "SIGTERM",
-            Self::Sigint => "SIGINT",
-            Self::Admin => "admin",
-            Self::Hook => "preStop",
-            Self::Fatal => "fatal error",
-        }
-    }
-}
-
-impl Move {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Crash => "worker_lost",
-            Self::Drain => "worker_drained",
-        }
-    }
 }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use strum::{IntoStaticStr, VariantArray};
+
 pub use crate::pod::{Rank, RequestId, Time};
 
 pub type UpstreamId = u64;
@@ -150,19 +152,29 @@ pub enum Refusal {
 }
 
 /// Why a request leaves its upstream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, VariantArray)]
+#[strum(const_into_str, serialize_all = "snake_case")]
 pub enum Cause {
+    #[strum(serialize = "pod_draining")]
     Draining,
+    #[strum(serialize = "pod_no_worker")]
     NoWorker,
+    #[strum(serialize = "pod_stalled")]
     Stalled,
     HandedBack,
+    #[strum(serialize = "pod_refused")]
     Refused,
+    #[strum(serialize = "pod_lost")]
     Lost,
     /// An engine that is dying ended the request with an error, or with `abort`.
+    #[strum(serialize = "pod_aborted")]
     Aborted,
+    #[strum(serialize = "pod_silent")]
     Silent,
+    #[strum(serialize = "pod_garbled")]
     Garbled,
     /// The gateway had no memory left for what the upstream was sending.
+    #[strum(serialize = "gateway_memory")]
     OverBudget,
 }
 
@@ -217,7 +229,8 @@ pub enum Conclusion {
     Broken,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr)]
+#[strum(const_into_str, serialize_all = "snake_case")]
 pub enum Health {
     Ready,
     Leaving,
@@ -236,46 +249,4 @@ pub struct View {
     pub attempts: usize,
     pub load: usize,
     pub worked_at: Time,
-}
-
-impl Health {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ready => "ready",
-            Self::Leaving => "leaving",
-            Self::NoWorker => "no_worker",
-            Self::Unready => "unready",
-            Self::Silent => "silent",
-        }
-    }
-}
-
-impl Cause {
-    pub const ALL: [Self; 10] = [
-        Self::Draining,
-        Self::NoWorker,
-        Self::Stalled,
-        Self::HandedBack,
-        Self::Refused,
-        Self::Lost,
-        Self::Aborted,
-        Self::Silent,
-        Self::Garbled,
-        Self::OverBudget,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Draining => "pod_draining",
-            Self::NoWorker => "pod_no_worker",
-            Self::Stalled => "pod_stalled",
-            Self::HandedBack => "handed_back",
-            Self::Refused => "pod_refused",
-            Self::Lost => "pod_lost",
-            Self::Aborted => "pod_aborted",
-            Self::Silent => "pod_silent",
-            Self::Garbled => "pod_garbled",
-            Self::OverBudget => "gateway_memory",
-        }
-    }
 }

@@ -43,7 +43,7 @@ const TRITON_MODEL: &str = "/v2/models/{name}{version:(?:/versions/[^/]+)?}";
 const GETS: [&str; 2] = ["/openapi.json", "/v2"];
 const ONE_MODEL: &str = "/v1/models/{name:.+}";
 
-pub fn routes(config: &mut ServiceConfig, front: Arc<FrontEnd>, operators_own: &[String]) {
+pub fn routes(config: &mut ServiceConfig, front: Arc<FrontEnd>) {
     let to = |route: Route, handling| {
         route.to(move |core, front, request, body| forward(handling, core, front, request, body))
     };
@@ -55,7 +55,7 @@ pub fn routes(config: &mut ServiceConfig, front: Arc<FrontEnd>, operators_own: &
         vec![resource(models::PATH, "GET").get(models::list), resource(ONE_MODEL, "GET").get(models::one)]
     };
     config
-        .app_data(Data::from(front))
+        .app_data(Data::from(front.clone()))
         .service(post("/v1/chat/completions", Handling::Resumable))
         .service(post("/v1/completions", Handling::Resumable))
         .service(post("/generate", Handling::Generate))
@@ -69,7 +69,7 @@ pub fn routes(config: &mut ServiceConfig, front: Arc<FrontEnd>, operators_own: &
         .service(Vec::from(POSTS.map(|path| post(path, Handling::Pure))))
         .service(models)
         .service(Vec::from(GETS.map(get)));
-    for path in operators_own {
+    for path in &front.passed_routes {
         let pattern =
             path.strip_suffix('*').map_or(path.clone(), |start| format!("{}{{rest:.*}}", start.trim_end_matches('*')));
         config.service(web::resource(pattern).route(to(web::route(), Handling::Unknown)));

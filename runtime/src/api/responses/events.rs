@@ -98,7 +98,7 @@ impl Events {
         let message = if error.status == 503 { format!("{error}. {way_on}") } else { error.to_string() };
         let error = Failure { message, resume: None, ..error };
         // The SDKs raise an exception for the `error` member. The published schema has the others.
-        let mut fields = error.to_json();
+        let mut fields = json!(error.body());
         (fields["code"], fields["message"], fields["param"]) = (json!(error.code), json!(error.message), Value::Null);
         sse::named_event(&mut self.out, "error", &Event { r#type: "error", fields, sequence_number });
     }

@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 pub type Ways = BTreeSet<Way>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(const_into_str, serialize_all = "snake_case")]
 pub enum Way {
     /// It takes the answer so far as output: our engine, or our plug-in.
     Output,
@@ -31,47 +33,23 @@ pub enum Way {
 }
 
 /// What becomes of an answer that is cut in the middle.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(const_into_str, serialize_all = "snake_case")]
 pub enum Promise {
     /// Its trial has not ended.
     #[default]
     Untried,
-    Drain,
     Replay,
     ContinuePlainText,
     Continue,
+    /// Also one that a later release has named.
+    #[serde(other)]
+    Drain,
 }
 
 impl Way {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Output => "output",
-            Self::PromptIds => "prompt_ids",
-            Self::PromptText => "prompt_text",
-            Self::Completion => "completion",
-            Self::Harmony => "harmony",
-            Self::Forcing => "forcing",
-            Self::Calls => "calls",
-            Self::Whole => "whole",
-            Self::Other => "other",
-        }
-    }
-
     pub fn list<'a>(ways: impl IntoIterator<Item = &'a Self>) -> String {
-        ways.into_iter().map(|way| way.name()).collect::<Vec<_>>().join(",")
-    }
-}
-
-impl Promise {
-    pub const ALL: [Self; 5] = [Self::Untried, Self::Drain, Self::Replay, Self::ContinuePlainText, Self::Continue];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Continue => "continue",
-            Self::ContinuePlainText => "continue_plain_text",
-            Self::Replay => "replay",
-            Self::Drain => "drain",
-            Self::Untried => "untried",
-        }
+        ways.into_iter().map(|way| way.into_str()).collect::<Vec<_>>().join(",")
     }
 }

@@ -10,16 +10,12 @@ use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGua
 use tracing_subscriber::{EnvFilter, Layer, Registry, fmt};
 
 use super::SPANS_ONLY;
+use crate::base::flags::LogFormat;
 
 /// While this many lines wait, new ones are dropped. A deadline can end every request at once, each with a line.
 const MAX_WAITING_LINES: usize = 16_384;
 
 static DROPPED: OnceLock<ErrorCounter> = OnceLock::new();
-
-pub enum LogFormat {
-    Text,
-    Json,
-}
 
 /// Dropping the guard writes out the lines that wait, and gives up after a second.
 pub fn layer(format: LogFormat) -> (impl Layer<Registry>, WorkerGuard) {

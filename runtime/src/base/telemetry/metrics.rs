@@ -1,13 +1,19 @@
 //! Every metric's name, in one place. Serving metrics take vLLM's, so that its dashboards and autoscalers work.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use lastword_protocol::{KV_BLOCK, KernelLevel, StepReport};
+use lastword_policy::{
+    outcome::Outcome,
+    pod::{Move, Role},
+    route,
+};
+use lastword_protocol::StepReport;
 use parking_lot::Mutex;
 use prometheus::{
     Gauge, GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, core::Collector,
     proto::MetricFamily,
 };
+use strum::VariantArray;
 
 pub const SHUTDOWN_DURATION: &str = "shutdown_duration_seconds";
 pub const SHUTDOWN_BUCKETS: &[f64] =
@@ -20,6 +26,7 @@ const REQUEST_BUCKETS: &[f64] =
 const LENGTH_BUCKETS: &[f64] = &[1e0, 2e0, 5e0, 1e1, 2e1, 5e1, 1e2, 2e2, 5e2, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5];
 /// Those that lastword itself gives. Any other's series starts when an engine first gives it.
 const STATUSES: &[&str] = &["200", "400", "401", "404", "408", "409", "413", "429", "499", "500", "502", "503", "507"];
+const REFUSALS: &[&str] = &["loading", "no_worker", "queue_full", "admission_closed"];
 
 pub struct Metrics {
     registry: Registry,
@@ -80,67 +87,34 @@ pub struct Serving {
     pub answer_length: Histogram,
 }
 
-/// Which metrics a process shows, beyond those of the cascade.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Subject<'a> {
-    /// It serves the model of this name.
-    Model(&'a str),
-    /// Its engine has serving metrics of its own.
-    Wrapper,
-    Gateway,
-}
-
-/// The values that labels take, so that each series can start at 0.
-pub struct Labels<'a> {
-    pub outcomes: &'a [&'a str],
-    pub refusals: &'a [&'a str],
-    pub move_causes: &'a [&'a str],
-}
-
-/// The state of the process at one scrape.
-pub struct Readings {
-    pub shutting_down: bool,
-    pub elapsed: Duration,
-    pub deadline: Duration,
-    pub draining: bool,
-    pub in_flight: usize,
-    pub workers_ready: usize,
-    /// The kernels of each worker that has stepped down.
-    pub stepped_down: Vec<KernelLevel>,
-    pub running: usize,
-    pub waiting: usize,
-    pub kv_usage: f64,
-    /// Of the workers that are up.
-    pub kv_cache_tokens: usize,
-}
-
 /// What is set at each scrape.
-struct Scraped {
+pub struct Scraped {
     log_lines_dropped: IntCounter,
-    in_progress: Gauge,
-    elapsed: Gauge,
-    deadline: Gauge,
-    draining: Gauge,
-    in_flight: Gauge,
-    workers_ready: Gauge,
-    stepped_down: GaugeVec,
-    running: Gauge,
-    waiting: Gauge,
-    kv_usage: [Gauge; 2],
-    cache_config: GaugeVec,
+    pub in_progress: Gauge,
+    pub elapsed: Gauge,
+    pub deadline: Gauge,
+    pub draining: Gauge,
+    pub in_flight: Gauge,
+    pub workers_ready: Gauge,
+    pub stepped_down: GaugeVec,
+    pub running: Gauge,
+    pub waiting: Gauge,
+    pub kv_usage: [Gauge; 2],
+    pub cache_config: GaugeVec,
 }
 
+#[derive(Clone, Copy)]
 struct Maker<'a> {
     registry: Option<&'a Registry>,
     model: Option<&'a str>,
 }
 
 impl Metrics {
-    pub fn new(subject: Subject, labels: Labels) -> Self {
-        let model = if let Subject::Model(name) = subject { Some(name) } else { None };
+    /// Only a process that serves a model of its own has serving metrics. A wrapped engine brings its own.
+    pub fn new(role: Role, model: Option<&str>) -> Self {
         let registry = Registry::new();
         let own = Maker { registry: Some(&registry), model: None };
-        let workers = Maker { registry: own.registry.filter(|_| subject != Subject::Gateway), model: None };
+        let workers = Maker { registry: own.registry.filter(|_| role != Role::Gateway), model: None };
         let vllm = Maker { registry: model.and(own.registry), model };
         let scraped = Scraped {
             log_lines_dropped: own
@@ -167,6 +141,8 @@ impl Metrics {
                 &["block_size", "num_gpu_blocks"],
             ),
         };
+        let [per_token, per_request, length] = [TOKEN_BUCKETS, REQUEST_BUCKETS, LENGTH_BUCKETS]
+            .map(|buckets| move |name, help| vllm.histogram(name, help, buckets));
         let serving = Serving {
             worker_restarts: workers.counter("lastword_worker_restarts_total", "Workers started again after a fault."),
             prompt_tokens: vllm.counter("vllm:prompt_tokens_total", "Prompt tokens processed."),
@@ -183,41 +159,20 @@ impl Metrics {
             drafts: vllm.counter("vllm:spec_decode_num_drafts_total", "Steps of a sequence that had guesses."),
             guessed_tokens: vllm.counter("vllm:spec_decode_num_draft_tokens_total", "Tokens guessed."),
             accepted_tokens: vllm.counter("vllm:spec_decode_num_accepted_tokens_total", "Tokens guessed right."),
-            first_token: vllm.histogram("vllm:time_to_first_token_seconds", "Time to the first token.", TOKEN_BUCKETS),
-            token_gap: vllm.histogram("vllm:inter_token_latency_seconds", "Time between tokens.", TOKEN_BUCKETS),
-            latency: vllm.histogram(
-                "vllm:e2e_request_latency_seconds",
-                "Time to the end of an answer.",
-                REQUEST_BUCKETS,
-            ),
-            queue_time: vllm.histogram(
-                "vllm:request_queue_time_seconds",
-                "Time to a first placement.",
-                REQUEST_BUCKETS,
-            ),
-            prefill_time: vllm.histogram(
-                "vllm:request_prefill_time_seconds",
-                "Placement to first token.",
-                REQUEST_BUCKETS,
-            ),
-            decode_time: vllm.histogram("vllm:request_decode_time_seconds", "First token to last.", REQUEST_BUCKETS),
-            inference_time: vllm.histogram(
-                "vllm:request_inference_time_seconds",
-                "Placement to last token.",
-                REQUEST_BUCKETS,
-            ),
-            time_per_token: vllm.histogram(
+            first_token: per_token("vllm:time_to_first_token_seconds", "Time to the first token."),
+            token_gap: per_token("vllm:inter_token_latency_seconds", "Time between tokens."),
+            latency: per_request("vllm:e2e_request_latency_seconds", "Time to the end of an answer."),
+            queue_time: per_request("vllm:request_queue_time_seconds", "Time to a first placement."),
+            prefill_time: per_request("vllm:request_prefill_time_seconds", "Placement to first token."),
+            decode_time: per_request("vllm:request_decode_time_seconds", "First token to last."),
+            inference_time: per_request("vllm:request_inference_time_seconds", "Placement to last token."),
+            time_per_token: per_token(
                 "vllm:request_time_per_output_token_seconds",
                 "An answer's mean time between tokens.",
-                TOKEN_BUCKETS,
             ),
-            longest_answer: vllm.histogram(
-                "vllm:request_max_num_generation_tokens",
-                "Tokens in a request's longest answer.",
-                LENGTH_BUCKETS,
-            ),
-            prompt_length: vllm.histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", LENGTH_BUCKETS),
-            answer_length: vllm.histogram("vllm:request_generation_tokens", "Tokens in an answer.", LENGTH_BUCKETS),
+            longest_answer: length("vllm:request_max_num_generation_tokens", "Tokens in a request's longest answer."),
+            prompt_length: length("vllm:request_prompt_tokens", "Tokens in a prompt."),
+            answer_length: length("vllm:request_generation_tokens", "Tokens in an answer."),
         };
         let gateways = Maker { registry: own.registry.filter(|_| model.is_none()), model: None };
         let gateway = Gateway {
@@ -232,6 +187,8 @@ impl Metrics {
             taken_over: own.counter("lastword_responses_taken_over_total", "Responses taken up from the store."),
             failed: own.counter("lastword_responses_failed_total", "Stored responses that failed or were lost."),
         };
+        let outcomes = &names(Outcome::VARIANTS);
+        let causes = &if model.is_some() { names(Move::VARIANTS) } else { names(route::Cause::VARIANTS) };
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         own.gauge("lastword_start_time_seconds", "When the process started, in Unix time.").set(now.as_secs_f64());
         Self {
@@ -242,21 +199,11 @@ impl Metrics {
             shutdown_duration: own.histogram(SHUTDOWN_DURATION, "How long the shutdown took.", SHUTDOWN_BUCKETS),
             dropped: own.counter("requests_dropped_total", "Requests that a shutdown cut and did not hand off."),
             drain_timeouts: own.counter("drain_timeout_total", "Shutdowns that met their deadline with work left."),
-            outcomes: own.counters("lastword_requests_total", "Ended requests.", "outcome", labels.outcomes),
-            refused: own.counters(
-                "requests_refused_total",
-                "Requests that were not admitted.",
-                "reason",
-                labels.refusals,
-            ),
-            moves: own.counters(
-                "lastword_moves_total",
-                "Requests moved to another worker or pod.",
-                "cause",
-                labels.move_causes,
-            ),
+            outcomes: own.counters("lastword_requests_total", "Ended requests.", "outcome", outcomes),
+            refused: own.counters("requests_refused_total", "Requests that were not admitted.", "reason", REFUSALS),
+            moves: own.counters("lastword_moves_total", "Requests moved to another worker or pod.", "cause", causes),
             move_pause: own.histogram("lastword_move_pause_seconds", "From a move to the next token.", TOKEN_BUCKETS),
-            pods_with_closed_ways: Maker { registry: own.registry.filter(|_| model.is_none()), model: None }.gauge(
+            pods_with_closed_ways: gateways.gauge(
                 "lastword_pods_with_closed_ways",
                 "Pods that have failed their trial of a way of continuing answers.",
             ),
@@ -284,27 +231,10 @@ impl Metrics {
         self.serving.accepted_tokens.inc_by(step.guesses.accepted);
     }
 
-    pub fn gather(&self, now: &Readings) -> Vec<MetricFamily> {
+    pub fn gather(&self, read: impl FnOnce(&Scraped)) -> Vec<MetricFamily> {
         let scraped = self.scraped.lock();
         scraped.log_lines_dropped.inc_by(super::log::dropped_lines() - scraped.log_lines_dropped.get());
-        for level in [KernelLevel::Fused, KernelLevel::Plain] {
-            let workers = now.stepped_down.iter().filter(|kernels| **kernels == level);
-            scraped.stepped_down.with_label_values(&[level.name()]).set(workers.count() as f64);
-        }
-        scraped.in_progress.set(now.shutting_down.into());
-        scraped.elapsed.set(now.elapsed.as_secs_f64());
-        scraped.deadline.set(now.deadline.as_secs_f64());
-        scraped.draining.set(now.draining.into());
-        scraped.in_flight.set(now.in_flight as f64);
-        scraped.workers_ready.set(now.workers_ready as f64);
-        scraped.running.set(now.running as f64);
-        scraped.waiting.set(now.waiting as f64);
-        scraped.kv_usage.iter().for_each(|gauge| gauge.set(now.kv_usage));
-        scraped.cache_config.reset();
-        scraped
-            .cache_config
-            .with_label_values(&[KV_BLOCK, now.kv_cache_tokens / KV_BLOCK].map(|it| it.to_string()))
-            .set(1.0);
+        read(&scraped);
         self.registry.gather()
     }
 }
@@ -347,4 +277,8 @@ impl Maker<'_> {
         }
         collector
     }
+}
+
+fn names<T: Copy + Into<&'static str>>(variants: &[T]) -> Vec<&'static str> {
+    variants.iter().map(|&variant| variant.into()).collect()
 }

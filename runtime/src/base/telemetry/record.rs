@@ -265,7 +265,7 @@ impl Shared {
                     route = &*self.path,
                     status = self.method.as_ref().map(|_| facts.status.unwrap_or(CLIENT_LEFT)),
                     model = facts.model.as_deref(),
-                    outcome = facts.outcome().name(),
+                    outcome = facts.outcome().into_str(),
                     error = facts.error.as_deref(),
                     lost = facts.is_lost.then_some(true),
                     warm_up = facts.circumstances.is_warm_up.then_some(true),
@@ -289,7 +289,7 @@ impl Shared {
     fn fill_in_span(&self, facts: &Facts) {
         let (span, count) = (&self.span, |tokens: Option<u64>| tokens.map(|tokens| tokens as i64));
         span.record("http.response.status_code", facts.status.map(i64::from))
-            .record("lastword.outcome", facts.outcome().name())
+            .record("lastword.outcome", facts.outcome().into_str())
             .record("lastword.moves", facts.outcome.map(|_| i64::from(facts.moves)))
             .record("gen_ai.request.model", facts.model.as_deref())
             .record("gen_ai.response.id", facts.response_id.as_deref())

@@ -11,13 +11,16 @@ use rustls::{
     crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, ServerName, UnixTime},
 };
+use tokio::time::timeout;
+
+const TRIAL: Duration = Duration::from_secs(5);
 
 /// Some small clusters serve with their CA's own certificate. kubectl takes that, and rustls does not.
 pub async fn client() -> Result<Client> {
     let config = Config::infer().await?;
     let client = Client::try_from(config.clone())?;
-    let trial = tokio::time::timeout(Duration::from_secs(10), client.apiserver_version()).await;
-    if !matches!(trial, Ok(Err(error)) if format!("{error:?}").contains("CaUsedAsEndEntity")) {
+    let works = async |client: &Client| matches!(timeout(TRIAL, client.apiserver_version()).await, Ok(Ok(_)));
+    if works(&client).await {
         return Ok(client);
     }
     let mut tls = config.rustls_client_config()?;
@@ -30,7 +33,8 @@ pub async fn client() -> Result<Client> {
         .option_layer(config.auth_layer()?)
         .map_err(tower::BoxError::from)
         .service(legacy::Client::builder(TokioExecutor::new()).build(connector));
-    Ok(Client::new(service, config.default_namespace))
+    let pinned = Client::new(service, config.default_namespace);
+    Ok(if works(&pinned).await { pinned } else { client })
 }
 
 /// Takes only a server that shows one of the trusted certificates itself, and proves that it has the key. Whoever has

@@ -11,7 +11,7 @@ use actix::{
 };
 use futures_util::stream;
 use lastword_policy::{
-    outcome::Ending,
+    outcome::{Ending, Outcome},
     pod::{Cut, Event, RequestCommand, RequestId, WorkerId},
     warm_up::Round,
 };
@@ -172,23 +172,25 @@ impl Request {
     }
 
     fn cut(&mut self, why: Cut, ctx: &mut Context<Self>) {
-        if why == Cut::Stranded {
-            warn!(request_id = self.timings.record.id(), code = "no_worker", "Request lost");
-        }
         if self.unfinished() == 0 {
-            ctx.run_later(LAST_READ, move |this, ctx| this.fail(why.into(), ctx));
-        } else {
-            self.fail(why.into(), ctx);
+            ctx.run_later(LAST_READ, move |this, ctx| _ = this.fail(why.into(), ctx));
+        } else if let Some(outcome) = self.fail(why.into(), ctx).filter(|_| why == Cut::Stranded) {
+            warn!(
+                request_id = self.timings.record.id(),
+                code = "no_worker",
+                outcome = outcome.into_str(),
+                "Request lost"
+            );
         }
     }
 
-    fn fail(&mut self, failure: Failure, ctx: &mut Context<Self>) {
-        if let Some(mut ticket) = self.ticket.take() {
-            failure.end(&mut ticket);
-            self.send(Output::End(Err(failure.into())));
-        }
+    fn fail(&mut self, failure: Failure, ctx: &mut Context<Self>) -> Option<Outcome> {
         self.vacate();
         ctx.stop();
+        let mut ticket = self.ticket.take()?;
+        let outcome = failure.end(&mut ticket);
+        self.send(Output::End(Err(failure.into())));
+        Some(outcome)
     }
 
     fn closed(&mut self, delivered: bool, ctx: &mut Context<Self>) {

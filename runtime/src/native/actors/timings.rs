@@ -43,7 +43,7 @@ impl Timings {
 
     pub fn moved(&mut self, why: Move) {
         self.moved_at.get_or_insert_with(Instant::now);
-        self.record.moved(why.name());
+        self.record.moved(why.into_str());
         self.record.runs_on(None);
     }
 

@@ -96,7 +96,7 @@ pub fn identity(route: Route, json: &Value) -> Digest {
     let matters = |(name, value): &(&String, &Value)| !value.is_null() && !INCIDENTAL.contains(&name.as_str());
     let fields: BTreeMap<_, _> = json.as_object().into_iter().flatten().filter(matters).collect();
     let streamed = [u8::from(json["stream"] == true)];
-    digest(Sha256::new_with_prefix(route.path()).chain_update(streamed).chain_update(raw(&fields).get()))
+    digest(Sha256::new_with_prefix(route.into_str()).chain_update(streamed).chain_update(raw(&fields).get()))
 }
 
 fn refuse(message: impl ToString) -> Failure {

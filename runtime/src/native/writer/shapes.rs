@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use crate::{
     answer::{self, Chunk, Content, Function, ToolCall},
-    base::telemetry::TokenCounts,
+    base::{offload, telemetry::TokenCounts},
 };
 
 /// A whole response, or one chunk of a stream.
@@ -136,7 +136,7 @@ pub fn raw(data: &impl Serialize) -> Box<RawValue> {
 pub fn json(data: &impl Serialize) -> Chunk {
     let mut bytes = Vec::with_capacity(256);
     serde_json::to_writer(&mut bytes, data).expect("it is plain data");
-    Chunk::Json(bytes.into())
+    Chunk::Json(if bytes.len() > offload::SMALL { bytes.into_boxed_slice().into() } else { bytes.into() })
 }
 
 impl From<Envelope<'_>> for Content {

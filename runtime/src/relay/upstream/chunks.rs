@@ -13,6 +13,7 @@ mod lookahead;
 use std::collections::BTreeMap;
 
 pub use assembly::Assembly;
+pub use choice::common_words;
 use choice::{ChoiceState, Comparison};
 pub use endings::{ParsedChunk, WarmUp, Whole, read_event, read_in_place_of_stream};
 use lastword_protocol::sse;
@@ -169,15 +170,7 @@ impl Chunks {
             return Ok(self.assemble(Some(&chunk)).unwrap_or(Decoded::Nothing));
         }
         self.tail.push(chunk.json());
-        Ok(self.as_tail(chunk))
-    }
-
-    fn as_tail(&self, chunk: ParsedChunk) -> Decoded {
-        let (summary, chunk) = (Some(Summary::of(&chunk.fields).into()), chunk.into_chunk(self.options.is_typed));
-        if chunk.is_none() {
-            return Decoded::error_event(Chunk::not_a_chat());
-        }
-        Decoded::Tail(Increment { chunk, summary, ..Increment::default() })
+        Ok(tail(chunk.fields.read(), chunk.into_chunk(self.options.is_typed)))
     }
 
     fn take_choices(&mut self, mut chunk: ParsedChunk, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
@@ -228,7 +221,7 @@ impl Chunks {
             let mut increment = Increment { count, prompt_tokens, choices: ends, ..Increment::default() };
             if let Some(shown) = shown.filter(|_| !self.is_assembling()) {
                 let is_first = !std::mem::replace(&mut self.has_summary, true);
-                increment.summary = is_first.then(|| Summary::of(&shown.fields).into());
+                increment.summary = is_first.then(|| shown.fields.read()).flatten();
                 self.held_bytes += shown.size();
                 let Some(chunk) = shown.into_chunk(self.options.is_typed) else {
                     return Ok(Decoded::error_event(Chunk::not_a_chat()));
@@ -269,9 +262,12 @@ impl Chunks {
             return Some(Decoded::CatchingUp);
         };
         *is_assembled = true;
-        let fields = Object::deserialize(assembly.finish(choice)).unwrap_or_default();
-        let choices = fields.get("choices").ok().flatten().unwrap_or_default();
-        Some(self.as_tail(ParsedChunk { fields, choices }))
+        let whole = assembly.finish(choice);
+        let chunk = match self.options.is_typed {
+            true => Deserialize::deserialize(whole).ok().map(Chunk::Typed),
+            false => Some(Chunk::Json(whole.to_string().into())),
+        };
+        Some(tail(Deserialize::deserialize(whole).ok(), chunk))
     }
 
     fn release(&mut self, tokens: &mut Vec<Increment>) {
@@ -298,6 +294,13 @@ impl Chunks {
             fields.clear("prompt_token_ids");
         }
         Ok(())
+    }
+}
+
+fn tail(summary: Option<Box<Summary>>, chunk: Option<Chunk>) -> Decoded {
+    match chunk {
+        Some(_) => Decoded::Tail(Increment { summary, ..Increment::of(chunk) }),
+        None => Decoded::error_event(Chunk::not_a_chat()),
     }
 }
 

@@ -115,7 +115,7 @@ impl Increment {
 
     /// JSON that another server wrote, outside the resume string's count of tokens.
     pub fn verbatim(json: Bytes) -> Self {
-        Self { summary: Some(Summary::of_json(&json).into()), ..Self::of(Some(Chunk::Json(json))) }
+        Self { summary: Summary::of_json(&json), ..Self::of(Some(Chunk::Json(json))) }
     }
 }
 

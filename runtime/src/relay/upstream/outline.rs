@@ -1,9 +1,7 @@
 //! What is read of JSON that is passed on as it came: how its choices end, and what the log line needs.
 
 use serde::{Deserialize, de::IgnoredAny};
-use serde_json::Value;
 
-use super::json::Object;
 use crate::{
     answer::read_usage,
     base::{
@@ -32,29 +30,22 @@ pub struct ChoiceOutline {
 pub struct Summary {
     id: Option<String>,
     model: Option<String>,
-    #[serde(skip)]
-    usage: TokenCounts,
+    #[serde(default, deserialize_with = "read_usage")]
+    usage: Option<TokenCounts>,
 }
 
 impl Summary {
-    pub fn of(chunk: &Object) -> Self {
-        let text = |name| chunk.get(name).ok().flatten();
-        let usage = chunk.get("usage").ok().flatten().unwrap_or_default();
-        Self { id: text("id"), model: text("model"), usage: read_usage(&usage) }
-    }
-
     /// A large response is not worth parsing for this. Its usage is near its end.
-    pub fn of_json(json: &[u8]) -> Self {
-        let names = (json.len() <= offload::SMALL).then(|| serde_json::from_slice::<Self>(json).ok()).flatten();
-        let end = &json[json.len().saturating_sub(offload::SMALL)..];
-        let after = memchr::memmem::rfind(end, USAGE).map_or(&[][..], |at| &end[at + USAGE.len()..]);
-        let usage = serde_json::Deserializer::from_slice(after).into_iter::<Value>().next().and_then(Result::ok);
-        Self { usage: read_usage(&usage.unwrap_or_default()), ..names.unwrap_or_default() }
+    pub fn of_json(json: &[u8]) -> Option<Box<Self>> {
+        let Some(start) = json.len().checked_sub(offload::SMALL) else { return serde_json::from_slice(json).ok() };
+        let at = start + memchr::memmem::rfind(&json[start..], USAGE)? + USAGE.len();
+        let usage = read_usage(&mut serde_json::Deserializer::from_slice(&json[at..])).ok()?;
+        Some(Box::new(Self { usage, ..Self::default() }))
     }
 
     pub fn note(&self, record: &Record) {
         self.id.as_ref().inspect(|id| record.response_id(id));
         self.model.as_ref().inspect(|model| record.model(model));
-        record.tokens(self.usage);
+        record.tokens(self.usage.unwrap_or_default());
     }
 }

@@ -65,7 +65,7 @@ impl EngineActor {
     fn ready(&mut self) {
         let Some(life) = &self.life else { return };
         let server = life.endpoint.server().expect("it is ready");
-        let (engine, promise) = (&server.profile.engine, server.profile.promise.name());
+        let (engine, promise) = (&server.profile.engine, server.profile.promise.into_str());
         self.core.fingerprint.get_or_init(|| server.profile.model.to_string());
         self.core.engine.get_or_init(|| engine.clone());
         info!(worker = self.id, device = self.wrapper.command.device_name(self.id), engine, promise, "Worker ready");

@@ -241,15 +241,20 @@ fn cut_common<T: PartialEq>(owed: &mut VecDeque<T>, new: &[T]) -> Option<usize> 
 
 /// The same, whatever white space either has. A parser drops some at the start of what it takes for a new answer.
 fn cut_words(owed: &mut VecDeque<u8>, new: &[u8]) -> Option<usize> {
-    let mut cut = 0;
-    while let (Some(old), Some(new)) = (owed.front().copied(), new.get(cut)) {
-        if old != *new && !old.is_ascii_whitespace() && !new.is_ascii_whitespace() {
+    let (repeated, cut) = common_words(owed.make_contiguous(), new)?;
+    owed.drain(..repeated);
+    Some(cut)
+}
+
+/// The length in each of their common start, whatever white space they have. `None` unless it is all of one of them.
+pub fn common_words(old: &[u8], new: &[u8]) -> Option<(usize, usize)> {
+    let (mut in_old, mut in_new) = (0, 0);
+    while let Some((old, new)) = old.get(in_old).zip(new.get(in_new)) {
+        if old != new && !old.is_ascii_whitespace() && !new.is_ascii_whitespace() {
             return None;
         }
-        if old == *new || old.is_ascii_whitespace() {
-            owed.pop_front();
-        }
-        cut += usize::from(old == *new || !old.is_ascii_whitespace());
+        in_old += usize::from(old == new || old.is_ascii_whitespace());
+        in_new += usize::from(old == new || !old.is_ascii_whitespace());
     }
-    Some(cut)
+    Some((in_old, in_new))
 }

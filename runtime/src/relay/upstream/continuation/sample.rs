@@ -7,6 +7,7 @@ pub struct Sample {
     pub prompt: Vec<u32>,
     pub ids: Vec<u32>,
     pub content: String,
+    pub reasoning: String,
     pub arguments: String,
     pub is_cut_off: bool,
 }
@@ -21,7 +22,8 @@ impl Sample {
                 sample.prompt = [ids(&chunk["prompt_token_ids"]), ids(&choice["prompt_token_ids"])].concat();
             }
             sample.ids.extend(ids(&choice["token_ids"]));
-            sample.content += delta["content"].as_str().unwrap_or_default();
+            sample.content += delta["content"].as_str().or(choice["text"].as_str()).unwrap_or_default();
+            sample.reasoning += delta["reasoning"].as_str().or(delta["reasoning_content"].as_str()).unwrap_or_default();
             for call in delta["tool_calls"].as_array().into_iter().flatten().filter(|call| call["index"] == 0) {
                 sample.arguments += call["function"]["arguments"].as_str().unwrap_or_default();
             }

@@ -5,15 +5,16 @@ use std::collections::BTreeSet;
 use lastword_policy::route::{CallKind, Capabilities, Probe, Purpose, Rank, ResponseEnd};
 use lastword_protocol::sse;
 use reqwest::{StatusCode, header::HeaderMap};
-use serde::{Deserialize, de::IgnoredAny};
+use serde::de::IgnoredAny;
 
 use super::vllm;
 use crate::{
     answer::{Chunk, Failure, code},
     base::resume::{self, ChecksumVerifier},
+    http::probes::Readiness,
     relay::upstream::{
         Call, Checkpoint, Decoded, Decoder, Finding, Garbled, Hints, Increment, Kind, Pages, Profile, Promise, Request,
-        Response, Trial, Unread, Way, Ways,
+        Response, Trial, Unread, Way,
         checkpoint::note_choices,
         continuation::Continuer,
         is_unavailable,
@@ -26,19 +27,6 @@ use crate::{
 const FIELDS: [&str; 6] = ["data", resume::FIELD, resume::STATUS_FIELD, "event", "id", "retry"];
 
 pub struct Lastword;
-
-#[derive(Deserialize)]
-struct Readiness {
-    model: String,
-    names: Vec<String>,
-    load: usize,
-    capacity: usize,
-    steps: u64,
-    /// The rest come from `wrap`.
-    engine: Option<String>,
-    promise: Option<String>,
-    passed: Option<Ways>,
-}
 
 struct ResumeDecoder {
     verifier: ChecksumVerifier,
@@ -56,16 +44,16 @@ struct ResumeDecoder {
 impl Kind for Lastword {
     fn examine(&self, pages: &Pages, _: &Hints) -> Result<Option<Finding>, Unread> {
         let page = pages.get("/health/ready")?;
-        if let Some(Readiness { model, names, load, capacity, steps, engine, promise, passed }) = page.json() {
+        if let Some(Readiness { model, names, load, capacity, steps, engine, promise, passed, .. }) = page.json() {
+            // A `wrap` that lists none is sure only to replay.
             let passed = if engine.is_some() { passed.unwrap_or_default() } else { [Way::Output].into() };
-            let named = |name: String| Promise::ALL.into_iter().find(|it| it.name() == name).unwrap_or(Promise::Drain);
             let is_serve = engine.is_none();
             let profile = Profile {
                 capabilities: Capabilities { is_supervised: true, owns_tokens: is_serve, tells_capacity: is_serve },
                 has_our_routes: is_serve,
                 takes_any_name: engine.as_ref().is_some_and(|engine| engine != vllm::NAME),
                 engine: engine.map_or("lastword".into(), |engine| format!("{engine:.40} (wrapped)")),
-                promise: promise.map_or(Promise::Continue, named),
+                promise: promise.unwrap_or(Promise::Continue),
                 model: model.into(),
                 names,
                 // `wrap` finds its own engine's hangs.
@@ -156,7 +144,7 @@ impl Decoder for ResumeDecoder {
                 let choices = data.as_ref().map_or(Ok(Vec::new()), |data| self.take_chunk(data))?;
                 self.awaits_replay = false;
                 let first = data.as_ref().filter(|_| !std::mem::replace(&mut self.has_summary, true));
-                let (summary, chunk) = (first.map(|json| Summary::of_json(json).into()), data.map(Chunk::Json));
+                let (summary, chunk) = (first.and_then(|json| Summary::of_json(json)), data.map(Chunk::Json));
                 tokens.push(Increment { resume, chunk, count: 1, prompt_tokens: None, summary, choices });
                 Ok(Decoded::Nothing)
             }

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::{CHAT, COMPLETIONS, Examiner, Trial};
 use crate::{
     base::resume::transcript::{Choice, Field},
-    relay::upstream::{Profile, Way, chunks::Assembly},
+    relay::upstream::{Profile, Way, chunks::Assembly, continuation::Sample},
 };
 
 /// With these biases and a large repetition penalty, any model writes these tokens in turn, however its logits vary.
@@ -61,19 +61,10 @@ async fn blank_of(examiner: &Examiner, trial: &mut Trial) -> Option<Value> {
     let whole = ask(&[&plain, &script]).await.into_success()?.pop()?;
     let has_ids = examiner.engine.tells_ids(&Profile { trial: trial.clone(), ..examiner.server.clone() });
     let streamed = json!({"stream": true, "stream_options": {"include_usage": true}, "return_token_ids": has_ids});
-    let (mut assembly, mut choice, mut has_finished) = (Assembly::new(&blank), Choice::default(), false);
-    for chunk in ask(&[&plain, &script, &streamed]).await.into_success()? {
-        let (one, delta) = (&chunk["choices"][0], &chunk["choices"][0]["delta"]);
-        let texts = [&one["text"], &delta["content"]].map(|text| (Field::Text, text));
-        let reasoning = [&delta["reasoning"], &delta["reasoning_content"]].into_iter().find(|it| it.is_string());
-        for (field, text) in texts.into_iter().chain(reasoning.map(|text| (Field::Reasoning, text))) {
-            *choice.texts.entry(field).or_default() += text.as_str().unwrap_or_default();
-        }
-        has_finished |= !one["finish_reason"].is_null();
-        if has_finished {
-            assembly.take(&chunk);
-        }
-    }
+    let (chunks, mut assembly) = (ask(&[&plain, &script, &streamed]).await.into_success()?, Assembly::new(&blank));
+    let Sample { content, reasoning, .. } = Sample::of(&chunks);
+    let choice = Choice { texts: [(Field::Text, content), (Field::Reasoning, reasoning)].into(), ..Choice::default() };
+    chunks.iter().skip_while(|chunk| chunk["choices"][0]["finish_reason"].is_null()).for_each(|it| assembly.take(it));
     // Otherwise nothing has been shown of how the two are told apart.
     (!reasons || !choice.text(&Field::Text).is_empty()).then_some(())?;
     (comparable(assembly.finish(&choice).clone()) == comparable(whole)).then_some(blank)

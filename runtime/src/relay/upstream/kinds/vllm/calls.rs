@@ -14,6 +14,7 @@ use crate::{
     base::resume::transcript::Choice,
     relay::upstream::{
         call::Tools,
+        chunks::common_words,
         remainder::{Format, Grammar},
     },
 };
@@ -109,16 +110,7 @@ impl Markup {
 }
 
 /// What is left of each once their common start is cut off, whatever white space they have. One is then empty.
-fn cut_common<'m, 't>(mut markup: &'m str, mut text: &'t str) -> Option<(&'m str, &'t str)> {
-    while let (Some(due), Some(found)) = (markup.chars().next(), text.chars().next()) {
-        if due == found || due.is_whitespace() {
-            markup = &markup[due.len_utf8()..];
-        }
-        if due == found || (found.is_whitespace() && !due.is_whitespace()) {
-            text = &text[found.len_utf8()..];
-        } else if !due.is_whitespace() {
-            return None;
-        }
-    }
-    Some((markup, text))
+fn cut_common<'m, 't>(markup: &'m str, text: &'t str) -> Option<(&'m str, &'t str)> {
+    let (in_markup, in_text) = common_words(markup.as_bytes(), text.as_bytes())?;
+    markup.get(in_markup..).zip(text.get(in_text..))
 }
