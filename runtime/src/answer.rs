@@ -6,7 +6,7 @@ pub mod code;
 mod failure;
 
 pub use caller::Caller;
-pub use chunk::{Choice, Chunk, Content, Function, Message, ToolCall, read_usage};
+pub use chunk::{Called, Choice, Chunk, Content, Invocation, Message, read_usage};
 pub use failure::Failure;
 use futures_util::{FutureExt, Stream, StreamExt, stream::LocalBoxStream};
 use reqwest::header::HeaderMap;

@@ -27,3 +27,6 @@ pub fn routes(config: &mut ServiceConfig, core: &Data<Core>, engine: Engine, sto
     messages::routes(config, chat.clone());
     responses::routes(config, chat, store);
 }
+
+#[cfg(test)]
+mod tests;

@@ -42,7 +42,7 @@ const RESUME_KEY: &[u8] = b"\"resume\"";
 pub struct FrontEnd {
     /// Responses have the first.
     names: Vec<String>,
-    model: OnceLock<Arc<Model>>,
+    pub model: OnceLock<Arc<Model>>,
     pub workers: OnceLock<Arc<[Addr<Worker>]>>,
     started: i64,
     has_prefix_cache: bool,
@@ -64,10 +64,6 @@ impl FrontEnd {
     pub fn new(names: Vec<String>, has_prefix_cache: bool, arbiter: ArbiterHandle) -> Self {
         let started = jiff::Timestamp::now().as_second();
         Self { names, model: OnceLock::new(), workers: OnceLock::new(), started, has_prefix_cache, arbiter }
-    }
-
-    pub fn provide(&self, model: Arc<Model>) {
-        let _ = self.model.set(model);
     }
 
     fn model(&self) -> Result<&Arc<Model>, Failure> {

@@ -1,4 +1,4 @@
-"""Imports run one way, and the pure cores stay pure."""
+"""Imports run one way. Cargo and clippy keep the policy pure, since it is a crate of its own."""
 
 import graphlib
 import re
@@ -8,7 +8,8 @@ import pytest
 
 from support import ROOT
 
-PURE = ["pod", "route", "blame", "warm_up"]
+# From the top. Modules of one layer do not import each other.
+LAYERS = [["main"], ["commands"], ["api"], ["native", "relay"], ["store", "http"], ["answer"], ["process"], ["base"]]
 
 
 def sources(folder: Path) -> dict[str, str]:
@@ -16,7 +17,7 @@ def sources(folder: Path) -> dict[str, str]:
     texts = {path.stem: "" for path in folder.glob("*.rs")}
     for path in folder.rglob("*.rs"):
         parts = path.relative_to(folder).with_suffix("").parts
-        if not {"tests", "exploration", "world"} & set(parts):
+        if "tests" not in parts:
             texts[parts[0]] += path.read_text()
     return texts
 
@@ -34,22 +35,15 @@ def imports(folder: Path) -> dict[str, set[str]]:
     return {module: named(text) & (set(texts) - {module}) for module, text in texts.items()}
 
 
-@pytest.mark.parametrize("folder", ["runtime/src", "workers/src/torch"])
+@pytest.mark.parametrize("folder", ["runtime/policy/src", "workers/src/torch"])
 def test_no_modules_import_each_other(folder: str) -> None:
     graph = imports(ROOT / folder)
-    assert sum(map(len, graph.values())) > len(graph)
+    assert sum(map(len, graph.values())) >= 5
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_the_leaves_import_nothing_and_http_knows_no_api() -> None:
-    graph = imports(ROOT / "runtime/src")
-    assert graph["telemetry"] == graph["cli"] == set()
-    assert not graph["http"] & {"api", "relay", "upstream", "route", "model", "text"}
-
-
-@pytest.mark.parametrize("module", PURE)
-def test_policy_reads_no_clock_and_does_no_io(module: str) -> None:
-    assert imports(ROOT / "runtime/src")[module] <= set(PURE)
-    assert not re.findall(
-        r"\b(tokio|actix\w*|reqwest|serde\w*|tracing|Instant|rand)::", sources(ROOT / "runtime/src")[module]
-    )
+def test_the_runtime_imports_only_from_lower_layers() -> None:
+    graph, depth = imports(ROOT / "runtime/src"), {name: at for at, names in enumerate(LAYERS) for name in names}
+    assert set(graph) == set(depth)
+    assert graph["api"] >= {"native", "relay", "answer"}
+    assert [(name, used) for name, uses in graph.items() for used in uses if depth[used] <= depth[name]] == []

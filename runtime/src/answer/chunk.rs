@@ -1,8 +1,9 @@
 //! One chunk of a stream, or a whole response.
 
 use bytes::Bytes;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
+use utoipa::ToSchema;
 
 use super::{Failure, code};
 use crate::base::telemetry::TokenCounts;
@@ -32,25 +33,43 @@ pub struct Choice {
     pub stop_reason: Option<Value>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Serialize, Deserialize, ToSchema)]
 pub struct Message {
-    pub reasoning: Option<String>,
-    pub reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none", skip_deserializing)]
+    pub role: Option<&'static str>,
     pub content: Option<String>,
-    pub refusal: Option<String>,
-    pub tool_calls: Option<Vec<ToolCall>>,
+    /// Ours is always null. OpenAI's schema requires it of a whole message.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub refusal: Option<Option<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning: Option<String>,
+    /// The same, under its older name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool_calls: Option<Vec<Called>>,
 }
 
-#[derive(Deserialize)]
-pub struct ToolCall {
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct Called {
+    /// Only in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub index: Option<usize>,
+    /// This, the type and the name are only in the first part of a streamed call.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
-    pub function: Option<Function>,
+    #[serde(skip_serializing_if = "Option::is_none", skip_deserializing)]
+    pub r#type: Option<&'static str>,
+    #[schema(value_type = Invocation)]
+    pub function: Option<Invocation>,
 }
 
-#[derive(Default, Deserialize)]
-pub struct Function {
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct Invocation {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    #[schema(value_type = String)]
     pub arguments: Option<String>,
 }
 

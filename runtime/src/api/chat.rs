@@ -4,7 +4,7 @@ use std::{io, time::Duration};
 
 use actix_web::HttpResponse;
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use reqwest::header::{CONTENT_TYPE, HeaderValue};
 
 use crate::{
@@ -33,8 +33,7 @@ pub async fn respond(core: &Core, mut answer: Answer, wants_resume: bool) -> Res
     let mut response = if answer.shape == Shape::Events {
         sse::unless_held(answer.accepted()).await?;
         let response = error::response(200, Some(&std::mem::take(&mut answer.head.headers)));
-        let events = EventWriter { answer: Some(answer), wants_resume, parts: Vec::new() };
-        sse::respond(response, stream::unfold(events, async |mut events| Some((events.next().await?, events))))
+        sse::respond(response, events(answer, wants_resume))
     } else if answer.accepted().await.map(|()| answer.shape == Shape::Passed && answer.head.is_stream)? {
         passed_stream(answer)
     } else {
@@ -49,6 +48,11 @@ pub async fn respond(core: &Core, mut answer: Answer, wants_resume: bool) -> Res
         response.headers_mut().insert(resume::MODEL_HEADER.parse().expect("it is a name"), model);
     }
     Ok(response)
+}
+
+pub fn events(answer: Answer, wants_resume: bool) -> impl Stream<Item = Bytes> {
+    let writer = EventWriter { answer: Some(answer), wants_resume, parts: Vec::new() };
+    stream::unfold(writer, async |mut writer| Some((writer.next().await?, writer)))
 }
 
 impl EventWriter {

@@ -1,6 +1,6 @@
 //! Anthropic's Messages API. `request` turns a body into a chat, and `reply` turns its changes into a message.
 
-mod reply;
+pub(super) mod reply;
 mod request;
 
 use actix_web::{

@@ -5,13 +5,13 @@
 //! `takeover` starts another from what is stored.
 
 mod create;
-mod events;
+pub(super) mod events;
 mod follower;
 mod history;
 mod holder;
 mod input;
 mod request;
-mod stored;
+pub(super) mod stored;
 mod takeover;
 
 use std::{collections::HashMap, rc::Rc};
@@ -41,7 +41,7 @@ const PATH: &str = "/v1/responses";
 const MAX_LISTED: usize = 100;
 
 /// Each HTTP thread has its own.
-struct Responses {
+pub(super) struct Responses {
     chat: Chat,
     store: Rc<Store>,
 }

@@ -174,8 +174,9 @@ impl Demo {
 
     async fn moves(&self) -> Result<u64> {
         let page = self.client.get(format!("{}/metrics", self.gateway.admin)).send().await?.text().await?;
-        let series = page.lines().filter(|line| line.starts_with("lastword_moves_total{"));
-        Ok(series.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum())
+        let (_, families) = nom_openmetrics::parser::prometheus(&page).ok().context("the metrics cannot be read")?;
+        let samples = families.iter().flat_map(|family| &family.samples);
+        Ok(samples.filter(|it| it.name() == "lastword_moves_total").map(|it| it.number() as u64).sum())
     }
 
     async fn status(&self, of: &Process) -> Result<Status> {

@@ -116,7 +116,7 @@ async fn live(
     });
 
     let recorder = over.await.context("the supervisor died")?;
-    let (board, outcomes) = (&core.board, recorder.outcomes());
+    let (board, outcomes) = (&core.board, recorder.outcomes);
     let clock = board.read(|pod| pod.clock).context("the cascade ended with no shutdown")?;
     let linger = board.instant(clock.linger()).into();
     let took = board.now() - clock.began;

@@ -39,7 +39,7 @@ pub fn run(options: Serve) -> ! {
     let names = Some(options.served_model_name.clone()).filter(|names| !names.is_empty());
     let names = names.unwrap_or(vec![options.model.clone()]);
     lifecycle::run(&options.common.clone(), Role::Engine(limits), Some(&names[0].clone()), |core| {
-        core.board.set_model_names(names.clone());
+        *core.board.model_names.lock() = names.clone();
         if !options.idle_flags.is_empty() {
             info!(flags = options.idle_flags.join(" "), "These flags of vLLM's change nothing here");
         }
@@ -68,8 +68,7 @@ async fn start(options: Arc<Serve>, front: Arc<native::FrontEnd>, core: Data<Cor
     let (context, cache, config) = (model.context, size(options.kv_cache_tokens), model.config.clone());
     let fingerprint = core.fingerprint.get_or_init(|| hex::encode(model.fingerprint));
     info!(model = options.model, context, fingerprint, "Model found");
-    let model = Arc::new(model);
-    front.provide(model.clone());
+    let model = front.model.get_or_init(|| Arc::new(model)).clone();
 
     let shared = Shared {
         supervisor: core.supervisor.clone(),

@@ -60,7 +60,7 @@ pub async fn ready(core: Data<Core>) -> Result<HttpResponse, Failure> {
     Ok(HttpResponse::Ok().json(Readiness {
         status: "ready".into(),
         model: core.fingerprint.get().cloned().unwrap_or_default(),
-        names: core.board.model_names(),
+        names: core.board.model_names.lock().clone(),
         load,
         capacity,
         steps: core.board.steps(),

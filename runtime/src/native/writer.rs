@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use lastword_protocol::{Logprobs, Token, mix};
 use logprobs::Scored;
-use shapes::{Called, Choice, ChoiceBody, Envelope, Generated, Invocation, Message, Usage, json};
+use shapes::{Choice, ChoiceBody, Envelope, Generated, Usage, json};
 
 use super::{
     Route,
@@ -17,7 +17,7 @@ use super::{
     text::{CallPart, Finish, Parts, Rules, Splitter, TextEnd},
 };
 use crate::{
-    answer::{Chunk, Frame},
+    answer::{Called, Chunk, Frame, Invocation, Message},
     base::resume::Trail,
 };
 
@@ -273,13 +273,13 @@ impl Form {
             index: self.streamed.then_some(index),
             id: name.is_some().then(|| id(index)),
             r#type: name.is_some().then_some("function"),
-            function: Invocation { name, arguments },
+            function: Some(Invocation { name, arguments: Some(arguments) }),
         };
         let calls: Vec<_> = calls.into_iter().filter(|part| part.index < self.most_calls).map(call).collect();
         let content = Some(content).filter(|content| !content.is_empty() || (calls.is_empty() && reasoning.is_empty()));
         let reasoning = Some(reasoning).filter(|reasoning| self.reasoning && !reasoning.is_empty());
         let (role, tool_calls) = (is_first.then_some("assistant"), Some(calls).filter(|calls| !calls.is_empty()));
-        let refusal = (!self.streamed).then_some(());
+        let refusal = (!self.streamed).then_some(None);
         Message { role, content, refusal, reasoning_content: reasoning.clone(), reasoning, tool_calls }
     }
 }

@@ -20,8 +20,9 @@ pub struct Board {
     snapshot: RwLock<Snapshot>,
     processes: Mutex<Vec<Process>>,
     upstreams: Mutex<BTreeMap<u64, PodStatus>>,
-    model_names: Mutex<Vec<String>>,
-    held: Mutex<Option<usize>>,
+    /// The names that it serves, or holds requests for.
+    pub model_names: Mutex<Vec<String>>,
+    pub held: Mutex<Option<usize>>,
     phase: watch::Sender<Phase>,
 }
 
@@ -217,18 +218,6 @@ impl Board {
         promises.min_by_key(|(promise, _)| *promise == Promise::Untried).unwrap_or_default()
     }
 
-    pub fn set_held(&self, held: usize) {
-        *self.held.lock() = Some(held);
-    }
-
-    pub fn set_model_names(&self, names: Vec<String>) {
-        *self.model_names.lock() = names;
-    }
-
-    pub fn model_names(&self) -> Vec<String> {
-        self.model_names.lock().clone()
-    }
-
     pub fn processes(&self) -> Vec<Process> {
         self.processes.lock().clone()
     }
@@ -297,7 +286,7 @@ impl Board {
             workers: snapshot.slots.iter().zip(self.processes()).map(worker).collect(),
             pods: self.upstreams.lock().values().cloned().collect(),
             held: *self.held.lock(),
-            models: self.model_names(),
+            models: self.model_names.lock().clone(),
         }
     }
 }

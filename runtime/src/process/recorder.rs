@@ -27,7 +27,8 @@ pub struct Recorder {
     begun: Option<(Cause, SystemTime)>,
     waited_for: Vec<opentelemetry::trace::SpanContext>,
     timed_out: bool,
-    outcomes: Outcomes,
+    /// Of the requests that ended after the shutdown began.
+    pub outcomes: Outcomes,
 }
 
 struct Release {
@@ -114,11 +115,6 @@ impl Recorder {
 
     pub fn cause(&self) -> Option<Cause> {
         self.begun.map(|(cause, _)| cause)
-    }
-
-    /// Of the requests that ended after the shutdown began.
-    pub fn outcomes(&self) -> Outcomes {
-        self.outcomes
     }
 
     pub fn conclude(self, took: Duration) {

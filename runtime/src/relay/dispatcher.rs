@@ -66,7 +66,7 @@ impl Dispatcher {
             // It seeds an upstream's jitter, which should differ between gateways.
             next_upstream: rand::random::<u32>().into(),
         };
-        board.set_model_names(shared.catalog.names());
+        *board.model_names.lock() = shared.catalog.names();
         let (hints, shared) = (Arc::new(hints), Mutex::new(shared));
         let dispatcher = Arc::new(Self { limits, metrics, board, hints, epoch: Instant::now(), shared });
         actix::spawn(dispatcher.clone().keep_ticking());
@@ -90,10 +90,10 @@ impl Dispatcher {
                 Effect::Paused(pause) => self.metrics.move_pause.observe(pause.as_secs_f64()),
             }
         }
-        self.metrics.gateway.held.set(shared.router.held() as f64);
-        self.board.set_held(shared.router.held());
+        self.metrics.held.set(shared.router.held() as f64);
+        *self.board.held.lock() = Some(shared.router.held());
         if changes_fleet {
-            self.metrics.gateway.pods_ready.set(shared.router.ready_upstreams() as f64);
+            self.metrics.pods_ready.set(shared.router.ready_upstreams() as f64);
         }
     }
 
@@ -240,7 +240,7 @@ impl Dispatcher {
     fn note_names(&self, had: &[String], names: &[String]) {
         let catalog = &mut self.shared.lock().catalog;
         catalog.note(had, names, self.epoch.elapsed());
-        self.board.set_model_names(catalog.names());
+        *self.board.model_names.lock() = catalog.names();
     }
 
     /// The known names that no listed upstream has, which an engine that takes any name then serves: an alias, or its

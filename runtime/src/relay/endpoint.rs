@@ -15,7 +15,7 @@ use tracing::{info, warn};
 use super::{
     trial,
     upstream::{
-        Call, Finding, Hints, KINDS, Kind, Page, Pages, Profile, Promise, Server, Trial, TrialResult, Unread, Way,
+        Call, Finding, Hints, KINDS, Kind, Pages, Profile, Promise, Response, Server, Trial, TrialResult, Unread, Way,
     },
 };
 use crate::base::client;
@@ -221,22 +221,28 @@ impl Endpoint {
         Ok(None)
     }
 
-    pub async fn read(&self, url: &str) -> reqwest::Result<Page> {
-        self.fetch(self.with_key(self.prober.get(url))).await
+    /// With our own key.
+    pub async fn read(&self, url: &str) -> reqwest::Result<Response> {
+        self.fetch(self.with_key(self.prober.get(url), None)).await
     }
 
-    pub(super) fn with_key(&self, request: RequestBuilder) -> RequestBuilder {
-        if let Some(key) = &self.hints.api_key { request.bearer_auth(key) } else { request }
+    /// The client's if there is one, or else ours.
+    pub(super) fn with_key(&self, request: RequestBuilder, clients: Option<&HeaderValue>) -> RequestBuilder {
+        match (clients, &self.hints.api_key) {
+            (Some(key), _) => request.header(header::AUTHORIZATION, key),
+            (None, Some(key)) => request.bearer_auth(key),
+            (None, None) => request,
+        }
     }
 
-    /// With a client's key, and not with ours.
-    pub async fn read_as(&self, path: &str, key: Option<&HeaderValue>) -> reqwest::Result<Page> {
+    /// With a client's key, and never with ours.
+    pub async fn read_as(&self, path: &str, key: Option<&HeaderValue>) -> reqwest::Result<Response> {
         let request = self.prober.get(format!("{}{path}", self.url));
-        self.fetch(if let Some(key) = key { request.header(header::AUTHORIZATION, key) } else { request }).await
+        self.fetch(if key.is_some() { self.with_key(request, key) } else { request }).await
     }
 
     /// A page that is too long counts as empty.
-    async fn fetch(&self, mut request: RequestBuilder) -> reqwest::Result<Page> {
+    async fn fetch(&self, mut request: RequestBuilder) -> reqwest::Result<Response> {
         // An idle connection holds up Triton's exit, and gets 200 from it all the while.
         if self.same_server().is_none_or(|server| !server.profile.capabilities.is_supervised) {
             request = request.header(header::CONNECTION, "close");
@@ -245,10 +251,11 @@ impl Endpoint {
         while let Some(chunk) = response.chunk().await? {
             body.extend_from_slice(&chunk);
             if body.len() > MAX_PAGE_BYTES {
-                return Ok(Page { status: response.status(), body: Bytes::new() });
+                body.clear();
+                break;
             }
         }
-        Ok(Page { status: response.status(), body: body.into() })
+        Ok(Response { status: response.status(), headers: Default::default(), body: body.into() })
     }
 
     /// Whether the server can serve a request now. One that has just failed a call is asked as that call's client.
@@ -257,11 +264,7 @@ impl Endpoint {
         for (path, body) in server.kind.canaries(failed.and_then(|call| call.features.model.as_deref())) {
             let request =
                 self.client.post(format!("{}{path}", self.url)).header(header::CONTENT_TYPE, "application/json");
-            let request = match (failed.and_then(|call| call.headers.get(header::AUTHORIZATION)), &self.hints.api_key) {
-                (Some(key), _) => request.header(header::AUTHORIZATION, key),
-                (None, Some(key)) => request.bearer_auth(key),
-                (None, None) => request,
-            };
+            let request = self.with_key(request, failed.and_then(|call| call.headers.get(header::AUTHORIZATION)));
             let response = request.body(body).timeout(CANARY_TIMEOUT).send().await;
             if !response.is_ok_and(|response| !response.status().is_server_error()) {
                 return false;

@@ -191,7 +191,7 @@ impl Exchange {
     }
 
     fn accept_if_caught_up(&mut self) {
-        let has_caught_up = self.decoder.as_ref().is_none_or(|decoder| decoder.has_caught_up());
+        let has_caught_up = self.decoder.as_ref().is_none_or(|decoder| !decoder.state().is_behind);
         if let Some((model, head)) = self.acceptance.take_if(|_| has_caught_up && !self.so_far.is_accepted) {
             self.so_far.is_accepted = true;
             self.reports.push_back((News::Accepted(model), Some(Payload::Head(head))));
@@ -247,7 +247,7 @@ impl Exchange {
                 last => return Err(last.into()),
             }
         }
-        let held = self.decoder.as_ref().map_or(0, |decoder| decoder.held_bytes());
+        let held = self.decoder.as_ref().map_or(0, |decoder| decoder.state().held_bytes);
         self.account_for(self.reader.buffered() + self.tail_bytes + held)
     }
 

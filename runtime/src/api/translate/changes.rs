@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::answer::{Content, Failure, Function, Message, ToolCall, code};
+use crate::answer::{Called, Content, Failure, Invocation, Message, code};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Change {
@@ -102,10 +102,11 @@ impl Translator {
             self.push(Change::Model(model), out);
         }
         let Some(choice) = chunk.choices.into_iter().flatten().next() else { return Ok(()) };
-        let Message { reasoning, reasoning_content, content, refusal, tool_calls } = choice.delta.unwrap_or_default();
+        let Message { reasoning, reasoning_content, content, refusal, tool_calls, .. } =
+            choice.delta.unwrap_or_default();
         self.add_text(Item::Reasoning, reasoning.or(reasoning_content), out);
         self.add_text(Item::Text, content, out);
-        self.add_text(Item::Text, refusal, out);
+        self.add_text(Item::Text, refusal.flatten(), out);
         for (at, call) in tool_calls.into_iter().flatten().enumerate() {
             self.add_call(call.index.unwrap_or(at), call, out)?;
         }
@@ -159,8 +160,8 @@ impl Translator {
         self.push(Change::Delta(text), out);
     }
 
-    fn add_call(&mut self, index: usize, call: ToolCall, out: &mut Vec<Change>) -> Result<(), Failure> {
-        let Function { name, arguments } = call.function.unwrap_or_default();
+    fn add_call(&mut self, index: usize, call: Called, out: &mut Vec<Change>) -> Result<(), Failure> {
+        let Invocation { name, arguments } = call.function.unwrap_or_default();
         // Some engines give every call the same index, and others every part of a call a new id.
         let has_new_id = matches!((&self.open, &call.id), (Some(Item::Call { id, .. }), Some(given)) if id != given);
         let starts_afresh =

@@ -43,7 +43,8 @@ pub struct Metrics {
     pub move_pause: Histogram,
     pub pods_with_closed_ways: Gauge,
     pub serving: Serving,
-    pub gateway: Gateway,
+    pub pods_ready: Gauge,
+    pub held: Gauge,
     pub store: StoreMetrics,
 }
 
@@ -55,11 +56,6 @@ pub struct StoreMetrics {
     pub held: Gauge,
     pub taken_over: IntCounter,
     pub failed: IntCounter,
-}
-
-pub struct Gateway {
-    pub pods_ready: Gauge,
-    pub held: Gauge,
 }
 
 /// What only a process that runs a model has.
@@ -175,10 +171,6 @@ impl Metrics {
             answer_length: length("vllm:request_generation_tokens", "Tokens in an answer."),
         };
         let gateways = Maker { registry: own.registry.filter(|_| model.is_none()), model: None };
-        let gateway = Gateway {
-            pods_ready: gateways.gauge("lastword_gateway_pods_ready", "Pods that the gateway can send requests to."),
-            held: gateways.gauge("lastword_gateway_requests_held", "Requests that wait for a pod."),
-        };
         let store = StoreMetrics {
             up: own.gauge("lastword_store_up", "1 while the store of responses takes writes."),
             errors: own.counter("lastword_store_errors_total", "Calls to the store that failed."),
@@ -208,7 +200,8 @@ impl Metrics {
                 "Pods that have failed their trial of a way of continuing answers.",
             ),
             serving,
-            gateway,
+            pods_ready: gateways.gauge("lastword_gateway_pods_ready", "Pods that the gateway can send requests to."),
+            held: gateways.gauge("lastword_gateway_requests_held", "Requests that wait for a pod."),
             registry,
         }
     }

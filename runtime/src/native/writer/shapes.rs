@@ -8,7 +8,7 @@ use serde_json::{
 use utoipa::ToSchema;
 
 use crate::{
-    answer::{self, Chunk, Content, Function, ToolCall},
+    answer::{self, Chunk, Content, Message},
     base::{offload, telemetry::TokenCounts},
 };
 
@@ -72,44 +72,6 @@ pub enum ChoiceBody {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Message {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub role: Option<&'static str>,
-    pub content: Option<String>,
-    /// Always null. OpenAI's schema requires it of a whole message.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(value_type = Option<String>)]
-    pub refusal: Option<()>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reasoning: Option<String>,
-    /// The same, under its older name.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reasoning_content: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tool_calls: Option<Vec<Called>>,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Called {
-    /// Only in a stream.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub index: Option<usize>,
-    /// This, the type and the name are only in the first part of a streamed call.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub r#type: Option<&'static str>,
-    pub function: Invocation,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Invocation {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub name: Option<String>,
-    pub arguments: String,
-}
-
-#[derive(Serialize, ToSchema)]
 pub struct Generated {
     pub result: String,
 }
@@ -141,16 +103,8 @@ pub fn json(data: &impl Serialize) -> Chunk {
 
 impl From<Envelope<'_>> for Content {
     fn from(Envelope { model, choices, usage, .. }: Envelope) -> Self {
-        let call = |Called { index, id, function: Invocation { name, arguments }, .. }| ToolCall {
-            index,
-            id,
-            function: Some(Function { name, arguments: Some(arguments) }),
-        };
         let choice = |Choice { body, finish_reason, stop_reason, .. }| {
-            let (ChoiceBody::Message(it) | ChoiceBody::Delta(it)) = body else { return None };
-            let tool_calls = it.tool_calls.map(|calls| calls.into_iter().map(call).collect());
-            let delta =
-                answer::Message { reasoning: it.reasoning, content: it.content, tool_calls, ..Default::default() };
+            let (ChoiceBody::Message(delta) | ChoiceBody::Delta(delta)) = body else { return None };
             Some(answer::Choice { delta: Some(delta), finish_reason: finish_reason.map(Into::into), stop_reason })
         };
         let usage = usage.map(|usage| TokenCounts {

@@ -23,7 +23,7 @@ use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    Decoded, Decoder, Garbled, Increment, Response,
+    Decoded, Decoder, DecoderState, Garbled, Increment, Response,
     json::{Object, UNEXPECTED},
     outline::Summary,
 };
@@ -366,13 +366,12 @@ impl Decoder for Chunks {
         true
     }
 
-    fn has_caught_up(&self) -> bool {
-        self.has_caught_up
-    }
-
-    fn held_bytes(&self) -> usize {
-        self.held_bytes
-            + self.lookahead.as_ref().map_or(0, Lookahead::held_bytes)
-            + self.extras.as_ref().map_or(0, |it| it.text_bytes)
+    fn state(&self) -> DecoderState {
+        let ahead = self.lookahead.as_ref().map_or(0, Lookahead::held_bytes);
+        let held_bytes = self.held_bytes + ahead + self.extras.as_ref().map_or(0, |it| it.text_bytes);
+        DecoderState { is_behind: !self.has_caught_up, is_final: false, held_bytes }
     }
 }
+
+#[cfg(test)]
+mod tests;

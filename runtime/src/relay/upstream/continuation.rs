@@ -68,13 +68,13 @@ pub trait Continuer: Sync {
     }
 
     /// The ids of a text, with no start token.
-    async fn tokenize(&self, _: &Continuation, _text: &str) -> Option<Vec<u32>> {
-        None
+    async fn tokenize(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
+        ids_in(answer.ask("/tokenize", json!({"prompt": text, "add_special_tokens": false})).await)
     }
 
     /// The ids of one of a completion's prompts.
-    async fn tokenize_prompt(&self, _: &Continuation, _text: &str) -> Option<Vec<u32>> {
-        None
+    async fn tokenize_prompt(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
+        ids_in(answer.ask("/tokenize", json!({"prompt": text})).await)
     }
 
     /// Runs a leg of this choice, by `Continuation::run`. `None` if there is no way.

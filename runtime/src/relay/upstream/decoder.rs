@@ -21,20 +21,19 @@ pub trait Decoder: Send {
         false
     }
 
-    /// Whether the stream is known to go on from the checkpoint. Until then, a planned move keeps its source.
-    fn has_caught_up(&self) -> bool {
-        true
+    fn state(&self) -> DecoderState {
+        DecoderState::default()
     }
+}
 
-    /// Whether it will end the attempt, and can no longer give `Decoded::Answered`.
-    fn is_final(&self) -> bool {
-        false
-    }
-
+#[derive(Default)]
+pub struct DecoderState {
+    /// The stream is not yet known to go on from the checkpoint, so a planned move keeps its source.
+    pub is_behind: bool,
+    /// It will end the attempt, and can no longer give `Decoded::Answered`.
+    pub is_final: bool,
     /// The size of what it holds back.
-    fn held_bytes(&self) -> usize {
-        0
-    }
+    pub held_bytes: usize,
 }
 
 pub enum Decoded {
@@ -70,7 +69,7 @@ pub struct Increment {
     pub(super) choices: Vec<(usize, bool)>,
 }
 
-/// What came in place of a stream.
+/// A page that was probed, or what came in place of a stream.
 pub struct Response {
     pub status: StatusCode,
     /// To pass on. With no content type among them, the body is JSON.

@@ -14,7 +14,7 @@ use reqwest::StatusCode;
 use serde_json::Value;
 use tokio::sync::oneshot;
 
-use super::{Decoded, Decoder, Garbled, Increment, Prepared, Request, Response, chunks};
+use super::{Decoded, Decoder, DecoderState, Garbled, Increment, Prepared, Request, Response, chunks};
 
 /// The function's side.
 #[derive(Clone, Default)]
@@ -153,15 +153,15 @@ impl Decoder for Listener {
         Ok(self.end(response.status))
     }
 
-    fn has_caught_up(&self) -> bool {
-        false
+    fn state(&self) -> DecoderState {
+        DecoderState { is_behind: true, ..DecoderState::default() }
     }
 }
 
 impl Driven {
     fn go_on(&mut self, item: Decoded) -> Decoded {
         // It holds the whole prompt, which a long stream should not keep.
-        self.dialogue.take_if(|_| self.decoder.is_final());
+        self.dialogue.take_if(|_| self.decoder.state().is_final);
         match self.dialogue.take_if(|_| matches!(item, Decoded::Answered)) {
             Some(dialogue) => Decoded::Instead(dialogue.into_request()),
             None => item,
@@ -182,11 +182,7 @@ impl Decoder for Driven {
         self.decoder.ends_well(tokens)
     }
 
-    fn has_caught_up(&self) -> bool {
-        self.decoder.has_caught_up()
-    }
-
-    fn held_bytes(&self) -> usize {
-        self.decoder.held_bytes()
+    fn state(&self) -> DecoderState {
+        self.decoder.state()
     }
 }

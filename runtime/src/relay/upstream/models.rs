@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use sha2::{Digest as _, Sha256};
 
-use super::{Page, Profile, Promise};
+use super::{Profile, Promise, Response};
 use crate::base::resume;
 
 pub const PATH: &str = "/v1/models";
@@ -44,7 +44,7 @@ struct Card {
 
 impl Models {
     /// `None` if the server has no such list.
-    pub fn read(page: &Page) -> Option<Self> {
+    pub fn read(page: &Response) -> Option<Self> {
         if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&page.status) {
             return Some(Self { is_hidden: true, ..Self::default() });
         }

@@ -2,29 +2,24 @@
 
 use std::collections::HashMap;
 
-use bytes::Bytes;
 use nom_openmetrics::{Sample, parser};
-use reqwest::StatusCode;
 use serde::de::DeserializeOwned;
 
-#[derive(Default)]
-pub struct Pages(pub HashMap<String, Page>);
+use super::Response;
 
-pub struct Page {
-    pub status: StatusCode,
-    pub body: Bytes,
-}
+#[derive(Default)]
+pub struct Pages(pub HashMap<String, Response>);
 
 /// The path of a page that is needed next.
 pub struct Unread(pub String);
 
 impl Pages {
-    pub(super) fn get(&self, path: &str) -> Result<&Page, Unread> {
+    pub(super) fn get(&self, path: &str) -> Result<&Response, Unread> {
         self.0.get(path).ok_or_else(|| Unread(path.into()))
     }
 }
 
-impl Page {
+impl Response {
     pub(super) fn json<T: DeserializeOwned>(&self) -> Option<T> {
         serde_json::from_slice(&self.body).ok()
     }

@@ -13,11 +13,11 @@ use crate::relay::upstream::key_of;
 const PROMPT_START: usize = 512;
 
 #[derive(Deserialize)]
-struct Message<'a> {
-    #[serde(borrow)]
+pub struct Message<'a> {
+    #[serde(borrow, default)]
     role: Cow<'a, str>,
     #[serde(borrow)]
-    content: Option<&'a RawValue>,
+    pub content: Option<&'a RawValue>,
 }
 
 pub fn conversation(fields: &Fields) -> Option<Key> {

@@ -7,7 +7,10 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 use sha2::{Digest as _, Sha256};
 
-use super::{Edits, Fields, conversation::conversation};
+use super::{
+    Edits, Fields,
+    conversation::{Message, conversation},
+};
 use crate::base::resume::{self, Digest};
 
 /// With any of these, the answer would change if its start were part of the prompt, in a way that cannot be undone.
@@ -84,12 +87,6 @@ pub struct RequestFeatures {
 #[derive(Deserialize)]
 struct Format {
     r#type: String,
-}
-
-#[derive(Deserialize)]
-struct Message<'a> {
-    #[serde(borrow)]
-    content: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::{
     answer::{Chunk, Content, Failure},
     relay::upstream::{
-        Decoded, Decoder, Garbled, Increment, Response,
+        Decoded, Decoder, DecoderState, Garbled, Increment, Response,
         json::{self, Object},
         outline::Outline,
     },
@@ -110,8 +110,8 @@ impl Decoder for Whole {
         Ok(if is_cut { Decoded::aborted() } else { Decoded::Whole(response) })
     }
 
-    fn has_caught_up(&self) -> bool {
-        false
+    fn state(&self) -> DecoderState {
+        DecoderState { is_behind: true, ..DecoderState::default() }
     }
 }
 

@@ -6,7 +6,7 @@ use lastword_protocol::sse;
 use crate::{
     base::resume::transcript::Transcript,
     relay::upstream::{
-        Decoded, Decoder, Garbled, Increment, Response,
+        Decoded, Decoder, DecoderState, Garbled, Increment, Response,
         chunks::{Chunks, WarmUp},
         dialogue::Reply,
     },
@@ -59,16 +59,9 @@ impl Decoder for Relaying {
         self.ends_attempt && self.chunks.ends_well(tokens)
     }
 
-    fn has_caught_up(&self) -> bool {
-        self.chunks.has_caught_up()
-    }
-
-    fn is_final(&self) -> bool {
-        self.has_delivered && self.ends_attempt && !self.chunks.may_pause()
-    }
-
-    fn held_bytes(&self) -> usize {
-        self.chunks.held_bytes()
+    fn state(&self) -> DecoderState {
+        let is_final = self.has_delivered && self.ends_attempt && !self.chunks.may_pause();
+        DecoderState { is_final, ..self.chunks.state() }
     }
 }
 

@@ -4,7 +4,7 @@ use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use serde::Deserialize;
 
 use crate::relay::upstream::{
-    Finding, Hints, Kind, Page, Pages, Profile, Promise, Unread, continuation::Continuer, models::Models,
+    Finding, Hints, Kind, Pages, Profile, Promise, Response, Unread, continuation::Continuer, models::Models,
 };
 
 pub struct Http;
@@ -55,7 +55,7 @@ pub fn is_ready(pages: &Pages, hints: &Hints, own_path: &str) -> Result<bool, Un
 }
 
 /// TensorFlow Serving answers 200 whatever the state of a model.
-fn says_ready(page: &Page) -> bool {
+fn says_ready(page: &Response) -> bool {
     let is_available = |status: TensorFlowStatus| status.model_version_status.iter().any(|it| it.state == "AVAILABLE");
     page.status.is_success() && page.json().is_none_or(is_available)
 }

@@ -13,8 +13,8 @@ use crate::{
     base::resume::{self, ChecksumVerifier},
     http::probes::Readiness,
     relay::upstream::{
-        Call, Checkpoint, Decoded, Decoder, Finding, Garbled, Hints, Increment, Kind, Pages, Profile, Promise, Request,
-        Response, Trial, Unread, Way,
+        Call, Checkpoint, Decoded, Decoder, DecoderState, Finding, Garbled, Hints, Increment, Kind, Pages, Profile,
+        Promise, Request, Response, Trial, Unread, Way,
         checkpoint::note_choices,
         continuation::Continuer,
         is_unavailable,
@@ -119,8 +119,8 @@ impl Decoder for ResumeDecoder {
         }
     }
 
-    fn has_caught_up(&self) -> bool {
-        !self.awaits_replay
+    fn state(&self) -> DecoderState {
+        DecoderState { is_behind: self.awaits_replay, ..DecoderState::default() }
     }
 
     fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {

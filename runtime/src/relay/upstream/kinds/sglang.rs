@@ -76,14 +76,6 @@ impl Continuer for Sglang {
         Some("custom_params")
     }
 
-    async fn tokenize(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
-        ids_in(answer.ask("/tokenize", json!({"prompt": text, "add_special_tokens": false})).await)
-    }
-
-    async fn tokenize_prompt(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
-        ids_in(answer.ask("/tokenize", json!({"prompt": text})).await)
-    }
-
     async fn give_as_prompt(&self, answer: &mut Continuation, index: u32) -> Option<()> {
         let prefill = Prefill::of(answer, index).filter(|_| answer.server.may(Way::PromptText))?;
         let ids = self.tokenize(answer, &[prefill.choice.reasoning(), prefill.content()].concat()).await?;

@@ -95,10 +95,6 @@ impl Continuer for Vllm {
         Some("vllm_xargs")
     }
 
-    async fn tokenize(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
-        ids_in(answer.ask("/tokenize", json!({"prompt": text, "add_special_tokens": false})).await)
-    }
-
     async fn tokenize_prompt(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
         let adds_start = answer.call.body.get("add_special_tokens") != false;
         ids_in(answer.ask("/tokenize", json!({"prompt": text, "add_special_tokens": adds_start})).await)

@@ -1,0 +1,175 @@
+//! An answer is cut at any event and replayed, by an engine that groups its tokens otherwise or says something else.
+
+use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
+
+use super::*;
+use crate::answer::Content;
+
+/// The text of each token, for the reasoning, the content and a call's arguments.
+type Script = [Vec<String>; 3];
+
+#[derive(Default)]
+struct Client {
+    resume: String,
+    chunks: Vec<Chunk>,
+}
+
+#[derive(Debug, PartialEq)]
+enum End {
+    Cut,
+    Done,
+    Diverged,
+    Garbled,
+}
+
+fn scripts() -> impl Strategy<Value = Script> {
+    let tokens = |least| vec("[ab \"\n\\\\é🌊]{1,3}", least..6);
+    (tokens(0), tokens(1), tokens(0)).prop_map(Script::from)
+}
+
+/// How many tokens go into each chunk, in turn.
+fn groupings() -> impl Strategy<Value = Vec<usize>> {
+    vec(1..4usize, 1..4)
+}
+
+/// The data of each event of a whole stream. Each run has ids of its own for the response and the call.
+fn stream(run: &str, script: &Script, grouping: &[usize], has_ids: bool) -> Vec<String> {
+    let chunk = |delta: Value, tokens: &[String], finish_reason: Option<&str>| {
+        let ids =
+            has_ids.then(|| Vec::from_iter(tokens.iter().map(|it| it.chars().fold(0, |id, it| id * 7 + it as u32))));
+        let choice = json!({"index": 0, "delta": delta, "token_ids": ids, "finish_reason": finish_reason});
+        json!({"id": run, "model": "m", "choices": [choice]}).to_string()
+    };
+    let (mut events, mut sizes) = (vec![chunk(json!({"role": "assistant"}), &[], None)], grouping.iter().cycle());
+    for (part, mut tokens) in script.iter().map(Vec::as_slice).enumerate() {
+        if part == 2 && !tokens.is_empty() {
+            events.push(chunk(json!({"tool_calls": [{"index": 0, "id": run, "function": {"name": "f"}}]}), &[], None));
+        }
+        while let Some(group) = tokens.split_off(..tokens.len().min(*sizes.next().unwrap())).filter(|it| !it.is_empty())
+        {
+            let call = json!([{"index": 0, "function": {"arguments": group.concat()}}]);
+            let deltas =
+                [json!({"reasoning": group.concat()}), json!({"content": group.concat()}), json!({"tool_calls": call})];
+            events.push(chunk(deltas[part].clone(), group, None));
+        }
+    }
+    let usage = json!({"id": run, "choices": [], "usage": {"completion_tokens": script.concat().len()}});
+    [events, vec![chunk(json!({}), &[], Some("stop")), usage.to_string(), "[DONE]".into()]].concat()
+}
+
+impl Client {
+    /// As a relay does: from the resume string alone, and with the tail only at the end.
+    fn read(&mut self, events: &[String], options: Options, looks_ahead: bool) -> End {
+        let had = if self.resume.is_empty() { Transcript::default() } else { Transcript::read(&self.resume).unwrap() };
+        let mut chunks = Chunks::new(had, options);
+        chunks = if looks_ahead { chunks.looking_ahead() } else { chunks };
+        let (mut reader, mut tail) = (sse::Reader::default(), Vec::new());
+        for data in events {
+            reader.push(format!("data: {data}\n\n").as_bytes());
+            let mut increments = Vec::new();
+            let decoded = chunks.decode(reader.next_event().unwrap(), &mut increments);
+            for increment in increments {
+                self.resume += &increment.resume;
+                self.chunks.extend(increment.chunk);
+            }
+            match decoded {
+                Ok(Decoded::Tail(increment)) => tail.extend(increment.chunk),
+                Ok(Decoded::Done) => {
+                    self.chunks.extend(tail);
+                    return End::Done;
+                }
+                Ok(Decoded::Failed(..)) => return End::Diverged,
+                Ok(_) => {}
+                Err(_) => return End::Garbled,
+            }
+        }
+        End::Cut
+    }
+
+    /// The three texts, then the calls' ids and names, the finish reasons, and the counts of output tokens.
+    fn said(self) -> [String; 6] {
+        let mut said = <[String; 6]>::default();
+        for Content { choices, usage, .. } in self.chunks.into_iter().map(|chunk| chunk.into_content().unwrap()) {
+            said[5].extend(usage.and_then(|usage| usage.output).map(|count| count.to_string()));
+            for choice in choices.into_iter().flatten() {
+                let delta = choice.delta.unwrap();
+                said[0].extend(delta.reasoning);
+                said[1].extend(delta.content);
+                said[4].extend(choice.finish_reason);
+                for (id, function) in delta.tool_calls.into_iter().flatten().map(|it| (it.id, it.function.unwrap())) {
+                    said[2].extend(function.arguments);
+                    said[3].extend([id, function.name].into_iter().flatten());
+                }
+            }
+        }
+        said
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1000, ..Default::default() })]
+
+    #[test]
+    fn replays_give_each_part_of_the_answer_exactly_once(
+        script in scripts(),
+        cut_runs in vec((groupings(), any::<Index>(), any::<bool>()), 0..3),
+        (grouping, has_ids) in (groupings(), any::<bool>()),
+        (is_typed, hides_ids, looks_ahead) in any::<(bool, bool, bool)>(),
+    ) {
+        let (options, mut client) = (Options { is_typed, hides_ids, ..Options::default() }, Client::default());
+        for (grouping, cut, has_ids) in cut_runs {
+            let events = stream("a", &script, &grouping, has_ids);
+            prop_assert_eq!(client.read(&events[..cut.index(events.len())], options, looks_ahead), End::Cut);
+        }
+        prop_assert_eq!(client.read(&stream("b", &script, &grouping, has_ids), options, looks_ahead), End::Done);
+        if !is_typed {
+            let id = |chunk: &Chunk| if let Chunk::Json(json) = chunk { json[..10].to_vec() } else { unreachable!() };
+            prop_assert!(client.chunks.iter().all(|chunk| id(chunk) == id(&client.chunks[0])));
+        }
+        let [reasoning, content, arguments, call, finish, count] = client.said();
+        prop_assert_eq!([reasoning, content, arguments], script.clone().map(|tokens| tokens.concat()));
+        let calls: &[&str] = if script[2].is_empty() { &[""] } else { &["af", "bf"] };
+        prop_assert!(calls.contains(&call.as_str()));
+        prop_assert_eq!((finish.as_str(), count), ("stop", script.concat().len().to_string()));
+    }
+
+    #[test]
+    fn a_replay_of_another_answer_is_never_spliced_on(
+        (first, mut second) in (scripts(), scripts()),
+        (shared, cut) in any::<(Index, Index)>(),
+        groupings in [groupings(), groupings()],
+        has_ids in any::<bool>(),
+    ) {
+        // They share a start, or nearly every case would differ at its first token.
+        let mut shared = shared.index(first.concat().len() + 1);
+        for (own, others) in second.iter_mut().zip(&first) {
+            if shared > others.len() {
+                own.clone_from(others);
+            } else {
+                own.splice(..0, others[..shared].iter().cloned());
+            }
+            shared = shared.saturating_sub(others.len());
+        }
+        let (events, mut client) = (stream("a", &first, &groupings[0], has_ids), Client::default());
+        client.read(&events[..cut.index(events.len())], Options::default(), false);
+        let end = client.read(&stream("b", &second, &groupings[1], has_ids), Options::default(), false);
+        let said = client.said();
+        let is_start_of = |script: &Script| script.iter().zip(&said).all(|(tokens, text)| tokens.concat().starts_with(text));
+        if end == End::Done {
+            prop_assert_eq!(&said[..3], second.map(|tokens| tokens.concat()));
+        } else {
+            prop_assert_eq!(end, End::Diverged);
+            prop_assert!(said[4].is_empty() && (is_start_of(&first) || is_start_of(&second)));
+        }
+    }
+
+    #[test]
+    fn a_stream_that_says_done_before_its_finish_reason_is_not_whole(
+        (script, grouping, cut, looks_ahead) in (scripts(), groupings(), any::<Index>(), any::<bool>()),
+    ) {
+        let mut events = stream("a", &script, &grouping, true);
+        let finish = events.len() - 3;
+        events.drain(cut.index(finish + 1)..=finish);
+        prop_assert_eq!(Client::default().read(&events, Options::default(), looks_ahead), End::Garbled);
+    }
+}
