@@ -28,6 +28,8 @@ from support.engines import CHAT, wait_for_trials
 from support.fakes.collector import Collector
 from support.fakes.proxy import Answer, proxy
 
+pytestmark = pytest.mark.slow
+
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 STREAM, WHOLE = chat("the 🌊", max_tokens=12) | WITH_USAGE, chat("the 🌊", max_tokens=12)
 LONG = [body | {"max_tokens": 300} for body in (STREAM, WHOLE, completion(0) | WITH_USAGE, completion(0, stream=False))]

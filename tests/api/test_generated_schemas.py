@@ -11,6 +11,8 @@ from support import Json, Reply, Server
 from support.chats import ASK
 from support.sdks.programs import run_program
 
+pytestmark = pytest.mark.slow
+
 # The stand-in then writes characters and not its words, and soon ends each string, list and object.
 WEIGHTS = dict.fromkeys(string.printable, 90) | dict.fromkeys('"}]', 94) | dict.fromkeys(",@.", 92)
 BRIEF = {str(ord(character)): weight for character, weight in WEIGHTS.items()}

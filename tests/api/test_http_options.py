@@ -53,6 +53,7 @@ def answers(server: Server, trusted: Path, own: tuple[Path, Path] | None = None)
     return False
 
 
+@pytest.mark.slow
 def test_a_stream_over_https_outlives_a_renewal_and_a_sigterm(tmp_path: Path) -> None:
     first, second = certify(tmp_path, "first"), certify(tmp_path, "second")
     live = [Path(shutil.copy(path, tmp_path / f"live{path.suffix}")) for path in first]

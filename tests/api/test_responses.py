@@ -238,6 +238,7 @@ def test_cancelling_and_deleting_stop_the_work_and_end_the_stream(serve: Serve, 
     assert server.wait_for_status(in_flight=0)["outcomes"]["cancelled"] == 2
 
 
+@pytest.mark.slow
 def test_retention_and_size_are_bounded(serve: Serve) -> None:
     def is_kept(server: Server, response: Json) -> bool:
         return server.request("GET", f"{RESPONSES}/{response['id']}").status == 200
@@ -283,6 +284,7 @@ def test_running_responses_that_fill_the_embedded_store_do_not_block_each_other(
     assert create(server, asking(2))
 
 
+@pytest.mark.slow
 def test_readers_of_a_large_response_share_a_budget(serve: Serve) -> None:
     server = serve()
     path = f"{RESPONSES}/{create(server, asking(2, metadata={'a': 'x' * (15 << 20)}))['id']}?stream=true"

@@ -139,6 +139,7 @@ def test_a_template_that_prints_the_date_keeps_it_and_other_weights_are_refused(
     assert tuned.request("POST", CHAT, body | {"resume": string}, RESUMABLE).status == 409
 
 
+@pytest.mark.slow
 def test_the_example_continues_with_the_openai_sdk(serve: Serve, other: Server) -> None:
     server = serve(devices="sim:50ms")
     line = [sys.executable, ROOT / "examples/resume.py", *(f"http://{it.api}/v1" for it in (server, other))]

@@ -94,6 +94,7 @@ def test_an_engine_with_a_key_is_told_apart_and_gets_the_clients(
     assert any("--api-key" in line for line in gateway.lines) == (gateways_key is None)
 
 
+@pytest.mark.slow
 def test_other_routes_are_passed_on_counted_and_retried(start: Start, front: Front) -> None:
     engines = [start(fake_vllm()) for _ in range(2)]
     gateway, body = front(*engines, pass_route="/v1/responses*"), {"input": "word " * 250}
@@ -152,6 +153,7 @@ def test_an_answer_on_stock_sglang_goes_on_elsewhere(start: Start, front: Front,
     assert gateway.metric("lastword_moves_total") == 1
 
 
+@pytest.mark.slow
 def test_text_that_sglang_held_for_a_stop_string_is_not_delivered_by_its_abort(start: Start, front: Front) -> None:
     engines = [start(fake_vllm("--dialect=sglang", "--step=0.05")) for _ in range(2)]
     gateway = front(*engines)
@@ -193,6 +195,7 @@ def test_an_unseeded_answer_on_an_engine_that_repeats_itself_is_replayed(start: 
     assert (ended["ids"], ended["usage"][1], gateway.metric("lastword_moves_total")) == (1, 200, 1)
 
 
+@pytest.mark.slow
 def test_an_answer_that_would_pause_for_long_stays_on_a_draining_pod(start: Start, front: Front) -> None:
     engines = [start(fake_vllm("--dialect=sglang")) for _ in range(2)]
     gateway = front(*engines)
@@ -203,6 +206,7 @@ def test_an_answer_that_would_pause_for_long_stays_on_a_draining_pod(start: Star
     assert gateway.metric("lastword_moves_total") == 0
 
 
+@pytest.mark.slow
 def test_a_begun_answer_goes_to_a_pod_with_the_plug_in_if_there_is_one(start: Start, front: Front, vacant: int) -> None:
     first, second = (start(fake_vllm("--plugin=on")) for _ in range(2))
     gateway = front(first, second, f"127.0.0.1:{vacant}", no_affinity=True)

@@ -11,6 +11,8 @@ from lastword_check import TOOL, chat, path_of
 from support import Front, Json, Serve, Server, fake_vllm, wait_until
 from support.engines import CHAT, LONG, Answer, assert_follows, assert_reply_follows, busy, wait_for_trials
 
+pytestmark = pytest.mark.slow
+
 STOCK = ["prompt_text", "completion", "forcing", "calls", "whole"]
 
 
@@ -52,7 +54,6 @@ def test_status_shows_what_a_pod_passed_and_a_closed_way_is_told_of(
         assert gateway.wait_for_log(warning)["closed"] == ",".join(closed)
 
 
-@pytest.mark.slow
 def test_no_trial_fails_by_what_the_model_happened_to_write(start: Start) -> None:
     # About one of the fake's tokens in ten ends inside a character.
     engine = start(fake_vllm("--step=0", "--plugin=on"))
@@ -82,7 +83,6 @@ def test_a_pod_is_tried_once_and_again_when_another_release_takes_its_place(
     gateway.wait_for_metric("lastword_pods_with_closed_ways", 1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--release=closed"], ["--plugin=claimed"], ["--dialect=llama"]])
 def test_no_answer_waits_for_the_trial_of_a_pod_that_starts_slowly(
     start: Start, front: Front, flags: list[str]
@@ -125,7 +125,6 @@ def test_a_request_whose_response_could_differ_is_sent_as_it_is(
     assert recorded(tmp_path / "log", by_trial=False) == [LONG | fields]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGUSR2, signal.SIGHUP])
 @pytest.mark.parametrize("other_weights", [False, True])
 def test_an_answer_that_is_not_streamed_keeps_its_work_or_on_other_weights_starts_over(

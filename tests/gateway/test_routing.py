@@ -84,6 +84,7 @@ def test_an_engine_that_takes_any_name_serves_an_alias_and_its_name_before_an_up
     assert [call.reply().status for call in calls] == [200, 200]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_listed", [True, False])
 def test_but_it_does_not_answer_for_another_model(start: Start, front: Front, is_listed: bool) -> None:
     if is_listed:

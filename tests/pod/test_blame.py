@@ -74,6 +74,7 @@ def test_poison_does_not_go_from_pod_to_pod_for_ever(serve: Serve, front: Front,
     assert sum(pod.process.poll() is not None for pod in pods) in (3, 4)
 
 
+@pytest.mark.slow
 def test_a_wave_of_deaths_costs_no_request_even_with_long_prefills(serve: Serve, front: Front, sim: Server) -> None:
     addresses = [{"host": spare_host(), "port": free_port()} for _ in range(6)]
     # With no cache and two tokens to a step, no stream has a token again before the next death.
@@ -107,6 +108,7 @@ def test_a_stream_outlives_any_number_of_pods_while_it_gets_tokens(serve: Serve,
     assert text_of(call.chunks()) == undisturbed(sim, completion(300))
 
 
+@pytest.mark.slow
 def test_a_balancer_that_accepts_and_closes_costs_no_request(sim: Server, front: Front) -> None:
     failures = [None, None, None, Answer(b""), Answer(b""), Answer(b"")]
     with proxy(sim, lambda number, answer: failures[number] if number < len(failures) else answer) as between:

@@ -43,6 +43,7 @@ def test_a_draining_pod_streams_on_until_another_has_the_context(serve: Serve, f
     assert new.wait_for_status(in_flight=0)["outcomes"]["completed"] == 1
 
 
+@pytest.mark.slow
 def test_a_drained_worker_streams_on_until_another_has_the_context(serve: Serve, sim: Server) -> None:
     server = serve(devices="sim:10ms,sim:10ms", **SLOW_PREFILL)
     server.wait_for_workers("ready", "ready")

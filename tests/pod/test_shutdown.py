@@ -79,6 +79,7 @@ def test_a_new_connection_is_served_eight_seconds_into_a_ten_second_withdrawal(s
     assert server.wait_exit() == 0
 
 
+@pytest.mark.slow
 def test_requests_that_keep_coming_prolong_the_withdrawal_and_probes_do_not(serve: Serve) -> None:
     busy, probed = serve(withdraw_delay="1s"), serve(withdraw_delay="1s")
     for server in (busy, probed):

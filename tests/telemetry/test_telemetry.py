@@ -176,6 +176,7 @@ def test_prompts_and_answers_reach_no_log_line_span_or_metric(serve: Serve, coll
     assert " ".join(answer.split()[:4]) not in told
 
 
+@pytest.mark.slow
 def test_the_log_and_the_gauges_follow_a_shutdown(serve: Serve) -> None:
     server = serve(devices="sim:20ms", max_num_seqs=1, grace_period=90)
     gauges = ["shutdown_in_progress", "shutdown_deadline_seconds", "lastword_draining"]

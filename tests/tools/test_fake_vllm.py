@@ -14,6 +14,8 @@ from lastword_check import gather
 from support import ROOT, Engine, fake_vllm, running
 from support.fakes.fake_vllm.oracle import fault_of
 
+pytestmark = pytest.mark.slow
+
 Json = dict[str, Any]
 
 # From SmolLM2-135M-Instruct, served as `smol` with `--enable-auto-tool-choice --tool-call-parser hermes`.
