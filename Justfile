@@ -48,7 +48,7 @@ check *arguments: (install "check") style
     cargo clippy {{ checked }} --all-targets -- -D warnings
     cargo build {{ checked }} --bins --tests
     cargo test {{ checked }} -- --skip exploration
-    LASTWORD_BIN=target/checked pytest -q -n 6 --dist loadfile -m quick --ignore tests/model --ignore tests/gpu "$@"
+    LASTWORD_BIN=target/checked pytest -q -n 5 --dist loadfile -m quick --ignore tests/model --ignore tests/gpu "$@"
 
 # Lint, then run every test
 test: lint build tools node-sdks
