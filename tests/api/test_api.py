@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from support import Json, Reply, Serve, Server, wait_until
+from support import Json, Reply, Serve, Server
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES = [{"role": "user", "content": "the last word"}]
@@ -129,9 +129,6 @@ def test_a_serving_server_is_healthy(sim: Server, path: str) -> None:
 def test_status_describes_the_workers_and_counts_outcomes(serve: Serve) -> None:
     server = serve(devices="sim:2ms")
     server.request("POST", CHAT, REQUESTS[CHAT])
-    # The status is a snapshot, and can be behind the answer.
-    wait_until(lambda: any(server.status()["outcomes"].values()), "an outcome")
-    wait_until(lambda: not server.status()["workers"][0]["running"], "the worker to report")
     status = server.wait_for_status(in_flight=0)
 
     assert {"phase": "serving", "ready": True, "queued": 0}.items() <= status.items()
