@@ -108,6 +108,15 @@ bench-shutdown *flags: build
 drills *flags: build
     {{ module }} drills.rollouts "$@"
 
+# Build a release, and replace its gateways and pods by these under load. It needs redis-server
+upgrade-drill release="c59279e" *flags: build (install "check")
+    #!/usr/bin/env bash
+    set -euo pipefail
+    old=$DEV_CACHE/releases/$(git rev-parse "$1")
+    [ -d "$old" ] || { mkdir -p "$old" && git archive "$1" | tar -x -C "$old"; }
+    (cd "$old" && cargo build --release --locked --bin lastword --bin lastword-sim)
+    {{ module }} drills.upgrade --old "$old/{{ bin }}" --new {{ bin }} "${@:2}"
+
 # Kill a pod of a real engine and then roll them all, on that cluster
 engine-drill *flags:
     {{ module }} drills.real_engine "$@"
