@@ -65,7 +65,7 @@ def assert_whole(events: list[Json]) -> Json:
     assert items == outline(response)
     if response["status"] in ("completed", "incomplete"):
         assert [it["item"] for it in events if it["type"] == "response.output_item.done"] == response["output"]
-    return response
+    return dict(response)
 
 
 def essence(response: Json) -> object:
@@ -102,11 +102,12 @@ def gather_message(events: Iterable[Json]) -> Json:
         elif event["type"] == "content_block_delta":
             text += next(value for name, value in event["delta"].items() if name != "type")
         else:
+            assert text is not None, "a block was closed that was not open"
             block = message["content"][-1]
             block |= {"input": json.loads(text)} if block["type"] == "tool_use" else {block["type"]: text}
             text = None
     assert text is None, "a block was left open"
-    return message | ending["delta"] | {"usage": message["usage"] | ending["usage"]}
+    return {**message, **ending["delta"], "usage": message["usage"] | ending["usage"]}
 
 
 def message_of(server: Server, body: Json) -> Json:

@@ -71,27 +71,28 @@ impl Failure {
         let json: Value = serde_json::from_slice(&body).unwrap_or_default();
         let error = if json["error"].is_object() { &json["error"] } else { &json };
         let text = |name: &str| error[name].as_str().map(String::from);
-        let usual = if status < 500 { code::INVALID_VALUE } else { code::ENGINE_ERROR };
         let said = error["message"].as_str().or(error["error"].as_str()).map_or(&*body, str::as_bytes);
         // An engine may quote the whole of a large input.
         let message = String::from_utf8_lossy(&said[..said.len().min(offload::SMALL)]).into_owned();
+        let usual = Self::of_status(status, message);
         let (has_error_member, kind) = (json.get("error").is_some(), text("code").or(text("type")));
         Self {
-            code: text("code").map_or(usual.0.into(), Into::into),
+            code: text("code").map_or(usual.code.clone(), Into::into),
             param: text("param"),
             resume: text("resume"),
             original: Some(Box::new(Original { headers, body, has_error_member, kind })),
-            ..Self::new(usual, message).with_upstreams_status(status)
+            ..usual
         }
     }
 
-    pub fn with_upstreams_status(self, status: u16) -> Self {
-        let fault = match status {
-            429 => Fault::Busy,
-            ..500 => Fault::Client,
-            _ => Fault::Engine,
+    /// With the code and the fault that are usual for an upstream's status.
+    pub fn of_status(status: u16, message: String) -> Self {
+        let usual = match status {
+            429 => code::QUEUE_FULL,
+            ..500 => code::INVALID_VALUE,
+            _ => code::ENGINE_ERROR,
         };
-        Self { status, fault, ..self }
+        Self { status, ..Self::new(usual, message) }
     }
 
     pub fn about(self, param: &str) -> Self {

@@ -21,7 +21,9 @@ use crate::{
     http::{
         body::Body,
         error::{OtherShape, resource},
-        large, sse,
+        large,
+        records::record_of,
+        sse,
     },
 };
 
@@ -76,6 +78,7 @@ async fn open(
         }
         let Err(error) = asked else { return asked };
         left_out = left_out.after(&error).ok_or(error)?;
+        record_of(&http).retry();
         let body = Body { bytes: original.bytes.clone(), claim: budget::REQUESTS.claim() };
         asked = ask(task, &chat, &http, body, left_out).await;
     }

@@ -157,6 +157,8 @@ proptest! {
         prop_assert_eq!(streamed, script.items());
         let output = events[events.len() - 1]["response"]["output"].as_array().unwrap();
         let items = output.iter().map(|item| first_text(item, &["/content/0/text", "/arguments"]));
-        prop_assert_eq!(Vec::from_iter(items), script.items());
+        // An answer with nothing in it still has a message.
+        let wanted = Some(script.items()).filter(|items| !items.is_empty()).unwrap_or(vec![String::new()]);
+        prop_assert_eq!(Vec::from_iter(items), wanted);
     }
 }

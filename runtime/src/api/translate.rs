@@ -54,9 +54,11 @@ impl Chat {
     /// Any engine says how long a prompt was once it has run the chat, so the body should ask for one token.
     pub async fn count(&self, Body { bytes, claim }: Body, caller: Caller) -> Result<u64, Failure> {
         let first = Body { bytes: bytes.clone(), claim: budget::REQUESTS.claim() };
-        if let Some(count) = self.engine.count(&self.core, first, caller.clone()).await.map_err(in_our_shape)? {
+        let counted = self.engine.count(&self.core, first, caller.clone()).await;
+        if let Some(count) = counted.map_err(|failure| in_our_shape(failure, &caller.record))? {
             return Ok(count);
         }
+        caller.record.retry();
         match self.ask(Body { bytes, claim }, caller).await?.whole().await?.pop() {
             Some(Change::End(Some(usage))) => Ok(usage.input),
             _ => Err(Failure::new(code::ENGINE_ERROR, "the engine does not count tokens")),
@@ -67,7 +69,7 @@ impl Chat {
 impl Translation {
     /// It waits for as long as the request is held, and may be cancelled with no loss.
     pub async fn accepted(&mut self) -> Result<(), Failure> {
-        self.answer.accepted().await.map_err(in_our_shape)
+        self.answer.accepted().await.map_err(|failure| in_our_shape(failure, &self.record))
     }
 
     /// All that is waiting. Not to be called after the last change or an error. It may be cancelled with no loss.
@@ -83,7 +85,7 @@ impl Translation {
     }
 
     pub async fn whole(&mut self) -> Result<Vec<Change>, Failure> {
-        let response = self.answer.whole().await.map_err(in_our_shape)?;
+        let response = self.answer.whole().await.map_err(|failure| in_our_shape(failure, &self.record))?;
         let size = if let Chunk::Json(json) = &response { json.len() } else { 0 };
         let translate = move || {
             let (mut translator, mut changes) = (Translator::default(), Vec::new());
@@ -107,13 +109,14 @@ impl Translation {
                 taken.map(|()| progress.resume += &resume)
             }
             Frame::End(Ok(())) => translator.end(changes),
-            Frame::End(Err(failure)) => return Err(in_our_shape(*failure)),
+            Frame::End(Err(failure)) => return Err(in_our_shape(*failure, &self.record)),
         };
         translated.inspect_err(|failure| self.give_up(failure))
     }
 }
 
 /// An engine's own bytes are an error of another API than the client's.
-fn in_our_shape(failure: Failure) -> Failure {
+fn in_our_shape(failure: Failure, record: &Record) -> Failure {
+    record.error(&failure.code);
     Failure { original: None, ..failure }
 }

@@ -40,6 +40,8 @@ struct Member {
     commands: mpsc::UnboundedSender<RequestCommand>,
     prefixes: Prefixes,
     record: Record,
+    /// As of its admission.
+    retries: u32,
 }
 
 #[derive(Message)]
@@ -88,6 +90,12 @@ impl Supervisor {
     fn feed(&mut self, event: Event, ctx: &mut Context<Self>) -> Result<(), Refusal> {
         let effects = self.pod.handle(event, self.board.now())?;
         for effect in effects {
+            if let Effect::Count(id, _) = effect
+                && self.requests.get(&id).is_some_and(|it| it.retries < it.record.retries())
+            {
+                self.requests.remove(&id);
+                continue;
+            }
             if let Some((recorder, _)) = &mut self.recorder {
                 recorder.record(effect, &self.pod, self.requests.values().map(|member| member.record.span()));
             }
@@ -194,7 +202,7 @@ impl Handler<Arrive> for Supervisor {
         });
         let ((commands, inbox), prefixes) =
             (mpsc::unbounded_channel(), work.map(|work| work.prefixes).unwrap_or_default());
-        self.requests.insert(id, Member { commands, prefixes, record: record.clone() });
+        self.requests.insert(id, Member { commands, prefixes, record: record.clone(), retries: record.retries() });
         let admitted = self.feed(Event::Arrive(id, demand), ctx);
         if admitted.is_err() {
             self.requests.remove(&id);

@@ -81,6 +81,7 @@ struct Facts {
     place: Option<Place>,
     waiting_since: Option<Instant>,
     waited: Duration,
+    retries: u32,
     moves: u32,
     moved_from: String,
     is_written: bool,
@@ -187,10 +188,18 @@ impl Record {
         }
     }
 
-    /// An API may have asked again, after a refusal that its client never hears of.
     pub fn accepted(&self) {
+        self.0.facts.lock().circumstances.was_accepted = true;
+    }
+
+    /// An API asks the engine again, after a refusal that its client never hears of. Only the last try is counted.
+    pub fn retry(&self) {
         let mut facts = self.0.facts.lock();
-        (facts.circumstances.was_accepted, facts.error) = (true, None);
+        (facts.retries, facts.error) = (facts.retries + 1, None);
+    }
+
+    pub fn retries(&self) -> u32 {
+        self.0.facts.lock().retries
     }
 
     pub fn set_recourse(&self, recourse: Recourse) {

@@ -13,14 +13,12 @@ use rustls::{
 };
 use tokio::time::timeout;
 
-const TRIAL: Duration = Duration::from_secs(5);
-
 /// Some small clusters serve with their CA's own certificate. kubectl takes that, and rustls does not.
 pub async fn client() -> Result<Client> {
     let config = Config::infer().await?;
     let client = Client::try_from(config.clone())?;
-    let works = async |client: &Client| matches!(timeout(TRIAL, client.apiserver_version()).await, Ok(Ok(_)));
-    if works(&client).await {
+    let trial = timeout(Duration::from_secs(10), client.apiserver_version()).await;
+    if !matches!(trial, Ok(Err(error)) if is_odd_certificate(&error)) {
         return Ok(client);
     }
     let mut tls = config.rustls_client_config()?;
@@ -33,8 +31,14 @@ pub async fn client() -> Result<Client> {
         .option_layer(config.auth_layer()?)
         .map_err(tower::BoxError::from)
         .service(legacy::Client::builder(TokioExecutor::new()).build(connector));
-    let pinned = Client::new(service, config.default_namespace);
-    Ok(if works(&pinned).await { pinned } else { client })
+    Ok(Client::new(service, config.default_namespace))
+}
+
+/// rustls has no name of its own for a CA's certificate. An I/O error does not give what it wraps as its source.
+fn is_odd_certificate(error: &(dyn std::error::Error + 'static)) -> bool {
+    let wrapped = error.downcast_ref().and_then(std::io::Error::get_ref).map(|inner| inner as _);
+    matches!(error.downcast_ref(), Some(Error::InvalidCertificate(CertificateError::Other(_))))
+        || wrapped.or(error.source()).is_some_and(is_odd_certificate)
 }
 
 /// Takes only a server that shows one of the trusted certificates itself, and proves that it has the key. Whoever has

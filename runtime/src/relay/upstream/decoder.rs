@@ -97,7 +97,7 @@ impl Decoded {
 
     pub fn proxy_error(status: StatusCode) -> Self {
         let message = format!("something between the gateway and a pod answered {status}");
-        let failure = Failure::new(code::BAD_UPSTREAM, message).with_upstreams_status(status.as_u16());
+        let failure = Failure { code: code::BAD_UPSTREAM.0.into(), ..Failure::of_status(status.as_u16(), message) };
         Self::Failed(ResponseEnd::ProxyError(failure.status), failure.into())
     }
 
