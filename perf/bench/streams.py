@@ -158,12 +158,15 @@ def main() -> None:
     parts = {part.__name__: part for part in (runtime, footprint, delay, wrap, moves, overload)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, required=True, help="the folder that holds lastword's programs")
+    parser.add_argument("--baseline", type=Path, help="another build's folder, to measure in turns with that one")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     args, figures = parser.parse_args(), Figures()
     for name in args.only * args.repeats:
         print(name, file=sys.stderr)
         parts[name](args.bin, lambda measure, value: figures.add(measure, "No model", value))
+        if args.baseline:
+            parts[name](args.baseline, lambda measure, value: figures.add(measure, "Baseline", value))
     print(figures.table())
 
 

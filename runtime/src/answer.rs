@@ -8,7 +8,7 @@ mod failure;
 pub use caller::Caller;
 pub use chunk::{Called, Choice, Chunk, Content, Invocation, Message, read_usage};
 pub use failure::Failure;
-use futures_util::{FutureExt, Stream, StreamExt, stream::LocalBoxStream};
+use futures_util::{Stream, StreamExt, future::poll_immediate, stream::LocalBoxStream};
 use reqwest::header::HeaderMap;
 
 /// Dropping it before its last frame cancels the request. The request is in flight until then, either way.
@@ -56,8 +56,8 @@ impl Answer {
     }
 
     /// A frame that is already there.
-    pub fn next_ready(&mut self) -> Option<Frame> {
-        self.next().now_or_never()
+    pub async fn next_ready(&mut self) -> Option<Frame> {
+        poll_immediate(self.next()).await
     }
 
     /// Takes the first frame. It waits for as long as the request is held.

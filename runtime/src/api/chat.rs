@@ -69,7 +69,8 @@ impl EventWriter {
                 tokio::task::yield_now().await;
                 break;
             }
-            next = self.answer.as_mut().filter(|_| self.parts.is_empty()).and_then(Answer::next_ready);
+            let Some(answer) = self.answer.as_mut().filter(|_| self.parts.is_empty()) else { break };
+            next = answer.next_ready().await;
         }
         Some(out.into())
     }

@@ -76,8 +76,11 @@ impl Translation {
     pub async fn next(&mut self) -> Result<Progress, Failure> {
         let mut progress = Progress::default();
         while self.failure.is_none() && !progress.is_last() && progress.changes.len() < MAX_BATCH {
-            let frame =
-                if progress == Progress::default() { Some(self.answer.next().await) } else { self.answer.next_ready() };
+            let frame = if progress == Progress::default() {
+                Some(self.answer.next().await)
+            } else {
+                self.answer.next_ready().await
+            };
             let Some(frame) = frame else { break };
             self.failure = self.take(frame, &mut progress).err().map(Box::new);
         }

@@ -96,7 +96,7 @@ pub fn raw(data: &impl Serialize) -> Box<RawValue> {
 }
 
 pub fn json(data: &impl Serialize) -> Chunk {
-    let mut bytes = Vec::with_capacity(256);
+    let mut bytes = Vec::with_capacity(384);
     serde_json::to_writer(&mut bytes, data).expect("it is plain data");
     Chunk::Json(if bytes.len() > offload::SMALL { bytes.into_boxed_slice().into() } else { bytes.into() })
 }
