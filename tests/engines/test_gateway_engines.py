@@ -110,7 +110,7 @@ def test_other_routes_are_passed_on_counted_and_retried(start: Start, front: Fro
     assert '"x_unknown":1.10' in events.text, "it is the engine's own stream, as it was written"
     assert events.headers["content-type"].startswith("text/event-stream")
     assert gateway.request("POST", CHAT, chat("Hi", model="absent")).status == 404
-    assert gateway.wait_for_status(in_flight=0)["outcomes"]["completed"] == 3
+    assert {"completed": 2, "refused": 1}.items() <= gateway.wait_for_status(in_flight=0)["outcomes"].items()
 
 
 def test_a_stream_that_cannot_move_is_cut_for_all_to_see(start: Start, front: Front) -> None:
