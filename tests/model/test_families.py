@@ -141,7 +141,7 @@ UNSUPPORTED: dict[str, Json] = {
 @pytest.mark.parametrize("name", UNSUPPORTED)
 def test_an_unsupported_config_is_refused_by_name(tmp_path: Path, name: str) -> None:
     checkpoints.edit_config(checkpoints.generate(tmp_path, "llama"), **UNSUPPORTED[name])
-    error = refusal(tmp_path)
+    error = refusal(tmp_path, port=0)
     assert name in error.replace(str(tmp_path), "")
     assert "lastword wrap --port 0" in error
     assert f"-- vllm serve {tmp_path}" in error

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,15 @@ def refusal(server: Server) -> str:
     with server:
         assert server.wait_exit() == 1
     return "".join(line for line in server.lines if "ERROR" in line)
+
+
+def unfinished_sizes(home: Path) -> list[int]:
+    sizes = []
+    for path in home.glob("**/*.incomplete"):
+        # A download that has ended since the listing has renamed its file.
+        with suppress(FileNotFoundError):
+            sizes.append(path.stat().st_size)
+    return sizes
 
 
 def cached(home: Path, name: str) -> Path:
@@ -120,7 +130,7 @@ def test_two_pods_whose_locks_do_nothing_and_a_killed_one_share_a_cache(hub: Hub
         return True
 
     def wait_for_halves(count: int) -> None:
-        wait_until(lambda: sum(it.stat().st_size == half for it in tmp_path.glob("**/*.incomplete")) == count, "a half")
+        wait_until(lambda: unfinished_sizes(tmp_path).count(half) == count, "a half")
         wait_until(lambda: [name for name, _ in hub.asked].count(WEIGHTS) == count, "its request")
         # The next pod then locks another file.
         for lock in tmp_path.glob("hub/.locks/*/*"):
