@@ -43,12 +43,11 @@ portable:
     {{ static }} --bin lastword-sim {{ no_torch }}
     @install -D --strip -t target/portable target/static/release/{lastword,lastword-sim}
 
-# Lint, and run the Rust tests and the quick Python tests on sim, with no libtorch. Arguments go to pytest
-check *arguments: (install "check") style
+# Lint, and run the Rust tests and the quick Python tests on sim, with no libtorch
+check: (install "check") style
     cargo clippy {{ checked }} --all-targets -- -D warnings
     cargo build {{ checked }} --bins --tests
-    cargo test {{ checked }} -- --skip exploration
-    LASTWORD_BIN=target/checked pytest -q -n 5 --dist loadfile -m quick --ignore tests/model --ignore tests/gpu "$@"
+    @just check-tests
 
 # Lint, then run every test
 test: lint build tools node-sdks
@@ -148,6 +147,19 @@ gpu-bundle: build
 server: libtorch
     cargo build {{ if profile == "quick" { quick } else { "--release" } }} --locked --bin lastword --bin lastword-worker --bin lastword-sim
     @[ {{ profile }} = release ] || echo "In this quick build only the worker is optimised. Run \`./dev build\` before you measure or deploy." >&2
+
+[parallel]
+[private]
+check-tests: quick-python-tests (aside "nice" "quick-rust-tests")
+
+# The model checker takes minutes, and the store's tests need Redis.
+[private]
+quick-rust-tests:
+    cargo test {{ checked }} -- --skip exploration --skip {{ real_clock }}
+
+[private]
+quick-python-tests:
+    LASTWORD_BIN=target/checked pytest -q -n 5 --dist loadfile -m quick --ignore tests/model --ignore tests/gpu
 
 [private]
 style:
