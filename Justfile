@@ -75,6 +75,10 @@ chaos *flags: build test-packages
 soak *flags: build
     {{ module }} soak.completions --bin {{ bin }} "$@"
 
+# Send the same traffic to healthy but awkward engines directly, through a gateway and through wrap, and compare answers and work
+soak-differential *flags: build
+    {{ module }} soak.differential --bin {{ bin }} "$@"
+
 # Cut answers and send signals on the engines that REAL_ENGINES starts. --help lists the runs
 real-engines *runs: build test-packages
     {{ module }} engines.long_runs "$@"
@@ -86,6 +90,10 @@ bench *flags: build test-packages (install "bench") llama-cpp
 # Measure what streams cost the runtime, the gateway and wrap, moves between pods, and overload, with no model
 bench-streams *flags: build
     {{ module }} bench.streams --bin {{ bin }} "$@"
+
+# Time how soon 500 and 5,000 streams are going again after a kill, and the pause of 64
+bench-recovery *flags: build
+    {{ module }} bench.recovery --bin {{ bin }} "$@"
 
 # Measure what the store adds to a token, the pause of a takeover, and its memory. It needs redis-server
 bench-store *flags: build
