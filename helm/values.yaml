@@ -39,6 +39,9 @@ engine:
   readyPath: ""
   # More of the engine's paths to open to clients.
   passRoutes: []
+  # The port at which the servers' Service takes gRPC, such as Triton's 8001. The command then needs "{grpc_port}". These
+  # calls never go through the gateway. If null, no gRPC is served.
+  grpcPort: null
   # The size of /dev/shm, which tensor parallelism needs. What is used counts as memory. Empty for the runtime's 64 MiB.
   sharedMemory: 8Gi
   # As in a container's `env`. These win over the chart's variables and extraEnv, and the gateway does not get them.
@@ -170,6 +173,7 @@ gateway:
   # Put `lastword gateway` in front of the pods, behind the Service NAME-gateway. Only its callers' streams move.
   enabled: false
   # An existing Service, as NAME or NAMESPACE/NAME. The chart then installs only the gateway, in front of its pods.
+  # Add :PORT, a port's name or number, to choose among several.
   service: ""
   # Replicas share nothing but the store at store.url.
   replicaCount: 2
@@ -193,7 +197,7 @@ gateway:
   extraArgs: []
   # The container's requests and limits. If empty, it requests 250m of CPU and 128Mi of memory, and has no limit.
   resources: {}
-  # The account that may watch the Service's EndpointSlices.
+  # The account that may read the Service and watch its EndpointSlices.
   serviceAccount:
     # If false, `name` must be an existing account. The chart still binds its Role to it.
     create: true
@@ -251,7 +255,7 @@ httpRoute:
   annotations: {}
 
 networkPolicy:
-  # Make NetworkPolicies that limit who may call the pods. Behind a gateway, the servers then take no other client.
+  # Make NetworkPolicies that limit who may call the pods. Behind a gateway, the servers' HTTP then has no other client.
   enabled: false
   # Who may call the API, as in a rule's `from`. Include your ingress controller. Anyone if empty.
   clients: []

@@ -38,7 +38,7 @@ metadata:
   name: {{ quote $account.name }}
   labels: {{- include "lastword.labels" . | nindent 4 }}
   {{- with $account.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
+  annotations: {{- include "lastword.textValues" . | nindent 4 }}
   {{- end }}
 {{- end }}
 {{- end }}

@@ -13,8 +13,21 @@
   {{- $args = printf "--ready-path=%s" . | append $args -}}
 {{- end -}}
 {{- range $engine.passRoutes }}{{ $args = printf "--pass-route=%s" . | append $args }}{{ end -}}
+{{- with $engine.grpcPort -}}
+  {{- if not (join " " $engine.command | contains "{grpc_port}") -}}
+    {{- fail "engine.grpcPort needs \"{grpc_port}\" in engine.command, where the engine takes its own gRPC port." -}}
+  {{- else if eq (int .) (int $.Values.service.port) -}}
+    {{- fail (printf "engine.grpcPort and service.port are both %d. gRPC needs a port of its own." (int .)) -}}
+  {{- end -}}
+  {{- $args = include "lastword.grpcPort" $ | printf "--grpc-port=%s" | append $args -}}
+{{- end -}}
 {{- range concat .Values.extraArgs (list "--") $engine.command }}{{ $args = include "lastword.word" . | append $args }}{{ end -}}
 {{- toJson $args -}}
+{{- end }}
+
+{{/* The pod's port for gRPC. It is not the Service's, because Triton's clients call 8001, which is the admin port here. */}}
+{{- define "lastword.grpcPort" -}}
+9000
 {{- end }}
 
 {{- define "lastword.engineDevices" -}}

@@ -23,6 +23,20 @@
 {{- toJson $args -}}
 {{- end }}
 
+{{/* Takes (list ROOT NAMESPACE). Gives the names of the gateway's Services there, as a JSON list. */}}
+{{- define "lastword.servicesIn" -}}
+{{- $root := first . -}}
+{{- $namespace := last . -}}
+{{- $args := include "lastword.gatewayArgs" $root | fromJsonArray -}}
+{{- $names := list -}}
+{{- /* A --service in gateway.extraArgs replaces the chart's. */ -}}
+{{- range include "lastword.flagValues" (list "--service" $args) | fromJsonArray | last | nospace | splitList "," | compact -}}
+  {{- $parts := splitList ":" . | first | splitList "/" -}}
+  {{- if eq (initial $parts | first | default $root.Release.Namespace) $namespace }}{{ $names = last $parts | append $names }}{{ end -}}
+{{- end -}}
+{{- uniq $names | toJson -}}
+{{- end }}
+
 {{/* How long the gateway holds a request for a cold start. Empty without scaleToZero. */}}
 {{- define "lastword.holdSeconds" -}}
 {{- if .Values.scaleToZero.enabled -}}

@@ -24,7 +24,7 @@
 {{- empty .Values.gateway.service | ternary "server" "gateway" -}}
 {{- end }}
 
-{{/* The Service behind the gateway, as NAMESPACE/NAME. */}}
+{{/* The Service behind the gateway, as NAMESPACE/NAME, with :PORT if one was given. */}}
 {{- define "lastword.backend" -}}
 {{- $service := .Values.gateway.service | default (include "lastword.name" .) -}}
 {{- contains "/" $service | ternary $service (printf "%s/%s" .Release.Namespace $service) -}}
@@ -57,8 +57,8 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
   {{- range untilStep (int $needed) (mul $needed 2 | int) 1 -}}
     {{- if and (not $least) (ge (include "lastword.deadline" . | int) (mul $needed 1000 | int)) }}{{ $least = . }}{{ end -}}
   {{- end -}}
-  {{- $deadline := divf (include "lastword.deadline" .grace) 1000 -}}
-  {{- fail (printf "%s is %d, so a shutdown cuts requests after %v s, but withdrawDelaySeconds + maxGenerationSeconds + 5 is %d s. The smallest grace that fits is %d. Set that, or %s." .name (int .grace) $deadline $needed $least .waiver) -}}
+  {{- $deadline := divf (include "lastword.deadline" .grace) 1000 | include "lastword.word" -}}
+  {{- fail (printf "%s is %d, so a shutdown cuts requests after %s s, but withdrawDelaySeconds + maxGenerationSeconds + 5 is %d s. The smallest grace that fits is %d. Set that, or %s." .name (int .grace) $deadline $needed $least .waiver) -}}
 {{- end -}}
 {{- end }}
 
@@ -75,9 +75,13 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- join "," $devices -}}
 {{- end }}
 
-{{/* One word of a command. Helm reads a file's numbers as floats, and would print 1000000 as 1e+06. */}}
+{{/* A value as text. Helm reads a file's numbers as floats, and would print 1000000 as 1e+06. */}}
 {{- define "lastword.word" -}}
 {{- if kindIs "float64" . -}}
+  {{- /* From 2^53 on, a float has already lost digits. */ -}}
+  {{- if or (ge . 9007199254740992.0) (le . -9007199254740992.0) -}}
+    {{- fail (printf "A number near %v has more digits than Helm can keep. Put it in quotes." .) -}}
+  {{- end -}}
   {{- $parts := toString . | splitList "e" -}}
   {{- $decimals := regexFind "[.][0-9]+" (first $parts) | trimPrefix "." | len -}}
   {{- $exponent := rest $parts | join "" | atoi -}}
@@ -85,6 +89,27 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- else -}}
   {{- toString . -}}
 {{- end -}}
+{{- end }}
+
+{{/* Takes labels or annotations, and gives them as YAML. Kubernetes takes only text as their values. */}}
+{{- define "lastword.textValues" -}}
+{{- $texts := dict -}}
+{{- range $name, $value := . -}}
+  {{- $_ := kindIs "invalid" $value | ternary "" $value | include "lastword.word" | set $texts $name -}}
+{{- end -}}
+{{- toYaml $texts -}}
+{{- end }}
+
+{{/* Takes an item of a container's `env`, and gives it as JSON, with its value as text. */}}
+{{- define "lastword.variable" -}}
+{{- $variable := deepCopy . -}}
+{{- if not (kindIs "invalid" .value) }}{{ $_ := include "lastword.word" .value | set $variable "value" }}{{ end -}}
+{{- toJson $variable -}}
+{{- end }}
+
+{{/* Takes an image's values. Empty if they have no tag, whereas `default` would also pass over the tag 0. */}}
+{{- define "lastword.tag" -}}
+{{- kindIs "invalid" .tag | ternary "" .tag | include "lastword.word" -}}
 {{- end }}
 
 {{/* Takes (list FLAG WORDS). Gives each value that the words give that flag, as a JSON list. */}}

@@ -5,19 +5,19 @@ own, which holds the component's own values. With engine too, it runs in that en
 {{- define "lastword.pod" -}}
 {{- $values := .root.Values -}}
 {{- $isServer := eq .component "server" -}}
-{{- $image := printf "%s:%s" .image.repository (.image.tag | default .root.Chart.AppVersion | toString) -}}
+{{- $image := printf "%s:%s" .image.repository (include "lastword.tag" .image | default .root.Chart.AppVersion) -}}
 {{- $program := empty .engine | ternary "lastword" "/lastword/lastword" -}}
 {{- $storage := include "lastword.storage" . | fromYaml -}}
 metadata:
   labels:
     {{- include "lastword.labels" (list .root .component) | nindent 4 }}
-    {{- with $values.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
+    {{- with $values.podLabels }}{{ include "lastword.textValues" . | nindent 4 }}{{ end }}
     {{- if eq $values.mesh "istio" }}
     sidecar.istio.io/inject: "true"
     {{- end }}
   annotations:
     kubectl.kubernetes.io/default-container: lastword
-    {{- with merge dict $values.podAnnotations (include "lastword.meshAnnotations" . | fromYaml) }}
+    {{- with merge (include "lastword.textValues" $values.podAnnotations | fromYaml) (include "lastword.meshAnnotations" . | fromYaml) }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:
@@ -29,10 +29,13 @@ spec:
   {{- end }}
   automountServiceAccountToken: {{ or (not $isServer) $values.serviceAccount.automountToken false }}
   securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
-  {{- range $name, $value := merge (pick .own "runtimeClassName" "priorityClassName" "nodeSelector" "tolerations" "affinity") (pick $values "imagePullSecrets") }}
+  {{- range $name, $value := merge (pick .own "runtimeClassName" "priorityClassName" "tolerations" "affinity") (pick $values "imagePullSecrets") }}
   {{- with $value }}
   {{ $name }}: {{ toJson . }}
   {{- end }}
+  {{- end }}
+  {{- with .own.nodeSelector }}
+  nodeSelector: {{- include "lastword.textValues" . | nindent 4 }}
   {{- end }}
   {{- if $values.spreadOverNodes }}
   topologySpreadConstraints:
@@ -56,7 +59,7 @@ spec:
         - {name: lastword-program, mountPath: /lastword}
   {{- end }}
   {{- range .own.initContainers }}
-    - {{ hasKey . "securityContext" | ternary . (merge (dict "securityContext" $values.securityContext) .) | toJson }}
+    - {{ hasKey . "securityContext" | ternary . (merge (dict "securityContext" $values.securityContext) .) | include "lastword.initContainer" }}
   {{- end }}
   containers:
     - name: lastword
@@ -77,6 +80,9 @@ spec:
         {{- end }}
       ports:
         - {name: http, containerPort: 8000}
+        {{- if (.engine).grpcPort }}
+        - {name: grpc, containerPort: {{ include "lastword.grpcPort" . }}}
+        {{- end }}
       startupProbe:
         httpGet: {path: /health/ready, port: http}
         periodSeconds: 1
@@ -106,6 +112,20 @@ spec:
   {{- with $storage.volumes }}
   volumes: {{- toYaml . | nindent 4 }}
   {{- end }}
+{{- end }}
+
+{{/* Takes a user's init container, and gives it as JSON, with its words and its variables as text. */}}
+{{- define "lastword.initContainer" -}}
+{{- $container := deepCopy . -}}
+{{- range $field, $given := pick . "command" "args" -}}
+  {{- $words := list -}}
+  {{- range $given }}{{ $words = include "lastword.word" . | append $words }}{{ end -}}
+  {{- $_ := set $container $field $words -}}
+{{- end -}}
+{{- $variables := list -}}
+{{- range .env }}{{ $variables = include "lastword.variable" . | fromJson | append $variables }}{{ end -}}
+{{- with $variables }}{{ $_ := set $container "env" . }}{{ end -}}
+{{- toJson $container -}}
 {{- end }}
 
 {{/* Takes the same dict as the pod. Gives its mounts and volumes. */}}
@@ -182,7 +202,7 @@ volumes:
 {{- end }}
 {{- if .engine }}{{ include "lastword.engineEnv" . | nindent 0 }}{{ end }}
 {{- range concat $values.extraEnv ((.engine).env | default list) }}
-- {{ toJson . }}
+- {{ include "lastword.variable" . }}
 {{- end }}
 {{- end }}
 
@@ -196,13 +216,16 @@ metadata:
   name: {{ last . }}
   labels: {{- include "lastword.labels" (initial .) | nindent 4 }}
   {{- with and $isFront $values.service.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
+  annotations: {{- include "lastword.textValues" . | nindent 4 }}
   {{- end }}
 spec:
   type: {{ $isFront | ternary $values.service.type "ClusterIP" }}
   selector: {{- include "lastword.selector" (initial .) | nindent 4 }}
   ports:
     - {name: http, port: {{ int $values.service.port }}, targetPort: http}
+    {{- with and (eq (index . 1) "server") $values.engine.grpcPort }}
+    - {name: grpc, port: {{ int . }}, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    {{- end }}
 {{- if $values.podDisruptionBudget.enabled }}
 ---
 apiVersion: policy/v1
@@ -211,7 +234,7 @@ metadata:
   name: {{ last . }}
   labels: {{- include "lastword.labels" (initial .) | nindent 4 }}
 spec:
-  maxUnavailable: {{ $values.podDisruptionBudget.maxUnavailable }}
+  maxUnavailable: {{ include "lastword.word" $values.podDisruptionBudget.maxUnavailable }}
   # Otherwise a pod that was drained by hand, or that cannot start, blocks its node's drain.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:

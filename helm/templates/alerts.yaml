@@ -10,7 +10,7 @@ metadata:
   name: {{ include "lastword.name" . }}
   labels:
     {{- include "lastword.labels" (list . (include "lastword.mainComponent" .)) | nindent 4 }}
-    {{- with .Values.alerts.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+    {{- with .Values.alerts.labels }}{{ include "lastword.textValues" . | nindent 4 }}{{ end }}
 spec:
   groups:
     - name: lastword

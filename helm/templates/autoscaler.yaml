@@ -13,7 +13,7 @@ spec:
     - type: Pods
       pods:
         metric: {name: {{ quote .Values.autoscaling.metric }}}
-        target: {type: AverageValue, averageValue: {{ quote .Values.autoscaling.target }}}
+        target: {type: AverageValue, averageValue: {{ include "lastword.word" .Values.autoscaling.target | quote }}}
   behavior: {{ include "lastword.scalingBehavior" .Values.gracePeriodSeconds }}
 {{- end }}
 {{- $gateway := .Values.gateway }}

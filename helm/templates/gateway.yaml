@@ -3,7 +3,7 @@
 {{- include "lastword.checkGrace" (dict "root" . "grace" $gateway.gracePeriodSeconds "name" "gateway.gracePeriodSeconds" "waiver" "allowShortGrace") -}}
 {{- $name := include "lastword.front" . -}}
 {{- $self := list . "gateway" -}}
-{{- $backend := include "lastword.backend" . -}}
+{{- $backend := include "lastword.backend" . | splitList ":" | first -}}
 {{- if eq $backend (printf "%s/%s" .Release.Namespace $name) -}}
   {{- fail (printf "gateway.service is %s, which is the gateway's own Service. Name your engine's." $gateway.service) -}}
 {{- end -}}
@@ -11,7 +11,7 @@
 {{- $isAway := ne $backendNamespace .Release.Namespace -}}
 {{- /* Neither part can hold a dot, so releases of two namespaces never get the same name. */ -}}
 {{- $role := $isAway | ternary (printf "%s.%s" $name .Release.Namespace) $name -}}
-{{- $image := dict "repository" ($gateway.image.repository | default .Values.image.repository) "tag" ($gateway.image.tag | default .Values.image.tag) -}}
+{{- $image := dict "repository" ($gateway.image.repository | default .Values.image.repository) "tag" (include "lastword.tag" $gateway.image | default .Values.image.tag) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -33,7 +33,6 @@ spec:
 {{ include "lastword.serviceAndBudget" (append $self $name) }}
 {{- include "lastword.account" $self }}
 ---
-# EndpointSlices have generated names, so this cannot be narrowed to one Service's.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -43,7 +42,13 @@ metadata:
   {{- end }}
   labels: {{- include "lastword.labels" $self | nindent 4 }}
 rules:
+  # EndpointSlices have generated names, so this cannot be narrowed to one Service's.
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  {{- /* An empty list of names would allow every Service. */}}
+  {{- with include "lastword.servicesIn" (list . $backendNamespace) | fromJsonArray }}
+  # Only the Service itself has the order of its ports, and the numbers that clients know them by.
+  - {apiGroups: [""], resources: [services], resourceNames: {{ toJson . }}, verbs: [get]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

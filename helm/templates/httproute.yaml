@@ -13,7 +13,7 @@ metadata:
   name: {{ include "lastword.name" . }}
   labels: {{- include "lastword.labels" (list . (include "lastword.mainComponent" .)) | nindent 4 }}
   {{- with $route.annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
+  annotations: {{- include "lastword.textValues" . | nindent 4 }}
   {{- end }}
 spec:
   parentRefs: {{ toJson $route.parentRefs }}

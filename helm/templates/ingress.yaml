@@ -12,7 +12,7 @@ kind: Ingress
 metadata:
   name: {{ include "lastword.name" . }}
   labels: {{- include "lastword.labels" (list . (include "lastword.mainComponent" .)) | nindent 4 }}
-  annotations: {{- merge dict .Values.ingress.annotations $streaming | toYaml | nindent 4 }}
+  annotations: {{- merge (include "lastword.textValues" .Values.ingress.annotations | fromYaml) $streaming | toYaml | nindent 4 }}
 spec:
   {{- with .Values.ingress.className }}
   ingressClassName: {{ quote . }}

@@ -33,5 +33,13 @@ spec:
         - {protocol: TCP, port: {{ . }}}
         {{- end }}
       from: {{ toJson $scrapers }}
+    {{- if and (eq $component "server") $.Values.engine.grpcPort }}
+    # The gateway does not pass gRPC on, so its clients call these pods themselves.
+    - ports:
+        - {protocol: TCP, port: {{ include "lastword.grpcPort" $ }}}
+      {{- with $policy.clients }}
+      from: {{ toJson . }}
+      {{- end }}
+    {{- end }}
 {{- end }}
 {{- end }}

@@ -5,7 +5,7 @@ metadata:
   name: {{ include "lastword.name" . }}
   labels:
     {{- include "lastword.labels" (list . (include "lastword.mainComponent" .)) | nindent 4 }}
-    {{- with .Values.podMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+    {{- with .Values.podMonitor.labels }}{{ include "lastword.textValues" . | nindent 4 }}{{ end }}
 spec:
   selector:
     matchLabels:

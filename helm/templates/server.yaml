@@ -2,6 +2,9 @@
 {{- if and $engine.command (not $engine.image) -}}
   {{- fail "engine.command needs engine.image, such as vllm/vllm-openai:v0.35.0." -}}
 {{- end -}}
+{{- if and $engine.grpcPort (not $engine.image) -}}
+  {{- fail "engine.grpcPort needs engine.image: only `lastword wrap` passes gRPC on." -}}
+{{- end -}}
 {{- if and $engine.image .Values.gateway.service -}}
   {{- fail "gateway.service installs only a gateway, so engine.image would not run. For a gateway in front of engine.image, set gateway.enabled instead." -}}
 {{- end -}}
@@ -52,7 +55,7 @@ spec:
   # A new pod may have to wait for an old one's GPU, and then load its model.
   progressDeadlineSeconds: {{ add .Values.gracePeriodSeconds .Values.startupSeconds 300 }}
   strategy:
-    rollingUpdate: {maxSurge: {{ $surge }}, maxUnavailable: {{ $unavailable }}}
+    rollingUpdate: {maxSurge: {{ include "lastword.word" $surge }}, maxUnavailable: {{ include "lastword.word" $unavailable }}}
   {{- end }}
   template:
     {{- include "lastword.pod" (dict "root" . "component" "server" "grace" .Values.gracePeriodSeconds
@@ -73,5 +76,8 @@ spec:
   selector: {{- include "lastword.selector" $self | nindent 4 }}
   ports:
     - {name: http, port: 8000, targetPort: http}
+    {{- if $engine.grpcPort }}
+    - {name: grpc, port: {{ include "lastword.grpcPort" . }}, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    {{- end }}
 {{- end }}
 {{- end }}

@@ -20,6 +20,7 @@ MODES: dict[str, Json] = {
     "spot": yaml.safe_load((ROOT / "helm/values-spot.yaml").read_text()),
     "vllm": yaml.safe_load((ROOT / "helm/values-vllm.yaml").read_text()),
     "sglang": yaml.safe_load((ROOT / "helm/values-sglang.yaml").read_text()),
+    "grpc": {"engine": {"image": "triton", "command": ["tritonserver", "{port}", "{grpc_port}"], "grpcPort": 8001}},
     "gateway-alone": {"gateway": {"service": "models/vllm"}, "ingress": ON, "dashboard": ON},
     "store": {"gateway": ON, "store": {"url": {"name": "redis"}, "retention": "1h", "maxResponse": "4MiB"}},
     "istio": {"mesh": "istio", "gateway": ON},
@@ -105,14 +106,16 @@ def test_the_server_takes_the_rendered_arguments_and_environment() -> None:
     assert spec["terminationGracePeriodSeconds"] == 120
 
 
-def test_the_gateway_takes_the_traffic_and_may_only_watch_endpoint_slices() -> None:
+def test_the_gateway_takes_the_traffic_and_may_only_watch_endpoint_slices_and_read_its_service() -> None:
     objects = render(gateway=ON, ingress=ON, service={"type": "LoadBalancer"})
     paths = objects["Ingress/lastword"]["spec"]["rules"][0]["http"]["paths"]
     assert {it["backend"]["service"]["name"] for it in paths} == {"lastword-gateway"}
     types = [objects[f"Service/{name}"]["spec"]["type"] for name in ("lastword", "lastword-gateway")]
     assert types == ["ClusterIP", "LoadBalancer"]
-    (rule,) = objects["Role/lastword-gateway"]["rules"]
-    assert (rule["resources"], rule["verbs"]) == (["endpointslices"], ["list", "watch"])
+    assert objects["Role/lastword-gateway"]["rules"] == [
+        {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list", "watch"]},
+        {"apiGroups": [""], "resources": ["services"], "resourceNames": ["lastword"], "verbs": ["get"]},
+    ]
 
 
 def test_keys_come_from_secrets() -> None:

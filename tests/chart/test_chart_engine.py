@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from support import Front, Json, Server
-from support.chart import ON, VLLM, helm, render, render_notes
+from support.chart import ON, VLLM, helm, pod_of, render, render_notes
 
 CLAIM = {"persistentVolumeClaim": {"claimName": "models"}}
 
@@ -92,7 +92,9 @@ def test_the_gpus_are_shared_out_among_processes(values: Json, each: int | None,
         ({"engine": VLLM, "gracePeriodSeconds": 5}, "smallest grace"),
         ({"engine": VLLM, "gateway": {"service": "vllm"}}, "set gateway.enabled instead"),
         ({"gateway": {"service": "lastword-gateway"}}, "the gateway's own Service"),
+        ({"gateway": {"service": "lastword-gateway:http"}}, "the gateway's own Service"),
         ({"gateway": {"service": "http://vllm:8000"}}, "service"),
+        ({"gateway": {"service": "vllm:"}}, "service"),
         ({"gateway": {"service": "vllm", "gracePeriodSeconds": 5}}, "gateway.gracePeriodSeconds is 5"),
     ],
 )
@@ -182,6 +184,25 @@ def test_the_role_goes_beside_the_service_under_a_name_of_its_own() -> None:
         assert "--service=models/vllm" in objects["Deployment"]["spec"]["template"]["spec"]["containers"][0]["args"]
         names.add(role["name"])
     assert len(names) == 3
+
+
+@pytest.mark.parametrize(
+    ("service", "given"),
+    [("vllm:service-port", "default/vllm:service-port"), ("vllm:80", "default/vllm:80"), ("a/vllm:80", "a/vllm:80")],
+)
+def test_a_services_port_reaches_the_gateway_and_not_the_role(service: str, given: str) -> None:
+    objects = render(gateway={"service": service})
+    assert pod_of(objects, "lastword-gateway")["containers"][0]["args"] == ["gateway", f"--service={given}"]
+    (role,) = (it for it in objects.values() if it["kind"] == "Role")
+    assert role["metadata"].get("namespace", "default") == given.partition("/")[0]
+    assert role["rules"][1]["resourceNames"] == ["vllm"]
+
+
+@pytest.mark.parametrize(("service", "names"), [("a", [["a", "b"]]), ("models/c", [["c"]]), ("other/e", [])])
+def test_the_role_names_each_of_the_gateways_services_in_its_namespace(service: str, names: list[list[str]]) -> None:
+    more = ["--service", "a:http,a:81,default/b, models/c:80,elsewhere/d"]
+    (role,) = (it for it in render(gateway={"service": service, "extraArgs": more}).values() if it["kind"] == "Role")
+    assert [it["resourceNames"] for it in role["rules"][1:]] == names
 
 
 def test_the_gateway_alone_has_every_metric_of_its_dashboard_and_alerts(sim: Server, front: Front) -> None:
