@@ -1,8 +1,8 @@
 //! The gateway's policy: which upstream a request goes to, when it leaves, and when it is given up.
 //!
 //! Like `pod`, it takes an event and the time, and returns effects. It parses nothing and calls nothing. This file
-//! has the states of one request, and `finding`, `moving` and `faults` the ways between them. `router` has what
-//! requests must share.
+//! has the states of one request, and `finding`, `moving`, `racing` and `faults` the ways between them. `router` has
+//! what requests must share.
 
 mod affinity;
 mod attempt;
@@ -10,7 +10,11 @@ mod backoff;
 mod faults;
 mod finding;
 mod fleet;
+mod hearing;
 mod moving;
+mod own_time;
+mod pacing;
+mod racing;
 mod response;
 mod router;
 mod vocabulary;
@@ -18,6 +22,7 @@ mod vocabulary;
 use attempt::{Attempt, AttemptStage, Signs};
 use fleet::{Fleet, PendingStrike, Upstream};
 use moving::{FailedMoves, Move};
+pub use own_time::OwnTime;
 pub use response::{AttemptSoFar, ResponseEnd};
 pub use router::Router;
 pub use vocabulary::*;
@@ -31,7 +36,7 @@ enum State {
     /// No upstream may be asked now.
     Held,
     Streaming(Attempt),
-    /// It streams on from one upstream while another is made ready.
+    /// It stays on one upstream while another is made ready, or races that one.
     Moving(Attempt, Box<Move>),
     Done,
 }
@@ -45,6 +50,8 @@ struct Route {
     committed: bool,
     /// It counts toward `max_held` from its first hold until it is committed.
     was_held: bool,
+    /// It is held only until an upstream has room for it, which counts toward no limit.
+    is_queued: bool,
     /// The model that gave the tokens so far.
     model: Option<Model>,
     delivered: u64,
@@ -66,7 +73,8 @@ struct Trouble {
     tried: Vec<UpstreamId>,
     rounds: u32,
     retry_at: Time,
-    stalls: u32,
+    /// Races in which the other upstream died, hung or could not go on.
+    lost_races: u32,
     breaks: u32,
     /// Errors from upstreams that could serve others.
     faults: u32,
@@ -89,6 +97,15 @@ impl Route {
     fn hear(&mut self, attempt: AttemptId, news: News, cx: &mut Context) {
         match &self.state {
             State::Finding(asked) if asked.id == attempt => self.hear_answer(asked.clone(), news, cx),
+            State::Moving(asked, _) if asked.id == attempt && asked.stage == AttemptStage::Sent => match news {
+                News::Failed(cause) => self.lose_source(cause, cx),
+                News::KeepAlive => {}
+                // It has answered after all.
+                _ => {
+                    self.call_off_move(cx);
+                    self.hear(attempt, news, cx);
+                }
+            },
             State::Streaming(source) | State::Moving(source, _) if source.id == attempt => self.hear_source(news, cx),
             State::Moving(_, planned) if planned.target.id == attempt => self.hear_target(news, cx),
             // It crossed a `Close` on the way.
@@ -96,15 +113,29 @@ impl Route {
         }
     }
 
+    fn open_attempts(&self) -> impl Iterator<Item = &Attempt> {
+        let target = if let State::Moving(_, planned) = &self.state { Some(&planned.target) } else { None };
+        self.source().into_iter().chain(target)
+    }
+
+    /// Makes this attempt the only one.
+    fn go_on_with(&mut self, attempt: Attempt, cx: &mut Context) {
+        if attempt.stage == AttemptStage::Sent {
+            self.state = State::Finding(attempt);
+            return;
+        }
+        if !self.committed {
+            self.command(Command::Commit, cx);
+        }
+        (self.state, self.committed, self.trouble.refusal) = (State::Streaming(attempt), true, None);
+    }
+
     fn hear_answer(&mut self, mut asked: Attempt, news: News, cx: &mut Context) {
         match news {
             News::Accepted(model) => {
-                if !self.committed {
-                    self.command(Command::Commit, cx);
-                }
                 asked.accept(model, cx.now);
                 self.trouble.waited += cx.now - self.trouble.searching_since;
-                (self.state, self.committed, self.trouble.refusal) = (State::Streaming(asked), true, None);
+                self.go_on_with(asked, cx);
             }
             News::Finished => {
                 cx.upstream(&asked).succeed();
@@ -155,7 +186,8 @@ impl Route {
     /// It is no stall, and yet no progress: a request that kills its upstream during a replay is still blamed.
     fn note_work(&mut self, cx: &mut Context) {
         if let Some(source) = self.source_mut() {
-            source.restart_clocks(cx.now);
+            cx.upstream(source).recovered += source.backlog.recovering;
+            source.catch_up(cx.now);
             cx.upstream(source).worked_at = cx.now;
             cx.upstream(source).succeed();
         }
@@ -167,8 +199,9 @@ impl Route {
         // Another engine may be streaming an answer that the client gets whole. It can then stall and move as any other.
         source.signs.tokens |= generates;
         let (id, model, is_first) = (source.id, source.model.take(), source.stage != AttemptStage::Generating);
-        source.generate(cx.now);
         let (now, upstream) = (cx.now, cx.upstream(source));
+        upstream.recovered += source.backlog.recovering;
+        source.generate(now);
         (upstream.token_at, upstream.worked_at) = (Some(now), now);
         if is_first {
             upstream.succeed();
@@ -196,6 +229,15 @@ impl Route {
 
     fn command(&self, command: Command, cx: &mut Context) {
         cx.effects.push(Effect::Request(self.id, command));
+    }
+
+    /// Whether it may be sent again, though an upstream may have begun on it.
+    fn may_repeat(&self) -> bool {
+        match self.arrival.kind {
+            CallKind::Resumable => true,
+            CallKind::Repeatable => !self.committed,
+            CallKind::Once => false,
+        }
     }
 
     fn rank(&self) -> Rank {

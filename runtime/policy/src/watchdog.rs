@@ -5,6 +5,8 @@ use crate::route::{Health, Time, View};
 pub const TICK: Time = Time::from_millis(50);
 /// An engine that has closed its port is on its way out, and some hang there.
 const CLOSED_PORT: Time = Time::from_secs(3);
+/// An engine may answer nothing while it prefills, so it then gets this many stall timeouts more.
+const DEAF_PREFILL: u32 = 3;
 
 pub struct Watchdog {
     pub stage: Stage,
@@ -12,6 +14,7 @@ pub struct Watchdog {
     stall_timeout: Time,
     /// Counted in ticks, so that a pause of this process is not blamed on the engine.
     unready_for: Time,
+    responded_at: Time,
     is_cordoned: bool,
     in_use: bool,
     /// While a canary is out: when the engine had last worked before it.
@@ -32,7 +35,7 @@ pub enum Stage {
 #[derive(Clone, Copy)]
 pub struct Observation {
     pub view: View,
-    /// It refuses connections, and is not of a kind that finishes its calls meanwhile.
+    /// It refuses connections.
     pub has_closed: bool,
     /// The router has found it stuck since the last tick.
     pub is_stuck: bool,
@@ -54,7 +57,16 @@ pub enum Action {
 impl Watchdog {
     pub fn new(start_timeout: Time, stall_timeout: Time) -> Self {
         let (stage, unready_for) = (Stage::Starting, Time::ZERO);
-        Self { stage, start_timeout, stall_timeout, unready_for, is_cordoned: false, in_use: false, canary: None }
+        Self {
+            stage,
+            start_timeout,
+            stall_timeout,
+            unready_for,
+            responded_at: Time::ZERO,
+            is_cordoned: false,
+            in_use: false,
+            canary: None,
+        }
     }
 
     /// There is no observation once the router has forgotten the process.
@@ -64,10 +76,19 @@ impl Watchdog {
             return Some(Action::Kill);
         }
         let Observation { view, has_closed, is_stuck, is_drained } = seen?;
-        let is_ready = view.health == Health::Ready || (view.health == Health::Leaving && self.is_cordoned);
-        self.unready_for = if is_ready { Time::ZERO } else { self.unready_for + TICK };
-        // Not at once: after a pause of this process, the next probe may find it well.
-        let is_lasting = self.unready_for >= CLOSED_PORT;
+        let is_ready = matches!(view.health, Health::Ready | Health::Paused)
+            || (view.health == Health::Leaving && self.is_cordoned);
+        // Whatever its probes say, it is left to finish what it is answering.
+        let has_responded = std::mem::replace(&mut self.responded_at, view.responded_at) != view.responded_at;
+        self.unready_for = if is_ready || has_responded { Time::ZERO } else { self.unready_for + TICK };
+        // It has been silent for one stall timeout when its health says so.
+        let patience = match view.health {
+            _ if has_closed && view.attempts == 0 => CLOSED_PORT,
+            Health::Silent if view.is_prefilling => DEAF_PREFILL * self.stall_timeout,
+            Health::Silent => CLOSED_PORT.min(self.stall_timeout),
+            _ if has_closed && view.is_prefilling => (1 + DEAF_PREFILL) * self.stall_timeout,
+            _ => self.stall_timeout,
+        };
         // A drained worker gets no new request, and the pod releases it once its own have moved or ended.
         let in_use = !(is_drained && view.attempts == 0);
         Some(match self.stage {
@@ -80,12 +101,10 @@ impl Watchdog {
             }
             Stage::Starting | Stage::Releasing { .. } | Stage::Dying => return None,
             _ if view.health == Health::NoWorker => Action::Lose("its health check says that it is dead"),
-            _ if has_closed && is_lasting => Action::Lose("it closed its port"),
-            _ if (view.health == Health::Silent && is_lasting) || self.unready_for >= self.stall_timeout => {
-                Action::Lose("it was not ready for the stall timeout")
-            }
+            _ if has_closed && self.unready_for >= patience => Action::Lose("it closed its port"),
+            _ if self.unready_for >= patience => Action::Lose("it was not ready for the stall timeout"),
             // A quiet engine may only be holding a long tool call back, so it must fail a new request too.
-            _ if is_stuck && self.canary.is_none() => {
+            _ if is_stuck && self.canary.is_none() && !matches!(view.health, Health::Paused | Health::Silent) => {
                 self.canary = Some(view.worked_at);
                 Action::SendCanary
             }
@@ -104,7 +123,8 @@ impl Watchdog {
 
     pub fn canary_returned(&mut self, is_sound: bool, view: Option<View>) -> Option<Action> {
         let before = self.canary.take().filter(|_| self.stage == Stage::Serving)?;
-        (!is_sound && view?.worked_at <= before).then_some(Action::Lose("it made no progress for the stall timeout"))
+        let view = view.filter(|view| view.health != Health::Silent)?;
+        (!is_sound && view.worked_at <= before).then_some(Action::Lose("it made no progress for the stall timeout"))
     }
 }
 

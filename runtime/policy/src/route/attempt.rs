@@ -1,8 +1,9 @@
 //! One call of one request to one upstream, and how long it may be quiet.
 
 use super::{
-    Arrival, AttemptId, CallKind, Capabilities, Health, Limits, Model, Time, UpstreamId,
+    Arrival, AttemptId, CallKind, Capabilities, Limits, Model, Time, UpstreamId,
     fleet::{Occupancy, Upstream},
+    pacing::Backlog,
 };
 
 /// A pod writes to each stream at least every 10 s, so this finds a single connection that has gone dead.
@@ -20,6 +21,7 @@ pub struct Attempt {
     pub model: Option<Model>,
     /// Counts toward the upstream's `moves_at_once`, until its first token.
     pub paced: bool,
+    pub backlog: Backlog,
     /// A suspect's, until its first token.
     pub on_trial: bool,
     /// A pod that keeps losing its workers under a request does its own blaming, so one attempt gets one strike.
@@ -55,7 +57,7 @@ impl Signs {
 }
 
 impl Attempt {
-    pub fn new(id: AttemptId, upstream: UpstreamId, signs: Signs, now: Time) -> Self {
+    pub fn new(id: AttemptId, upstream: UpstreamId, signs: Signs, backlog: Backlog, now: Time) -> Self {
         Self {
             id,
             upstream,
@@ -63,6 +65,7 @@ impl Attempt {
             signs,
             model: None,
             paced: false,
+            backlog,
             on_trial: false,
             struck: false,
             opened_at: now,
@@ -79,10 +82,16 @@ impl Attempt {
 
     pub fn accept(&mut self, model: Option<Model>, now: Time) {
         (self.stage, self.model, self.heard_at) = (AttemptStage::Accepted, model, now);
+        self.backlog.unread = 0;
     }
 
     pub fn generate(&mut self, now: Time) {
         (self.stage, self.paced, self.on_trial) = (AttemptStage::Generating, false, false);
+        self.catch_up(now);
+    }
+
+    pub fn catch_up(&mut self, now: Time) {
+        self.backlog = Backlog::default();
         self.restart_clocks(now);
     }
 
@@ -91,41 +100,37 @@ impl Attempt {
         (self.heard_at, self.due_since) = (now, now);
     }
 
-    /// A busy pod can be late for its probes and a quiet stream may only be queued, so the short limit needs both.
-    pub fn is_silent(&self, kind: CallKind, upstream: &Upstream, limits: &Limits, now: Time) -> bool {
-        if upstream.health != Health::Silent {
-            return self.signs.keep_alives && now >= self.heard_at + DEAD_CONNECTION;
-        }
-        // Triton closes its listener as it drains, and still finishes its calls.
-        let patience = match kind {
-            CallKind::Repeatable if !self.signs.keep_alives => DEAD_CONNECTION.max(limits.silence_timeout),
-            CallKind::Once => limits.hold_timeout,
-            _ => return now >= self.heard_at + limits.silence_timeout,
-        };
-        now >= self.heard_at.max(upstream.answered_at) + patience
+    /// Its upstream answers, and has long sent no keep-alive here.
+    pub fn has_dead_connection(&self, upstream: &Upstream, now: Time) -> bool {
+        let since = self.heard_at.max(upstream.hearing.back_at);
+        self.signs.keep_alives && upstream.hearing.answers_probes() && now >= since + DEAD_CONNECTION
     }
 
-    /// Each stall in a row doubles the patience, so that a prefill which is only long does finish somewhere.
-    pub fn is_stalled(&self, stalls: u32, limits: &Limits, now: Time) -> bool {
-        now >= self.due_since + self.patience(stalls, limits)
+    /// Whether it would be seen if the upstream were working on it.
+    pub fn shows_work(&self, upstream: &Upstream) -> bool {
+        self.signs.tokens || upstream.counts_steps()
+    }
+
+    /// Each failure doubles the patience, so that a prefill which is only long does finish somewhere.
+    pub fn is_stalled(&self, failures: u32, limits: &Limits, now: Time) -> bool {
+        now >= self.due_since + self.patience(failures, limits)
     }
 
     /// Whether it is stalled, and the upstream has done no work for anybody else in that time either.
-    pub fn is_stuck(&self, stalls: u32, upstream: &Upstream, limits: &Limits, now: Time) -> bool {
-        now >= self.due_since.max(upstream.worked_at) + self.patience(stalls, limits)
+    pub fn is_stuck(&self, failures: u32, upstream: &Upstream, limits: &Limits, now: Time) -> bool {
+        now >= self.due_since.max(upstream.worked_at) + self.patience(failures, limits)
     }
 
-    fn patience(&self, stalls: u32, limits: &Limits) -> Time {
+    fn patience(&self, failures: u32, limits: &Limits) -> Time {
         let timeouts = if self.stage == AttemptStage::Generating { 1 } else { FIRST_TOKEN_TIMEOUTS };
-        limits.token_timeout * (timeouts << stalls.min(16))
+        limits.token_timeout * (timeouts << failures.min(16))
     }
 
     pub fn usage(&self) -> (UpstreamId, Occupancy) {
         // A whole response comes only at its end, and the upstream must not be kept from others until then.
         let unanswered = (self.stage == AttemptStage::Sent && self.signs.tokens).into();
-        (
-            self.upstream,
-            Occupancy { attempts: 1, unanswered, prefilling: self.paced.into(), on_trial: self.on_trial.into() },
-        )
+        let (moves_in, on_trial) = (self.paced.into(), self.on_trial.into());
+        let (prefilling, backlog) = ((self.stage != AttemptStage::Generating).into(), self.backlog);
+        (self.upstream, Occupancy { attempts: 1, unanswered, prefilling, moves_in, on_trial, backlog })
     }
 }

@@ -56,11 +56,20 @@ struct Run {
     refused: [[bool; SERVERS]; 2],
     asked_in_vain: bool,
     gave_up_too_soon: bool,
+    /// When each server last showed the router that it is alive.
+    signs: [Time; SERVERS],
+    /// What must not happen to a request whose server is only slow.
+    was_left_unproved: bool,
+    was_restarted: bool,
+    was_given_up: bool,
 }
 
 impl Run {
     fn act(&mut self, action: Action) {
         let queued: Vec<_> = self.world.relays.iter().map(|relay| relay.inbox.len()).collect();
+        // The call that each request had first, of those that its server has taken.
+        let oldest = |relay: &world::Relay| relay.calls.first().filter(|it| it.accepted).map(|it| (it.id, it.server));
+        let sources: Vec<_> = self.world.relays.iter().map(oldest).collect();
         match action {
             Action::Arrive => _ = self.world.arrive(),
             Action::CarryOut(id) => return self.world.carry_out(id),
@@ -69,6 +78,9 @@ impl Run {
                 let is_closed = self.world.relays[id].inbox.contains(&Command::Close(attempt));
                 self.refused[id][call.server] |= news == News::Refused(Refusal::Invalid) && !is_closed;
                 self.left.garbles -= u8::from(news == News::Failed(Cause::Garbled));
+                if !matches!(news, News::Failed(_)) {
+                    self.signs[call.server] = self.world.now;
+                }
                 self.world.hear(id, attempt, news);
             }
             Action::Set(server, to) => {
@@ -77,6 +89,9 @@ impl Run {
                 self.world.set(server, to);
             }
             Action::Probe(server) => {
+                if matches!(self.world.servers[server], Server::Serving | Server::Paused) {
+                    self.signs[server] = self.world.now;
+                }
                 let ready = self.world.router.ready_upstreams();
                 self.world.probe(server);
                 // For all that the router knows, it has restarted.
@@ -104,6 +119,19 @@ impl Run {
                     }
                     _ => {}
                 }
+                let Some((source, server)) = sources.get(id).copied().flatten() else { continue };
+                let is_quiet_for = |time| self.world.now >= self.signs[server] + time;
+                let is_overdue = self.world.now >= relay.progress_at + LIMITS.token_timeout;
+                let is_proved = |it: &Command| matches!(it, Command::Deliver(_) | Command::End(Conclusion::As(_)));
+                match *command {
+                    Command::Close(closed) if closed == source => {
+                        self.was_left_unproved |= !relay.inbox.iter().any(is_proved)
+                    }
+                    Command::Open(..) => self.was_restarted |= !is_quiet_for(LIMITS.silence_timeout) && !is_overdue,
+                    Command::End(Conclusion::As(_)) => {}
+                    Command::End(_) => self.was_given_up |= self.world.now < relay.progress_at + LIMITS.hold_timeout,
+                    _ => {}
+                }
             }
         }
     }
@@ -111,6 +139,8 @@ impl Run {
     /// Stronger than "eventually": it ends even if no server ever gets better, and leaves nothing in the tables.
     fn ends_unaided(&self) -> bool {
         let mut world = self.world.clone();
+        // A pause has no limit: its operator ends it.
+        world.servers.iter_mut().filter(|it| **it == Server::Paused).for_each(|it| *it = Server::Serving);
         (0..world.relays.len()).for_each(|id| world.set_paused(id, false));
         for _ in 0..60 {
             if world.is_over() {
@@ -136,7 +166,17 @@ impl Model for Allowance {
         let mut world = World::new(Limits { max_moves: self.max_moves, ..LIMITS }, SERVERS, LENGTH);
         world.capabilities = self.capabilities;
         (0..SERVERS).for_each(|server| world.probe(server));
-        vec![Run { world, left: *self, refused: Default::default(), asked_in_vain: false, gave_up_too_soon: false }]
+        vec![Run {
+            world,
+            left: *self,
+            refused: Default::default(),
+            asked_in_vain: false,
+            gave_up_too_soon: false,
+            signs: Default::default(),
+            was_left_unproved: false,
+            was_restarted: false,
+            was_given_up: false,
+        }]
     }
 
     fn actions(&self, Run { world, left, .. }: &Run, actions: &mut Vec<Action>) {
@@ -192,6 +232,14 @@ impl Model for Allowance {
                 run.has(|relay| relay.whole && !relay.moves.is_empty())
             }),
         ];
+        if self.kinds == SLOWNESS {
+            properties.extend([
+                Property::always("a slow server is left only for a token", |_, run: &Run| !run.was_left_unproved),
+                Property::always("nothing starts again while its server works", |_, run: &Run| !run.was_restarted),
+                Property::always("nothing is given up while its server works", |_, run: &Run| !run.was_given_up),
+                Property::always("slowness is no strike", |_, run: &Run| !run.world.router.has_strikes()),
+            ]);
+        }
         if self.kinds == DEATHS {
             properties.push(Property::sometimes("poison is found", |_, run: &Run| {
                 run.has(|relay| matches!(relay.ending, Some(Conclusion::Poison(_))))
@@ -203,6 +251,7 @@ impl Model for Allowance {
 
 const DEATHS: &[Server] = &[Server::Dead];
 const LEAVINGS: &[Server] = &[Server::Draining, Server::NoWorker, Server::Wedged, Server::Dead];
+const SLOWNESS: &[Server] = &[Server::Late, Server::Deaf, Server::Finishing, Server::Paused];
 const REFUSALS: &[Server] =
     &[Server::Closing, Server::Refusing(Refusal::Full), Server::Refusing(Refusal::Invalid), Server::Draining];
 
@@ -258,4 +307,14 @@ fn two_requests_keep_them_together() {
 #[test]
 fn a_request_keeps_them_on_another_engine() {
     explore(Allowance { capabilities: Capabilities::default(), ..USUAL });
+}
+
+#[test]
+fn slow_servers_cost_a_request_nothing() {
+    explore(Allowance { kinds: SLOWNESS, late_commands: false, capabilities: Capabilities::default(), ..USUAL });
+}
+
+#[test]
+fn nor_do_our_own_when_they_are_slow() {
+    explore(Allowance { kinds: SLOWNESS, faults: 1, waits: 2, late_commands: false, ..USUAL });
 }

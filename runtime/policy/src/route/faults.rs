@@ -12,7 +12,7 @@ impl Route {
     /// The upstream that it was on, or was asking, has failed it.
     pub(super) fn lose_source(&mut self, cause: Cause, cx: &mut Context) {
         let Some(source) = self.source().cloned() else { return };
-        if cause != Cause::OverBudget {
+        if !cause.is_ours() {
             cx.fail(&source);
         }
         if matches!(cause, Cause::Lost | Cause::Aborted) && source.stage != AttemptStage::Generating && !source.struck {
@@ -28,12 +28,8 @@ impl Route {
     }
 
     fn leave(&mut self, source: &Attempt, cause: Cause, cx: &mut Context) {
-        let may_repeat = match self.arrival.kind {
-            CallKind::Resumable => true,
-            CallKind::Repeatable => !self.committed,
-            CallKind::Once => cause == Cause::Refused,
-        };
-        if !may_repeat {
+        let was_not_sent = !self.committed && matches!(cause, Cause::Refused | Cause::NoSocket);
+        if !self.may_repeat() && !was_not_sent {
             return self.end(Conclusion::Broken, cx);
         }
         self.command(Command::NoteMove(cause), cx);
@@ -59,7 +55,7 @@ impl Route {
     pub(super) fn note_fault(&mut self, fault: Refusal, cx: &mut Context) {
         let Some(source) = self.source().cloned() else { return };
         self.trouble.faults += 1;
-        if self.trouble.faults >= FAULTS || (fault == Refusal::Diverged && self.choose(cx, |_| true).is_none()) {
+        if self.trouble.faults >= FAULTS || (fault == Refusal::Diverged && self.fit(cx, |_| true).is_empty()) {
             self.end(Conclusion::As(source.id), cx);
         } else {
             self.leave(&source, Cause::Aborted, cx);
@@ -68,12 +64,14 @@ impl Route {
 
     /// Acts on the time that has passed.
     pub(super) fn watch(&mut self, cx: &mut Context) {
+        self.watch_backlog(cx);
         self.watch_target(cx);
+        self.watch_queue(cx);
         if self.state == State::Held && self.has_waited_too_long(cx) {
             return self.end(Conclusion::NoUpstream, cx);
         }
-        let (is_reading, kind, stalls) = (self.is_reading_source(), self.arrival.kind, self.trouble.stalls);
-        let streamed = self.arrival.streamed;
+        let (is_reading, kind) = (self.is_reading_source(), self.arrival.kind);
+        let is_moving = matches!(self.state, State::Moving(..));
         let Some(source) = self.source_mut().filter(|_| is_reading) else { return };
         let upstream = &cx.fleet[&source.upstream];
         let is_unseen = !source.signs.tokens && cx.now >= source.opened_at + cx.limits.token_timeout;
@@ -90,25 +88,30 @@ impl Route {
             // Its parser may be holding a long tool call back.
             source.due_since = source.due_since.max(upstream.worked_at);
         }
-        // Stalled where nothing is moving, with nobody else to take it, it is as good as held.
-        let hold_began = cx.now.saturating_sub(cx.limits.hold_timeout);
         // Without a count of steps, a quiet engine may be busy with an answer that is not streamed.
         let is_sure = (source.stage == AttemptStage::Generating && source.signs.tokens) || upstream.counts_steps();
         let is_watched = !upstream.capabilities.is_supervised && kind != CallKind::Once;
         if is_watched && is_sure && source.is_stuck(0, upstream, cx.limits, cx.now) {
             cx.effects.push(Effect::Stuck(source.upstream));
         }
-        // No planned move takes a request that has not been accepted, or one that may have to start over.
-        let has_shown_nothing = source.stage == AttemptStage::Sent || !streamed;
-        let is_unanswered = is_watched && has_shown_nothing && (is_sure || source.signs.tokens);
-        if source.is_silent(kind, upstream, cx.limits, cx.now) {
+        // Where nothing is moving, with nobody else to take it, it is as good as held.
+        let hold_began = cx.now.saturating_sub(cx.limits.hold_timeout);
+        let stands_still = (source.signs.tokens || (is_watched && is_sure))
+            && source.is_stalled(0, cx.limits, hold_began)
+            && upstream.worked_at <= hold_began;
+        let stays_silent = upstream.health == Health::Silent && cx.now >= upstream.changed_at + cx.limits.hold_timeout;
+        if source.has_dead_connection(upstream, cx.now) {
             self.lose_source(Cause::Silent, cx);
-        } else if is_unanswered && source.is_stuck(stalls, upstream, cx.limits, cx.now) {
-            self.trouble.stalls += 1;
-            self.lose_source(Cause::Stalled, cx);
-        } else if source.signs.tokens && source.is_stalled(0, cx.limits, hold_began) && upstream.worked_at <= hold_began
-        {
-            self.end(Conclusion::NoUpstream, cx);
+        } else if (stands_still || stays_silent) && !is_moving {
+            self.end(if self.may_repeat() { Conclusion::NoUpstream } else { Conclusion::Broken }, cx);
+        }
+    }
+
+    fn watch_backlog(&mut self, cx: &Context) {
+        let review = |attempt: &mut Attempt| attempt.review_backlog(&cx.fleet[&attempt.upstream], cx.limits);
+        self.source_mut().into_iter().for_each(review);
+        if let State::Moving(_, planned) = &mut self.state {
+            review(&mut planned.target);
         }
     }
 

@@ -1,23 +1,43 @@
 //! The search for an upstream: in rounds, with a back-off between them, and never where it has been refused for good.
 
 use super::{
-    Attempt, Command, Conclusion, Context, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId, affinity,
-    backoff,
+    Attempt, Command, Conclusion, Context, Need, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId,
+    affinity, backoff, pacing::Backlog,
 };
 
 impl Route {
     /// Asks the next upstream of this round. When none is left, the request is refused or held.
     pub(super) fn find(&mut self, cx: &mut Context) {
         self.state = State::Held;
+        let was_queued = self.leave_queue(cx);
         if self.has_waited_too_long(cx) {
             return self.end(Conclusion::NoUpstream, cx);
         }
         let may_ask = cx.now >= self.trouble.retry_at && !self.trouble.strikes.is_suspect() && !self.awaits_verdict(cx);
-        match self.choose(cx, |_| may_ask) {
+        let fit = self.fit(cx, |_| may_ask);
+        let (chosen, has_any) = (self.pick(&fit), !fit.is_empty());
+        self.was_held |= was_queued && !has_any;
+        match chosen {
             Some(upstream) => self.ask(upstream, cx),
+            None if has_any => self.is_queued = true,
             None if self.trouble.refusal.is_some() => self.end(Conclusion::Refused, cx),
             None if !self.trouble.tried.is_empty() => self.end_round(cx),
             None => {}
+        }
+    }
+
+    /// A queue moves, so the time in it is no wait for an upstream. Returns whether it was in one.
+    fn leave_queue(&mut self, cx: &Context) -> bool {
+        if self.is_queued {
+            self.trouble.searching_since = cx.now;
+        }
+        std::mem::take(&mut self.is_queued)
+    }
+
+    /// If its queue's upstreams have gone, it is held. It was here first, so the limit on those does not turn it away.
+    pub(super) fn watch_queue(&mut self, cx: &Context) {
+        if self.is_queued && self.fit(cx, |_| true).is_empty() {
+            self.was_held = self.leave_queue(cx);
         }
     }
 
@@ -37,17 +57,33 @@ impl Route {
         self.trouble.retry_at = cx.now + backoff::delay(self.trouble.rounds, self.id);
     }
 
-    /// Of the upstreams that may have this request and pass the test, its conversation's own, or else the least full.
-    /// For a begun answer, those on the highest rung come first.
     pub(super) fn choose(&self, cx: &Context, passes: impl Fn(&Upstream) -> bool) -> Option<UpstreamId> {
-        let fit = cx.fleet.iter().filter(|(id, it)| passes(it) && it.is_open(cx.now) && self.may_use(**id, it));
+        self.pick(&self.fit(cx, passes))
+    }
+
+    /// The upstreams that may have this request and pass the test. For a begun answer, only those on the highest rung.
+    pub(super) fn fit<'a>(
+        &self,
+        cx: &'a Context,
+        passes: impl Fn(&Upstream) -> bool,
+    ) -> Vec<(UpstreamId, &'a Upstream)> {
+        let need = self.arrival.need;
+        let fit =
+            cx.fleet.iter().filter(|(id, it)| passes(it) && it.is_open_to(need, cx.now) && self.may_use(**id, it));
         let mut fit: Vec<_> = fit.map(|(id, upstream)| (*id, upstream)).collect();
-        if self.rank() == Rank::Begun {
-            let highest = fit.iter().map(|(_, upstream)| upstream.rung).max();
-            fit.retain(|(_, upstream)| Some(upstream.rung) == highest);
-        }
-        let least_full = || fit.iter().min_by(|(_, a), (_, b)| a.fullness().total_cmp(&b.fullness())).map(|it| it.0);
-        self.arrival.conversation.and_then(|key| affinity::home(key, &fit)).or_else(least_full)
+        let merit =
+            |it: &Upstream| (it.is_ready() != (need == Need::Sleeper), (self.rank() == Rank::Begun).then_some(it.rung));
+        let best = fit.iter().map(|(_, upstream)| merit(upstream)).max();
+        fit.retain(|(_, upstream)| Some(merit(upstream)) == best);
+        fit
+    }
+
+    /// Of those that have room, its conversation's own, or else the least full.
+    fn pick(&self, fit: &[(UpstreamId, &Upstream)]) -> Option<UpstreamId> {
+        let with_room: Vec<_> = fit.iter().copied().filter(|(_, upstream)| upstream.has_room()).collect();
+        let least_full =
+            || with_room.iter().min_by(|(_, a), (_, b)| a.fullness().total_cmp(&b.fullness())).map(|it| it.0);
+        self.arrival.conversation.and_then(|key| affinity::home(key, &with_room)).or_else(least_full)
     }
 
     pub(super) fn may_use(&self, id: UpstreamId, upstream: &Upstream) -> bool {
@@ -60,13 +96,15 @@ impl Route {
 
     pub(super) fn ask(&mut self, upstream: UpstreamId, cx: &mut Context) {
         let attempt = self.open(upstream, Purpose::Answer(self.rank()), cx);
+        self.leave_queue(cx);
         self.state = State::Finding(Attempt { on_trial: self.trouble.strikes.is_suspect(), ..attempt });
     }
 
     pub(super) fn open(&mut self, upstream: UpstreamId, purpose: Purpose, cx: &mut Context) -> Attempt {
         self.attempts += 1;
         self.command(Command::Open(self.attempts, upstream, purpose), cx);
-        Attempt::new(self.attempts, upstream, Signs::of(self.arrival, cx.fleet[&upstream].capabilities), cx.now)
+        let signs = Signs::of(self.arrival, cx.fleet[&upstream].capabilities);
+        Attempt::new(self.attempts, upstream, signs, Backlog::of(self.arrival, purpose), cx.now)
     }
 
     pub(super) fn note_refusal(&mut self, upstream: UpstreamId, refusal: Refusal, cx: &Context) {
@@ -83,6 +121,6 @@ impl Route {
 
     pub(super) fn has_waited_too_long(&self, cx: &Context) -> bool {
         let waited = self.trouble.waited + (cx.now - self.trouble.searching_since);
-        waited > cx.limits.hold_timeout && self.was_held
+        waited > cx.limits.hold_timeout && self.was_held && !self.is_queued
     }
 }

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Capabilities, Effect, Health, Key, Model, Probe, RequestId, Rung, Time, UpstreamId, backoff};
+use super::{
+    Capabilities, Effect, Health, Key, Limits, Model, Need, Probe, RequestId, Rung, Time, UpstreamId, backoff,
+    hearing::Hearing, pacing::Backlog,
+};
 
 pub type Fleet = BTreeMap<UpstreamId, Upstream>;
 
@@ -15,6 +18,11 @@ pub struct Upstream {
     pub rung: Rung,
     pub hides_tokens: bool,
     pub health: Health,
+    /// Its health by the last probe that found anything, which holds unless it is silent.
+    pub said: Health,
+    pub hearing: Hearing,
+    /// When its health last changed.
+    pub changed_at: Time,
     /// When it last became ready or changed its model. It may be another process than before then.
     pub ready_since: Time,
     pub model: Option<Model>,
@@ -26,8 +34,12 @@ pub struct Upstream {
     pub token_at: Option<Time>,
     /// When it was last seen to work for anybody, by a token or by its probe.
     pub worked_at: Time,
-    /// When it last answered a probe.
-    pub answered_at: Time,
+    /// When any response last came from it.
+    pub responded_at: Time,
+    /// Begun answers that it has gone on with since it last had none to. Each makes room for two more.
+    pub recovered: usize,
+    /// When it closed its port with no connection broken. It may be finishing its work, or they may be about to break.
+    closed_at: Option<Time>,
     steps: u64,
     capacity: usize,
     /// Its load at the last probe, less our own attempts.
@@ -44,9 +56,12 @@ pub struct Upstream {
 pub struct Occupancy {
     pub attempts: usize,
     pub unanswered: usize,
-    /// Planned moves that it is computing the context of.
+    /// Those that have had no token.
     pub prefilling: usize,
+    /// Planned moves that it is computing the context of.
+    pub moves_in: usize,
     pub on_trial: usize,
+    pub backlog: Backlog,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,6 +84,9 @@ impl Upstream {
             rung: Rung::default(),
             hides_tokens: false,
             health: Health::Unready,
+            said: Health::Unready,
+            hearing: Hearing::new(now),
+            changed_at: now,
             ready_since: now,
             model: None,
             names: Arc::default(),
@@ -77,7 +95,9 @@ impl Upstream {
             token_at: None,
             worked_at: now,
             steps: 0,
-            answered_at: now,
+            responded_at: now,
+            recovered: 0,
+            closed_at: None,
             capacity: 0,
             others_load: 0,
             doubted: false,
@@ -87,19 +107,21 @@ impl Upstream {
     }
 
     /// Returns whether it has just died. One that was already leaving does not count.
-    pub fn probed(&mut self, probe: Probe, silence_timeout: Time, now: Time) -> bool {
-        let died =
-            self.health == Health::Ready && matches!(probe, Probe::NoWorker | Probe::Loading | Probe::Unreachable);
-        if !matches!(probe, Probe::Unreachable | Probe::Unclear) {
-            self.answered_at = now;
+    pub fn probed(&mut self, probe: Probe, limits: &Limits, now: Time) -> bool {
+        let died = self.has_died(&probe, limits, now);
+        match probe {
+            Probe::Late => self.hearing.probe_is_late(),
+            Probe::Unreachable | Probe::Unclear => self.hearing.probe_has_failed(),
+            Probe::Unsent => self.hearing.heard_at = now,
+            _ => self.hearing.probe_was_answered(now),
         }
         self.doubted = false;
-        self.health = match probe {
+        self.said = match probe {
             Probe::Ready { model, names, load, capacity, steps, capabilities, rung, hides_tokens } => {
                 if steps != self.steps {
                     (self.steps, self.worked_at) = (steps, now);
                 }
-                if self.health != Health::Ready || self.model.as_ref() != Some(&model) || self.names != names {
+                if self.said != Health::Ready || self.model.as_ref() != Some(&model) || self.names != names {
                     self.ready_since = now;
                 }
                 (self.model, self.capacity, self.capabilities, self.rung) = (Some(model), capacity, capabilities, rung);
@@ -113,18 +135,47 @@ impl Upstream {
                 self.worked_at = now;
                 Health::Leaving
             }
+            Probe::Paused => {
+                self.worked_at = now;
+                if self.listed && !self.cordoned { Health::Paused } else { Health::Leaving }
+            }
             Probe::NoWorker => Health::NoWorker,
-            _ if now >= self.answered_at + silence_timeout => Health::Silent,
-            _ => Health::Unready,
+            Probe::Loading | Probe::Unreachable | Probe::Unclear => Health::Unready,
+            Probe::Late | Probe::Unsent => self.said,
         };
-        if self.health != Health::Ready {
+        if self.said != Health::Ready {
             // Its health now keeps requests away, and explains the failures.
             (self.failures, self.retry_at) = (0, now);
         }
-        if !matches!(self.health, Health::Ready | Health::Leaving) {
+        if !matches!(self.said, Health::Ready | Health::Leaving) {
             self.others_load = 0;
         }
         died
+    }
+
+    /// A death needs proof: its own word, or a closed port together with a broken connection.
+    fn has_died(&mut self, probe: &Probe, limits: &Limits, now: Time) -> bool {
+        let was_ready = self.said == Health::Ready;
+        if *probe != Probe::Unreachable {
+            self.closed_at = None;
+            return was_ready && matches!(probe, Probe::NoWorker | Probe::Loading);
+        }
+        if was_ready {
+            self.closed_at = Some(now);
+        }
+        let is_proved = |at: &mut Time| !self.pending_strikes.is_empty() && now < *at + limits.silence_timeout;
+        self.closed_at.take_if(is_proved).is_some()
+    }
+
+    /// Brings its health up to date, and returns whether that has changed.
+    pub fn review(&mut self, limits: &Limits, now: Time) -> bool {
+        let is_silent = self.hearing.is_silent(!self.capabilities.is_supervised, limits, now);
+        let health = if is_silent { Health::Silent } else { self.said };
+        let has_changed = health != self.health;
+        if has_changed {
+            (self.health, self.changed_at) = (health, now);
+        }
+        has_changed
     }
 
     pub fn fail(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>) {
@@ -154,8 +205,13 @@ impl Upstream {
 
     /// Whether it may be given another attempt.
     pub fn is_open(&self, now: Time) -> bool {
+        self.is_open_to(Need::Model, now)
+    }
+
+    pub fn is_open_to(&self, need: Need, now: Time) -> bool {
+        let is_fit = self.is_ready() || (self.health == Health::Paused && need != Need::Model);
         let is_trusted = !self.doubted && now >= self.retry_at && (self.failures == 0 || self.usage.unanswered == 0);
-        self.is_ready() && is_trusted && self.usage.on_trial == 0
+        is_fit && is_trusted && self.usage.on_trial == 0
     }
 
     /// The share of its places that are taken. Above 1, requests queue.
@@ -185,6 +241,9 @@ impl Occupancy {
         apply(&mut self.attempts, other.attempts);
         apply(&mut self.unanswered, other.unanswered);
         apply(&mut self.prefilling, other.prefilling);
+        apply(&mut self.moves_in, other.moves_in);
         apply(&mut self.on_trial, other.on_trial);
+        apply(&mut self.backlog.unread, other.backlog.unread);
+        apply(&mut self.backlog.recovering, other.backlog.recovering);
     }
 }

@@ -12,12 +12,12 @@ const NEXT_TOKEN: Time = Time::from_millis(250);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Move {
     pub target: Attempt,
-    cause: Cause,
-    step: Step,
+    pub cause: Cause,
+    pub step: Step,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Step {
+pub enum Step {
     /// The target computes the context, and the source streams on.
     WarmingUp(Round),
     /// The warm-up is over. The switch waits for the source's next token, so that the pause has not already begun.
@@ -25,69 +25,62 @@ enum Step {
     /// The target has been asked to go on from the last token delivered, so the source's later ones are held back. They
     /// are delivered only if the target fails.
     Switching { since: Time, held_back: u64 },
+    /// The same request is on both, and the first token decides. `racing` has the rules.
+    Racing,
 }
 
 /// Moves that have failed. The source is still giving tokens, so this cannot be part of what a token wipes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct FailedMoves {
-    count: u32,
+    pub count: u32,
     retry_at: Time,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Pace {
+    /// As fast as an upstream has room, since the answer has nothing to lose.
     AtOnce,
     /// Only to an upstream that can start on it, and a few at a time, so that their prefills do not swamp it.
     Paced,
 }
 
 impl Pace {
-    /// An answer with no worker has nothing to lose.
-    pub fn of(cause: Cause) -> Self {
-        if cause == Cause::NoWorker { Self::AtOnce } else { Self::Paced }
-    }
-
     pub fn allows(self, upstream: &Upstream, limits: &Limits) -> bool {
-        self == Self::AtOnce || (upstream.fullness() < 1.0 && upstream.usage.prefilling < limits.moves_at_once.max(1))
+        self == Self::AtOnce || (upstream.fullness() < 1.0 && upstream.usage.moves_in < limits.moves_at_once.max(1))
     }
 }
 
 impl Route {
     /// Why it should leave an upstream that has not failed it.
-    pub(super) fn reason_to_move(&self, cx: &Context) -> Option<Cause> {
-        let State::Streaming(source) = &self.state else { return None };
+    pub(super) fn reason_to_move(&self, cx: &Context) -> Option<(Cause, Pace)> {
+        let (State::Finding(source) | State::Streaming(source)) = &self.state else { return None };
+        let can_go_on = self.arrival.kind == CallKind::Resumable && source.stage != AttemptStage::Sent;
         match cx.fleet[&source.upstream].health {
-            _ if cx.now < self.failed_moves.retry_at || source.on_trial => None,
-            _ if self.arrival.kind != CallKind::Resumable => None,
-            Health::NoWorker => Some(Cause::NoWorker),
-            // It would start over, and may well finish where it is.
-            _ if !source.signs.tokens => None,
-            Health::Leaving if cx.limits.moves_at_once > 0 => Some(Cause::Draining),
-            _ if self.is_reading_source() && source.is_stalled(self.trouble.stalls, cx.limits, cx.now) => {
-                Some(Cause::Stalled)
+            _ if cx.now < self.failed_moves.retry_at => None,
+            _ if !can_go_on || source.on_trial => self.suspicion(cx),
+            Health::NoWorker => Some((Cause::NoWorker, Pace::AtOnce)),
+            // With no tokens it would start over, and may well finish where it is.
+            Health::Leaving if source.signs.tokens && cx.limits.moves_at_once > 0 => {
+                Some((Cause::Draining, Pace::Paced))
             }
-            _ => None,
+            _ => self.suspicion(cx),
         }
     }
 
     pub(super) fn try_to_move(&mut self, cx: &mut Context) {
-        let (Some(cause), Some(source)) = (self.reason_to_move(cx), self.source().cloned()) else { return };
-        let pace = Pace::of(cause);
+        let (Some((cause, pace)), Some(source)) = (self.reason_to_move(cx), self.source().cloned()) else { return };
         let Some(target) = self.choose(cx, |upstream| pace.allows(upstream, cx.limits)) else {
             self.trouble.tried.clear();
             return;
         };
-        let may_replay = !cx.fleet[&target].capabilities.owns_tokens;
         // Only a warm-up shows whether another engine would go on with an answer that is not streamed, or start over.
-        let needs_warm_up = self.arrival.streamed || may_replay;
-        let would_pause = needs_warm_up && source.stage == AttemptStage::Generating;
-        // A stall may be only a long prefill. A warm-up then races it, and costs the answer nothing. Other engines
-        // refuse to warm up for a replay, and take a request only once they have caught up, so there the switch races.
-        let may_be_replayed = would_pause && may_replay;
-        let planned = if (cause == Cause::Stalled && !may_be_replayed) || (cause == Cause::Draining && would_pause) {
-            self.warm_up(target, cause, Round::first(self.delivered), cx)
-        } else {
-            self.switch(target, cause, pace, cx)
+        let needs_warm_up = self.arrival.streamed || !cx.fleet[&target].capabilities.owns_tokens;
+        let planned = match cause {
+            Cause::Silent | Cause::Stalled => self.race(target, cause, pace, cx),
+            Cause::Draining if needs_warm_up && source.stage == AttemptStage::Generating => {
+                self.warm_up(target, cause, Round::first(self.delivered), cx)
+            }
+            _ => self.switch(target, cause, pace, cx),
         };
         self.state = State::Moving(source, planned);
     }
@@ -104,11 +97,9 @@ impl Route {
 
     pub(super) fn take_tokens(&mut self, count: u64, cx: &mut Context) {
         if let State::Moving(_, planned) = &mut self.state {
-            let is_replay = !cx.fleet[&planned.target.upstream].capabilities.owns_tokens;
             match &mut planned.step {
-                Step::Switching { .. } if planned.cause == Cause::Stalled && is_replay => self.call_off_move(cx),
+                Step::Racing => self.call_off_move(cx),
                 Step::Switching { held_back, .. } => return *held_back += count,
-                Step::WarmingUp(_) if planned.cause == Cause::Stalled => self.call_off_move(cx),
                 Step::WarmingUp(_) | Step::Warm { .. } => {}
             }
         }
@@ -128,8 +119,9 @@ impl Route {
     pub(super) fn hear_target(&mut self, news: News, cx: &mut Context) {
         let State::Moving(source, planned) = &mut self.state else { return };
         match (news, planned.step) {
+            (news, Step::Racing) => self.hear_rival(news, cx),
             (News::KeepAlive, _) => planned.target.heard_at = cx.now,
-            (News::CatchingUp, _) => planned.target.restart_clocks(cx.now),
+            (News::CatchingUp, _) => planned.target.catch_up(cx.now),
             (News::Accepted(model), Step::WarmingUp(_)) => planned.target.accept(model, cx.now),
             (News::Finished, Step::WarmingUp(round)) => {
                 let (source, target, cause) = (source.clone(), planned.target.clone(), planned.cause);
@@ -141,27 +133,25 @@ impl Route {
                 }
                 planned.target.generate(cx.now);
                 planned.step = Step::Warm { since: cx.now };
-                if cause == Cause::Stalled {
-                    self.switch_if_warm(cx);
-                }
             }
             (_, Step::Warm { .. }) => {}
-            (News::Accepted(model), Step::Switching { since, .. }) => {
+            (News::Accepted(model), Step::Switching { .. }) => {
                 let (source, mut target, cause) = (source.clone(), planned.target.clone(), planned.cause);
                 target.accept(model, cx.now);
-                self.command(Command::NoteMove(cause), cx);
-                self.command(Command::Close(source.id), cx);
-                if cause == Cause::Stalled {
-                    self.trouble.stalls += 1;
-                    cx.fail(&source);
-                }
-                self.moved_at.get_or_insert(since);
-                (self.state, self.failed_moves) = (State::Streaming(target), FailedMoves::default());
+                self.replace_source(&source, target, cause, cx);
             }
-            (News::Refused(refusal), _) => self.fail_move(Some(refusal), cx),
-            (News::Aborted | News::Failed(Cause::OverBudget), _) => self.fail_move(Some(Refusal::ServerError), cx),
-            (News::Failed(_) | News::Finished | News::Tokens(_), _) => self.fail_move(None, cx),
+            (news, _) => self.lose_target(news, cx),
         }
+    }
+
+    pub(super) fn lose_target(&mut self, news: News, cx: &mut Context) {
+        let refusal = match news {
+            News::Refused(refusal) => Some(refusal),
+            News::Aborted => Some(Refusal::ServerError),
+            News::Failed(cause) if cause.is_ours() => Some(Refusal::ServerError),
+            _ => None,
+        };
+        self.fail_move(refusal, cx);
     }
 
     pub(super) fn watch_target(&mut self, cx: &mut Context) {
@@ -169,6 +159,7 @@ impl Route {
         let (target, failures) = (&planned.target, self.failed_moves.count);
         // Each failure doubles the patience, or a target that is only slow would never be moved to.
         let is_late = match planned.step {
+            Step::Racing => return self.watch_race(cx),
             Step::WarmingUp(_) => target.is_stalled(failures, cx.limits, cx.now),
             Step::Warm { since } if cx.now >= since + NEXT_TOKEN => return self.switch_if_warm(cx),
             Step::Warm { .. } => false,
@@ -179,7 +170,8 @@ impl Route {
             // With no keep-alives, nothing else would find a target that is stuck too.
             Step::Switching { .. } => !target.signs.keep_alives && target.is_stalled(failures, cx.limits, cx.now),
         };
-        if target.is_silent(self.arrival.kind, &cx.fleet[&target.upstream], cx.limits, cx.now) {
+        let upstream = &cx.fleet[&target.upstream];
+        if upstream.health == Health::Silent || target.has_dead_connection(upstream, cx.now) {
             self.fail_move(None, cx);
         } else if is_late {
             self.fail_move(Some(Refusal::Full), cx);
@@ -187,7 +179,7 @@ impl Route {
     }
 
     /// With no refusal, the target has failed, and other requests keep away from it too.
-    fn fail_move(&mut self, refusal: Option<Refusal>, cx: &mut Context) {
+    pub(super) fn fail_move(&mut self, refusal: Option<Refusal>, cx: &mut Context) {
         let State::Moving(_, planned) = &self.state else { return };
         let target = planned.target.clone();
         match refusal {
@@ -205,7 +197,7 @@ impl Route {
     pub(super) fn call_off_move(&mut self, cx: &mut Context) {
         let State::Moving(source, planned) = &self.state else { return };
         let (target, step) = (planned.target.id, planned.step);
-        self.state = State::Streaming(source.clone());
+        self.go_on_with(source.clone(), cx);
         self.command(Command::Close(target), cx);
         if let Step::Switching { held_back: held_back @ 1.., .. } = step {
             self.deliver(held_back, cx);
@@ -214,8 +206,8 @@ impl Route {
 
     /// The source has gone before the move was complete.
     pub(super) fn hurry(&mut self, planned: Move, cx: &mut Context) {
-        if let Step::Switching { .. } = planned.step {
-            self.state = State::Finding(planned.target);
+        if let Step::Switching { .. } | Step::Racing = planned.step {
+            self.go_on_with(planned.target, cx);
         } else {
             self.command(Command::Close(planned.target.id), cx);
             // What the warm-up has computed so far is in that upstream's cache.

@@ -24,6 +24,7 @@ pub enum ResponseEnd {
     Broken,
     Garbled,
     OverBudget,
+    NoSocket,
 }
 
 /// What came before that end.
@@ -71,6 +72,7 @@ impl ResponseEnd {
             Self::Garbled if !attempt.is_supervised && !attempt.has_tokens => News::Refused(Refusal::Faulty),
             Self::Garbled => News::Failed(Cause::Garbled),
             Self::OverBudget => News::Failed(Cause::OverBudget),
+            Self::NoSocket => News::Failed(Cause::NoSocket),
         }
     }
 }

@@ -6,8 +6,9 @@ use std::{
 };
 
 use super::{
-    Arrival, Attempt, Conclusion, Context, Effect, Event, Fleet, Health, Limits, PendingStrike, Probe, Rank, RequestId,
-    Route, State, Time, Trouble, Upstream, UpstreamId, View, backoff, fleet::Occupancy, moving::Pace,
+    Arrival, Attempt, AttemptId, Cause, Conclusion, Context, Effect, Event, Fleet, Health, Limits, Need, News,
+    PendingStrike, Probe, Rank, RequestId, Route, State, Time, Trouble, Upstream, UpstreamId, View, backoff,
+    fleet::Occupancy, moving::Pace, pacing::BURST,
 };
 use crate::blame::{self, Strikes};
 
@@ -24,9 +25,9 @@ pub struct Router {
     limits: Limits,
     fleet: Fleet,
     routes: BTreeMap<RequestId, Route>,
-    /// Begun answers first, and then the oldest.
-    held: BTreeSet<(Rank, RequestId)>,
-    /// Those that had a reason to move when they were last watched. Those that have no worker go first.
+    /// The oldest first, in each turn.
+    held: BTreeSet<(Turn, RequestId)>,
+    /// Those that had a reason to move when they were last watched. Those that get no tokens go first.
     leaving: BTreeSet<(Pace, RequestId)>,
     /// How many count toward `max_held`. Each model has its own count, so one that is away uses up no other's.
     uncommitted: BTreeMap<Queue, usize>,
@@ -34,6 +35,16 @@ pub struct Router {
     watch_at: Time,
     /// Something has been freed that a held or leaving request may be waiting for.
     dispatch_due: bool,
+    /// Only room on this upstream has, so no more requests need be looked at than fill it.
+    has_made_room: Option<UpstreamId>,
+}
+
+/// The order in which held requests are given upstreams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Turn {
+    Suspect,
+    Begun,
+    New,
 }
 
 type Queue = (Rank, Option<super::Key>);
@@ -41,7 +52,7 @@ type Queue = (Rank, Option<super::Key>);
 /// What a route counts for in the router's tables.
 #[derive(PartialEq)]
 struct Footprint {
-    held: Option<Rank>,
+    held: Option<Turn>,
     uncommitted: Option<Queue>,
     source: Option<(UpstreamId, Occupancy)>,
     target: Option<(UpstreamId, Occupancy)>,
@@ -59,6 +70,7 @@ impl Router {
             moving: 0,
             watch_at: Time::ZERO,
             dispatch_due: false,
+            has_made_room: None,
         }
     }
 
@@ -74,12 +86,12 @@ impl Router {
             Event::Cordoned(id, cordoned) => self.mark(id, now, out, |upstream| upstream.cordoned = cordoned),
             Event::Probed(id, probe) => self.probed(id, probe, now, out),
             Event::Arrive(id, arrival) => self.arrive(id, arrival, now, out),
-            Event::Attempt(id, attempt, news) => self.change(id, now, out, |route, cx| route.hear(attempt, news, cx)),
+            Event::Attempt(id, attempt, news) => self.hear(id, attempt, news, now, out),
             Event::ClientPaused(id) => self.change(id, now, out, |route, cx| route.set_client_paused(true, cx)),
             Event::ClientResumed(id) => self.change(id, now, out, |route, cx| route.set_client_paused(false, cx)),
             Event::Left(id) => self.change(id, now, out, |route, _| route.state = State::Done),
         }
-        if self.dispatch_due {
+        if self.dispatch_due || self.has_made_room.is_some() {
             self.dispatch(now, out);
         }
         effects
@@ -92,6 +104,7 @@ impl Router {
             arrival,
             committed: false,
             was_held: false,
+            is_queued: false,
             model: None,
             delivered: 0,
             attempts: 0,
@@ -105,8 +118,36 @@ impl Router {
         self.change(id, now, effects, Route::find);
     }
 
+    fn hear(&mut self, id: RequestId, attempt: AttemptId, news: News, now: Time, effects: &mut Vec<Effect>) {
+        let mut woken = None;
+        self.change(id, now, effects, |route, cx| {
+            let is_a_sign = !matches!(news, News::Failed(cause) if cause != Cause::HandedBack);
+            if let Some(id) = route.open_attempts().find(|it| it.id == attempt && is_a_sign).map(|it| it.upstream) {
+                let upstream = cx.fleet.get_mut(&id).expect("an upstream is kept while it has attempts");
+                upstream.hearing.hear(now);
+                upstream.responded_at = now;
+                woken = (upstream.health == Health::Silent).then_some(id);
+            }
+            route.hear(attempt, news, cx);
+        });
+        woken.into_iter().for_each(|id| self.review(id, now, effects));
+    }
+
+    fn review(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>) {
+        let Some(upstream) = self.fleet.get_mut(&id) else { return };
+        if upstream.review(&self.limits, now) {
+            effects.push(Effect::HealthChanged(id, upstream.health));
+            self.watch_all_on(id, now, effects);
+        }
+    }
+
     fn tick(&mut self, now: Time, effects: &mut Vec<Effect>) {
         self.dispatch_due = true;
+        for upstream in self.fleet.values_mut().filter(|it| it.usage.backlog.recovering == 0) {
+            upstream.recovered = 0;
+        }
+        let quiet = self.fleet.iter().filter(|(_, it)| !it.hearing.answers_probes());
+        quiet.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.review(id, now, effects));
         if now >= self.watch_at {
             self.watch_at = now + WATCH_EVERY;
             self.watch(self.routes.keys().copied().collect(), now, effects);
@@ -122,7 +163,7 @@ impl Router {
                 reason = route.reason_to_move(cx);
             });
             self.stop_leaving(id);
-            self.leaving.extend(reason.map(|cause| (Pace::of(cause), id)));
+            self.leaving.extend(reason.map(|(_, pace)| (pace, id)));
         }
     }
 
@@ -137,26 +178,27 @@ impl Router {
         mark(upstream);
         if upstream.listed && !upstream.cordoned {
             effects.push(Effect::Probe(id));
-        } else if upstream.is_ready() {
-            upstream.health = Health::Leaving;
-            effects.push(Effect::HealthChanged(id, Health::Leaving));
-            self.watch_sources_on(id, now, effects);
+        } else if matches!(upstream.said, Health::Ready | Health::Paused) {
+            upstream.said = Health::Leaving;
+            self.review(id, now, effects);
         }
     }
 
-    fn watch_sources_on(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>) {
-        self.watch(self.sources_on(id).map(|(request, _)| request).collect(), now, effects);
+    fn watch_all_on(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>) {
+        let is_there = |route: &&Route| route.open_attempts().any(|attempt| attempt.upstream == id);
+        self.watch(self.routes.values().filter(is_there).map(|route| route.id).collect(), now, effects);
         self.dispatch_due = true;
     }
 
     fn probed(&mut self, id: UpstreamId, probe: Probe, now: Time, effects: &mut Vec<Effect>) {
         let Some(upstream) = self.fleet.get_mut(&id) else { return };
-        let (health, was_open) = (upstream.health, upstream.is_open(now));
-        let died = upstream.probed(probe, self.limits.silence_timeout, now);
+        let was_open = upstream.is_open(now);
+        let died = upstream.probed(probe, &self.limits, now);
         let mut pending_strikes = std::mem::take(&mut upstream.pending_strikes);
+        let has_changed = upstream.review(&self.limits, now);
         self.dispatch_due |= !was_open && upstream.is_open(now);
-        let has_changed = upstream.health != health;
-        let serves_others = upstream.token_at.is_some_and(|at| now < at + SERVING_LATELY);
+        let (serves_others, has_room) =
+            (upstream.token_at.is_some_and(|at| now < at + SERVING_LATELY), upstream.has_room());
         if has_changed {
             effects.push(Effect::HealthChanged(id, upstream.health));
         }
@@ -168,8 +210,8 @@ impl Router {
                 self.change(witness.request, now, effects, Route::note_break);
             }
         }
-        if has_changed {
-            self.watch_sources_on(id, now, effects);
+        if has_changed || !has_room {
+            self.watch_all_on(id, now, effects);
         }
     }
 
@@ -190,26 +232,33 @@ impl Router {
 
     /// Gives upstreams to those that wait for one, in the same order as a pod gives places.
     fn dispatch(&mut self, now: Time, effects: &mut Vec<Effect>) {
-        let any_open = |fleet: &Fleet| fleet.values().any(|upstream| upstream.is_open(now));
-        if any_open(&self.fleet) {
-            let due = self.held.iter().map(|(_, id)| &self.routes[id]).filter(|route| now >= route.trouble.retry_at);
-            let (suspects, others): (Vec<_>, Vec<_>) =
-                due.map(|route| route.id).partition(|id| self.routes[id].trouble.strikes.is_suspect());
-            self.start_trials(suspects, now, effects);
-            let (begun, new): (Vec<_>, Vec<_>) =
-                others.into_iter().partition(|id| self.routes[id].rank() == Rank::Begun);
-            for id in begun {
-                self.change(id, now, effects, Route::find);
-            }
-            self.start_moves(now, effects);
-            for id in new {
-                self.change(id, now, effects, Route::find);
-            }
+        let only = self.has_made_room.filter(|_| !self.dispatch_due);
+        if only.is_none() {
+            self.start_trials(now, effects);
         }
-        self.dispatch_due = false;
+        self.start_held(Turn::Begun, only, now, effects);
+        self.start_moves(now, effects);
+        self.start_held(Turn::New, only, now, effects);
+        (self.dispatch_due, self.has_made_room) = (false, None);
     }
 
-    fn start_trials(&mut self, suspects: Vec<RequestId>, now: Time, effects: &mut Vec<Effect>) {
+    fn start_held(&mut self, turn: Turn, only: Option<UpstreamId>, now: Time, effects: &mut Vec<Effect>) {
+        let mut last = Bound::Included((turn, 0));
+        while let Some(&(_, id)) = self.held.range((last, Bound::Included((turn, RequestId::MAX)))).next() {
+            let mut upstreams = self.fleet.range(only.unwrap_or(0)..=only.unwrap_or(UpstreamId::MAX));
+            if !upstreams.any(|(_, it)| it.is_open_to(Need::Server, now) && it.has_room()) {
+                return;
+            }
+            if now >= self.routes[&id].trouble.retry_at {
+                self.change(id, now, effects, Route::find);
+            }
+            last = Bound::Excluded((turn, id));
+        }
+    }
+
+    fn start_trials(&mut self, now: Time, effects: &mut Vec<Effect>) {
+        let suspects = self.held.range(..(Turn::Begun, 0)).map(|(_, id)| *id);
+        let suspects: Vec<_> = suspects.filter(|id| now >= self.routes[id].trouble.retry_at).collect();
         if suspects.is_empty() {
             return;
         }
@@ -232,7 +281,8 @@ impl Router {
     fn start_moves(&mut self, now: Time, effects: &mut Vec<Effect>) {
         let mut last = Bound::Unbounded;
         while let Some(&(pace, id)) = self.leaving.range((last, Bound::Unbounded)).next() {
-            let has_room = self.fleet.values().any(|it| it.is_open(now) && pace.allows(it, &self.limits));
+            let has_room =
+                self.fleet.values().any(|it| it.is_open(now) && it.has_room() && pace.allows(it, &self.limits));
             if !has_room || self.moving >= self.limits.max_moving {
                 return;
             }
@@ -251,9 +301,10 @@ impl Router {
     ) {
         let Some(route) = self.routes.get_mut(&id) else { return };
         let old = Footprint::of(route);
+        let full = old.upstreams().find(|id| !self.fleet[id].has_room());
         let mut cx = Context { now, limits: &self.limits, fleet: &mut self.fleet, effects };
         change(route, &mut cx);
-        if route.state == State::Held && !route.was_held {
+        if route.state == State::Held && !route.is_queued && !route.was_held {
             route.was_held = true;
             let waiting = self.uncommitted.get(&(route.arrival.rank, route.arrival.name)).copied().unwrap_or(0);
             if !route.committed && waiting >= self.limits.max_held {
@@ -267,18 +318,23 @@ impl Router {
         }
         if old != new {
             self.dispatch_due |= self.holds_others_up(&old, now);
+            let with_room: Vec<_> = new.upstreams().filter(|id| self.fleet[id].usage.backlog.unread < BURST).collect();
             self.count(&old, |total, part| *total -= part);
             self.count(&new, |total, part| *total += part);
-            if let Some(rank) = old.held {
-                self.held.remove(&(rank, id));
+            self.has_made_room = full.filter(|id| self.fleet[id].has_room()).or(self.has_made_room);
+            // The probe's answer will show that it has read them.
+            let filled = with_room.into_iter().filter(|id| self.fleet[id].usage.backlog.unread >= BURST);
+            effects.extend(filled.map(Effect::Probe));
+            if let Some(turn) = old.held {
+                self.held.remove(&(turn, id));
             }
-            self.held.extend(new.held.map(|rank| (rank, id)));
+            self.held.extend(new.held.map(|turn| (turn, id)));
         }
     }
 
     fn holds_others_up(&self, footprint: &Footprint, now: Time) -> bool {
         let blocks = |(id, usage): (UpstreamId, Occupancy)| {
-            usage.prefilling + usage.on_trial > 0 || (usage.unanswered > 0 && !self.fleet[&id].is_open(now))
+            usage.moves_in + usage.on_trial > 0 || (usage.unanswered > 0 && !self.fleet[&id].is_open(now))
         };
         footprint.target.is_some() || footprint.source.is_some_and(blocks)
     }
@@ -307,6 +363,8 @@ impl Router {
             attempts: upstream.usage.attempts,
             load: upstream.load(),
             worked_at: upstream.worked_at,
+            responded_at: upstream.responded_at,
+            is_prefilling: upstream.usage.prefilling > 0,
         })
     }
 
@@ -318,6 +376,11 @@ impl Router {
         self.held.len()
     }
 
+    #[cfg(test)]
+    pub fn has_strikes(&self) -> bool {
+        self.routes.values().any(|route| route.trouble.strikes.count() > 0)
+    }
+
     /// Whether every table is as it would be had no request ever come.
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
@@ -327,10 +390,19 @@ impl Router {
 }
 
 impl Footprint {
+    fn upstreams(&self) -> impl Iterator<Item = UpstreamId> {
+        self.source.into_iter().chain(self.target).map(|(id, _)| id)
+    }
+
     fn of(route: &Route) -> Self {
         let is_uncommitted = route.was_held && !route.committed && route.state != State::Done;
+        let turn = match route.rank() {
+            _ if route.trouble.strikes.is_suspect() => Turn::Suspect,
+            Rank::Begun => Turn::Begun,
+            Rank::New => Turn::New,
+        };
         Self {
-            held: (route.state == State::Held).then(|| route.rank()),
+            held: (route.state == State::Held).then_some(turn),
             uncommitted: is_uncommitted.then_some((route.arrival.rank, route.arrival.name)),
             source: route.source().map(|source| source.usage()),
             target: if let State::Moving(_, planned) = &route.state { Some(planned.target.usage()) } else { None },

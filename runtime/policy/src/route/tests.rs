@@ -2,6 +2,8 @@
 
 mod choosing;
 mod other_engines;
+mod pacing;
+mod slowness;
 
 use super::{
     world::{NATIVE, STREAM, Server, World},

@@ -55,6 +55,19 @@ pub struct Arrival {
     /// The model that it asks for, if some upstream is known to have it or to have had it. With none, each is asked.
     pub name: Option<Key>,
     pub conversation: Option<Key>,
+    /// Of its body.
+    pub bytes: usize,
+    pub need: Need,
+}
+
+/// What a call needs of an upstream that may be paused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Need {
+    Model,
+    /// A paused upstream will do, if there is no other.
+    Server,
+    /// It ends a pause.
+    Sleeper,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -109,12 +122,18 @@ pub enum Probe {
     },
     /// Draining or shutting down.
     Leaving,
+    /// Its operator has paused it, or put it to sleep.
+    Paused,
     NoWorker,
     Loading,
-    /// Nothing listens or answers there, or a sidecar says so.
+    /// The connection was refused, or a sidecar says so.
     Unreachable,
-    /// Something answers, and makes no sense. A balancer with nothing behind it does that.
+    /// No connection came about in time, or the answer makes no sense. A balancer with nothing behind it does that.
     Unclear,
+    /// There is no answer yet.
+    Late,
+    /// This process could not send it.
+    Unsent,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -176,6 +195,16 @@ pub enum Cause {
     /// The gateway had no memory left for what the upstream was sending.
     #[strum(serialize = "gateway_memory")]
     OverBudget,
+    /// The gateway had no port or file descriptor left with which to call it.
+    #[strum(serialize = "gateway_sockets")]
+    NoSocket,
+}
+
+impl Cause {
+    /// Whether the upstream has done nothing wrong.
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::OverBudget | Self::NoSocket)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -234,9 +263,10 @@ pub enum Conclusion {
 pub enum Health {
     Ready,
     Leaving,
+    Paused,
     NoWorker,
     Unready,
-    /// No probe has been answered for the silence timeout.
+    /// It has given no sign of life for the silence timeout.
     Silent,
 }
 
@@ -249,4 +279,8 @@ pub struct View {
     pub attempts: usize,
     pub load: usize,
     pub worked_at: Time,
+    /// When any response last came from it.
+    pub responded_at: Time,
+    /// It has a request that has yet to get a token.
+    pub is_prefilling: bool,
 }

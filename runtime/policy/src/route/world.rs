@@ -7,8 +7,15 @@ use super::*;
 /// Our own engine's.
 pub const NATIVE: Capabilities = Capabilities { is_supervised: true, owns_tokens: true, tells_capacity: true };
 
-pub const STREAM: Arrival =
-    Arrival { streamed: true, rank: Rank::New, kind: CallKind::Resumable, name: None, conversation: None };
+pub const STREAM: Arrival = Arrival {
+    streamed: true,
+    rank: Rank::New,
+    kind: CallKind::Resumable,
+    name: None,
+    conversation: None,
+    bytes: 0,
+    need: Need::Model,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct World {
@@ -34,6 +41,13 @@ pub enum Server {
     Draining,
     NoWorker,
     Dead,
+    /// It works, and is late for each probe.
+    Late,
+    /// It answers nothing for now.
+    Deaf,
+    /// It has closed its port, and finishes what it has taken.
+    Finishing,
+    Paused,
     /// The rest pass their probes. This one sends only keep-alives.
     Wedged,
     /// It closes each new connection at once.
@@ -66,8 +80,8 @@ pub struct Call {
     pub purpose: Purpose,
     /// The place of the next token that the server will send.
     next: u64,
-    accepted: bool,
-    has_delivered: bool,
+    pub accepted: bool,
+    pub has_delivered: bool,
     /// Its server has died since it was made.
     broken: bool,
     /// What the router has yet to decide on.
@@ -134,7 +148,9 @@ impl World {
         let probe = match self.servers[server] {
             Server::Draining => Probe::Leaving,
             Server::NoWorker => Probe::NoWorker,
-            Server::Dead => Probe::Unreachable,
+            Server::Dead | Server::Finishing => Probe::Unreachable,
+            Server::Late | Server::Deaf => Probe::Late,
+            Server::Paused => Probe::Paused,
             _ => Probe::Ready {
                 model: "model".into(),
                 names: self.names.get(server).copied().into_iter().collect(),
@@ -198,7 +214,8 @@ impl World {
         Some(match (self.servers[call.server], call.accepted) {
             _ if call.pending.is_some() || (self.relays[id].paused && call.has_delivered) => return None,
             _ if call.broken => News::Failed(Cause::Lost),
-            (Server::Dead, _) => News::Failed(Cause::Refused),
+            (Server::Deaf, _) | (Server::Paused, true) => return None,
+            (Server::Dead, _) | (Server::Finishing, false) => News::Failed(Cause::Refused),
             (Server::Closing, false) => News::Failed(Cause::Lost),
             (Server::Refusing(refusal), false) => News::Refused(refusal),
             (_, false) => News::Accepted(Some("model".into())),

@@ -4,7 +4,15 @@ const START: Time = Time::from_secs(600);
 const STALL: Time = Time::from_secs(30);
 
 fn seen(health: Health) -> Observation {
-    let view = View { health, is_withdrawn: false, attempts: 0, load: 0, worked_at: Time::ZERO };
+    let view = View {
+        health,
+        is_withdrawn: false,
+        attempts: 0,
+        load: 0,
+        worked_at: Time::ZERO,
+        responded_at: Time::ZERO,
+        is_prefilling: false,
+    };
     Observation { view, has_closed: false, is_stuck: false, is_drained: false }
 }
 
@@ -22,12 +30,15 @@ fn first_action(watchdog: &mut Watchdog, seen: Observation) -> Option<(Time, Act
 #[test]
 fn each_sign_of_death_has_its_own_patience() {
     let closed = Observation { has_closed: true, ..seen(Health::Unready) };
+    let silent = seen(Health::Silent);
     for (mut watchdog, seen, patience) in [
         (Watchdog::new(START, STALL), closed, START),
         (serving(), seen(Health::NoWorker), TICK),
         (serving(), closed, CLOSED_PORT),
         (serving(), seen(Health::Silent), CLOSED_PORT),
         (serving(), seen(Health::Unready), STALL),
+        (serving(), Observation { view: View { attempts: 1, ..closed.view }, ..closed }, STALL),
+        (serving(), Observation { view: View { is_prefilling: true, ..silent.view }, ..silent }, 3 * STALL),
     ] {
         assert!(matches!(first_action(&mut watchdog, seen), Some((at, Action::Lose(_))) if at == patience));
     }
@@ -63,4 +74,14 @@ fn a_drained_engine_is_cordoned_before_it_counts_as_unused() {
 fn an_engine_that_ignores_sigterm_is_killed_once() {
     let mut watchdog = Watchdog { stage: Stage::Releasing { kill_at: Some(STALL) }, ..serving() };
     assert_eq!([STALL - TICK, STALL, 2 * STALL].map(|now| watchdog.tick(None, now)), [None, Some(Action::Kill), None]);
+}
+
+#[test]
+fn an_engine_that_is_paused_or_still_answering_is_left_alone() {
+    assert_eq!(first_action(&mut serving(), Observation { is_stuck: true, ..seen(Health::Paused) }), None);
+    let (mut watchdog, unready) = (serving(), seen(Health::Unready).view);
+    for now in (1..20_000).map(|ticks| TICK * ticks) {
+        let view = View { attempts: 1, responded_at: Time::from_secs(now.as_secs()), ..unready };
+        assert_eq!(watchdog.tick(Some(Observation { view, has_closed: true, ..seen(Health::Unready) }), now), None);
+    }
 }

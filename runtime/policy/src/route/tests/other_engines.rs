@@ -31,6 +31,10 @@ fn keep_quiet(world: &mut World, seconds: usize, steps_each_second: u64) {
     }
 }
 
+fn win_race(world: &mut World) {
+    (0..2).for_each(|_| world.read(|_, call, _| call.server == 1));
+}
+
 fn tell(world: &mut World, news: News) {
     world.hear(0, world.relays[0].calls[0].id, news);
     world.carry_out(0);
@@ -63,6 +67,8 @@ fn a_whole_answer_leaves_an_engine_whose_count_of_steps_has_stopped() {
     let mut world = foreign(2, whole(CallKind::Resumable));
     keep_quiet(&mut world, 1, 1);
     keep_quiet(&mut world, 62, 0);
+    assert_eq!((source(&world, 0), world.relays[0].calls.len()), (Some(0), 2));
+    win_race(&mut world);
     assert_eq!((source(&world, 0), &world.relays[0].moves[..]), (Some(1), &[Cause::Stalled][..]));
 }
 
@@ -72,6 +78,8 @@ fn so_does_one_that_the_engine_was_asked_to_stream() {
     tell(&mut world, News::Accepted(None));
     keep_quiet(&mut world, 1, 1);
     keep_quiet(&mut world, 62, 0);
+    assert_eq!((source(&world, 0), world.relays[0].calls.len()), (Some(0), 2));
+    win_race(&mut world);
     assert_eq!((source(&world, 0), &world.relays[0].moves[..]), (Some(1), &[Cause::Stalled][..]));
 }
 

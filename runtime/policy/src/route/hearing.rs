@@ -1,0 +1,80 @@
+//! Whether an upstream has fallen silent. It is judged as a whole: any probe's answer or any response is a sign of life.
+
+use super::{Limits, Time};
+
+/// For how long an upstream is excused a silence like one that it has come back from.
+const REMEMBERED: Time = Time::from_secs(600);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Hearing {
+    /// Its last sign of life.
+    pub heard_at: Time,
+    /// When it last answered a probe.
+    pub answered_at: Time,
+    /// When it last did so after it had left one unanswered.
+    pub back_at: Time,
+    probes: Probes,
+    /// The longest silence that it has come back from, and when it last had one much like that.
+    longest: (Time, Time),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Probes {
+    Answered,
+    /// Its port takes connections, as that of a busy server does.
+    Late,
+    Failing,
+}
+
+impl Hearing {
+    pub fn new(now: Time) -> Self {
+        let longest = (Time::ZERO, Time::ZERO);
+        Self { heard_at: now, answered_at: now, back_at: now, probes: Probes::Answered, longest }
+    }
+
+    pub fn hear(&mut self, now: Time) {
+        let (silence, known) = (now - self.heard_at, self.known_silence(now));
+        if self.probes == Probes::Late && silence > known / 2 {
+            self.longest = (silence.max(known), now);
+        }
+        self.heard_at = now;
+    }
+
+    pub fn probe_was_answered(&mut self, now: Time) {
+        self.hear(now);
+        if !self.answers_probes() {
+            self.back_at = now;
+        }
+        (self.probes, self.answered_at) = (Probes::Answered, now);
+    }
+
+    pub fn probe_is_late(&mut self) {
+        if self.answers_probes() {
+            self.probes = Probes::Late;
+        }
+    }
+
+    pub fn probe_has_failed(&mut self) {
+        self.probes = Probes::Failing;
+    }
+
+    pub fn answers_probes(&self) -> bool {
+        self.probes == Probes::Answered
+    }
+
+    /// An engine that `may_block` is deaf as it tokenises or prefills. Starting its requests elsewhere each time would
+    /// double the work of a fleet that is busy already.
+    pub fn is_silent(&self, may_block: bool, limits: &Limits, now: Time) -> bool {
+        let excused = match self.probes {
+            Probes::Answered => return false,
+            Probes::Late if may_block => limits.token_timeout.min(2 * self.known_silence(now)),
+            Probes::Late | Probes::Failing => Time::ZERO,
+        };
+        now >= self.heard_at + limits.silence_timeout.max(excused)
+    }
+
+    fn known_silence(&self, now: Time) -> Time {
+        let (silence, at) = self.longest;
+        if now < at + REMEMBERED { silence } else { Time::ZERO }
+    }
+}
