@@ -6,6 +6,7 @@
 mod caller;
 mod chat;
 mod engine;
+pub mod grpc;
 mod messages;
 mod native;
 mod passthrough;

@@ -6,3 +6,4 @@ pub mod flags;
 pub mod offload;
 pub mod resume;
 pub mod telemetry;
+pub mod trust;

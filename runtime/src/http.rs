@@ -7,6 +7,7 @@ mod cors;
 mod encoding;
 pub mod error;
 pub mod floats;
+mod grpc;
 mod guard;
 pub mod large;
 mod listeners;

@@ -9,7 +9,9 @@ mod endpoint;
 mod exchange;
 mod front;
 pub mod headers;
+pub mod sockets;
 mod trial;
+mod tunnel;
 pub mod upstream;
 
 use std::{
@@ -27,14 +29,15 @@ pub use front::{FrontEnd, Handling};
 use futures_util::{StreamExt, stream::LocalBoxStream};
 use lastword_policy::{
     outcome::{Ending, Fault},
-    pod::{Cut, Refusal},
+    pod::Cut,
     route::{AttemptId, CallKind, Command, Conclusion, Event, News, Purpose, Rank},
 };
 use tokio::sync::mpsc;
+pub use tunnel::Tunnel;
 use upstream::{Call, Checkpoint, Increment};
 
 use crate::{
-    answer::{Failure, Frame, Head, code},
+    answer::{Failure, Frame, Head},
     base::{
         budget::{self, Claim},
         resume,
@@ -61,7 +64,7 @@ struct Relay {
     registration: Registration,
     attempts: Vec<Attempt>,
     refusal: Option<Box<Failure>>,
-    /// The resume string of a client that gets only the end counts toward the budget, and stops growing at a limit.
+    /// The resume string counts toward a budget, and stops growing at a limit.
     resume_claim: Claim,
     checkpoint_is_full: bool,
     /// The most tokens that any attempt has made beyond a full checkpoint.
@@ -89,13 +92,14 @@ struct Attempt {
 fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> mpsc::Receiver<Vec<Frame>> {
     let ((ticket, deadline), (client, outputs)) = (admitted, mpsc::channel(1));
     let rank = if job.checkpoint.is_empty() { job.rank } else { Rank::Begun };
+    let arrival = dispatcher.arrival(&job.call, rank, job.goes_by_name);
     let relay = Relay {
-        registration: dispatcher.register(ticket.id, &job, rank),
+        registration: dispatcher.register(ticket.id, arrival),
         job,
         ticket,
         attempts: Vec::with_capacity(1),
         refusal: None,
-        resume_claim: budget::RESPONSES.claim(),
+        resume_claim: budget::CHECKPOINTS.claim(),
         checkpoint_is_full: false,
         past_checkpoint: 0,
         client,
@@ -161,8 +165,12 @@ impl Relay {
                 let endpoint = self.registration.dispatcher.endpoint(upstream)?;
                 let purpose = if self.job.only_warm_up { Purpose::WarmUp } else { purpose };
                 let pod = endpoint.url.clone();
-                let reports = exchange::open(endpoint, &self.job.call, &self.job.checkpoint, purpose, self.committed)
-                    .boxed_local();
+                let reports = if self.checkpoint_is_full && self.job.takes_tokens {
+                    exchange::cannot_continue().boxed_local()
+                } else {
+                    exchange::open(endpoint, &self.job.call, &self.job.checkpoint, purpose, self.committed)
+                        .boxed_local()
+                };
                 self.attempts.push(Attempt {
                     id,
                     pod,
@@ -192,22 +200,11 @@ impl Relay {
 
     /// The frames before the end, or else the failure.
     fn conclude(&mut self, conclusion: Conclusion) -> Result<Vec<Frame>, Box<Failure>> {
-        let dispatcher = &self.registration.dispatcher;
-        Err(Box::new(match conclusion {
-            Conclusion::As(id) => return self.take_end(id),
-            Conclusion::Refused => return Err(self.refusal.take().expect("the router had one kept")),
-            Conclusion::TooManyHeld => Failure::counted(Refusal::Full, &dispatcher.metrics),
-            Conclusion::NoUpstream => {
-                let wanted = if self.job.checkpoint.is_empty() { "" } else { "with this answer's model " };
-                let patience = dispatcher.limits.hold_timeout;
-                Failure::new(code::NO_POD, format!("no pod {wanted}took the request within {patience:?}"))
-            }
-            Conclusion::Poison(deaths) => {
-                let message = format!("{deaths} pods in a row died as they ran this request, so it is given up");
-                Failure::new(code::TOO_MANY_MOVES, message)
-            }
-            Conclusion::Broken => upstream::pod_lost(),
-        }))
+        match conclusion {
+            Conclusion::As(id) => self.take_end(id),
+            Conclusion::Refused => Err(self.refusal.take().expect("the router had one kept")),
+            _ => Err(self.registration.dispatcher.failure(conclusion, !self.job.checkpoint.is_empty()).into()),
+        }
     }
 
     fn shutdown(&self) -> Box<Failure> {
@@ -223,19 +220,27 @@ impl Relay {
             unreachable!("the router was told of tokens")
         };
         tokens.iter().for_each(|token| self.note_token(token));
-        if !self.job.takes_tokens && !self.checkpoint_is_full {
-            // Any start of the string will do for an answer of which nothing has been delivered.
-            let length = self.job.checkpoint.len() + tokens.iter().map(|it| it.resume.len()).sum::<usize>();
-            self.checkpoint_is_full = length > resume::MAX_BYTES || self.resume_claim.resize(length).is_err();
-        }
-        if self.checkpoint_is_full {
-            self.attempt(id).past_checkpoint += tokens.len();
-            self.past_checkpoint = self.attempt(id).past_checkpoint.max(self.past_checkpoint);
-        } else if self.job.call.kind == CallKind::Resumable {
-            tokens.iter().for_each(|token| self.job.checkpoint.advance(token));
+        if self.job.call.kind == CallKind::Resumable {
+            self.advance(id, &tokens);
         }
         if self.job.takes_tokens {
             self.outbox.push_back(tokens.into_iter().map(frame).collect());
+        }
+    }
+
+    fn advance(&mut self, id: AttemptId, tokens: &[Increment]) {
+        let length = self.job.checkpoint.len() + tokens.iter().map(|it| it.resume.len()).sum::<usize>();
+        self.checkpoint_is_full =
+            self.checkpoint_is_full || length > resume::MAX_BYTES || self.resume_claim.resize(length).is_err();
+        if !self.checkpoint_is_full {
+            tokens.iter().for_each(|token| self.job.checkpoint.advance(token));
+        } else if self.job.takes_tokens {
+            // The client has more than it holds, so it is of no use. The answer can now end only where it is.
+            (self.job.checkpoint, self.resume_claim) = (Checkpoint::default(), budget::CHECKPOINTS.claim());
+        } else {
+            // Any start of the string will do for an answer of which nothing has been delivered.
+            self.attempt(id).past_checkpoint += tokens.len();
+            self.past_checkpoint = self.attempt(id).past_checkpoint.max(self.past_checkpoint);
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod models;
 mod routes;
+mod websocket;
 
 use actix_web::{
     HttpRequest, HttpResponse,

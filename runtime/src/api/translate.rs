@@ -2,10 +2,12 @@
 
 mod changes;
 pub mod draft;
+mod translator;
 
 use actix_web::web::Data;
 use bytes::Bytes;
-pub use changes::{Change, Finish, Item, Progress, Translator, Usage};
+pub use changes::{Change, Finish, Item, Progress, Usage};
+pub use translator::Translator;
 
 use super::Engine;
 use crate::{
@@ -34,6 +36,8 @@ pub struct Chat {
 pub struct Translation {
     answer: Answer,
     pub translator: Translator,
+    /// Of the chunks that the translator is holding back.
+    held_resume: String,
     record: Record,
     /// It came behind progress that had to be given first.
     failure: Option<Box<Failure>>,
@@ -48,7 +52,7 @@ impl Chat {
 
     pub async fn ask(&self, body: Body, caller: Caller) -> Result<Translation, Failure> {
         let (record, answer) = (caller.record.clone(), self.engine.chat(&self.core, body, caller).await?);
-        Ok(Translation { answer, translator: Translator::default(), record, failure: None })
+        Ok(Translation { answer, translator: Translator::default(), held_resume: String::new(), record, failure: None })
     }
 
     /// Any engine says how long a prompt was once it has run the chat, so the body should ask for one token.
@@ -109,7 +113,12 @@ impl Translation {
             Frame::Accepted(_) => Ok(()),
             Frame::Chunk { resume, chunk } => {
                 let taken = chunk.map_or(Ok(()), |chunk| translator.take(chunk.into_content()?, changes));
-                taken.map(|()| progress.resume += &resume)
+                self.held_resume += &resume;
+                if taken.is_ok() && !translator.is_holding() {
+                    progress.resume += &self.held_resume;
+                    self.held_resume.clear();
+                }
+                taken
             }
             Frame::End(Ok(())) => translator.end(changes),
             Frame::End(Err(failure)) => return Err(in_our_shape(*failure, &self.record)),

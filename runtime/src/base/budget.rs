@@ -11,6 +11,8 @@ use bytes::Bytes;
 pub static REQUESTS: Budget = Budget::new(256 << 20);
 /// What the gateway has read from pods and not yet passed on.
 pub static RESPONSES: Budget = Budget::new(512 << 20);
+/// What relays keep of running answers, so that each can go on elsewhere.
+pub static CHECKPOINTS: Budget = Budget::new(512 << 20);
 /// This much of each claim is not counted, so that large ones cannot lock ordinary ones out.
 const FREE_BYTES: usize = 64 << 10;
 

@@ -90,8 +90,8 @@ pub struct Gateway {
     /// The servers' API ports
     #[arg(long, value_name = "URL,URL", value_delimiter = ',', value_parser = backend)]
     pub backends: Vec<String>,
-    /// Kubernetes Services, whose EndpointSlices list the servers
-    #[arg(long, value_name = "NAMESPACE/NAME,...", action = ArgAction::Set, value_delimiter = ',', value_parser = name)]
+    /// Kubernetes Services, whose EndpointSlices list the servers. PORT is a name or a number
+    #[arg(long, value_name = "NAMESPACE/NAME[:PORT],...", action = ArgAction::Set, value_delimiter = ',', value_parser = name)]
     pub service: Vec<String>,
     /// Models to list, and to hold requests for, even if no server has been seen with them
     #[arg(long, value_name = "NAME,NAME", value_delimiter = ',', value_parser = name)]
@@ -108,7 +108,7 @@ pub struct Gateway {
     /// How many streams from draining pods one pod prefills at a time. With 0 they move only when handed back
     #[arg(long, value_name = "N", default_value_t = 4)]
     pub moves_at_once: u16,
-    /// A pod that answers no probe and sends no token for this long loses its requests
+    /// The requests of a pod that gives no sign of life for this long are started on another too
     #[arg(long, value_name = "TIME", default_value = "3s", value_parser = at_least(Duration::from_millis(100)))]
     pub silence_timeout: Duration,
     /// An answer that gets no token for this long is offered to another pod. A first token may take four times that
@@ -130,6 +130,9 @@ pub struct Wrap {
     /// Any text that changes with the weights. An answer moves only between servers where it is the same
     #[arg(long, value_name = "TEXT")]
     pub model_version: Option<String>,
+    /// Serve gRPC here, and pass its calls to the engine's {grpc_port}
+    #[arg(long, value_name = "PORT")]
+    pub grpc_port: Option<u16>,
     /// Do not give vLLM or SGLang the plug-in
     #[arg(long)]
     pub no_plugin: bool,

@@ -6,6 +6,8 @@
 mod discovery;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
+#[cfg(feature = "kubernetes")]
+mod ports;
 
 use std::sync::Arc;
 
@@ -42,12 +44,13 @@ pub fn run(options: flags::Gateway) -> ! {
             model_version: String::new(),
             model_names: options.served_model_name.clone(),
             has_several_services: options.service.len() > 1,
+            is_only_caller: false,
             no_affinity: options.other_servers.no_affinity,
             api_key: options.common.api_keys.first().cloned(),
         };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
         let passed_routes = options.other_servers.pass_route.clone();
-        let front = FrontEnd { dispatcher: dispatcher.clone(), is_wrap: false, passed_routes };
+        let front = FrontEnd { dispatcher: dispatcher.clone(), is_wrap: false, passed_routes, grpc_port: None };
         (Engine::Relayed(Arc::new(front)), start(options, dispatcher, core))
     })
 }
@@ -55,7 +58,7 @@ pub fn run(options: flags::Gateway) -> ! {
 /// It is ready with no pod, because it then holds requests.
 async fn start(options: flags::Gateway, dispatcher: Arc<Dispatcher>, core: Data<Core>) -> Result<()> {
     if options.service.is_empty() {
-        dispatcher.list(options.backends.iter().filter(|url| !url.is_empty()).cloned().collect());
+        dispatcher.list(options.backends.iter().filter(|url| !url.is_empty()).map(|url| (url.clone(), true)).collect());
     } else {
         anyhow::ensure!(cfg!(feature = "kubernetes"), "this quick build has no --service: run `./dev build`");
         #[cfg(feature = "kubernetes")]

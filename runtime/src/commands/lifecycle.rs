@@ -101,8 +101,11 @@ async fn live(
     store: Source,
     over: oneshot::Receiver<Recorder>,
 ) -> Result<Exit> {
-    let shared = core.clone();
-    let listeners = Listeners::open(&core, move |config| api::routes(config, &shared, engine.clone(), &store))?;
+    let (shared, routed) = (core.clone(), engine.clone());
+    let listeners = Listeners::open(&core, move |config| api::routes(config, &shared, routed.clone(), &store))?;
+    if let Engine::Relayed(front) = engine {
+        api::grpc::serve(&listeners, &core, front)?;
+    }
     let failure = Arc::new(OnceLock::new());
     actix::spawn({
         let (core, failure) = (core.clone(), failure.clone());

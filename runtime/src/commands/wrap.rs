@@ -36,8 +36,8 @@ struct Wrapper {
 }
 
 pub fn run(options: flags::Wrap) -> ! {
-    let command = Command::new(&options.command, &options.devices)
-        .unwrap_or_else(|cause| clap::Error::raw(ErrorKind::InvalidValue, cause + "\n").exit());
+    let command =
+        Command::new(&options).unwrap_or_else(|cause| clap::Error::raw(ErrorKind::InvalidValue, cause + "\n").exit());
     // If a keeper is killed, its engine's processes then come to us and not to PID 1.
     let _ = nix::sys::prctl::set_child_subreaper(true);
     let role = Role::Wrapper { release_timeout: options.stop_timeout + KILL_TIME };
@@ -59,12 +59,14 @@ pub fn run(options: flags::Wrap) -> ! {
             model_version: version.into_iter().flatten().collect::<Vec<_>>().join(" "),
             model_names: Vec::new(),
             has_several_services: false,
+            is_only_caller: true,
             no_affinity: options.other_servers.no_affinity,
             api_key: command.api_key().or(options.common.api_keys.first().cloned()),
         };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
         let passed_routes = options.other_servers.pass_route.clone();
-        let front = FrontEnd { dispatcher: dispatcher.clone(), is_wrap: true, passed_routes };
+        let front =
+            FrontEnd { dispatcher: dispatcher.clone(), is_wrap: true, passed_routes, grpc_port: options.grpc_port };
         let wrapper = Wrapper { options: Arc::new(options), command: Arc::new(command), dispatcher };
         (api::Engine::Relayed(Arc::new(front)), async move {
             let start = |_| EngineActor::new(wrapper.clone(), core.clone()).start().recipient();

@@ -28,18 +28,16 @@ pub enum Door {
     Admin,
 }
 
+/// The headers `Authorization` and `x-api-key`.
+type Credentials<'a> = [Option<&'a str>; 2];
 type Guarded<B> = Result<ServiceResponse<EitherBody<B>>, Error>;
 
 /// Wraps every route of the API port that is not a probe or an admin route.
 pub async fn api<B: MessageBody>(core: Data<Core>, request: ServiceRequest, next: Next<B>) -> Guarded<B> {
-    if !core.options.api_keys.is_empty() && core.api_key_of(request.request()).is_none() {
-        let message = "this server needs the header `Authorization: Bearer <API key>`, or `x-api-key`";
-        return refuse(request, Failure::new(code::INVALID_API_KEY, message));
+    match core.let_in(credentials(request.request())) {
+        Ok(()) => Ok(next.call(request).await?.map_into_left_body()),
+        Err(error) => refuse(request, error),
     }
-    if core.board.read(|pod| pod.phase == Phase::Withdraw) {
-        core.supervisor.do_send(Tell(Event::Traffic));
-    }
-    Ok(next.call(request).await?.map_into_left_body())
 }
 
 pub async fn admin<B: MessageBody>(door: Door, core: Data<Core>, request: ServiceRequest, next: Next<B>) -> Guarded<B> {
@@ -70,9 +68,25 @@ fn refuse<B>(request: ServiceRequest, error: Failure) -> Guarded<B> {
 }
 
 impl Core {
+    /// Checks a caller's key, and notes that traffic is still coming.
+    pub fn let_in(&self, shown: Credentials) -> Result<(), Failure> {
+        if !self.options.api_keys.is_empty() && self.key_among(shown).is_none() {
+            let message = "this server needs the header `Authorization: Bearer <API key>`, or `x-api-key`";
+            return Err(Failure::new(code::INVALID_API_KEY, message));
+        }
+        if self.board.read(|pod| pod.phase == Phase::Withdraw) {
+            self.supervisor.do_send(Tell(Event::Traffic));
+        }
+        Ok(())
+    }
+
     /// The key that a request shows. Where one is required, no other counts.
     pub fn api_key_of<'a>(&self, request: &'a HttpRequest) -> Option<&'a str> {
-        let mut shown = [bearer(request), text_of(request, "x-api-key").map(str::trim)].into_iter().flatten();
+        self.key_among(credentials(request))
+    }
+
+    fn key_among<'a>(&self, [authorization, key]: Credentials<'a>) -> Option<&'a str> {
+        let mut shown = [authorization.and_then(bearer), key.map(str::trim)].into_iter().flatten();
         match &self.options.api_keys[..] {
             [] => shown.find(|key| !key.is_empty()),
             secrets => shown.find(|key| secrets.iter().any(|secret| is_same(key, secret))),
@@ -80,12 +94,16 @@ impl Core {
     }
 }
 
-fn bears(request: &HttpRequest, secret: &str) -> bool {
-    bearer(request).is_some_and(|token| is_same(token, secret))
+fn credentials(request: &HttpRequest) -> Credentials<'_> {
+    [header::AUTHORIZATION.as_str(), "x-api-key"].map(|name| text_of(request, name))
 }
 
-fn bearer(request: &HttpRequest) -> Option<&str> {
-    let (scheme, token) = text_of(request, header::AUTHORIZATION.as_str())?.split_once(' ')?;
+fn bears(request: &HttpRequest, secret: &str) -> bool {
+    text_of(request, header::AUTHORIZATION.as_str()).and_then(bearer).is_some_and(|token| is_same(token, secret))
+}
+
+fn bearer(authorization: &str) -> Option<&str> {
+    let (scheme, token) = authorization.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 

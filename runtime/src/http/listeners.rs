@@ -9,7 +9,7 @@ use actix_web::{
     App, Error, HttpServer,
     body::MessageBody,
     dev::{ServerHandle, ServiceRequest, ServiceResponse},
-    http::ConnectionType,
+    http::{ConnectionType, StatusCode},
     middleware::{Next, from_fn},
     web::{self, Data, ServiceConfig},
 };
@@ -27,18 +27,18 @@ use crate::base::offload;
 const KEEP_ALIVE: Duration = Duration::from_secs(3700);
 /// actix has no write timeout, so the kernel ends a connection whose peer takes nothing for this long.
 const STALLED_PEER: Duration = Duration::from_secs(30);
-const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Listeners {
     servers: [ServerHandle; 2],
     /// Each open connection holds a receiver. `stop` polls only once a second, which is too slow to wait for.
-    connections: watch::Sender<()>,
+    pub(super) connections: watch::Sender<()>,
 }
 
 impl Listeners {
     pub fn open(core: &Data<Core>, routes: impl Fn(&mut ServiceConfig) + Clone + Send + 'static) -> Result<Self> {
         let options = &core.options;
-        let host = options.host.trim().trim_matches(['[', ']']);
+        let host = host(core);
         let tls = tls::config(&options.tls)?;
         let api = bind((host, options.port)).with_context(|| format!("cannot listen on {host}:{}", options.port))?;
         let admin = bind((Ipv4Addr::LOCALHOST, options.admin_port))
@@ -69,7 +69,11 @@ impl Listeners {
     }
 }
 
-fn bind(address: impl ToSocketAddrs) -> Result<TcpListener> {
+pub(super) fn host(core: &Core) -> &str {
+    core.options.host.trim().trim_matches(['[', ']'])
+}
+
+pub(super) fn bind(address: impl ToSocketAddrs) -> Result<TcpListener> {
     // `localhost` names both families, and more clients try IPv4.
     bind_to(address.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).context("the name has no address")?)
 }
@@ -146,7 +150,8 @@ async fn close_when_needed(
     next: Next<impl MessageBody>,
 ) -> Result<ServiceResponse<impl MessageBody>, Error> {
     let mut response = next.call(request).await?;
-    if core.board.read(|pod| pod.phase != Phase::Serving) || core.connections.is_crowded() {
+    let is_needed = core.board.read(|pod| pod.phase != Phase::Serving) || core.connections.is_crowded();
+    if is_needed && response.status() != StatusCode::SWITCHING_PROTOCOLS {
         response.response_mut().head_mut().set_connection_type(ConnectionType::Close);
     }
     Ok(response)

@@ -42,6 +42,9 @@ pub struct Readiness {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Vec<String>>)]
     pub passed: Option<Ways>,
+    /// From `lastword wrap`: its operator has paused the engine.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
 }
 
 pub fn routes(config: &mut ServiceConfig) {
@@ -67,6 +70,7 @@ pub async fn ready(core: Data<Core>) -> Result<HttpResponse, Failure> {
         engine: core.engine.get().cloned(),
         promise,
         passed,
+        paused: core.engine.get().is_some() && core.board.is_paused(),
     }))
 }
 

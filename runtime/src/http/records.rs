@@ -25,7 +25,6 @@ use crate::{
 };
 
 pub const REQUEST_ID: &str = "x-request-id";
-const MAX_ID_BYTES: usize = 200;
 /// Probes that are among the API's routes.
 const PROBES: &str = "/v2/health/";
 
@@ -66,7 +65,7 @@ pub(super) async fn keep<B: MessageBody + Unpin>(
 fn open(core: &Core, request: &HttpRequest) -> Record {
     let given = request.headers().get(REQUEST_ID).and_then(|value| value.to_str().ok());
     let opening = Opening {
-        id: given.filter(|id| (1..=MAX_ID_BYTES).contains(&id.len())).map_or_else(Record::new_id, String::from),
+        id: Record::id_from(given),
         method: Some(request.method().as_str()),
         path: request.path(),
         span: telemetry::request_span(request),

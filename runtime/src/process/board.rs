@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, time::Instant};
 
 use bytes::Bytes;
-use lastword_policy::pod::{Clock, Demand, Outcome, Phase, Pod, Rank, Refusal, Slot, State, Time, WorkerId};
+use lastword_policy::{
+    pod::{Clock, Demand, Outcome, Phase, Pod, Rank, Refusal, Slot, State, Time, WorkerId},
+    route::Health,
+};
 use lastword_protocol::{Gauges, KV_BLOCK, KernelLevel};
 use parking_lot::{Mutex, RwLock};
 use prometheus::proto::MetricFamily;
@@ -205,6 +208,18 @@ impl Board {
             Some(status) => self.upstreams.lock().insert(id, status),
             None => self.upstreams.lock().remove(&id),
         };
+    }
+
+    pub fn set_health(&self, id: u64, health: Health, reason: String) {
+        if let Some(status) = self.upstreams.lock().get_mut(&id) {
+            (status.health, status.reason) = (health.into_str().into(), reason);
+        }
+    }
+
+    /// Whether some upstream is paused, and none is ready.
+    pub fn is_paused(&self) -> bool {
+        let has = |health: Health| self.upstreams.lock().values().any(|it| it.health == health.into_str());
+        has(Health::Paused) && !has(Health::Ready)
     }
 
     pub fn upstreams_with_closed_ways(&self) -> usize {

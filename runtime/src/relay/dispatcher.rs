@@ -6,20 +6,24 @@ use std::{
     time::Instant,
 };
 
-use lastword_policy::route::{
-    Arrival, Command, Effect, Event, Health, Limits, Probe, Rank, RequestId, Router, UpstreamId, View,
+use lastword_policy::{
+    pod::Refusal,
+    route::{
+        Arrival, Command, Conclusion, Effect, Event, Health, Key, Limits, Need, OwnTime, Probe, Rank, RequestId,
+        Router, UpstreamId, View,
+    },
 };
 use parking_lot::Mutex;
 use tokio::{sync::mpsc, time::timeout};
 use tracing::{info, warn};
 
 use super::{
-    Job,
     catalog::Catalog,
     endpoint::Endpoint,
-    upstream::{Call, Hints, Server, key_of, sorted_keys},
+    upstream::{self, Call, Hints, Server, key_of, sorted_keys},
 };
 use crate::{
+    answer::{Failure, code},
     base::telemetry::Metrics,
     process::board::{Board, PodStatus},
 };
@@ -36,9 +40,10 @@ pub struct Dispatcher {
 
 struct Shared {
     router: Router,
+    clock: OwnTime,
     relays: HashMap<RequestId, mpsc::UnboundedSender<Command>>,
     endpoints: HashMap<UpstreamId, Arc<Endpoint>>,
-    listed: HashMap<String, UpstreamId>,
+    listed: HashMap<String, (UpstreamId, bool)>,
     catalog: Catalog,
     /// Upstreams that the router has found stuck, until somebody asks.
     stuck: BTreeSet<UpstreamId>,
@@ -57,6 +62,7 @@ impl Dispatcher {
     pub fn start(limits: Limits, hints: Hints, metrics: Arc<Metrics>, board: Arc<Board>) -> Arc<Self> {
         let shared = Shared {
             router: Router::new(limits),
+            clock: OwnTime::default(),
             relays: HashMap::new(),
             endpoints: HashMap::new(),
             listed: HashMap::new(),
@@ -78,13 +84,15 @@ impl Dispatcher {
     }
 
     fn feed_locked(&self, shared: &mut Shared, event: Event) {
-        let changes_fleet = matches!(event, Event::Probed(..) | Event::Unlisted(_) | Event::Cordoned(..));
-        for effect in shared.router.handle(event, self.epoch.elapsed()) {
+        let now = shared.clock.advance_to(self.epoch.elapsed());
+        for effect in shared.router.handle(event, now) {
             match effect {
                 Effect::Request(id, command) => drop(shared.relays[&id].send(command)),
                 Effect::Probe(id) => shared.endpoints[&id].probe_now.notify_one(),
                 Effect::HealthChanged(id, health) => {
                     info!(pod = &*shared.endpoints[&id].url, ?health, reason = shared.reason(id), "Pod changed");
+                    self.board.set_health(id, health, shared.reason(id));
+                    self.metrics.pods_ready.set(shared.router.ready_upstreams() as f64);
                 }
                 Effect::Stuck(id) => drop(shared.stuck.insert(id)),
                 Effect::Paused(pause) => self.metrics.move_pause.observe(pause.as_secs_f64()),
@@ -92,19 +100,46 @@ impl Dispatcher {
         }
         self.metrics.held.set(shared.router.held() as f64);
         *self.board.held.lock() = Some(shared.router.held());
-        if changes_fleet {
-            self.metrics.pods_ready.set(shared.router.ready_upstreams() as f64);
+    }
+
+    /// With `goes_by_name`, only upstreams that have the model that it names are asked.
+    pub fn arrival(&self, call: &Call, rank: Rank, goes_by_name: bool) -> Arrival {
+        let Call { streamed, kind, ref features, .. } = *call;
+        let name = features.model.as_ref().filter(|_| goes_by_name).and_then(|name| self.key_if_known(name));
+        let conversation = features.conversation.filter(|_| !self.hints.no_affinity);
+        let need = match upstream::pauses(&call.path) {
+            Some(false) => Need::Sleeper,
+            _ if call.needs_model => Need::Model,
+            _ => Need::Server,
+        };
+        Arrival { streamed, rank, kind, name, conversation, bytes: call.body.bytes.len(), need }
+    }
+
+    pub fn key_if_known(&self, name: &str) -> Option<Key> {
+        self.shared.lock().catalog.knows(name).then(|| key_of(name))
+    }
+
+    /// For a request that the router has given up.
+    pub fn failure(&self, conclusion: Conclusion, has_begun: bool) -> Failure {
+        match conclusion {
+            Conclusion::TooManyHeld => Failure::counted(Refusal::Full, &self.metrics),
+            Conclusion::NoUpstream => {
+                let wanted = if has_begun { "with this answer's model " } else { "" };
+                let patience = self.limits.hold_timeout;
+                Failure::new(code::NO_POD, format!("no pod {wanted}took the request within {patience:?}"))
+            }
+            Conclusion::Poison(deaths) => {
+                let message = format!("{deaths} pods in a row died as they ran this request, so it is given up");
+                Failure::new(code::TOO_MANY_MOVES, message)
+            }
+            Conclusion::Broken | Conclusion::As(_) | Conclusion::Refused => upstream::pod_lost(),
         }
     }
 
-    pub fn register(self: Arc<Self>, id: RequestId, job: &Job, rank: Rank) -> Registration {
+    pub fn register(self: Arc<Self>, id: RequestId, arrival: Arrival) -> Registration {
         let (sender, commands) = mpsc::unbounded_channel();
         let mut shared = self.shared.lock();
         shared.relays.insert(id, sender);
-        let Call { streamed, kind, ref features, .. } = *job.call;
-        let name = features.model.as_ref().filter(|name| job.goes_by_name && shared.catalog.knows(name)).map(key_of);
-        let conversation = features.conversation.filter(|_| !self.hints.no_affinity);
-        let arrival = Arrival { streamed, rank, kind, name, conversation };
         self.feed_locked(&mut shared, Event::Arrive(id, arrival));
         drop(shared);
         Registration { id, dispatcher: self, commands }
@@ -156,25 +191,28 @@ impl Dispatcher {
         shared.has_only_other_engines = only_others.unwrap_or(shared.has_only_other_engines);
     }
 
-    /// Replaces the list of upstreams.
-    pub fn list(self: &Arc<Self>, urls: BTreeSet<String>) {
+    /// Replaces the list of upstreams. Each comes with whether it may be given requests.
+    pub fn list(self: &Arc<Self>, urls: BTreeMap<String, bool>) {
         let known = self.shared.lock().listed.clone();
-        for (url, &id) in known.iter().filter(|(url, _)| !urls.contains(*url)) {
+        for (url, &(id, _)) in known.iter().filter(|(url, _)| !urls.contains_key(*url)) {
             self.shared.lock().listed.remove(url);
             self.feed(Event::Unlisted(id));
         }
-        for url in urls.into_iter().filter(|url| !known.contains_key(url)) {
-            match self.add(url.clone()) {
-                Ok(id) => drop(self.shared.lock().listed.insert(url, id)),
-                Err(error) => warn!(%error, "A pod cannot be called"),
+        for (url, is_ready) in urls {
+            let added =
+                || self.add(url.clone(), None).inspect_err(|error| warn!(%error, "A pod cannot be called")).ok();
+            let Some((id, was_ready)) = known.get(&url).copied().or_else(|| Some((added()?, true))) else { continue };
+            if is_ready != was_ready {
+                self.feed(Event::Cordoned(id, !is_ready));
             }
+            self.shared.lock().listed.insert(url, (id, is_ready));
         }
     }
 
     /// It is probed until it has been unlisted and has no request left.
-    pub fn add(self: &Arc<Self>, url: String) -> reqwest::Result<UpstreamId> {
+    pub fn add(self: &Arc<Self>, url: String, grpc_port: Option<u16>) -> reqwest::Result<UpstreamId> {
         // Not under the lock, since it may read certificates from a disk.
-        let endpoint = Arc::new(Endpoint::new(url, self.hints.clone(), self.limits.silence_timeout)?);
+        let endpoint = Arc::new(Endpoint::new(url, grpc_port, self.hints.clone(), self.limits.silence_timeout)?);
         let mut shared = self.shared.lock();
         shared.next_upstream += 1;
         let id = shared.next_upstream;
@@ -188,7 +226,8 @@ impl Dispatcher {
         let (mut had, tried) = (Vec::new(), endpoint.clone());
         let trials = actix::spawn(async move { tried.keep_trying().await });
         loop {
-            let (was_known, mut probe) = (endpoint.server().is_some(), endpoint.probe().await);
+            let (was_known, is_busy) = (endpoint.server().is_some(), self.view(id).is_some_and(|it| it.attempts > 0));
+            let mut probe = endpoint.probe(is_busy, || self.feed(Event::Probed(id, Probe::Late))).await;
             if !was_known {
                 self.note_engines();
             }
@@ -201,7 +240,9 @@ impl Dispatcher {
                     names.extend(self.other_names_for(&had));
                     *keys = sorted_keys(&names);
                 }
-            } else {
+            } else if probe == Probe::Paused {
+                self.note_names(&std::mem::replace(&mut had, names.clone()), &names);
+            } else if !matches!(probe, Probe::Late | Probe::Unsent) {
                 had.clear();
             }
             self.feed(Event::Probed(id, probe));
@@ -275,7 +316,7 @@ impl Shared {
     fn reason(&self, id: UpstreamId) -> String {
         match self.router.view(id) {
             Some(View { health: Health::Leaving, is_withdrawn: true, .. }) => {
-                "it is terminating, or has been taken out of service".into()
+                "it is terminating, is not ready in Kubernetes, or has been taken out of service".into()
             }
             _ => self.endpoints[&id].reason(),
         }

@@ -1,26 +1,32 @@
 //! The way to one upstream: its address, the clients that call and probe it, and what the probes have found.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use lastword_policy::route::Probe;
+use lastword_policy::route::{Probe, ResponseEnd};
 use parking_lot::Mutex;
 use reqwest::{
-    RequestBuilder,
+    RequestBuilder, StatusCode,
     header::{self, HeaderValue},
 };
-use tokio::{sync::Notify, time::timeout};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout, timeout_at},
+};
 use tracing::{info, warn};
 
 use super::{
+    sockets::{self, Sockets},
     trial,
     upstream::{
-        Call, Finding, Hints, KINDS, Kind, Pages, Profile, Promise, Response, Server, Trial, TrialResult, Unread, Way,
+        self, Call, Finding, Hints, KINDS, Kind, Pages, Profile, Promise, Response, Server, Trial, TrialResult, Unread,
+        Way,
     },
 };
-use crate::base::client;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// A probe that is late is still waited for, up to this many times as long, since its answer ends a suspicion.
+const LATE_PROBE_TIMEOUTS: u32 = 5;
+const OPTIONAL_PAGE_TIMEOUT: Duration = Duration::from_millis(500);
 /// The longest page is an engine's metrics.
 const MAX_PAGE_BYTES: usize = 8 << 20;
 const PROBE_EVERY: Duration = Duration::from_millis(250);
@@ -31,13 +37,18 @@ const CANARY_TIMEOUT: Duration = Duration::from_secs(10);
 const FIRST_TRIAL_RETRY: Duration = Duration::from_millis(250);
 const LAST_TRIAL_RETRY: Duration = Duration::from_secs(30);
 
+const NO_ANSWER: &str = "a probe got no answer in time";
+
 pub struct Endpoint {
     pub url: Arc<str>,
-    pub client: reqwest::Client,
+    /// Of a wrapped engine.
+    pub grpc_port: Option<u16>,
+    pub sockets: Sockets,
     /// Cuts the wait for the next probe short.
     pub probe_now: Notify,
     trial_is_due: Notify,
     prober: reqwest::Client,
+    probe_timeout: Duration,
     hints: Arc<Hints>,
     found: Mutex<Found>,
 }
@@ -53,22 +64,31 @@ struct Found {
     /// What the server said of itself when its trial fell due, and the result once there is one.
     on_trial: Option<Arc<Server>>,
     trial: Option<Trial>,
+    is_trial_due: bool,
     refuses_connections: bool,
     is_unknown: bool,
     /// What the last probe found, in words.
     reason: String,
-    /// Its `/metrics`, if the last probe read that.
-    metrics: Option<Bytes>,
+    /// What the last probe read, and when a page was last asked for.
+    pages: Pages,
+    asked_at: Option<Instant>,
+    /// A call that was passed on has paused it.
+    was_paused: bool,
 }
 
 impl Endpoint {
-    pub fn new(url: String, hints: Arc<Hints>, probe_timeout: Duration) -> reqwest::Result<Self> {
-        let builder = || client::builder(&url).redirect(reqwest::redirect::Policy::none());
-        // With no pool, a connection that breaks is one that the request did reach.
-        let client = builder().pool_max_idle_per_host(0).connect_timeout(CONNECT_TIMEOUT).build()?;
-        let prober = builder().timeout(probe_timeout).build()?;
-        let (probe_now, trial_is_due) = (Notify::new(), Notify::new());
-        Ok(Self { url: url.into(), client, probe_now, trial_is_due, prober, hints, found: Mutex::default() })
+    pub fn new(
+        url: String,
+        grpc_port: Option<u16>,
+        hints: Arc<Hints>,
+        probe_timeout: Duration,
+    ) -> reqwest::Result<Self> {
+        let sockets = Sockets::new(&url)?;
+        // A busy server's kernel still takes connections and bytes, so these two limits find only one that is cut off.
+        let prober = sockets::builder(&url).connect_timeout(probe_timeout * 2 / 3).tcp_user_timeout(probe_timeout);
+        let (prober, probe_now, trial_is_due) = (prober.build()?, Notify::new(), Notify::new());
+        let (url, found) = (url.into(), Mutex::default());
+        Ok(Self { url, grpc_port, sockets, probe_now, trial_is_due, prober, probe_timeout, hints, found })
     }
 
     pub fn server(&self) -> Option<Arc<Server>> {
@@ -76,7 +96,7 @@ impl Endpoint {
     }
 
     pub fn probed_metrics(&self) -> Option<Bytes> {
-        self.found.lock().metrics.clone()
+        self.found.lock().pages.0.get("/metrics").filter(|page| page.status.is_success()).map(|page| page.body.clone())
     }
 
     pub fn reason(&self) -> String {
@@ -100,21 +120,51 @@ impl Endpoint {
         found.server.clone().filter(|_| found.is_same)
     }
 
-    pub async fn probe(&self) -> Probe {
-        // A connection that is reset may be one that a dying server had just taken. Its next is refused.
-        let first = self.probe_once().await;
-        if first == Probe::Unclear { self.probe_once().await } else { first }
+    /// Some engines do not say that they are paused. Where every call comes through us, we know.
+    pub fn note_success(&self, call: &Call) {
+        if let Some(pauses) = upstream::pauses(&call.path).filter(|_| self.hints.is_only_caller) {
+            self.found.lock().was_paused = pauses;
+            self.probe_now.notify_one();
+        }
     }
 
-    async fn probe_once(&self) -> Probe {
+    /// `is_busy` if it has requests of ours. `is_late` is called whenever a page has taken the probe's timeout.
+    pub async fn probe(&self, is_busy: bool, is_late: impl Fn()) -> Probe {
+        let mut probe = pin!(async {
+            // A connection that is reset may be one that a dying server had just taken. Its next is refused.
+            let first = self.probe_once(is_busy).await;
+            if first == Probe::Unclear && self.reason() != NO_ANSWER { self.probe_once(is_busy).await } else { first }
+        });
+        let mut since = Instant::now();
+        loop {
+            if let Ok(probe) = timeout_at(since + self.probe_timeout, &mut probe).await {
+                return probe;
+            }
+            let asked_at = self.found.lock().asked_at;
+            since = asked_at.filter(|at| *at > since).unwrap_or_else(|| {
+                self.found.lock().reason = NO_ANSWER.into();
+                is_late();
+                Instant::now()
+            });
+        }
+    }
+
+    async fn probe_once(&self, is_busy: bool) -> Probe {
         let was = self.same_server();
-        let mut examined = self.examine(was.as_ref().map(|server| server.kind)).await;
+        let mut examined = self.examine(was.as_ref().map(|server| server.kind), is_busy).await;
         let mut found = self.found.lock();
-        found.refuses_connections = examined.as_ref().is_err_and(|error| error.is_connect() && !error.is_timeout());
-        found.reason = describe(&examined, was.is_some());
+        let end = examined.as_ref().err().filter(|error| !error.is_timeout()).map(sockets::end_of);
+        if end == Some(ResponseEnd::NoSocket) {
+            return Probe::Unsent;
+        }
+        found.refuses_connections = end == Some(ResponseEnd::Unreachable);
         if let Ok(Some((kind, finding))) = &mut examined {
+            if found.was_paused && finding.probe != Probe::NoWorker {
+                finding.probe = Probe::Paused;
+            }
             self.note_trial(&mut found, *kind, finding);
         }
+        found.reason = describe(&examined, was.is_some());
         let probe = match examined {
             Ok(Some((kind, Finding { probe, profile: Some(profile) }))) => {
                 if found.server.as_ref().is_none_or(|server| server.profile != profile) {
@@ -123,7 +173,9 @@ impl Endpoint {
                     if was != Some((&profile.engine, &profile.model, &profile.names)) {
                         self.log(&profile);
                     }
-                    found.server = Some(Arc::new(Server { kind, profile }));
+                    let known = found.server.as_ref().filter(|_| found.is_same);
+                    let additions = known.map(|it| it.additions.clone()).unwrap_or_default();
+                    found.server = Some(Arc::new(Server { kind, profile, additions }));
                 }
                 (found.is_same, found.is_unknown) = (true, false);
                 probe
@@ -145,7 +197,8 @@ impl Endpoint {
                 found.is_unknown = true;
                 Probe::Unclear
             }
-            Err(error) if error.is_connect() || error.is_timeout() => Probe::Unreachable,
+            Err(_) if found.refuses_connections => Probe::Unreachable,
+            Err(error) if error.is_timeout() && !error.is_connect() => Probe::Late,
             Err(_) => Probe::Unclear,
         };
         found.is_same &= !matches!(probe, Probe::Unreachable | Probe::Unclear);
@@ -161,7 +214,11 @@ impl Endpoint {
         let is_new = !found.on_trial.as_deref().is_some_and(says_the_same);
         if is_new || !found.is_same {
             found.trial.take_if(|_| is_new);
-            found.on_trial = Some(Arc::new(Server { kind, profile: profile.clone() }));
+            found.on_trial = Some(Arc::new(Server { kind, profile: profile.clone(), additions: Arc::default() }));
+            found.is_trial_due = true;
+        }
+        // A trial is work, so it waits for a pause to end.
+        if finding.probe != Probe::Paused && std::mem::take(&mut found.is_trial_due) {
             self.trial_is_due.notify_one();
         }
         found.trial.iter().for_each(|trial| finding.add(trial));
@@ -200,20 +257,19 @@ impl Endpoint {
         self.probe_now.notify_one();
     }
 
-    async fn examine(&self, likely: Option<&'static dyn Kind>) -> Examined {
-        let mut pages = Pages::default();
+    async fn examine(&self, likely: Option<&'static dyn Kind>, is_busy: bool) -> Examined {
+        let mut pages = likely.map(|kind| self.found.lock().pages.reused_by(kind, is_busy)).unwrap_or_default();
         for kind in likely.into_iter().chain(KINDS) {
             loop {
                 match kind.examine(&pages, &self.hints) {
                     Ok(Some(finding)) => {
-                        let metrics = pages.0.remove("/metrics").filter(|page| page.status.is_success());
-                        self.found.lock().metrics = metrics.map(|page| page.body);
+                        self.found.lock().pages = pages;
                         return Ok(Some((kind, finding)));
                     }
                     Ok(None) => break,
-                    Err(Unread(path)) => {
-                        let page = self.read(&format!("{}{path}", self.url)).await?;
-                        pages.0.insert(path, page);
+                    Err(unread) => {
+                        let page = self.read_page(&unread).await?;
+                        pages.0.insert(unread.path, page);
                     }
                 }
             }
@@ -221,9 +277,19 @@ impl Endpoint {
         Ok(None)
     }
 
+    async fn read_page(&self, Unread { path, is_optional }: &Unread) -> reqwest::Result<Response> {
+        self.found.lock().asked_at = Some(Instant::now());
+        let request = self.with_key(self.prober.get(format!("{}{path}", self.url)), None);
+        if !is_optional {
+            return self.fetch(request, LATE_PROBE_TIMEOUTS * self.probe_timeout).await;
+        }
+        let missing = Response { status: StatusCode::GATEWAY_TIMEOUT, headers: Default::default(), body: Bytes::new() };
+        Ok(self.fetch(request, OPTIONAL_PAGE_TIMEOUT).await.unwrap_or(missing))
+    }
+
     /// With our own key.
     pub async fn read(&self, url: &str) -> reqwest::Result<Response> {
-        self.fetch(self.with_key(self.prober.get(url), None)).await
+        self.fetch(self.with_key(self.prober.get(url), None), self.probe_timeout).await
     }
 
     /// The client's if there is one, or else ours.
@@ -238,16 +304,16 @@ impl Endpoint {
     /// With a client's key, and never with ours.
     pub async fn read_as(&self, path: &str, key: Option<&HeaderValue>) -> reqwest::Result<Response> {
         let request = self.prober.get(format!("{}{path}", self.url));
-        self.fetch(if key.is_some() { self.with_key(request, key) } else { request }).await
+        self.fetch(if key.is_some() { self.with_key(request, key) } else { request }, self.probe_timeout).await
     }
 
     /// A page that is too long counts as empty.
-    async fn fetch(&self, mut request: RequestBuilder) -> reqwest::Result<Response> {
+    async fn fetch(&self, mut request: RequestBuilder, patience: Duration) -> reqwest::Result<Response> {
         // An idle connection holds up Triton's exit, and gets 200 from it all the while.
         if self.same_server().is_none_or(|server| !server.profile.capabilities.is_supervised) {
             request = request.header(header::CONNECTION, "close");
         }
-        let (mut response, mut body) = (request.send().await?, Vec::new());
+        let (mut response, mut body) = (request.timeout(patience).send().await?, Vec::new());
         while let Some(chunk) = response.chunk().await? {
             body.extend_from_slice(&chunk);
             if body.len() > MAX_PAGE_BYTES {
@@ -263,14 +329,14 @@ impl Endpoint {
         let Some(server) = self.server() else { return false };
         for (path, body) in server.kind.canaries(failed.and_then(|call| call.features.model.as_deref())) {
             let request =
-                self.client.post(format!("{}{path}", self.url)).header(header::CONTENT_TYPE, "application/json");
+                self.sockets.fresh.post(format!("{}{path}", self.url)).header(header::CONTENT_TYPE, "application/json");
             let request = self.with_key(request, failed.and_then(|call| call.headers.get(header::AUTHORIZATION)));
             let response = request.body(body).timeout(CANARY_TIMEOUT).send().await;
             if !response.is_ok_and(|response| !response.status().is_server_error()) {
                 return false;
             }
         }
-        matches!(self.examine(Some(server.kind)).await, Ok(Some((_, Finding { profile: Some(_), .. }))))
+        matches!(self.examine(Some(server.kind), true).await, Ok(Some((_, Finding { profile: Some(_), .. }))))
     }
 
     fn log(&self, profile: &Profile) {
@@ -297,13 +363,14 @@ fn describe(examined: &Examined, was_ready: bool) -> String {
         Ok(Some((_, finding))) => match finding.probe {
             Probe::Ready { .. } => "it passes its probes",
             Probe::Leaving => "it is draining or shutting down",
+            Probe::Paused => "it has been paused, or put to sleep",
             Probe::NoWorker => "it has no working engine",
             Probe::Loading if was_ready => "it says that it is not ready",
             Probe::Loading => "it is loading",
-            Probe::Unreachable | Probe::Unclear => "a proxy answers in its place, with 502, 503 or 504",
+            _ => "a proxy answers in its place, with 502, 503 or 504",
         },
         Ok(None) => "a server of no known kind answers",
-        Err(error) if error.is_timeout() => "a probe got no answer in time",
+        Err(error) if error.is_timeout() => NO_ANSWER,
         Err(error) => {
             let cause = anyhow::Chain::new(error).last().map(ToString::to_string).unwrap_or_default();
             return format!("a probe failed: {cause}");

@@ -1,13 +1,13 @@
 //! The I/O of one attempt: sends the request, and reads what comes back within the budget.
 
-use std::{collections::VecDeque, convert::Infallible, sync::Arc};
+use std::{collections::VecDeque, convert::Infallible, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{
-    Stream, StreamExt,
+    FutureExt, Stream, StreamExt,
     stream::{self, BoxStream},
 };
-use lastword_policy::route::{AttemptSoFar, CallKind, Model, News, Purpose, ResponseEnd};
+use lastword_policy::route::{AttemptSoFar, CallKind, Model, News, Purpose, Refusal, ResponseEnd};
 use lastword_protocol::sse;
 use reqwest::{
     RequestBuilder, StatusCode,
@@ -17,7 +17,7 @@ use tracing::warn;
 
 use super::{
     endpoint::Endpoint,
-    headers,
+    headers, sockets,
     upstream::{self, Call, Checkpoint, Decoded, Decoder, Garbled, Increment, Prepared, Response, Server},
 };
 use crate::{
@@ -31,6 +31,8 @@ use crate::{
 /// An error event holds a resume string.
 const MAX_EVENT_BYTES: usize = 16 << 20;
 const MAX_WHOLE_BYTES: usize = 256 << 20;
+/// How long after its last event a body may end, for its connection to be reused.
+const BODY_END: Duration = Duration::from_millis(250);
 const PASSED_STREAMS: [&str; 2] = ["text/event-stream", "application/x-ndjson"];
 
 /// The news is for the router. The relay keeps the rest until it is told what to do with it.
@@ -116,6 +118,13 @@ pub fn open(
     })
 }
 
+/// In place of an attempt, for an answer whose checkpoint has been dropped.
+pub fn cannot_continue() -> impl Stream<Item = AttemptReport> {
+    let message = "the engine went away in mid-answer, and the answer was too long to be kept for another";
+    let failure = Failure::new(code::CANNOT_CONTINUE, message);
+    stream::iter([(News::Refused(Refusal::Diverged), Some(Payload::Failed(failure.into())))])
+}
+
 /// Where these give an error, it is what ends the response.
 impl Exchange {
     fn prepare(&mut self, prepared: Prepared) -> Step {
@@ -141,7 +150,9 @@ impl Exchange {
             headers.insert(name, HeaderValue::from_static(value));
         }
         let url = format!("{}{}", self.endpoint.url, path.unwrap_or(&self.call.path));
-        let mut request = self.endpoint.client.request(self.call.method.clone(), url).headers(headers);
+        let (sockets, is_once) = (&self.endpoint.sockets, self.call.kind == CallKind::Once);
+        let client = if is_once { sockets.fresh.clone() } else { sockets.for_request(&url) };
+        let mut request = client.request(self.call.method.clone(), url).headers(headers);
         let length: usize = body.iter().map(Bytes::len).sum();
         if length > 0 || !self.call.method.is_safe() {
             let parts = body.into_iter().filter(|part| !part.is_empty());
@@ -152,9 +163,7 @@ impl Exchange {
     }
 
     async fn send(&mut self, request: RequestBuilder) -> Result<Step, Box<Decoded>> {
-        let lost =
-            |error: reqwest::Error| if error.is_connect() { ResponseEnd::Unreachable } else { ResponseEnd::Broken };
-        let mut response = request.send().await.map_err(|error| Decoded::lost(lost(error)))?;
+        let mut response = request.send().await.map_err(|error| Decoded::lost(sockets::end_of(&error)))?;
         let (status, is_passed) = (response.status(), self.decoder.is_none());
         let has_type = |wanted| headers::has_type(response.headers(), wanted);
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
@@ -168,7 +177,7 @@ impl Exchange {
             self.prompt_tokens = header(resume::PROMPT_TOKENS_HEADER).and_then(|count| count.parse().ok());
             self.acceptance = Some((model, Head { status: 200, headers, is_stream: true }.into()));
             self.accept_if_caught_up();
-            return Ok(Step::Read(response.bytes_stream().boxed()));
+            return Ok(Step::Read(response.bytes_stream().fuse().boxed()));
         }
         if upstream::is_unavailable(status) && !(is_passed && self.call.kind == CallKind::Once) {
             return Err(Decoded::lost(ResponseEnd::Unreachable).into());
@@ -178,6 +187,9 @@ impl Exchange {
         while let Some(bytes) = response.chunk().await.map_err(broken)? {
             body.extend_from_slice(&bytes);
             self.account_for(body.len())?;
+        }
+        if is_passed && status.is_success() {
+            self.endpoint.note_success(&self.call);
         }
         let whole = Response { status, headers, body: self.take_claim().attach(body.into()) };
         Err(Box::new(if is_passed {
@@ -227,7 +239,16 @@ impl Exchange {
             self.accept_if_caught_up();
             self.reports.push_back((news, None));
         }
-        taken.map(|()| Step::Read(body))
+        match taken {
+            Ok(()) => Ok(Step::Read(body)),
+            Err(last) => {
+                if matches!(*last, Decoded::Done | Decoded::Instead(_)) {
+                    // If more data comes instead, this hangs up.
+                    actix::spawn(tokio::time::timeout(BODY_END, body.into_future()).map(drop));
+                }
+                Err(last)
+            }
+        }
     }
 
     /// Takes in the events that have come whole.

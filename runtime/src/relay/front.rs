@@ -1,10 +1,14 @@
 //! Takes a request in: reads what routing needs of its body, admits it, and gives it a relay.
 
-use std::sync::Arc;
+use std::{convert::Infallible, sync::Arc};
 
-use futures_util::{StreamExt, stream};
+use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt, stream};
 use lastword_policy::route::CallKind;
-use reqwest::{Method, header::HeaderValue};
+use reqwest::{
+    Method,
+    header::{CONTENT_TYPE, HeaderValue},
+};
 use serde::Deserialize;
 
 use super::{
@@ -22,6 +26,7 @@ pub struct FrontEnd {
     pub is_wrap: bool,
     /// The operator's own.
     pub passed_routes: Vec<String>,
+    pub grpc_port: Option<u16>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,7 +79,10 @@ impl FrontEnd {
         let Caller { record, mut headers, rank, translates, .. } = caller;
         core.may_admit(rank)?;
         let route = path.split('?').next().unwrap_or_default().to_owned();
-        let contents = offload::run_if_large(body.bytes.len(), move || Contents::of(body, &route, handling)).await??;
+        let needs_model = handling != Handling::Unknown && method != Method::GET && !route.ends_with("tokenize");
+        let boundary = headers.get(CONTENT_TYPE).and_then(|it| multer::parse_boundary(it.to_str().ok()?).ok());
+        let size = body.bytes.len();
+        let contents = offload::run_if_large(size, move || Contents::of(body, &route, handling, boundary)).await??;
         let kind = match handling {
             Handling::Resumable | Handling::Generate => CallKind::Resumable,
             Handling::Inference if contents.is_in_a_sequence => CallKind::Once,
@@ -92,7 +100,17 @@ impl FrontEnd {
             CallKind::Repeatable | CallKind::Once => Shape::Passed,
         };
         let job = Job {
-            call: Arc::new(Call { method, path: path.into(), headers, body, kind, streamed, translates, features }),
+            call: Arc::new(Call {
+                method,
+                path: path.into(),
+                headers,
+                body,
+                kind,
+                streamed,
+                translates,
+                needs_model,
+                features,
+            }),
             checkpoint,
             rank,
             // The processes of one wrapped engine all have the same model.
@@ -106,7 +124,8 @@ impl FrontEnd {
 }
 
 impl Contents {
-    fn of(body: Body, route: &str, handling: Handling) -> Result<Self, Failure> {
+    /// A multipart form comes with its `boundary`.
+    fn of(body: Body, route: &str, handling: Handling, boundary: Option<String>) -> Result<Self, Failure> {
         let mut contents = Self::default();
         if handling == Handling::Resumable {
             let fields = body.raw_fields()?;
@@ -120,10 +139,23 @@ impl Contents {
                 (CallBody::index(&body.bytes, &fields), RequestFeatures::of(route, &fields));
         } else if handling == Handling::Inference {
             contents.is_in_a_sequence = memchr::memmem::find(&body.bytes, b"\"sequence_id\"").is_some();
+        } else if let Some(boundary) = boundary {
+            // The body is all here, so nothing waits.
+            contents.features.model = model_in_form(body.bytes.clone(), boundary).now_or_never().flatten();
         } else {
             contents.features.model = serde_json::from_slice::<Named>(&body.bytes).ok().and_then(|it| it.model);
         }
         contents.body.bytes = body.claim.attach(body.bytes);
         Ok(contents)
     }
+}
+
+async fn model_in_form(body: Bytes, boundary: String) -> Option<String> {
+    let mut form = multer::Multipart::new(stream::iter([Ok::<_, Infallible>(body)]), boundary);
+    while let Some(field) = form.next_field().await.ok()? {
+        if field.name() == Some("model") {
+            return field.text().await.ok();
+        }
+    }
+    None
 }

@@ -27,7 +27,7 @@ pub fn passed_on<'a>(headers: impl Iterator<Item = (&'a str, &'a [u8])>) -> Head
     headers.filter(passes).filter_map(copy).collect()
 }
 
-pub(super) fn of(response: &reqwest::Response) -> HeaderMap {
+pub fn of(response: &reqwest::Response) -> HeaderMap {
     passed_on(response.headers().iter().map(|(name, value)| (name.as_str(), value.as_bytes())))
 }
 

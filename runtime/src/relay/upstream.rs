@@ -3,6 +3,7 @@
 //! None of this does I/O or decides where a request goes. Our own servers speak the resume protocol. All other `kinds`
 //! share `continuation`, which asks for the rest of a begun answer, and `chunks`, which reads OpenAI's streams.
 
+mod additions;
 mod call;
 mod checkpoint;
 mod chunks;
@@ -22,6 +23,7 @@ mod trial;
 
 use std::sync::Arc;
 
+use additions::Additions;
 use bytes::Bytes;
 pub use call::{Call, CallBody, RequestFeatures};
 pub use checkpoint::Checkpoint;
@@ -48,6 +50,16 @@ pub trait Kind: Continuer {
     /// `None` if the server is not of this kind. It is called again once a page that it lacks has been read.
     fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread>;
 
+    /// A page of the last probe that is not to be read again. `is_busy` if the server has requests of ours.
+    fn reuses(&self, _last: &Pages, _is_busy: bool) -> Option<&'static str> {
+        None
+    }
+
+    /// Each route that pauses it, with the one that ends that pause.
+    fn pause_routes(&self) -> &[[&str; 2]] {
+        &[]
+    }
+
     /// The paths and bodies of small requests that reach the model. A sound server fails none, though it may lack a
     /// route. With none, the probe has to do.
     fn canaries(&self, model: Option<&str>) -> Vec<(&'static str, String)> {
@@ -63,6 +75,7 @@ pub trait Kind: Continuer {
 pub struct Server {
     pub kind: &'static dyn Kind,
     pub profile: Profile,
+    pub additions: Arc<Additions>,
 }
 
 /// What the operator has said about the servers.
@@ -76,6 +89,8 @@ pub struct Hints {
     pub model_names: Vec<String>,
     /// The servers are of several Services, and so may well have different models.
     pub has_several_services: bool,
+    /// No call reaches the servers but through this process.
+    pub is_only_caller: bool,
     /// Requests go by load alone.
     pub no_affinity: bool,
     /// For probes. A request carries its client's own.
@@ -106,7 +121,7 @@ impl Server {
             if self.profile.capabilities.is_supervised {
                 Prepared::Send(kinds::lastword::request(&self.profile, call, from, purpose))
             } else {
-                continuation::request(self.kind, &self.profile, call, from, purpose)
+                continuation::request(self, call, from, purpose)
             }
         })
     }
@@ -125,6 +140,13 @@ impl Server {
             named => named.map(Into::into),
         }
     }
+}
+
+/// Whether a call pauses an engine, or ends a pause. `None` if it does neither.
+pub fn pauses(path: &str) -> Option<bool> {
+    let route = path.split('?').next()?;
+    let mut pairs = KINDS.iter().flat_map(|kind| kind.pause_routes());
+    pairs.find(|pair| pair.contains(&route)).map(|[pause, _]| *pause == route)
 }
 
 /// 503 may be the server's own. All three may be from a sidecar whose server has gone.

@@ -1,22 +1,26 @@
 //! The store that replicas share: Redis or Valkey. `redis.lua` has the layout of its keys.
 
-use std::{cell::RefCell, rc::Rc, sync::Arc, time::Duration};
+use std::{cell::RefCell, io, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use async_trait::async_trait;
 use bytes::Bytes;
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, Script, ScriptInvocation,
-    ToRedisArgs, aio::MultiplexedConnection,
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, FromRedisValue, Pipeline, RedisError, RedisResult, Script,
+    ScriptInvocation, ToRedisArgs, aio::MultiplexedConnection,
 };
+use rustls::pki_types::ServerName;
 use tokio::{
+    net::TcpStream,
     sync::{OnceCell, oneshot},
     time::timeout,
 };
+use tokio_rustls::TlsConnector;
 
 use super::{
     Backend, CALL_TIMEOUT, Entry, FencingToken, Key, LEASE, LeaseRequest, PAGE, Page, Part, Result, State, StoreError,
 };
+use crate::base::trust;
 
 pub struct Settings {
     client: Client,
@@ -54,6 +58,24 @@ impl Settings {
         let client = Client::open(url).ok().context("--store must be a URL such as redis://:PASSWORD@HOST:6379/0")?;
         Ok(Self { client, script: Script::new(include_str!("redis.lua")), retention })
     }
+
+    async fn connect(&self) -> RedisResult<MultiplexedConnection> {
+        // The caller has a timeout of its own, over the connection and the call together.
+        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let info = self.client.get_connection_info();
+        let ConnectionAddr::TcpTls { host, port, insecure: false, .. } = info.addr() else {
+            return self.client.get_multiplexed_async_connection_with_config(&config).await;
+        };
+        // The crate's own TLS cannot be given our verifier.
+        let name = ServerName::try_from(host.clone()).map_err(io::Error::other)?;
+        let socket = TcpStream::connect((host.as_str(), *port)).await?;
+        socket.set_nodelay(true)?;
+        let socket = TlsConnector::from(Arc::new(trust::system())).connect(name, socket).await?;
+        let (connection, driver) =
+            MultiplexedConnection::new_with_config(info.redis_settings(), socket, config).await?;
+        actix::spawn(driver);
+        Ok(connection)
+    }
 }
 
 impl Redis {
@@ -68,11 +90,7 @@ impl Redis {
     ) -> Result<T> {
         let cell = link.0.borrow().clone();
         let mut suspicion = Suspicion(link, Some(cell.clone()));
-        let connect = async || {
-            // The caller has a timeout of its own, over the connection and the call together.
-            let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-            Box::pin(self.settings.client.get_multiplexed_async_connection_with_config(&config)).await
-        };
+        let connect = async || Box::pin(self.settings.connect()).await;
         let result = async { call(&mut cell.get_or_try_init(connect).await?.clone()).await }.await.map_err(fault);
         if matches!(result, Ok(_) | Err(StoreError::Full)) {
             suspicion.1 = None;

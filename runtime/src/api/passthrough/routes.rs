@@ -8,7 +8,7 @@ use actix_web::{
     web::{self, Data, ServiceConfig},
 };
 
-use super::{forward, models};
+use super::{forward, models, websocket};
 use crate::{
     http::{error::resource, probes},
     relay::{FrontEnd, Handling},
@@ -49,6 +49,7 @@ pub fn routes(config: &mut ServiceConfig, front: Arc<FrontEnd>) {
     };
     let post = |path: &str, handling| resource(path, "POST").route(to(web::post(), handling));
     let get = |path: &str| resource(path, "GET").route(to(web::get(), Handling::Pure));
+    let upgrade = || web::get().guard(guard::fn_guard(websocket::is_asked_for)).to(websocket::open);
     let models = if front.is_wrap {
         vec![get(models::PATH), get(ONE_MODEL)]
     } else {
@@ -67,12 +68,13 @@ pub fn routes(config: &mut ServiceConfig, front: Arc<FrontEnd>) {
         // TensorFlow Serving's.
         .service(post("/v1/models/{name:.+:(?:predict|classify|regress)}", Handling::Pure).guard(guard::Post()))
         .service(Vec::from(POSTS.map(|path| post(path, Handling::Pure))))
+        .service(resource("/v1/realtime", "GET").route(upgrade()).route(to(web::get(), Handling::Pure)))
         .service(models)
         .service(Vec::from(GETS.map(get)));
     for path in &front.passed_routes {
         let pattern =
             path.strip_suffix('*').map_or(path.clone(), |start| format!("{}{{rest:.*}}", start.trim_end_matches('*')));
-        config.service(web::resource(pattern).route(to(web::route(), Handling::Unknown)));
+        config.service(web::resource(pattern).route(upgrade()).route(to(web::route(), Handling::Unknown)));
     }
 }
 

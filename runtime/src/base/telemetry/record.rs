@@ -14,6 +14,7 @@ use tracing::{Level, Span, event, info};
 
 use super::{Metrics, SPANS_ONLY, spans};
 
+const MAX_ID_BYTES: usize = 200;
 /// `RUST_LOG=lastword::requests=warn` keeps only the lines of losses.
 const TARGET: &str = "lastword::requests";
 /// Of a path, a name or an id, which a client or an engine chose.
@@ -102,6 +103,16 @@ impl Record {
     pub fn of_background_work(id: String, path: &str, metrics: Arc<Metrics>) -> Self {
         let span = spans::takeover_span(path);
         Self::open(Opening { id, method: None, path, span, is_from_gateway: false }, metrics)
+    }
+
+    pub fn of_grpc<'a>(path: &str, header: impl Fn(&str) -> Option<&'a str>, metrics: Arc<Metrics>) -> Self {
+        let (id, span) = (Self::id_from(header("x-request-id")), spans::grpc_span(path, header));
+        Self::open(Opening { id, method: Some("POST"), path, span, is_from_gateway: false }, metrics)
+    }
+
+    /// The client's, if it will do.
+    pub fn id_from(given: Option<&str>) -> String {
+        given.filter(|id| (1..=MAX_ID_BYTES).contains(&id.len())).map_or_else(Self::new_id, String::from)
     }
 
     pub fn new_id() -> String {

@@ -40,9 +40,7 @@ pub fn request_span(request: &HttpRequest) -> Span {
         return span;
     }
     let header = |name: &str| request.headers().get(name)?.to_str().ok();
-    let carried = |name: &str| Some((name.to_owned(), header(name)?.to_owned()));
-    let carrier: HashMap<_, _> = ["traceparent", "tracestate"].into_iter().filter_map(carried).collect();
-    let _ = span.set_parent(TraceContextPropagator::new().extract(&carrier));
+    join(&span, header);
 
     let method = request.method().as_str();
     let is_known = KNOWN_METHODS.contains(&method);
@@ -62,6 +60,19 @@ pub fn request_span(request: &HttpRequest) -> Span {
         .record("network.peer.port", request.peer_addr().map(|peer| i64::from(peer.port())))
         .record("user_agent.original", header("user-agent"));
     span
+}
+
+pub(super) fn grpc_span<'a>(path: &str, header: impl Fn(&str) -> Option<&'a str>) -> Span {
+    let span = new_span("server");
+    span.record("http.request.method", "POST").record("url.path", path).record("network.protocol.version", "2");
+    join(&span, header);
+    span
+}
+
+fn join<'a>(span: &Span, header: impl Fn(&str) -> Option<&'a str>) {
+    let carried = |name: &str| Some((name.to_owned(), header(name)?.to_owned()));
+    let carrier: HashMap<_, _> = ["traceparent", "tracestate"].into_iter().filter_map(carried).collect();
+    let _ = span.set_parent(TraceContextPropagator::new().extract(&carrier));
 }
 
 fn new_span(kind: &str) -> Span {

@@ -1,64 +1,146 @@
 //! Keeps the list of upstreams from Services' EndpointSlices.
 
-use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use futures_util::{StreamExt, stream};
-use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
+use futures_util::{Stream, StreamExt, stream};
+use k8s_openapi::api::{
+    core::v1::{Service, ServicePort},
+    discovery::v1::{Endpoint, EndpointSlice},
+};
 use kube::{
-    Api,
+    Api, Client,
     runtime::{WatchStreamExt, reflector, watcher},
 };
-use tracing::warn;
+use tokio::{sync::oneshot, time::timeout};
+use tracing::{error, warn};
 
+use super::ports::{self, Choice};
 use crate::{base::flags, relay::Dispatcher};
+
+const READ_SERVICE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// One entry of `--service`.
+struct Source {
+    given: String,
+    name: String,
+    port: Option<String>,
+    services: Api<Service>,
+    /// The Service's own ports, which are read again whenever those of its slices change.
+    declared: Vec<ServicePort>,
+    ports_seen: Vec<String>,
+}
+
+/// A pod's uid, its address, and whether it is ready.
+type Pod = (Option<String>, SocketAddr, bool);
 
 /// Returns once the first list is in.
 pub async fn start(options: &flags::Gateway, dispatcher: Arc<Dispatcher>) -> Result<()> {
     let client = super::kubernetes::client().await.context("--service needs a service account or a kubeconfig")?;
-    let watch = |service: &String| {
-        let (namespace, name) = service.split_once('/').unwrap_or((client.default_namespace(), service));
-        let config = watcher::Config::default().labels(&format!("kubernetes.io/service-name={name}"));
-        let slices = Api::<EndpointSlice>::namespaced(client.clone(), namespace);
-        let ((store, writer), service) = (reflector::store(), service.clone());
-        (store, watcher(slices, config).default_backoff().reflect(writer).map(move |it| (service.clone(), it)).boxed())
-    };
-    let (stores, events): (Vec<_>, Vec<_>) = options.service.iter().map(watch).unzip();
-    let listed = stores.clone();
-    actix::spawn(stream::select_all(events).for_each(move |(service, event)| {
-        match event {
-            Ok(_) => dispatcher.list(one_for_each_pod(stores.iter().flat_map(|store| store.state()))),
-            // The last list stands meanwhile.
-            Err(error) => warn!(
-                service,
-                error = format!("{:#}", anyhow::Error::from(error)),
-                "The Service's EndpointSlices cannot be watched"
-            ),
+    let follow = |(at, given): (usize, &String)| follow(&client, given).map(move |pods| (at, pods)).boxed();
+    let mut lists = stream::select_all(options.service.iter().enumerate().map(follow));
+    let (count, (listed, wait)) = (options.service.len(), oneshot::channel());
+    actix::spawn(async move {
+        let (mut known, mut listed) = (BTreeMap::new(), Some(listed));
+        while let Some((at, pods)) = lists.next().await {
+            known.insert(at, pods);
+            dispatcher.list(one_for_each_pod(known.values().flatten().cloned().collect()));
+            if let Some(listed) = listed.take_if(|_| known.len() == count) {
+                let _ = listed.send(());
+            }
         }
-        std::future::ready(())
-    }));
-    for store in listed {
-        store.wait_until_ready().await?;
+    });
+    Ok(wait.await?)
+}
+
+/// The whole list, each time that it changes. Through an error the last one stands.
+fn follow(client: &Client, given: &str) -> impl Stream<Item = Vec<Pod>> + use<> {
+    let (service, port) = given.split_once(':').map_or((given, None), |(service, port)| (service, Some(port.into())));
+    let (namespace, name) = service.split_once('/').unwrap_or((client.default_namespace(), service));
+    let config = watcher::Config::default().labels(&format!("kubernetes.io/service-name={name}"));
+    let slices = Api::<EndpointSlice>::namespaced(client.clone(), namespace);
+    let watch = move || watcher(slices.clone(), config.clone()).boxed();
+    // The crate lists again only after a 410. A control plane that was restored refuses the old version with a 504.
+    let events = stream::unfold((watch(), watch), async |(mut events, watch)| {
+        let event = events.next().await?;
+        let next = if event.is_err() { watch() } else { events };
+        Some((event, (next, watch)))
+    });
+    let (store, writer) = reflector::store();
+    let services = Api::namespaced(client.clone(), namespace);
+    let source =
+        Source { given: given.into(), name: name.into(), port, services, declared: Vec::new(), ports_seen: Vec::new() };
+    let events = events.default_backoff().reflect(writer).boxed();
+    stream::unfold((source, events, store), async |(mut source, mut events, store)| {
+        loop {
+            match events.next().await? {
+                Ok(watcher::Event::Init | watcher::Event::InitApply(_)) => {}
+                Ok(_) => return Some((source.pods(&store.state()).await, (source, events, store))),
+                Err(error) => {
+                    let error = format!("{:#}", anyhow::Error::from(error));
+                    warn!(service = source.given, error, "The Service's EndpointSlices cannot be watched");
+                }
+            }
+        }
+    })
+}
+
+impl Source {
+    async fn pods(&mut self, slices: &[Arc<EndpointSlice>]) -> Vec<Pod> {
+        let with_ports = slices.iter().filter_map(|it| Some((it, it.ports.as_deref().filter(|it| !it.is_empty())?)));
+        let mut seen: Vec<_> = with_ports.clone().map(|(_, ports)| ports::describe(ports)).collect();
+        seen.sort();
+        seen.dedup();
+        let is_new = std::mem::replace(&mut self.ports_seen, seen) != self.ports_seen;
+        let is_unsure = |ports| ports::choose(ports, self.port.as_deref(), &[]) == Choice::Unsure;
+        if (is_new || self.declared.is_empty()) && with_ports.clone().any(|(_, ports)| is_unsure(ports)) {
+            // The gateway's role need not allow this.
+            let service = timeout(READ_SERVICE_TIMEOUT, self.services.get(&self.name)).await.ok().and_then(Result::ok);
+            self.declared = service.and_then(|it| it.spec?.ports).unwrap_or_default();
+        }
+        let mut pods = Vec::new();
+        for (slice, ports) in with_ports {
+            let choice = ports::choose(ports, self.port.as_deref(), &self.declared);
+            if is_new {
+                self.report(&choice, &ports::describe(ports));
+            }
+            if let Choice::Sure(port) | Choice::First(port) = choice {
+                pods.extend(slice.endpoints.iter().filter_map(|endpoint| pod_of(endpoint, port)));
+            }
+        }
+        pods
     }
-    Ok(())
+
+    fn report(&self, choice: &Choice, ports: &str) {
+        let service = &self.given;
+        match choice {
+            Choice::Sure(_) => {}
+            Choice::First(used) => warn!(
+                service,
+                ports, used, "The Service has several ports, so its first is used. Name one with --service NAME:PORT"
+            ),
+            Choice::Unsure if self.port.is_some() => error!(service, ports, "The Service has no such port"),
+            Choice::Unsure => {
+                error!(service, ports, "The Service has several ports. Name the API's with --service NAME:PORT")
+            }
+        }
+    }
+}
+
+/// One that is terminating is left out, which makes it count as leaving. One that is not ready gets no request, but is
+/// probed and tried meanwhile.
+fn pod_of(endpoint: &Endpoint, port: u16) -> Option<Pod> {
+    let conditions = endpoint.conditions.clone().unwrap_or_default();
+    let address = SocketAddr::new(endpoint.addresses.first()?.parse().ok()?, port);
+    let uid = endpoint.target_ref.as_ref().and_then(|it| it.uid.clone());
+    (conditions.terminating != Some(true)).then_some((uid, address, conditions.ready != Some(false)))
 }
 
 /// A Service with both families lists each pod twice. A server that listens on one only is more likely on IPv4.
-fn one_for_each_pod(slices: impl Iterator<Item = Arc<EndpointSlice>>) -> BTreeSet<String> {
-    let mut all: Vec<_> = slices.flat_map(|slice| addresses(&slice)).collect();
+fn one_for_each_pod(mut all: Vec<Pod>) -> BTreeMap<String, bool> {
     all.sort();
-    all.dedup_by(|(pod, address), (earlier, kept)| pod.is_some() && pod == earlier && address.port() == kept.port());
-    all.into_iter().map(|(_, address)| format!("http://{address}")).collect()
-}
-
-/// Pods that are not ready are listed too, because the gateway's own probes are quicker than the kubelet's. One that is
-/// terminating is not, which makes it count as leaving. Each comes with its pod's uid.
-fn addresses(slice: &EndpointSlice) -> Vec<(Option<String>, SocketAddr)> {
-    let ports = slice.ports.as_deref().unwrap_or_default();
-    let port = ports.iter().find(|port| port.name.as_deref() == Some("http")).or(ports.first());
-    let staying = slice.endpoints.iter();
-    let staying = staying.filter(|it| it.conditions.as_ref().and_then(|it| it.terminating) != Some(true));
-    let address = |ip: &String| Some(SocketAddr::new(ip.parse().ok()?, port?.port?.try_into().ok()?));
-    let uid = |it: &Endpoint| it.target_ref.as_ref()?.uid.clone();
-    staying.filter_map(|it| Some((uid(it), address(it.addresses.first()?)?))).collect()
+    all.dedup_by(|(pod, address, _), (earlier, kept, _)| {
+        pod.is_some() && pod == earlier && address.port() == kept.port()
+    });
+    all.into_iter().map(|(_, address, is_ready)| (format!("http://{address}"), is_ready)).collect()
 }

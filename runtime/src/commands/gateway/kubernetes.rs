@@ -1,17 +1,14 @@
 //! A client of the cluster's API server.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
 use hyper_util::{client::legacy, rt::TokioExecutor};
 use kube::{Client, Config, client::ConfigExt};
-use rustls::{
-    CertificateError, DigitallySignedStruct, Error, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{self, WebPkiSupportedAlgorithms},
-    pki_types::{CertificateDer, ServerName, UnixTime},
-};
+use rustls::{CertificateError, Error};
 use tokio::time::timeout;
+
+use crate::base::trust;
 
 /// Some small clusters serve with their CA's own certificate. kubectl takes that, and rustls does not.
 pub async fn client() -> Result<Client> {
@@ -21,10 +18,8 @@ pub async fn client() -> Result<Client> {
     if !matches!(trial, Ok(Err(error)) if is_odd_certificate(&error)) {
         return Ok(client);
     }
-    let mut tls = config.rustls_client_config()?;
-    let algorithms = tls.crypto_provider().signature_verification_algorithms;
-    tls.dangerous()
-        .set_certificate_verifier(Arc::new(Pinned(config.root_cert.clone().unwrap_or_default(), algorithms)));
+    let trusted = config.root_cert.iter().flatten().map(|der| der.clone().into()).collect();
+    let tls = trust::only(trusted, config.rustls_client_config()?);
     let connector = hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http1().build();
     let service = tower::ServiceBuilder::new()
         .layer(config.base_uri_layer())
@@ -39,37 +34,4 @@ fn is_odd_certificate(error: &(dyn std::error::Error + 'static)) -> bool {
     let wrapped = error.downcast_ref().and_then(std::io::Error::get_ref).map(|inner| inner as _);
     matches!(error.downcast_ref(), Some(Error::InvalidCertificate(CertificateError::Other(_))))
         || wrapped.or(error.source()).is_some_and(is_odd_certificate)
-}
-
-/// Takes only a server that shows one of the trusted certificates itself, and proves that it has the key. Whoever has
-/// that key could sign for any name, so no more is trusted than before.
-#[derive(Debug)]
-struct Pinned(Vec<Vec<u8>>, WebPkiSupportedAlgorithms);
-
-type Signed = Result<HandshakeSignatureValid, Error>;
-
-impl ServerCertVerifier for Pinned {
-    fn verify_server_cert(
-        &self,
-        shown: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, Error> {
-        let is_trusted = self.0.iter().any(|trusted| trusted[..] == shown[..]);
-        is_trusted.then(ServerCertVerified::assertion).ok_or(CertificateError::UnknownIssuer.into())
-    }
-
-    fn verify_tls12_signature(&self, message: &[u8], shown: &CertificateDer, proof: &DigitallySignedStruct) -> Signed {
-        crypto::verify_tls12_signature(message, shown, proof, &self.1)
-    }
-
-    fn verify_tls13_signature(&self, message: &[u8], shown: &CertificateDer, proof: &DigitallySignedStruct) -> Signed {
-        crypto::verify_tls13_signature(message, shown, proof, &self.1)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.1.supported_schemes()
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::{env, fs, io, net::TcpListener, path::Path};
 
-use crate::{base::flags::DeviceGroups, native::actors::card_name};
+use crate::{base::flags, native::actors::card_name};
 
 const PORT: &str = "{port}";
 const METRICS_PORT: &str = "{metrics_port}";
@@ -19,12 +19,18 @@ pub struct Launch {
     /// For `CUDA_VISIBLE_DEVICES`, unless that is to stay as it is.
     pub cards: Option<String>,
     pub port: u16,
+    pub grpc_port: Option<u16>,
     pub metrics_url: String,
 }
 
 impl Command {
-    pub fn new(words: &[String], devices: &DeviceGroups) -> Result<Self, String> {
-        let mut command = Self { words: words.to_vec(), groups: devices.0.clone() };
+    pub fn new(options: &flags::Wrap) -> Result<Self, String> {
+        let mut command = Self { words: options.command.clone(), groups: options.devices.0.clone() };
+        if options.grpc_port.is_some() && !command.mentions(GRPC_PORT) {
+            return Err(format!(
+                "--grpc-port needs {GRPC_PORT} in the command, where the engine takes its gRPC port, as in `--grpc-port {GRPC_PORT}`"
+            ));
+        }
         if command.takes_host_and_port() {
             if command.flag("--ssl-certfile").or(command.flag("--ssl_certfile")).is_some() {
                 return Err(
@@ -73,6 +79,7 @@ impl Command {
             // Not empty for none: vLLM takes that for a Ray worker that will get its GPU later, and then crashes.
             cards: cards.map(|cards| if cards.is_empty() { "-1".into() } else { cards.join(",") }),
             port: listeners[0].1,
+            grpc_port: self.mentions(GRPC_PORT).then_some(listeners[2].1),
             metrics_url: format!(
                 "http://127.0.0.1:{}/metrics",
                 if self.mentions(METRICS_PORT) { &metrics } else { &port }

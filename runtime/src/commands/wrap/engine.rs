@@ -59,7 +59,9 @@ impl EngineActor {
     fn spawn(&mut self, ctx: &mut Context<Self>) -> Result<()> {
         let (launch, dispatcher) = (self.wrapper.command.launch(self.id)?, &self.wrapper.dispatcher);
         let (keeper, news) = Keeper::start(&launch, !self.wrapper.options.no_plugin)?;
-        let upstream = dispatcher.add(format!("http://127.0.0.1:{}", launch.port)).inspect_err(|_| keeper.kill())?;
+        let upstream = dispatcher
+            .add(format!("http://127.0.0.1:{}", launch.port), launch.grpc_port)
+            .inspect_err(|_| keeper.kill())?;
         let endpoint = dispatcher.endpoint(upstream).expect("it is listed");
         ctx.add_stream(news);
         let metrics =

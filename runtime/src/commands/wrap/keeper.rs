@@ -5,6 +5,7 @@
 //! goes when `wrap` itself is killed.
 
 use std::{
+    collections::BTreeSet,
     io::{self, Read, Write},
     os::{
         fd::AsFd,
@@ -26,10 +27,13 @@ use nix::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{plugin, processes::children};
+use super::{
+    plugin,
+    processes::{children, due_a_sigterm},
+};
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
-/// What outlives the engine's main process gets this long after SIGTERM, to remove its shared memory.
+/// What outlives a main process that has crashed gets this long after SIGTERM, to remove its shared memory.
 const ORPHANS_TIME: Duration = Duration::from_millis(500);
 
 /// Each is a line of JSON.
@@ -72,6 +76,8 @@ pub fn run(words: &[String], with_plugin: bool) -> Result<()> {
 
 fn keep(main: Pid, socket: &mut UnixStream) {
     let (mut main, mut kill_at) = (Some(main), None);
+    // Once the engine is to stop: the processes that have had their SIGTERM.
+    let mut told: Option<BTreeSet<Pid>> = None;
     loop {
         let ending = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
             Err(Errno::ECHILD) => return,
@@ -82,28 +88,36 @@ fn keep(main: Pid, socket: &mut UnixStream) {
         };
         if let Some(ending) = ending {
             report(socket, Report::Ended(ending));
-            (main, kill_at) = (None, kill_at.or(Some(Instant::now() + ORPHANS_TIME)));
-            signal_all(Signal::SIGTERM);
+            main = None;
+            // If it was told to stop, `wrap` says when the time is up.
+            if told.is_none() {
+                kill_at.get_or_insert(Instant::now() + ORPHANS_TIME);
+            }
+            terminate(told.get_or_insert_default());
             continue;
         }
         // Each round brings the next generation of orphans.
         if kill_at.is_some_and(|time| Instant::now() >= time) {
-            signal_all(Signal::SIGKILL);
+            children().into_iter().for_each(|child| _ = kill(child, Signal::SIGKILL));
             std::thread::sleep(LOOK_EVERY / 4);
             continue;
         }
-        match (socket.read(&mut [0]), main) {
-            (Ok(1..), Some(main)) => drop(kill(main, Signal::SIGTERM)),
-            (Ok(1..), None) => {}
-            (Err(error), _) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
-            (Ok(0) | Err(_), _) => kill_at = Some(Instant::now()),
+        match socket.read(&mut [0]) {
+            Ok(1..) => terminate(told.get_or_insert_default()),
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+                told.iter_mut().for_each(terminate);
+            }
+            Ok(0) | Err(_) => kill_at = Some(Instant::now()),
         }
     }
 }
 
-fn signal_all(signal: Signal) {
-    for child in children() {
-        let _ = kill(child, signal);
+/// A script's commands are told only in the first round. What it starts after that is its own clean-up.
+fn terminate(told: &mut BTreeSet<Pid>) {
+    for id in due_a_sigterm(told.is_empty()) {
+        if told.insert(id) {
+            let _ = kill(id, Signal::SIGTERM);
+        }
     }
 }
 

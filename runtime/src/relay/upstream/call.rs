@@ -29,6 +29,8 @@ pub struct Call {
     pub streamed: bool,
     /// Whether the caller takes typed chunks.
     pub translates: bool,
+    /// If not, a paused engine can answer it.
+    pub needs_model: bool,
     pub features: RequestFeatures,
 }
 
@@ -58,6 +60,7 @@ impl Call {
             kind: CallKind::Resumable,
             streamed: true,
             translates: false,
+            needs_model: true,
             features,
         }
     }

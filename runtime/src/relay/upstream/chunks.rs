@@ -44,7 +44,8 @@ pub struct Options {
     /// A chunk with no text waits for the next that has some. A continuation may draw such tokens again, so a client
     /// that sees tokens must not have them yet.
     pub ends_on_text: bool,
-    pub has_several_choices: bool,
+    /// How many the request asks for.
+    pub choices: u32,
     pub is_typed: bool,
     pub prompt: PromptCheck,
 }
@@ -199,7 +200,7 @@ impl Chunks {
                     has_text |= !delta.texts.is_empty() || delta.ids.is_empty() || delta.finishes;
                     ends.push((index as usize, delta.finishes));
                     records.push(delta.into());
-                    if is_cut_off && self.lacks_ids && self.options.has_several_choices {
+                    if is_cut_off && self.lacks_ids && self.options.choices > 1 {
                         records.push(Entry::CutOff(index));
                     }
                     shown.extend(is_shown.then_some(choice));
@@ -270,6 +271,25 @@ impl Chunks {
         Some(tail(Deserialize::deserialize(whole).ok(), chunk))
     }
 
+    /// At the stream's end. An engine that ignores `n` gives fewer choices, but leaves no gap among them.
+    fn end(&mut self, tokens: &mut Vec<Increment>) -> bool {
+        let has_gap = self.leg().is_none() && !self.choices.keys().copied().eq(0..self.choices.len() as u32);
+        if !self.is_finished() || (has_gap && self.options.choices > 1) {
+            return false;
+        }
+        self.has_caught_up = true;
+        if self.is_assembling() {
+            return self.extras.as_ref().is_some_and(|it| it.is_assembled);
+        }
+        let end = self.writer.write(&self.origin, &[Entry::End(std::mem::take(&mut self.tail))]);
+        match self.held.last_mut() {
+            Some(last) => last.resume += &end,
+            None => self.held.push(Increment { resume: end, ..Increment::default() }),
+        }
+        self.release(tokens);
+        true
+    }
+
     fn release(&mut self, tokens: &mut Vec<Increment>) {
         tokens.append(&mut self.held);
         self.held_bytes = 0;
@@ -328,7 +348,7 @@ impl Decoder for Chunks {
     fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
         let chunk = match read_event(event)? {
             Ok(chunk) => chunk,
-            Err(Decoded::Done) if self.ends_well(tokens) => return Ok(Decoded::Done),
+            Err(Decoded::Done) if self.end(tokens) => return Ok(Decoded::Done),
             Err(Decoded::Done) => return Err(Garbled("the stream ended before its answer did")),
             Err(item) => return Ok(item),
         };
@@ -349,21 +369,9 @@ impl Decoder for Chunks {
         read_in_place_of_stream(response)
     }
 
+    /// Only `[DONE]` says that a choice which has not begun is not still to come.
     fn ends_well(&mut self, tokens: &mut Vec<Increment>) -> bool {
-        if !self.is_finished() {
-            return false;
-        }
-        self.has_caught_up = true;
-        if self.is_assembling() {
-            return self.extras.as_ref().is_some_and(|it| it.is_assembled);
-        }
-        let end = self.writer.write(&self.origin, &[Entry::End(std::mem::take(&mut self.tail))]);
-        match self.held.last_mut() {
-            Some(last) => last.resume += &end,
-            None => self.held.push(Increment { resume: end, ..Increment::default() }),
-        }
-        self.release(tokens);
-        true
+        (self.leg().is_some() || self.choices.len() >= self.options.choices as usize) && self.end(tokens)
     }
 
     fn state(&self) -> DecoderState {

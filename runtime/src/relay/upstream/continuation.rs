@@ -20,7 +20,8 @@ pub use sample::Sample;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Call, Checkpoint, Prepared, Profile, Request, Way,
+    Call, Checkpoint, Prepared, Profile, Request, Server, Way,
+    additions::{Added, Additions, Names},
     call::Edits,
     chunks::{Check, Chunks, Leg, Options, PromptCheck, WarmUp, Whole},
     dialogue::{Dialogue, Line},
@@ -38,6 +39,9 @@ const MAX_BIASED_TOKENS: usize = 1024;
 const MAX_BIAS: f64 = 100.0;
 /// A shorter answer is not worth a stream.
 const SHORTEST_ASSEMBLED: u64 = 17;
+
+/// What makes a stream of a whole response.
+const STREAMING: [&str; 2] = ["stream", "stream_options"];
 
 /// What differs between engines in going on with an answer.
 #[async_trait]
@@ -98,15 +102,13 @@ pub struct Continuation {
     /// The end of the answer then comes back to the caller, and does not end the attempt.
     pub is_trial: bool,
     pub has_run_a_leg: bool,
+    pub additions: Arc<Additions>,
+    /// Fields that are not to be added to the request.
+    pub left_out: Names,
 }
 
-pub fn request(
-    engine: &'static dyn Continuer,
-    server: &Profile,
-    call: &Arc<Call>,
-    from: &Checkpoint,
-    purpose: Purpose,
-) -> Prepared {
+pub fn request(upstream: &Server, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Prepared {
+    let server = &upstream.profile;
     let (opened, is_warm_up) = (opening::open(server, call, from), purpose == Purpose::WarmUp);
     let is_worth_a_stream = call.features.max_tokens.is_none_or(|limit| limit >= SHORTEST_ASSEMBLED);
     let is_assembled = is_worth_a_stream && call.features.has_plain_response && server.blank_for(call).is_some();
@@ -117,9 +119,18 @@ pub fn request(
         // The client has nothing yet, so it may start over, even on other weights.
         _ => return start_over(call, is_warm_up),
     };
-    let (line, server, call) = (Line::default(), server.clone(), call.clone());
-    let answer =
-        Continuation { line, engine, server, call, transcript, is_warm_up, is_trial: false, has_run_a_leg: false };
+    let answer = Continuation {
+        line: Line::default(),
+        engine: upstream.kind,
+        server: server.clone(),
+        call: call.clone(),
+        transcript,
+        is_warm_up,
+        is_trial: false,
+        has_run_a_leg: false,
+        additions: upstream.additions.clone(),
+        left_out: upstream.additions.refused(),
+    };
     if answer.transcript.is_empty() {
         return answer.start();
     }
@@ -142,14 +153,20 @@ fn stay() -> Prepared {
 
 impl Continuation {
     /// No seed is added where none is needed, because one turns off vLLM's fastest sampler for the whole batch.
-    fn start(self) -> Prepared {
+    pub(super) fn start(self) -> Prepared {
+        if !self.call.streamed && STREAMING.iter().any(|name| self.left_out.contains(name)) && !self.is_warm_up {
+            let body = self.call.body.for_another_engine(Edits::new());
+            return Prepared::Send(Request::json(None, body, Added::new(Whole, Names::new(), self)));
+        }
         let is_covered =
             (self.server.may(Way::Output) && self.has_ids()) || self.engine.covers(&self.server, &self.call);
         let seed = if is_covered || !self.call.streamed { Edits::new() } else { self.seed() };
         if self.is_warm_up {
             return Prepared::Send(Request::json(None, self.body(self.call.features.limit_to(1)), WarmUp));
         }
-        Prepared::Send(Request::json(None, self.body(seed), self.chunks(PromptCheck::None)))
+        let added = self.own_edits().iter().chain(&seed).map(|(name, _)| *name).collect();
+        let (body, chunks) = (self.body(seed), self.chunks(PromptCheck::None));
+        Prepared::Send(Request::json(None, body, Added::new(chunks, added, self)))
     }
 
     async fn go_on(mut self) -> Prepared {
@@ -336,11 +353,17 @@ impl Continuation {
     }
 
     fn has_ids(&self) -> bool {
-        self.call.features.can_have_ids && self.engine.tells_ids(&self.server)
+        self.call.features.can_have_ids
+            && self.engine.tells_ids(&self.server)
+            && !self.left_out.contains("return_token_ids")
     }
 
     /// The request with these changes, and with what we need of its response.
     pub(super) fn body(&self, edits: Edits) -> Vec<Bytes> {
+        self.call.body.for_another_engine([self.own_edits(), edits].concat())
+    }
+
+    fn own_edits(&self) -> Edits {
         let mut own = Edits::new();
         if self.has_ids() {
             own.push(("return_token_ids", true.into()));
@@ -349,14 +372,15 @@ impl Continuation {
             own.push(("include_reasoning", true.into()));
         }
         if !self.call.streamed {
-            own.extend([("stream", true.into()), ("stream_options", json!({"include_usage": true}))]);
+            own.extend(STREAMING.into_iter().zip([true.into(), json!({"include_usage": true})]));
         }
-        self.call.body.for_another_engine([own, edits].concat())
+        own
     }
 
     /// A stream that is sampled can be replayed only with a seed.
     fn seed(&self) -> Edits {
-        if self.call.features.needs_seed { vec![("seed", self.transcript.origin.seed.into())] } else { Edits::new() }
+        let is_added = self.call.features.needs_seed && !self.left_out.contains("seed");
+        if is_added { vec![("seed", self.transcript.origin.seed.into())] } else { Edits::new() }
     }
 
     fn options(&self) -> Options {
@@ -364,9 +388,12 @@ impl Continuation {
         Options {
             hides_ids: self.has_ids() && !features.wants_ids,
             // vLLM hides the token ids along with the reasoning, so we ask for both and hide them ourselves.
-            hides_reasoning: self.has_ids() && features.hides_reasoning && self.engine.can_hide_reasoning(),
+            hides_reasoning: self.has_ids()
+                && features.hides_reasoning
+                && self.engine.can_hide_reasoning()
+                && !self.left_out.contains("include_reasoning"),
             ends_on_text: self.has_ids() && self.shows_tokens() && !self.server.may(Way::Output),
-            has_several_choices: features.choices > 1,
+            choices: features.choices,
             is_typed: self.call.translates,
             prompt: PromptCheck::None,
         }

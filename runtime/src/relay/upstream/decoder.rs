@@ -70,6 +70,7 @@ pub struct Increment {
 }
 
 /// A page that was probed, or what came in place of a stream.
+#[derive(Clone)]
 pub struct Response {
     pub status: StatusCode,
     /// To pass on. With no content type among them, the body is JSON.

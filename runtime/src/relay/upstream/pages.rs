@@ -5,17 +5,36 @@ use std::collections::HashMap;
 use nom_openmetrics::{Sample, parser};
 use serde::de::DeserializeOwned;
 
-use super::Response;
+use super::{Kind, Response};
 
 #[derive(Default)]
 pub struct Pages(pub HashMap<String, Response>);
 
-/// The path of a page that is needed next.
-pub struct Unread(pub String);
+/// The page that is needed next.
+pub struct Unread {
+    pub path: String,
+    /// The probe does not wait long for it, and does not fail with it.
+    pub is_optional: bool,
+}
 
 impl Pages {
     pub(super) fn get(&self, path: &str) -> Result<&Response, Unread> {
-        self.0.get(path).ok_or_else(|| Unread(path.into()))
+        self.0.get(path).ok_or_else(|| Unread { path: path.into(), is_optional: false })
+    }
+
+    pub(super) fn optional(&self, path: &str) -> Result<&Response, Unread> {
+        self.get(path).map_err(|unread| Unread { is_optional: true, ..unread })
+    }
+
+    /// Whether it was read, and the server has no such route.
+    pub(super) fn lacks(&self, path: &str) -> bool {
+        self.0.get(path).is_some_and(|page| page.status.is_client_error())
+    }
+
+    /// What the next probe of the same server starts with.
+    pub fn reused_by(&self, kind: &dyn Kind, is_busy: bool) -> Self {
+        let reused = kind.reuses(self, is_busy).and_then(|path| self.0.get_key_value(path));
+        Self(reused.map(|(path, page)| (path.clone(), page.clone())).into_iter().collect())
     }
 }
 

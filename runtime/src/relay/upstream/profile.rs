@@ -9,7 +9,7 @@ use super::{Call, Promise, Trial, Way, Ways, key_of};
 
 pub struct Finding {
     pub probe: Probe,
-    /// Of a server that is ready.
+    /// Of a server that is ready, or paused.
     pub profile: Option<Profile>,
 }
 
@@ -84,9 +84,14 @@ impl Finding {
         Self { probe, profile: Some(profile) }
     }
 
+    pub(super) fn paused_if(self, is_paused: bool) -> Self {
+        if is_paused { Self { probe: Probe::Paused, ..self } } else { self }
+    }
+
     pub fn add(&mut self, trial: &Trial) {
-        if let (Some(profile), Probe::Ready { rung, .. }) = (&mut self.profile, &mut self.probe) {
-            (profile.promise, profile.trial) = (trial.promise(), trial.clone());
+        let Some(profile) = &mut self.profile else { return };
+        (profile.promise, profile.trial) = (trial.promise(), trial.clone());
+        if let Probe::Ready { rung, .. } = &mut self.probe {
             *rung = profile.rung();
         }
     }

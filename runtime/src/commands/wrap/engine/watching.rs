@@ -13,18 +13,16 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::EngineActor;
-use crate::{base::resume::ways::Promise, http::Core, process::supervisor::Tell, relay::Endpoint};
+use crate::{http::Core, process::supervisor::Tell, relay::Endpoint};
 
 const READ_METRICS_EVERY: Duration = Duration::from_secs(1);
 
 impl EngineActor {
     pub(super) fn watch(&mut self, ctx: &mut Context<Self>) {
         let (Some(life), dispatcher) = (&mut self.life, &self.wrapper.dispatcher) else { return };
-        // Triton closes its port and finishes its calls.
-        let drains = life.endpoint.server().is_some_and(|server| server.profile.promise == Promise::Drain);
         let seen = dispatcher.view(life.upstream).map(|view| Observation {
             view,
-            has_closed: !drains && life.endpoint.refuses_connections(),
+            has_closed: life.endpoint.refuses_connections(),
             is_stuck: dispatcher.take_stuck(life.upstream),
             is_drained: self.core.board.read(|pod| pod.slots[self.id].drained),
         });

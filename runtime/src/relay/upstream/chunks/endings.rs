@@ -46,10 +46,13 @@ pub fn read_event(event: sse::Event) -> Result<Result<ParsedChunk, Decoded>, Gar
             None => Decoded::Failed(ResponseEnd::Interrupted, failure.into()),
         }));
     }
-    let choices: Vec<Object> = fields.get("choices")?.unwrap_or_default();
-    for choice in &choices {
-        if choice.get::<String>("finish_reason")?.is_some_and(|reason| CUT_SHORT.contains(&&*reason)) {
-            return Ok(Err(Decoded::aborted()));
+    let mut choices: Vec<Object> = fields.get("choices")?.unwrap_or_default();
+    for choice in &mut choices {
+        match choice.get::<String>("finish_reason")?.as_deref() {
+            // Some engines write this for "not yet".
+            Some("") => choice.clear("finish_reason"),
+            Some(reason) if CUT_SHORT.contains(&reason) => return Ok(Err(Decoded::aborted())),
+            _ => {}
         }
     }
     Ok(Ok(ParsedChunk { fields, choices }))

@@ -44,7 +44,9 @@ struct ResumeDecoder {
 impl Kind for Lastword {
     fn examine(&self, pages: &Pages, _: &Hints) -> Result<Option<Finding>, Unread> {
         let page = pages.get("/health/ready")?;
-        if let Some(Readiness { model, names, load, capacity, steps, engine, promise, passed, .. }) = page.json() {
+        if let Some(Readiness { model, names, load, capacity, steps, engine, promise, passed, paused, .. }) =
+            page.json()
+        {
             // A `wrap` that lists none is sure only to replay.
             let passed = if engine.is_some() { passed.unwrap_or_default() } else { [Way::Output].into() };
             let is_serve = engine.is_none();
@@ -62,7 +64,7 @@ impl Kind for Lastword {
                 trial: Trial { passed, ..Trial::default() },
                 ..Profile::default()
             };
-            return Ok(Some(Finding::ready(profile, load, capacity, steps)));
+            return Ok(Some(Finding::ready(profile, load, capacity, steps).paused_if(paused)));
         }
         let error = Failure::of_upstream(page.status.as_u16(), HeaderMap::new(), page.body.clone());
         Ok(Some(Finding::unready(if error.is(code::DRAINING) || error.is(code::SHUTTING_DOWN) {

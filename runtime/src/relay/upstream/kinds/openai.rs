@@ -9,16 +9,24 @@ use crate::relay::upstream::{
     models::{self, Models},
 };
 
+const HEALTH_PATHS: [&str; 2] = ["/ready", "/health"];
+
 pub struct OpenAi;
 
 impl Kind for OpenAi {
     fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
         let Some(models) = Models::read(pages.get(models::PATH)?) else { return Ok(None) };
-        Ok(Some(if is_ready(pages, hints, &["/ready", "/health"])? {
+        Ok(Some(if is_ready(pages, hints, &HEALTH_PATHS)? {
             Finding::ready(models.profile("openai", &hints.model_version), 0, ASSUMED_PLACES, 0)
         } else {
             Finding::unready(Probe::Loading)
         }))
+    }
+
+    /// llama-cpp-python ends its stream when this route waits for the model. It has no health route, and may be
+    /// streaming for another gateway. The 404 of such a route shows just as well that a server is there.
+    fn reuses(&self, last: &Pages, is_busy: bool) -> Option<&'static str> {
+        (is_busy || HEALTH_PATHS.iter().all(|path| last.lacks(path))).then_some(models::PATH)
     }
 }
 

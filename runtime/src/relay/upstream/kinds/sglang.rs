@@ -54,6 +54,10 @@ impl Kind for Sglang {
         let steps = (total("/total_prefill_steps") + total("/decode_moments/0")) as u64 + u64::from(counts_steps);
         Ok(Some(Finding::ready(profile, load as usize, places, steps)))
     }
+
+    fn pause_routes(&self) -> &[[&str; 2]] {
+        &[["/pause_generation", "/continue_generation"], ["/release_memory_occupation", "/resume_memory_occupation"]]
+    }
 }
 
 #[async_trait]

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use carrier::Carrier;
 use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use legs::Legs;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{http, openai::OpenAi};
 use crate::relay::upstream::{
@@ -27,6 +27,8 @@ const STOCK_WAYS: [Way; 7] =
     [Way::PromptIds, Way::PromptText, Way::Completion, Way::Harmony, Way::Forcing, Way::Calls, Way::Whole];
 pub const NAME: &str = "vllm";
 const RUNNING: &str = "vllm:num_requests_running";
+
+const IS_PAUSED: &str = "/is_paused";
 
 pub struct Vllm;
 
@@ -60,7 +62,20 @@ impl Kind for Vllm {
         let steps = total(["vllm:prompt_tokens_total", "vllm:generation_tokens_total"]) as u64 + u64::from(has_counts);
         let mut profile = Profile { takes_any_name: false, ..models.profile(NAME, version) };
         profile.claim(STOCK_WAYS.into_iter().chain((of_plugin("protocol") == PLUGIN_PROTOCOL).then_some(Way::Output)));
-        Ok(Some(Finding::ready(profile, load as usize, ASSUMED_PLACES, steps)))
+        let mut states = metrics.samples("vllm:engine_sleep_state").into_iter();
+        let is_asleep = states.any(|it| label(&it, "sleep_state").as_deref() == Some("awake") && it.number() == 0.0);
+        // Its engine core answers this between two steps, so a paused one is quick.
+        let is_paused = pages.optional(IS_PAUSED)?.success::<Value>().is_some_and(|it| it["is_paused"] == true);
+        Ok(Some(Finding::ready(profile, load as usize, ASSUMED_PLACES, steps).paused_if(is_asleep || is_paused)))
+    }
+
+    /// It has that route only with some flags, and would log each 404.
+    fn reuses(&self, last: &Pages, _: bool) -> Option<&'static str> {
+        last.lacks(IS_PAUSED).then_some(IS_PAUSED)
+    }
+
+    fn pause_routes(&self) -> &[[&str; 2]] {
+        &[["/pause", "/resume"], ["/sleep", "/wake_up"]]
     }
 
     fn canaries(&self, _: Option<&str>) -> Vec<(&'static str, String)> {
