@@ -29,7 +29,7 @@ SLOW_INTAKE = "!slow intake!"
 SLOW_INTAKE_SECONDS = 0.02
 LONG_BODY_BYTES = 100_000
 # Each is longer than a gateway's default --silence-timeout.
-DEAF_SECONDS, LATE_PROBE_SECONDS = 4.0, 3.5
+DEAF_SECONDS, LATE_PROBE_SECONDS = 5.0, 3.5
 
 
 def awkward_vllm(*flags: str) -> list[str]:
