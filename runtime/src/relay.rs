@@ -26,18 +26,21 @@ use dispatcher::Registration;
 pub use endpoint::Endpoint;
 use exchange::{AttemptReport, Payload};
 pub use front::{FrontEnd, Handling};
-use futures_util::{StreamExt, stream::LocalBoxStream};
+use futures_util::{
+    StreamExt,
+    stream::{self, LocalBoxStream},
+};
 use lastword_policy::{
     outcome::{Ending, Fault},
     pod::Cut,
-    route::{AttemptId, CallKind, Command, Conclusion, Event, News, Purpose, Rank},
+    route::{AttemptId, CallKind, Command, Conclusion, Event, News, Purpose, Rank, Refusal, UpstreamId},
 };
 use tokio::sync::mpsc;
 pub use tunnel::Tunnel;
 use upstream::{Call, Checkpoint, Increment};
 
 use crate::{
-    answer::{Failure, Frame, Head},
+    answer::{Failure, Frame, Head, code},
     base::{
         budget::{self, Claim},
         resume,
@@ -80,6 +83,7 @@ struct Relay {
 
 struct Attempt {
     id: AttemptId,
+    upstream: UpstreamId,
     pod: Arc<str>,
     reports: LocalBoxStream<'static, AttemptReport>,
     /// What the router has been told of and has yet to decide on. Nothing more is read meanwhile.
@@ -146,6 +150,9 @@ impl Relay {
 
     fn report(&mut self, at: usize, (mut news, payload): AttemptReport) {
         let attempt = &mut self.attempts[at];
+        if news == News::Finished {
+            self.registration.dispatcher.note_success(attempt.upstream, &self.job.call);
+        }
         match payload {
             Some(Payload::Head(head)) => self.head = Some(head).filter(|_| !self.committed),
             // Making the same tokens again is no progress, or a request that always fails later would go on for ever.
@@ -165,14 +172,15 @@ impl Relay {
                 let endpoint = self.registration.dispatcher.endpoint(upstream)?;
                 let purpose = if self.job.only_warm_up { Purpose::WarmUp } else { purpose };
                 let pod = endpoint.url.clone();
-                let reports = if self.checkpoint_is_full && self.job.takes_tokens {
-                    exchange::cannot_continue().boxed_local()
+                let reports = if self.cannot_move() {
+                    stream::iter([(News::Refused(Refusal::Diverged), Some(Payload::Failed(too_long())))]).boxed_local()
                 } else {
                     exchange::open(endpoint, &self.job.call, &self.job.checkpoint, purpose, self.committed)
                         .boxed_local()
                 };
                 self.attempts.push(Attempt {
                     id,
+                    upstream,
                     pod,
                     reports,
                     pending: None,
@@ -183,6 +191,9 @@ impl Relay {
             }
             Command::Close(id) => {
                 self.attempts.retain(|attempt| attempt.id != id);
+                if self.attempts.is_empty() && self.cannot_move() {
+                    return Some(Err(too_long()));
+                }
                 self.note_place();
             }
             Command::Commit => {
@@ -242,6 +253,10 @@ impl Relay {
             self.attempt(id).past_checkpoint += tokens.len();
             self.past_checkpoint = self.attempt(id).past_checkpoint.max(self.past_checkpoint);
         }
+    }
+
+    fn cannot_move(&self) -> bool {
+        self.checkpoint_is_full && self.job.takes_tokens
     }
 
     fn take_end(&mut self, id: AttemptId) -> Result<Vec<Frame>, Box<Failure>> {
@@ -331,6 +346,11 @@ impl Relay {
         drop(ticket);
         hand_over.await;
     }
+}
+
+fn too_long() -> Box<Failure> {
+    let message = "the engine went away in mid-answer, and the answer was too long to be kept for another";
+    Failure::new(code::CANNOT_CONTINUE, message).into()
 }
 
 fn frame(Increment { resume, chunk, .. }: Increment) -> Frame {

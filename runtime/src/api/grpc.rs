@@ -1,11 +1,14 @@
 //! Passes gRPC calls to a wrapped engine. Their messages are not read, so any service will do.
 
+mod replay;
+
 use std::{collections::HashMap, convert::Infallible, net::Ipv4Addr, sync::Arc};
 
 use actix_web::web::Data;
 use anyhow::Result;
 use bytes::Bytes;
 use futures_util::stream;
+use h2::Reason;
 use http_body_util::{BodyExt, Empty, StreamBody, combinators::UnsyncBoxBody};
 use hyper::{
     HeaderMap, Request, Response,
@@ -16,6 +19,7 @@ use hyper::{
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use lastword_policy::{outcome::Fault, route::ResponseEnd};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use replay::{Messages, Sending};
 use tokio::{
     net::TcpStream,
     sync::{Mutex, mpsc},
@@ -25,11 +29,12 @@ use crate::{
     answer::{Failure, code},
     base::telemetry::Record,
     http::{Core, Listeners, records::REQUEST_ID},
-    relay::{Endpoint, FrontEnd, Tunnel, sockets, upstream},
+    relay::{Endpoint, FrontEnd, Tunnel, sockets},
 };
 
 /// It lasts for as long as its client does, so no drain can wait for it.
 const HEALTH_WATCH: &str = "/grpc.health.v1.Health/Watch";
+const TRIES: u32 = 5;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
@@ -38,7 +43,7 @@ struct Proxy {
     core: Data<Core>,
     front: Arc<FrontEnd>,
     /// By the engine's port. One carries all the calls of a process.
-    connections: Mutex<HashMap<u16, SendRequest<Incoming>>>,
+    connections: Mutex<HashMap<u16, SendRequest<Sending>>>,
 }
 
 pub fn serve(listeners: &Listeners, core: &Data<Core>, front: Arc<FrontEnd>) -> Result<()> {
@@ -72,18 +77,25 @@ impl Proxy {
     }
 
     async fn pass(&self, request: Request<Incoming>, record: &Record) -> Result<Response<Body>, Failure> {
-        let (dispatcher, connect) = (&self.front.dispatcher, |endpoint| self.connect(endpoint));
-        let (mut tunnel, mut engine) = Tunnel::open(&self.core, dispatcher, record.clone(), None, connect).await?;
+        let connect = async |endpoint: Arc<Endpoint>| {
+            let port = endpoint.grpc_port.expect("the command has the placeholder");
+            self.connect(port).await.map(|_| port)
+        };
+        let (mut tunnel, port) =
+            Tunnel::open(&self.core, &self.front.dispatcher, record.clone(), None, connect).await?;
         let is_endless = request.uri().path() == HEALTH_WATCH;
-        let sent = tunnel.unless_cut(engine.send_request(request)).await;
-        let response = match sent.and_then(|response| response.map_err(|error| broken(&tunnel, &error))) {
-            Ok(response) => response,
-            Err(failure) => {
+        let response = match tunnel.unless_cut(self.send(port, request)).await {
+            Ok(Ok(response)) => response,
+            Ok(Err(Some(error))) if is_cancelled(&error) => {
+                return Err(Failure::new(code::CANCELLED, "the call was cancelled"));
+            }
+            failed => {
+                let failure = failed.err().unwrap_or_else(|| tunnel.lose());
                 tunnel.end(Err(&failure));
                 return Err(failure);
             }
         };
-        tunnel.note_response();
+        tunnel.note_bytes(false);
         if response.body().is_end_stream() {
             end(tunnel, response.headers());
             return Ok(response.map(|_| Empty::new().boxed_unsync()));
@@ -101,8 +113,21 @@ impl Proxy {
         Ok(Response::from_parts(head, StreamBody::new(taken).boxed_unsync()))
     }
 
-    async fn connect(&self, endpoint: Arc<Endpoint>) -> Result<SendRequest<Incoming>, ResponseEnd> {
-        let port = endpoint.grpc_port.expect("the command has the placeholder");
+    /// An engine retires a connection with GOAWAY, and the calls that crossed it go again on a new one.
+    async fn send(&self, port: u16, request: Request<Incoming>) -> Result<Response<Incoming>, Option<hyper::Error>> {
+        let (head, body) = request.into_parts();
+        let (messages, mut tries_left) = (Messages::new(body), TRIES);
+        loop {
+            let mut engine = self.connect(port).await.map_err(|_| None)?;
+            tries_left -= 1;
+            match engine.send_request(Request::from_parts(head.clone(), messages.send().ok_or(None)?)).await {
+                Err(error) if was_not_read(&error) && tries_left > 0 => self.connections.lock().await.remove(&port),
+                sent => return sent.map_err(Some),
+            };
+        }
+    }
+
+    async fn connect(&self, port: u16) -> Result<SendRequest<Sending>, ResponseEnd> {
         let mut connections = self.connections.lock().await;
         connections.retain(|_, sender| !sender.is_closed());
         if let Some(sender) = connections.get(&port) {
@@ -134,7 +159,7 @@ async fn pass_back(mut tunnel: Tunnel, mut body: Incoming, client: mpsc::Sender<
         match tunnel.unless_cut(next).await {
             Ok(None) => return,
             Ok(Some((room, Some(Ok(frame))))) if frame.is_data() => {
-                tunnel.note_response();
+                tunnel.note_bytes(false);
                 room.send(frame);
             }
             Ok(Some((room, Some(Ok(frame))))) => {
@@ -142,8 +167,8 @@ async fn pass_back(mut tunnel: Tunnel, mut body: Incoming, client: mpsc::Sender<
                 end(tunnel, frame.trailers_ref().expect("it is no data"));
                 return room.send(frame);
             }
-            Ok(Some((_, Some(Err(error))))) => break broken(&tunnel, &error),
-            Ok(Some((_, None))) => break tunnel.lose(),
+            Ok(Some((_, Some(Err(error))))) if is_cancelled(&error) => return,
+            Ok(Some(_)) => break tunnel.lose(),
             Err(failure) => break failure,
         }
     };
@@ -151,15 +176,20 @@ async fn pass_back(mut tunnel: Tunnel, mut body: Incoming, client: mpsc::Sender<
     let _ = client.send(Frame::trailers(trailers_of(&failure))).await;
 }
 
-/// A call that its client cancels is reset by us or by the engine, and that is no loss.
-fn broken(tunnel: &Tunnel, error: &hyper::Error) -> Failure {
-    let reset =
-        anyhow::Chain::new(error).find_map(|cause| cause.downcast_ref::<h2::Error>()).filter(|it| it.is_reset());
-    if error.is_user() || reset.is_some_and(|it| !it.is_remote() || it.reason() == Some(h2::Reason::CANCEL)) {
-        Failure { fault: Fault::Client, ..upstream::pod_lost() }
-    } else {
-        tunnel.lose()
-    }
+fn h2_cause(error: &hyper::Error) -> Option<&h2::Error> {
+    anyhow::Chain::new(error).find_map(|cause| cause.downcast_ref())
+}
+
+/// A call that its client cancels, or whose deadline passes, is reset by us or by the engine.
+fn is_cancelled(error: &hyper::Error) -> bool {
+    let reset = h2_cause(error).filter(|it| it.is_reset());
+    error.is_user() || reset.is_some_and(|it| !it.is_remote() || it.reason() == Some(Reason::CANCEL))
+}
+
+fn was_not_read(error: &hyper::Error) -> bool {
+    let is_turned_away =
+        |it: &h2::Error| it.reason() == Some(if it.is_go_away() { Reason::NO_ERROR } else { Reason::REFUSED_STREAM });
+    error.is_canceled() || error.is_closed() || h2_cause(error).is_some_and(is_turned_away)
 }
 
 /// Counts the engine's own status as its HTTP twin would be.
@@ -173,13 +203,13 @@ fn end(tunnel: Tunnel, trailers: &HeaderMap) {
     tunnel.end(Err(&Failure::of_upstream(status, HeaderMap::new(), Bytes::new())));
 }
 
-/// `UNAUTHENTICATED`, `RESOURCE_EXHAUSTED`, `CANCELLED`, or else `UNAVAILABLE`, on which clients try again.
+/// `UNAUTHENTICATED`, `RESOURCE_EXHAUSTED`, or else `UNAVAILABLE`, on which clients try again.
 fn trailers_of(failure: &Failure) -> HeaderMap {
     let status = match failure.fault {
         _ if failure.is(code::INVALID_API_KEY) => 16,
+        _ if failure.is(code::CANCELLED) => 1,
         Fault::Busy => 8,
-        Fault::Client => 1,
-        Fault::Unavailable | Fault::Engine | Fault::Shutdown => 14,
+        _ => 14,
     };
     let (mut trailers, message) = (HeaderMap::new(), utf8_percent_encode(&failure.message, ESCAPED).to_string());
     trailers.insert("grpc-status", status.into());

@@ -3,8 +3,12 @@
 //! `openssl req -x509` and some small clusters make one certificate that is both a CA's and the server's. OpenSSL and Go
 //! take that from a server if it is among the trusted ones, and rustls alone does not.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use parking_lot::Mutex;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
     client::{
@@ -16,36 +20,61 @@ use rustls::{
     server::ParsedCertificate,
 };
 
+/// The system's certificates are read again after this long, so that a new authority needs no restart.
+const FRESH: Duration = Duration::from_secs(10);
+
 #[derive(Debug)]
 struct Verifier {
-    trusted: Vec<CertificateDer<'static>>,
-    roots: RootCertStore,
+    /// `None` for the system's.
+    trusted: Option<Arc<Trusted>>,
     algorithms: WebPkiSupportedAlgorithms,
+}
+
+#[derive(Debug)]
+struct Trusted {
+    certificates: Vec<CertificateDer<'static>>,
+    roots: RootCertStore,
+    read_at: Instant,
 }
 
 type Signed = Result<HandshakeSignatureValid, Error>;
 
 /// Trusts the system's certificates, or those that `SSL_CERT_FILE` and `SSL_CERT_DIR` name.
 pub fn system() -> ClientConfig {
-    static CONFIG: LazyLock<ClientConfig> = LazyLock::new(|| {
-        let found = rustls_native_certs::load_native_certs();
-        for error in found.errors {
-            tracing::warn!(%error, "Some trusted certificates cannot be read");
-        }
-        let provider = CryptoProvider::get_default().expect("main installs one").clone();
-        let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-        let config =
-            builder.expect("ring has them").with_root_certificates(RootCertStore::empty()).with_no_client_auth();
-        only(found.certs, config)
-    });
-    CONFIG.clone()
+    let provider = CryptoProvider::get_default().expect("main installs one").clone();
+    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    trusting(None, builder.expect("ring has them").with_root_certificates(RootCertStore::empty()).with_no_client_auth())
 }
 
-pub fn only(trusted: Vec<CertificateDer<'static>>, mut config: ClientConfig) -> ClientConfig {
-    let (mut roots, algorithms) = (RootCertStore::empty(), config.crypto_provider().signature_verification_algorithms);
-    roots.add_parsable_certificates(trusted.iter().cloned());
-    config.dangerous().set_certificate_verifier(Arc::new(Verifier { trusted, roots, algorithms }));
+/// With `None`, the system's.
+pub fn trusting(certificates: Option<Vec<CertificateDer<'static>>>, mut config: ClientConfig) -> ClientConfig {
+    let algorithms = config.crypto_provider().signature_verification_algorithms;
     config
+        .dangerous()
+        .set_certificate_verifier(Arc::new(Verifier { trusted: certificates.map(Trusted::new), algorithms }));
+    config
+}
+
+impl Trusted {
+    fn new(certificates: Vec<CertificateDer<'static>>) -> Arc<Self> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(certificates.iter().cloned());
+        Arc::new(Self { certificates, roots, read_at: Instant::now() })
+    }
+
+    fn of_system() -> Arc<Self> {
+        static LAST: Mutex<Option<Arc<Trusted>>> = Mutex::new(None);
+        let mut last = LAST.lock();
+        last.take_if(|it| it.read_at.elapsed() > FRESH);
+        let read = || {
+            let found = rustls_native_certs::load_native_certs();
+            if let Some(error) = found.errors.first().filter(|_| found.certs.is_empty()) {
+                tracing::warn!(%error, "The trusted certificates cannot be read");
+            }
+            Self::new(found.certs)
+        };
+        last.get_or_insert_with(read).clone()
+    }
 }
 
 impl ServerCertVerifier for Verifier {
@@ -57,10 +86,17 @@ impl ServerCertVerifier for Verifier {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let parsed = ParsedCertificate::try_from(shown)?;
-        match verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, self.algorithms.all) {
+        let (parsed, trusted) =
+            (ParsedCertificate::try_from(shown)?, self.trusted.clone().unwrap_or_else(Trusted::of_system));
+        match verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            &trusted.roots,
+            intermediates,
+            now,
+            self.algorithms.all,
+        ) {
             // rustls has no name of its own for a CA's certificate. It finds that only after it has checked the dates.
-            Err(Error::InvalidCertificate(CertificateError::Other(_))) if self.trusted.contains(shown) => {}
+            Err(Error::InvalidCertificate(CertificateError::Other(_))) if trusted.certificates.contains(shown) => {}
             verdict => verdict?,
         }
         verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())

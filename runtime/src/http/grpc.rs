@@ -90,6 +90,8 @@ where
     let mut builder = http2::Builder::new(TokioExecutor::new());
     // A held call's body is not read, and must not use up the window of the whole connection.
     builder.max_concurrent_streams(MAX_CALLS_ON_A_CONNECTION).initial_connection_window_size(64 << 20);
+    // Calls whose deadlines pass while we are stalled are no attack, and must not end the others.
+    builder.max_pending_accept_reset_streams(MAX_CALLS_ON_A_CONNECTION as usize);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
     loop {
         if let Ok(ended) = timeout(LOOK_EVERY, &mut connection).await {

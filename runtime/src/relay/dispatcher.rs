@@ -107,12 +107,24 @@ impl Dispatcher {
         let Call { streamed, kind, ref features, .. } = *call;
         let name = features.model.as_ref().filter(|_| goes_by_name).and_then(|name| self.key_if_known(name));
         let conversation = features.conversation.filter(|_| !self.hints.no_affinity);
-        let need = match upstream::pauses(&call.path) {
-            Some(false) => Need::Sleeper,
+        let need = match upstream::pause_of(&call.path) {
+            Some((_, false)) => Need::Sleeper,
             _ if call.needs_model => Need::Model,
             _ => Need::Server,
         };
         Arrival { streamed, rank, kind, name, conversation, bytes: call.body.bytes.len(), need }
+    }
+
+    /// For a call that has succeeded. Some engines do not say that they are paused, but where every call comes through
+    /// us, we know. The router must too, before the caller can send another.
+    pub fn note_success(&self, id: UpstreamId, call: &Call) {
+        let Some((route, begins)) = upstream::pause_of(&call.path).filter(|_| self.hints.is_only_caller) else {
+            return;
+        };
+        self.endpoint(id).inspect(|endpoint| endpoint.note_pause(route, begins));
+        if begins {
+            self.feed(Event::Probed(id, Probe::Paused));
+        }
     }
 
     pub fn key_if_known(&self, name: &str) -> Option<Key> {
@@ -227,7 +239,7 @@ impl Dispatcher {
         let trials = actix::spawn(async move { tried.keep_trying().await });
         loop {
             let (was_known, is_busy) = (endpoint.server().is_some(), self.view(id).is_some_and(|it| it.attempts > 0));
-            let mut probe = endpoint.probe(is_busy, || self.feed(Event::Probed(id, Probe::Late))).await;
+            let mut probe = endpoint.probe(is_busy, |late| self.feed(Event::Probed(id, late))).await;
             if !was_known {
                 self.note_engines();
             }
@@ -318,6 +330,10 @@ impl Shared {
             Some(View { health: Health::Leaving, is_withdrawn: true, .. }) => {
                 "it is terminating, is not ready in Kubernetes, or has been taken out of service".into()
             }
+            Some(View { health: Health::Ready, .. }) if self.endpoints[&id].is_late() => {
+                "it is responding, though late for its probes".into()
+            }
+            Some(View { health: Health::Paused, .. }) => "it has been paused, or put to sleep".into(),
             _ => self.endpoints[&id].reason(),
         }
     }

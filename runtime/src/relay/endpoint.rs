@@ -1,6 +1,6 @@
 //! The way to one upstream: its address, the clients that call and probe it, and what the probes have found.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use lastword_policy::route::{Probe, ResponseEnd};
@@ -19,8 +19,7 @@ use super::{
     sockets::{self, Sockets},
     trial,
     upstream::{
-        self, Call, Finding, Hints, KINDS, Kind, Pages, Profile, Promise, Response, Server, Trial, TrialResult, Unread,
-        Way,
+        Call, Finding, Hints, KINDS, Kind, Pages, Profile, Promise, Response, Server, Trial, TrialResult, Unread, Way,
     },
 };
 
@@ -72,8 +71,8 @@ struct Found {
     /// What the last probe read, and when a page was last asked for.
     pages: Pages,
     asked_at: Option<Instant>,
-    /// A call that was passed on has paused it.
-    was_paused: bool,
+    /// The routes of the calls that have paused it, and that no call has undone.
+    pauses: BTreeSet<&'static str>,
 }
 
 impl Endpoint {
@@ -103,6 +102,10 @@ impl Endpoint {
         self.found.lock().reason.clone()
     }
 
+    pub fn is_late(&self) -> bool {
+        self.found.lock().reason == NO_ANSWER
+    }
+
     pub fn refuses_connections(&self) -> bool {
         self.found.lock().refuses_connections
     }
@@ -120,20 +123,23 @@ impl Endpoint {
         found.server.clone().filter(|_| found.is_same)
     }
 
-    /// Some engines do not say that they are paused. Where every call comes through us, we know.
-    pub fn note_success(&self, call: &Call) {
-        if let Some(pauses) = upstream::pauses(&call.path).filter(|_| self.hints.is_only_caller) {
-            self.found.lock().was_paused = pauses;
-            self.probe_now.notify_one();
-        }
+    pub fn note_pause(&self, route: &'static str, begins: bool) {
+        let pauses = &mut self.found.lock().pauses;
+        _ = if begins { pauses.insert(route) } else { pauses.remove(route) };
+        self.probe_now.notify_one();
+    }
+
+    /// A paused engine's probe may wait for its model.
+    fn lateness(found: &Found) -> Probe {
+        if found.pauses.is_empty() { Probe::Late } else { Probe::Paused }
     }
 
     /// `is_busy` if it has requests of ours. `is_late` is called whenever a page has taken the probe's timeout.
-    pub async fn probe(&self, is_busy: bool, is_late: impl Fn()) -> Probe {
+    pub async fn probe(&self, is_busy: bool, is_late: impl Fn(Probe)) -> Probe {
         let mut probe = pin!(async {
             // A connection that is reset may be one that a dying server had just taken. Its next is refused.
             let first = self.probe_once(is_busy).await;
-            if first == Probe::Unclear && self.reason() != NO_ANSWER { self.probe_once(is_busy).await } else { first }
+            if first == Probe::Unclear && !self.is_late() { self.probe_once(is_busy).await } else { first }
         });
         let mut since = Instant::now();
         loop {
@@ -143,7 +149,8 @@ impl Endpoint {
             let asked_at = self.found.lock().asked_at;
             since = asked_at.filter(|at| *at > since).unwrap_or_else(|| {
                 self.found.lock().reason = NO_ANSWER.into();
-                is_late();
+                let probe = Self::lateness(&self.found.lock());
+                is_late(probe);
                 Instant::now()
             });
         }
@@ -159,7 +166,7 @@ impl Endpoint {
         }
         found.refuses_connections = end == Some(ResponseEnd::Unreachable);
         if let Ok(Some((kind, finding))) = &mut examined {
-            if found.was_paused && finding.probe != Probe::NoWorker {
+            if !found.pauses.is_empty() && finding.probe != Probe::NoWorker {
                 finding.probe = Probe::Paused;
             }
             self.note_trial(&mut found, *kind, finding);
@@ -198,7 +205,7 @@ impl Endpoint {
                 Probe::Unclear
             }
             Err(_) if found.refuses_connections => Probe::Unreachable,
-            Err(error) if error.is_timeout() && !error.is_connect() => Probe::Late,
+            Err(error) if error.is_timeout() && !error.is_connect() => Self::lateness(&found),
             Err(_) => Probe::Unclear,
         };
         found.is_same &= !matches!(probe, Probe::Unreachable | Probe::Unclear);
@@ -361,9 +368,8 @@ impl Endpoint {
 fn describe(examined: &Examined, was_ready: bool) -> String {
     let words = match examined {
         Ok(Some((_, finding))) => match finding.probe {
-            Probe::Ready { .. } => "it passes its probes",
+            Probe::Ready { .. } | Probe::Paused => "it passes its probes",
             Probe::Leaving => "it is draining or shutting down",
-            Probe::Paused => "it has been paused, or put to sleep",
             Probe::NoWorker => "it has no working engine",
             Probe::Loading if was_ready => "it says that it is not ready",
             Probe::Loading => "it is loading",

@@ -7,7 +7,7 @@ use futures_util::{
     FutureExt, Stream, StreamExt,
     stream::{self, BoxStream},
 };
-use lastword_policy::route::{AttemptSoFar, CallKind, Model, News, Purpose, Refusal, ResponseEnd};
+use lastword_policy::route::{AttemptSoFar, CallKind, Model, News, Purpose, ResponseEnd};
 use lastword_protocol::sse;
 use reqwest::{
     RequestBuilder, StatusCode,
@@ -118,13 +118,6 @@ pub fn open(
     })
 }
 
-/// In place of an attempt, for an answer whose checkpoint has been dropped.
-pub fn cannot_continue() -> impl Stream<Item = AttemptReport> {
-    let message = "the engine went away in mid-answer, and the answer was too long to be kept for another";
-    let failure = Failure::new(code::CANNOT_CONTINUE, message);
-    stream::iter([(News::Refused(Refusal::Diverged), Some(Payload::Failed(failure.into())))])
-}
-
 /// Where these give an error, it is what ends the response.
 impl Exchange {
     fn prepare(&mut self, prepared: Prepared) -> Step {
@@ -187,9 +180,6 @@ impl Exchange {
         while let Some(bytes) = response.chunk().await.map_err(broken)? {
             body.extend_from_slice(&bytes);
             self.account_for(body.len())?;
-        }
-        if is_passed && status.is_success() {
-            self.endpoint.note_success(&self.call);
         }
         let whole = Response { status, headers, body: self.take_claim().attach(body.into()) };
         Err(Box::new(if is_passed {

@@ -92,8 +92,9 @@ impl Tunnel {
         }
     }
 
-    pub fn note_response(&self) {
-        self.tell(News::KeepAlive);
+    /// A ping shows that the upstream lives, and not that it works.
+    pub fn note_bytes(&self, is_only_ping: bool) {
+        self.tell(if is_only_ping { News::KeepAlive } else { News::CatchingUp });
     }
 
     /// For a connection that the upstream has broken.

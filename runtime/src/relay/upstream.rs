@@ -56,7 +56,7 @@ pub trait Kind: Continuer {
     }
 
     /// Each route that pauses it, with the one that ends that pause.
-    fn pause_routes(&self) -> &[[&str; 2]] {
+    fn pause_routes(&self) -> &[[&'static str; 2]] {
         &[]
     }
 
@@ -142,11 +142,11 @@ impl Server {
     }
 }
 
-/// Whether a call pauses an engine, or ends a pause. `None` if it does neither.
-pub fn pauses(path: &str) -> Option<bool> {
+/// The route of the pause that a call begins or ends, and whether it begins it.
+pub fn pause_of(path: &str) -> Option<(&'static str, bool)> {
     let route = path.split('?').next()?;
     let mut pairs = KINDS.iter().flat_map(|kind| kind.pause_routes());
-    pairs.find(|pair| pair.contains(&route)).map(|[pause, _]| *pause == route)
+    pairs.find(|pair| pair.contains(&route)).map(|[pause, _]| (*pause, *pause == route))
 }
 
 /// 503 may be the server's own. All three may be from a sidecar whose server has gone.

@@ -126,11 +126,12 @@ impl Attempt {
         limits.token_timeout * (timeouts << failures.min(16))
     }
 
-    pub fn usage(&self) -> (UpstreamId, Occupancy) {
+    pub fn usage(&self, bytes: usize) -> (UpstreamId, Occupancy) {
         // A whole response comes only at its end, and the upstream must not be kept from others until then.
         let unanswered = (self.stage == AttemptStage::Sent && self.signs.tokens).into();
         let (moves_in, on_trial) = (self.paced.into(), self.on_trial.into());
-        let (prefilling, backlog) = ((self.stage != AttemptStage::Generating).into(), self.backlog);
-        (self.upstream, Occupancy { attempts: 1, unanswered, prefilling, moves_in, on_trial, backlog })
+        let (prefilling, backlog) = (usize::from(self.stage != AttemptStage::Generating), self.backlog);
+        let prompt_bytes = prefilling * bytes;
+        (self.upstream, Occupancy { attempts: 1, unanswered, prefilling, prompt_bytes, moves_in, on_trial, backlog })
     }
 }

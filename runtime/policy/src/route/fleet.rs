@@ -34,7 +34,7 @@ pub struct Upstream {
     pub token_at: Option<Time>,
     /// When it was last seen to work for anybody, by a token or by its probe.
     pub worked_at: Time,
-    /// When any response last came from it.
+    /// When any response last came from it, keep-alives aside.
     pub responded_at: Time,
     /// Begun answers that it has gone on with since it last had none to. Each makes room for two more.
     pub recovered: usize,
@@ -56,8 +56,9 @@ pub struct Upstream {
 pub struct Occupancy {
     pub attempts: usize,
     pub unanswered: usize,
-    /// Those that have had no token.
+    /// Those that have had no token, and the size of their bodies.
     pub prefilling: usize,
+    pub prompt_bytes: usize,
     /// Planned moves that it is computing the context of.
     pub moves_in: usize,
     pub on_trial: usize,
@@ -111,7 +112,7 @@ impl Upstream {
         let died = self.has_died(&probe, limits, now);
         match probe {
             Probe::Late => self.hearing.probe_is_late(),
-            Probe::Unreachable | Probe::Unclear => self.hearing.probe_has_failed(),
+            Probe::Unreachable | Probe::Unclear => self.hearing.probe_has_failed(probe == Probe::Unreachable),
             Probe::Unsent => self.hearing.heard_at = now,
             _ => self.hearing.probe_was_answered(now),
         }
@@ -169,7 +170,8 @@ impl Upstream {
 
     /// Brings its health up to date, and returns whether that has changed.
     pub fn review(&mut self, limits: &Limits, now: Time) -> bool {
-        let is_silent = self.hearing.is_silent(!self.capabilities.is_supervised, limits, now);
+        let engine_has = (!self.capabilities.is_supervised).then_some(self.usage.prompt_bytes);
+        let is_silent = self.hearing.is_silent(engine_has, limits, now);
         let health = if is_silent { Health::Silent } else { self.said };
         let has_changed = health != self.health;
         if has_changed {
@@ -241,6 +243,7 @@ impl Occupancy {
         apply(&mut self.attempts, other.attempts);
         apply(&mut self.unanswered, other.unanswered);
         apply(&mut self.prefilling, other.prefilling);
+        apply(&mut self.prompt_bytes, other.prompt_bytes);
         apply(&mut self.moves_in, other.moves_in);
         apply(&mut self.on_trial, other.on_trial);
         apply(&mut self.backlog.unread, other.backlog.unread);

@@ -5,6 +5,9 @@ use super::{Limits, Time};
 /// For how long an upstream is excused a silence like one that it has come back from.
 const REMEMBERED: Time = Time::from_secs(600);
 
+/// For each byte of a prompt. That is about 10,000 tokens a second, as a large model prefills.
+const PREFILL_TIME: Time = Time::from_micros(25);
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Hearing {
     /// Its last sign of life.
@@ -23,6 +26,8 @@ enum Probes {
     Answered,
     /// Its port takes connections, as that of a busy server does.
     Late,
+    /// Its host is there, so its open connections would have been reset if it had died.
+    Refused,
     Failing,
 }
 
@@ -54,21 +59,28 @@ impl Hearing {
         }
     }
 
-    pub fn probe_has_failed(&mut self) {
-        self.probes = Probes::Failing;
+    pub fn probe_has_failed(&mut self, was_refused: bool) {
+        self.probes = if was_refused { Probes::Refused } else { Probes::Failing };
+    }
+
+    pub fn has_closed_its_port(&self) -> bool {
+        self.probes == Probes::Refused
     }
 
     pub fn answers_probes(&self) -> bool {
         self.probes == Probes::Answered
     }
 
-    /// An engine that `may_block` is deaf as it tokenises or prefills. Starting its requests elsewhere each time would
-    /// double the work of a fleet that is busy already.
-    pub fn is_silent(&self, may_block: bool, limits: &Limits, now: Time) -> bool {
-        let excused = match self.probes {
-            Probes::Answered => return false,
-            Probes::Late if may_block => limits.token_timeout.min(2 * self.known_silence(now)),
-            Probes::Late | Probes::Failing => Time::ZERO,
+    /// An engine may be deaf as it tokenises or prefills, and comes with the bytes of the prompts that it has yet to
+    /// answer. Starting its requests elsewhere each time would double the work of a fleet that is busy already.
+    pub fn is_silent(&self, engine_has: Option<usize>, limits: &Limits, now: Time) -> bool {
+        let excused = match (self.probes, engine_has) {
+            (Probes::Answered, _) => return false,
+            (Probes::Late, Some(bytes)) => {
+                let prefills = PREFILL_TIME * bytes.try_into().unwrap_or(u32::MAX);
+                limits.token_timeout.min(prefills.max(2 * self.known_silence(now)))
+            }
+            (Probes::Late | Probes::Refused | Probes::Failing, _) => Time::ZERO,
         };
         now >= self.heard_at + limits.silence_timeout.max(excused)
     }

@@ -5,6 +5,8 @@ use super::{Arrival, Attempt, CallKind, Limits, Purpose, Rank, Time, Upstream};
 
 /// So many ordinary requests may be on their way into one upstream. A small pod's streams then all move at once.
 pub const BURST: usize = 64;
+/// So many begun answers may wait for their first tokens on one upstream, before it has shown any. It is about a batch.
+pub const FIRST_WAVE: usize = 256;
 /// A body counts as one more request for each of these, since it takes that much longer to parse and tokenise.
 const BYTES_OF_A_REQUEST: usize = 64 << 10;
 
@@ -39,6 +41,6 @@ impl Attempt {
 
 impl Upstream {
     pub fn has_room(&self) -> bool {
-        self.usage.backlog.unread < BURST && self.usage.backlog.recovering < BURST + self.recovered
+        self.usage.backlog.unread < BURST && self.usage.backlog.recovering < FIRST_WAVE + self.recovered
     }
 }

@@ -18,7 +18,13 @@ impl Route {
         let upstream = &cx.fleet[&source.upstream];
         if upstream.health == Health::Silent {
             let is_passed = self.arrival.kind != CallKind::Resumable && !source.signs.keep_alives;
-            let is_due = !is_passed || cx.now >= upstream.hearing.heard_at + PASSED_CALL_PATIENCE;
+            let patience = match (upstream.hearing.has_closed_its_port(), source.stage) {
+                _ if is_passed => PASSED_CALL_PATIENCE,
+                // It may be finishing a whole response. But some engines hang with their port closed.
+                (true, AttemptStage::Sent | AttemptStage::Accepted) => cx.limits.token_timeout,
+                _ => Time::ZERO,
+            };
+            let is_due = cx.now >= upstream.hearing.heard_at + patience;
             return is_due.then_some((Cause::Silent, Pace::AtOnce));
         }
         // It would start over, so it is left alone while its upstream works for anybody.

@@ -18,6 +18,10 @@ const SLOW_TICK: Time = Time::from_millis(100);
 /// Every request's timeouts are looked at this often.
 const WATCH_EVERY: Time = Time::from_millis(250);
 
+/// Between ticks, a queue is looked through only until this many have found no upstream. Room that none of them can use
+/// would otherwise have every event walk them all.
+const MISSES: usize = 64;
+
 const SERVING_LATELY: Time = Time::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -35,8 +39,6 @@ pub struct Router {
     watch_at: Time,
     /// Something has been freed that a held or leaving request may be waiting for.
     dispatch_due: bool,
-    /// Only room on this upstream has, so no more requests need be looked at than fill it.
-    has_made_room: Option<UpstreamId>,
 }
 
 /// The order in which held requests are given upstreams.
@@ -70,12 +72,11 @@ impl Router {
             moving: 0,
             watch_at: Time::ZERO,
             dispatch_due: false,
-            has_made_room: None,
         }
     }
 
     pub fn handle(&mut self, event: Event, now: Time) -> Vec<Effect> {
-        let mut effects = Vec::new();
+        let (mut effects, most_misses) = (Vec::new(), if event == Event::Tick { usize::MAX } else { MISSES });
         let out = &mut effects;
         match event {
             Event::Tick => self.tick(now, out),
@@ -91,8 +92,8 @@ impl Router {
             Event::ClientResumed(id) => self.change(id, now, out, |route, cx| route.set_client_paused(false, cx)),
             Event::Left(id) => self.change(id, now, out, |route, _| route.state = State::Done),
         }
-        if self.dispatch_due || self.has_made_room.is_some() {
-            self.dispatch(now, out);
+        if self.dispatch_due {
+            self.dispatch(most_misses, now, out);
         }
         effects
     }
@@ -125,7 +126,9 @@ impl Router {
             if let Some(id) = route.open_attempts().find(|it| it.id == attempt && is_a_sign).map(|it| it.upstream) {
                 let upstream = cx.fleet.get_mut(&id).expect("an upstream is kept while it has attempts");
                 upstream.hearing.hear(now);
-                upstream.responded_at = now;
+                if news != News::KeepAlive {
+                    upstream.responded_at = now;
+                }
                 woken = (upstream.health == Health::Silent).then_some(id);
             }
             route.hear(attempt, news, cx);
@@ -231,27 +234,24 @@ impl Router {
     }
 
     /// Gives upstreams to those that wait for one, in the same order as a pod gives places.
-    fn dispatch(&mut self, now: Time, effects: &mut Vec<Effect>) {
-        let only = self.has_made_room.filter(|_| !self.dispatch_due);
-        if only.is_none() {
-            self.start_trials(now, effects);
-        }
-        self.start_held(Turn::Begun, only, now, effects);
-        self.start_moves(now, effects);
-        self.start_held(Turn::New, only, now, effects);
-        (self.dispatch_due, self.has_made_room) = (false, None);
+    fn dispatch(&mut self, most_misses: usize, now: Time, effects: &mut Vec<Effect>) {
+        self.start_trials(now, effects);
+        self.start_held(Turn::Begun, most_misses, now, effects);
+        self.start_moves(most_misses, now, effects);
+        self.start_held(Turn::New, most_misses, now, effects);
+        self.dispatch_due = false;
     }
 
-    fn start_held(&mut self, turn: Turn, only: Option<UpstreamId>, now: Time, effects: &mut Vec<Effect>) {
+    fn start_held(&mut self, turn: Turn, mut misses_left: usize, now: Time, effects: &mut Vec<Effect>) {
         let mut last = Bound::Included((turn, 0));
         while let Some(&(_, id)) = self.held.range((last, Bound::Included((turn, RequestId::MAX)))).next() {
-            let mut upstreams = self.fleet.range(only.unwrap_or(0)..=only.unwrap_or(UpstreamId::MAX));
-            if !upstreams.any(|(_, it)| it.is_open_to(Need::Server, now) && it.has_room()) {
+            if misses_left == 0 || !self.fleet.values().any(|it| it.is_open_to(Need::Server, now) && it.has_room()) {
                 return;
             }
             if now >= self.routes[&id].trouble.retry_at {
                 self.change(id, now, effects, Route::find);
             }
+            misses_left -= usize::from(self.held.contains(&(turn, id)));
             last = Bound::Excluded((turn, id));
         }
     }
@@ -278,15 +278,19 @@ impl Router {
         }
     }
 
-    fn start_moves(&mut self, now: Time, effects: &mut Vec<Effect>) {
+    fn start_moves(&mut self, mut misses_left: usize, now: Time, effects: &mut Vec<Effect>) {
         let mut last = Bound::Unbounded;
         while let Some(&(pace, id)) = self.leaving.range((last, Bound::Unbounded)).next() {
             let has_room =
                 self.fleet.values().any(|it| it.is_open(now) && it.has_room() && pace.allows(it, &self.limits));
-            if !has_room || self.moving >= self.limits.max_moving {
+            if misses_left == 0 || !has_room || self.moving >= self.limits.max_moving {
                 return;
             }
-            self.change(id, now, effects, Route::try_to_move);
+            self.change(id, now, effects, |route, cx| {
+                route.try_to_move(cx);
+                misses_left -=
+                    usize::from(!matches!(route.state, State::Moving(..)) && route.reason_to_move(cx).is_some());
+            });
             last = Bound::Excluded((pace, id));
         }
     }
@@ -321,7 +325,7 @@ impl Router {
             let with_room: Vec<_> = new.upstreams().filter(|id| self.fleet[id].usage.backlog.unread < BURST).collect();
             self.count(&old, |total, part| *total -= part);
             self.count(&new, |total, part| *total += part);
-            self.has_made_room = full.filter(|id| self.fleet[id].has_room()).or(self.has_made_room);
+            self.dispatch_due |= full.is_some_and(|id| self.fleet[&id].has_room());
             // The probe's answer will show that it has read them.
             let filled = with_room.into_iter().filter(|id| self.fleet[id].usage.backlog.unread >= BURST);
             effects.extend(filled.map(Effect::Probe));
@@ -396,6 +400,7 @@ impl Footprint {
 
     fn of(route: &Route) -> Self {
         let is_uncommitted = route.was_held && !route.committed && route.state != State::Done;
+        let bytes = route.arrival.bytes;
         let turn = match route.rank() {
             _ if route.trouble.strikes.is_suspect() => Turn::Suspect,
             Rank::Begun => Turn::Begun,
@@ -404,8 +409,8 @@ impl Footprint {
         Self {
             held: (route.state == State::Held).then_some(turn),
             uncommitted: is_uncommitted.then_some((route.arrival.rank, route.arrival.name)),
-            source: route.source().map(|source| source.usage()),
-            target: if let State::Moving(_, planned) = &route.state { Some(planned.target.usage()) } else { None },
+            source: route.source().map(|source| source.usage(bytes)),
+            target: if let State::Moving(_, planned) = &route.state { Some(planned.target.usage(bytes)) } else { None },
         }
     }
 }

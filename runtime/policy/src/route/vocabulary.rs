@@ -279,7 +279,7 @@ pub struct View {
     pub attempts: usize,
     pub load: usize,
     pub worked_at: Time,
-    /// When any response last came from it.
+    /// When any response last came from it, keep-alives aside.
     pub responded_at: Time,
     /// It has a request that has yet to get a token.
     pub is_prefilling: bool,

@@ -113,8 +113,8 @@ async fn tunnel_bytes(
         };
         match tunnel.unless_cut(next).await {
             Ok(Some((room, Ok(1..)))) => {
-                tunnel.note_response();
                 frames.follow(&buffer);
+                tunnel.note_bytes(frames.opcode >= CLOSE);
                 room.send(buffer.split().freeze());
             }
             _ if frames.has_closed => return Some(Ok(())),
@@ -130,6 +130,8 @@ async fn tunnel_bytes(
 struct Frames {
     header: Vec<u8>,
     payload_left: u64,
+    /// Of the latest. Those from `CLOSE` up carry no message.
+    opcode: u8,
     has_closed: bool,
 }
 
@@ -149,7 +151,8 @@ impl Frames {
                 [_, 128..=255] => u64::MAX,
                 _ => continue,
             };
-            self.has_closed |= self.header[0] & 0x0F == CLOSE;
+            self.opcode = self.header[0] & 0x0F;
+            self.has_closed |= self.opcode == CLOSE;
             self.header.clear();
         }
     }

@@ -118,8 +118,10 @@ async fn start(api: Rc<Responses>, plan: Plan, caller: Caller) -> Result<HttpRes
     caller.record.set_recourse(api.recourse());
     let state = if is_background { State::Background } else { State::Foreground };
     // If that fails, the client has nothing to come back for.
-    let lease =
-        api.store.create(key, state, &entry).await.inspect_err(|_| caller.record.set_recourse(Recourse::None))?;
+    let lease = api.store.create(key, state, &entry).await.map_err(Failure::from).inspect_err(|error| {
+        caller.record.set_recourse(Recourse::None);
+        answer.give_up(error);
+    })?;
 
     let (client, direct) = is_streamed.then(mpsc::unbounded_channel).unzip();
     let holding =

@@ -57,7 +57,7 @@ impl Translator {
             self.add_text(Item::Text, content);
             self.add_text(Item::Text, refusal.flatten());
             for (at, call) in tool_calls.into_iter().flatten().enumerate() {
-                self.add_call(call.index.unwrap_or(at), call)?;
+                self.add_call(at, call)?;
             }
             match (choice.finish_reason.as_deref(), choice.stop_reason) {
                 (None | Some(""), _) => self.write(false),
@@ -108,31 +108,35 @@ impl Translator {
         self.items[at].unsent += &text;
     }
 
-    fn add_call(&mut self, index: usize, call: Called) -> Result<(), Failure> {
+    /// `place` is the part's own in its chunk.
+    fn add_call(&mut self, place: usize, call: Called) -> Result<(), Failure> {
         let Invocation { name, arguments } = call.function.unwrap_or_default();
         let [id, name] = [call.id, name].map(|it| it.filter(|it| !it.is_empty()));
-        let arguments = arguments.unwrap_or_default();
-        let is_blank = arguments.trim().is_empty();
-        // Some engines give every call the same index, and some the same id. Others give every part a new id.
+        let (index, arguments) = (call.index.unwrap_or(place), arguments.unwrap_or_default());
+        let (is_blank, opens) = (arguments.trim().is_empty(), arguments.trim_start().starts_with('{'));
+        // Some engines give every call the same index, or none, or the same id. Others give every part a new id.
         let same_index = |it: &Growing| matches!(&it.item, Item::Call { index: its, .. } if *its == index);
         let same_id = |it: &Growing| matches!(&it.item, Item::Call { id: its, .. } if Some(its) == id.as_ref());
-        let by_id = self.items.iter().rposition(|it| same_index(it) && same_id(it));
-        let known = by_id.or_else(|| self.items.iter().rposition(same_index));
+        let by_id = self.items.iter().rposition(|it| same_id(it) && (same_index(it) || call.index.is_none()));
+        let goes_on = |it: &Growing| it.is_call() && call.index.is_none() && name.is_none() && place == 0;
+        let known = by_id.or_else(|| self.items.iter().rposition(|it| same_index(it) || goes_on(it)));
         let new_name = match known.map(|at| &self.items[at]) {
             Some(Growing { item: Item::Call { name: old, .. }, arguments: so_far, .. }) => {
-                let has_new_id = id.is_some() && by_id.is_none();
-                let starts_afresh = so_far.is_whole && by_id.is_none() && arguments.trim_start().starts_with('{');
+                let (has_new_id, starts_afresh) = (id.is_some() && by_id.is_none(), so_far.is_whole && opens);
+                let is_between_calls = so_far.is_whole || !so_far.has_begun;
                 match name {
-                    // Without arguments before it, it may as well be the rest of a name.
-                    Some(name) if name != *old && !so_far.has_begun && !has_new_id => return Err(muddled()),
-                    Some(name) if name != *old && (so_far.is_whole || !so_far.has_begun) => Some(name),
-                    Some(name) if starts_afresh || (so_far.is_whole && has_new_id && is_blank) => Some(name),
+                    Some(name) if name != *old && (has_new_id || so_far.is_whole) => Some(name),
+                    // It may be the rest of a name, or another call among this one's parts.
+                    Some(name) if name != *old => return Err(muddled()),
+                    Some(name) if starts_afresh && by_id.is_none() => Some(name),
+                    Some(name) if is_between_calls && has_new_id && is_blank => Some(name),
+                    None if starts_afresh && self.name_came_again => Some(old.clone()),
+                    // It may be the same call again, which must not run twice.
+                    _ if starts_afresh => return Err(muddled()),
                     Some(_) if so_far.is_whole && is_blank && id.is_none() => {
                         self.name_came_again = true;
                         None
                     }
-                    None if starts_afresh && self.name_came_again => Some(old.clone()),
-                    Some(name) if name != *old && arguments.trim_start().starts_with('{') => Some(name),
                     _ => None,
                 }
             }

@@ -18,6 +18,7 @@ use tracing::{error, warn};
 use super::ports::{self, Choice};
 use crate::{base::flags, relay::Dispatcher};
 
+/// And how long after a failure it is read again.
 const READ_SERVICE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One entry of `--service`.
@@ -28,6 +29,7 @@ struct Source {
     services: Api<Service>,
     /// The Service's own ports, which are read again whenever those of its slices change.
     declared: Vec<ServicePort>,
+    lacks_declared: bool,
     ports_seen: Vec<String>,
 }
 
@@ -68,12 +70,25 @@ fn follow(client: &Client, given: &str) -> impl Stream<Item = Vec<Pod>> + use<> 
     });
     let (store, writer) = reflector::store();
     let services = Api::namespaced(client.clone(), namespace);
-    let source =
-        Source { given: given.into(), name: name.into(), port, services, declared: Vec::new(), ports_seen: Vec::new() };
+    let source = Source {
+        given: given.into(),
+        name: name.into(),
+        port,
+        services,
+        declared: Vec::new(),
+        lacks_declared: false,
+        ports_seen: Vec::new(),
+    };
     let events = events.default_backoff().reflect(writer).boxed();
     stream::unfold((source, events, store), async |(mut source, mut events, store)| {
         loop {
-            match events.next().await? {
+            let Ok(event) = timeout(READ_SERVICE_TIMEOUT, events.next()).await else {
+                if source.lacks_declared {
+                    return Some((source.pods(&store.state()).await, (source, events, store)));
+                }
+                continue;
+            };
+            match event? {
                 Ok(watcher::Event::Init | watcher::Event::InitApply(_)) => {}
                 Ok(_) => return Some((source.pods(&store.state()).await, (source, events, store))),
                 Err(error) => {
@@ -93,10 +108,13 @@ impl Source {
         seen.dedup();
         let is_new = std::mem::replace(&mut self.ports_seen, seen) != self.ports_seen;
         let is_unsure = |ports| ports::choose(ports, self.port.as_deref(), &[]) == Choice::Unsure;
-        if (is_new || self.declared.is_empty()) && with_ports.clone().any(|(_, ports)| is_unsure(ports)) {
+        self.lacks_declared = (is_new || self.lacks_declared) && with_ports.clone().any(|(_, ports)| is_unsure(ports));
+        if self.lacks_declared {
             // The gateway's role need not allow this.
             let service = timeout(READ_SERVICE_TIMEOUT, self.services.get(&self.name)).await.ok().and_then(Result::ok);
-            self.declared = service.and_then(|it| it.spec?.ports).unwrap_or_default();
+            if let Some(ports) = service.and_then(|it| it.spec?.ports) {
+                (self.declared, self.lacks_declared) = (ports, false);
+            }
         }
         let mut pods = Vec::new();
         for (slice, ports) in with_ports {

@@ -19,7 +19,7 @@ pub async fn client() -> Result<Client> {
         return Ok(client);
     }
     let trusted = config.root_cert.iter().flatten().map(|der| der.clone().into()).collect();
-    let tls = trust::only(trusted, config.rustls_client_config()?);
+    let tls = trust::trusting(Some(trusted), config.rustls_client_config()?);
     let connector = hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http1().build();
     let service = tower::ServiceBuilder::new()
         .layer(config.base_uri_layer())

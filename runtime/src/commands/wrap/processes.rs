@@ -2,8 +2,11 @@
 
 use std::ffi::OsStr;
 
-use nix::unistd::{Pid, getpid};
-use procfs::process::{FDTarget, Process};
+use nix::{
+    sys::signal::Signal,
+    unistd::{Pid, getpid},
+};
+use procfs::process::{FDTarget, Process, Status};
 
 const SHELLS: [&str; 6] = ["sh", "bash", "dash", "ash", "zsh", "busybox"];
 
@@ -21,11 +24,13 @@ pub fn due_a_sigterm(through_shells: bool) -> Vec<Pid> {
     let (mut found, mut at) = (children_of(getpid(), &family), 0);
     while let Some(&id) = found.get(at) {
         if through_shells && is_a_shell(id) {
-            found.extend(children_of(id, &family));
+            // A script with a trap passes the signal to its background jobs itself, and a second can cut an engine short.
+            let has_trap = status_of(id).is_some_and(|it| has(it.sigcgt, Signal::SIGTERM));
+            found.extend(children_of(id, &family).into_iter().filter(|child| !(has_trap && is_in_background(*child))));
         }
         at += 1;
     }
-    let written: Vec<_> = found.iter().filter_map(|id| pipe_at(*id, 1)).collect();
+    let written: Vec<_> = found.iter().flat_map(|id| [1, 2].map(|it| pipe_at(*id, it))).flatten().collect();
     found.retain(|id| pipe_at(*id, 0).is_none_or(|read| !written.contains(&read)));
     found
 }
@@ -43,6 +48,20 @@ fn children_of(parent: Pid, family: &[(Pid, Pid)]) -> Vec<Pid> {
 fn is_a_shell(id: Pid) -> bool {
     let program = Process::new(id.as_raw()).and_then(|process| process.exe()).unwrap_or_default();
     program.file_name().and_then(OsStr::to_str).is_some_and(|name| SHELLS.contains(&name))
+}
+
+/// A script starts such a job with SIGQUIT ignored.
+fn is_in_background(id: Pid) -> bool {
+    let ignores = |id| status_of(id).is_some_and(|it| has(it.sigign, Signal::SIGQUIT));
+    ignores(id) && !ignores(getpid())
+}
+
+fn status_of(id: Pid) -> Option<Status> {
+    Process::new(id.as_raw()).ok()?.status().ok()
+}
+
+fn has(mask: u64, signal: Signal) -> bool {
+    mask >> (signal as u32 - 1) & 1 == 1
 }
 
 fn pipe_at(id: Pid, descriptor: i32) -> Option<u64> {

@@ -13,6 +13,7 @@ mod lookahead;
 use std::collections::BTreeMap;
 
 pub use assembly::Assembly;
+use bytes::Bytes;
 pub use choice::common_words;
 use choice::{ChoiceState, Comparison};
 pub use endings::{ParsedChunk, WarmUp, Whole, read_event, read_in_place_of_stream};
@@ -74,6 +75,8 @@ pub struct Chunks {
     held: Vec<Increment>,
     tail: Vec<String>,
     held_bytes: usize,
+    /// The latest chunk with choices, if its finish reason was empty.
+    blank: Option<Bytes>,
     lookahead: Option<Lookahead>,
     extras: Option<Box<Extras>>,
 }
@@ -105,6 +108,7 @@ impl Chunks {
             held: Vec::new(),
             tail: Vec::new(),
             held_bytes: 0,
+            blank: None,
             lookahead: None,
             extras: None,
         }
@@ -164,6 +168,7 @@ impl Chunks {
             *leg_has_ended |= leg.adapt(&mut chunk)?;
         }
         if !chunk.choices.is_empty() {
+            self.blank = chunk.blank.take();
             return self.take_choices(chunk, tokens);
         }
         self.restore(&mut chunk.fields)?;
@@ -271,6 +276,21 @@ impl Chunks {
         Some(tail(Deserialize::deserialize(whole).ok(), chunk))
     }
 
+    fn take_done(&mut self, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
+        // Some engines never give any but an empty finish reason, and their clients go by `[DONE]`.
+        let gives_none = !self.choices.values().any(ChoiceState::is_finished) && self.extras.is_none();
+        if let Some(blank) = self.blank.take().filter(|_| gives_none) {
+            for index in self.choices.keys().copied().collect::<Vec<_>>() {
+                if let failed @ Decoded::Failed(..) =
+                    self.take_choices(ParsedChunk::stop_like(&blank, index)?, tokens)?
+                {
+                    return Ok(failed);
+                }
+            }
+        }
+        if self.end(tokens) { Ok(Decoded::Done) } else { Err(Garbled("the stream ended before its answer did")) }
+    }
+
     /// At the stream's end. An engine that ignores `n` gives fewer choices, but leaves no gap among them.
     fn end(&mut self, tokens: &mut Vec<Increment>) -> bool {
         let has_gap = self.leg().is_none() && !self.choices.keys().copied().eq(0..self.choices.len() as u32);
@@ -348,8 +368,7 @@ impl Decoder for Chunks {
     fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
         let chunk = match read_event(event)? {
             Ok(chunk) => chunk,
-            Err(Decoded::Done) if self.end(tokens) => return Ok(Decoded::Done),
-            Err(Decoded::Done) => return Err(Garbled("the stream ended before its answer did")),
+            Err(Decoded::Done) => return self.take_done(tokens),
             Err(item) => return Ok(item),
         };
         let Some(lookahead) = self.lookahead.as_mut().filter(|_| !chunk.choices.is_empty()) else {

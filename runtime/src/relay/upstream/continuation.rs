@@ -21,7 +21,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Call, Checkpoint, Prepared, Profile, Request, Server, Way,
-    additions::{Added, Additions, Names},
+    additions::{Added, Additions, Names, STREAMING},
     call::Edits,
     chunks::{Check, Chunks, Leg, Options, PromptCheck, WarmUp, Whole},
     dialogue::{Dialogue, Line},
@@ -39,9 +39,6 @@ const MAX_BIASED_TOKENS: usize = 1024;
 const MAX_BIAS: f64 = 100.0;
 /// A shorter answer is not worth a stream.
 const SHORTEST_ASSEMBLED: u64 = 17;
-
-/// What makes a stream of a whole response.
-const STREAMING: [&str; 2] = ["stream", "stream_options"];
 
 /// What differs between engines in going on with an answer.
 #[async_trait]
@@ -105,6 +102,8 @@ pub struct Continuation {
     pub additions: Arc<Additions>,
     /// Fields that are not to be added to the request.
     pub left_out: Names,
+    /// A request with other such fields got a stream, which began with an error.
+    pub has_streamed: bool,
 }
 
 pub fn request(upstream: &Server, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Prepared {
@@ -128,6 +127,7 @@ pub fn request(upstream: &Server, call: &Arc<Call>, from: &Checkpoint, purpose: 
         is_warm_up,
         is_trial: false,
         has_run_a_leg: false,
+        has_streamed: false,
         additions: upstream.additions.clone(),
         left_out: upstream.additions.refused(),
     };

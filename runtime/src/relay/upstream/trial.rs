@@ -240,6 +240,7 @@ impl Examiner {
             is_warm_up: false,
             is_trial: true,
             has_run_a_leg: false,
+            has_streamed: false,
             additions: Default::default(),
             left_out: Default::default(),
         }

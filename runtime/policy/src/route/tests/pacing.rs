@@ -1,7 +1,7 @@
 //! How fast a burst reaches an upstream.
 
 use super::*;
-use crate::route::pacing::BURST;
+use crate::route::pacing::{BURST, FIRST_WAVE};
 
 fn on(world: &mut World, server: usize) -> Vec<usize> {
     (0..world.relays.len()).for_each(|id| world.carry_out(id));
@@ -10,7 +10,7 @@ fn on(world: &mut World, server: usize) -> Vec<usize> {
 
 /// Server 0 had this many streams, and has just died.
 fn after_a_kill(streams: usize) -> World {
-    let mut world = World::new(LIMITS, 2, 1000);
+    let mut world = World::new(LIMITS, 2, 50);
     world.set(1, Server::Dead);
     world.probe(1);
     (0..streams).for_each(|_| _ = world.arrive());
@@ -26,21 +26,22 @@ fn after_a_kill(streams: usize) -> World {
 
 #[test]
 fn each_first_token_makes_room_for_two_more_begun_answers_and_new_requests_come_last() {
-    let mut world = after_a_kill(500);
+    let mut world = after_a_kill(8 * FIRST_WAVE);
     let new = world.arrive();
-    for wanted in [BURST, 3 * BURST, 7 * BURST] {
+    for wanted in [FIRST_WAVE, 3 * FIRST_WAVE, 7 * FIRST_WAVE] {
         (0..10).for_each(|_| world.read(|_, _, news| matches!(news, News::Accepted(_))));
         assert_eq!((on(&mut world, 1).len(), source(&world, new)), (wanted, None));
-        world.read(|_, _, _| true);
+        let going = on(&mut world, 1);
+        world.read(|id, _, _| going.contains(&id));
     }
     assert_eq!(finish(&mut world), []);
 }
 
 #[test]
 fn first_tokens_that_are_hidden_slow_a_recovery_and_do_not_stop_it() {
-    let mut world = after_a_kill(3 * BURST);
+    let mut world = after_a_kill(3 * FIRST_WAVE);
     prefill(&mut world, 140);
-    assert_eq!(on(&mut world, 1).len(), 3 * BURST);
+    assert_eq!(on(&mut world, 1).len(), 3 * FIRST_WAVE);
 }
 
 #[test]

@@ -70,6 +70,16 @@ fn an_engine_that_has_come_back_is_excused_as_long_a_silence_unless_it_is_cut_of
 }
 
 #[test]
+fn an_engine_is_excused_the_time_that_a_long_prompt_takes() {
+    let mut world = on_engines(2, STREAM);
+    let long = world.arrive_as(Arrival { bytes: 400_000, ..STREAM });
+    make_deaf(&mut world, 1, 10 * SECOND - 2);
+    assert_eq!((source(&world, long), world.relays[long].calls.len()), (Some(1), 1));
+    prefill(&mut world, 4);
+    assert_eq!(world.relays[long].calls.len(), 2);
+}
+
+#[test]
 fn with_nowhere_else_a_request_waits_for_the_hold_timeout() {
     for (seconds, ending) in [(290, None), (310, Some(Conclusion::NoUpstream))] {
         let mut world = on_engines(1, STREAM);

@@ -64,7 +64,7 @@ fn items_open_in_turn_and_the_same_changes_come_after_a_takeover_at_any_chunk() 
 #[test]
 fn calls_that_share_an_index_stay_apart() {
     let (mut translator, mut changes) = (Translator::default(), Vec::new());
-    for (name, arguments) in [("a", "{\"x\": {}"), ("a again", "}"), ("b", "{}")] {
+    for (name, arguments) in [("a", "{\"x\": {}"), ("a", "}"), ("b", "{}")] {
         take(&mut translator, &chunk(call(0, Some(name), arguments), None), &mut changes).unwrap();
     }
     assert_eq!(changes, [open_call(0, "a"), delta("{\"x\": {}"), delta("}"), open_call(0, "b"), delta("{}")]);
@@ -106,7 +106,10 @@ fn items(parts: &[Part], cut: usize) -> Result<Vec<(String, String)>, Failure> {
 fn every_way_of_sending_two_calls_gives_the_same_two() {
     let (first, second, a, b) = (Some(0), Some(1), r#"{"x":"}\""}"#, r#"{"y":[]}"#);
     let (both, twice) = (vec![("a", a), ("b", b)], vec![("a", a), ("a", b)]);
-    let shapes: [(&[Part], _); 9] = [
+    let shapes: [(&[Part], _); 12] = [
+        (&[(first, "1", "a", &a[..7]), (first, "2", "b", b), (first, "1", "", &a[7..])], &both),
+        (&[(first, "1", "a", ""), (first, "2", "a", ""), (first, "1", "", a), (first, "2", "", b)], &twice),
+        (&[(first, "1", "a", ""), (first, "2", "a", "")], &vec![("a", "{}"); 2]),
         (&[(first, "1", "a", ""), (second, "2", "b", ""), (first, "", "", a), (second, "", "", b)], &both),
         (&[(first, "1", "a", &a[..10]), (second, "2", "b", b), (first, "", "", &a[10..])], &both),
         (&[(first, "1", "a", ""), (first, "2", "b", ""), (first, "1", "", a), (first, "2", "", b)], &both),
@@ -135,5 +138,6 @@ fn an_answer_that_cannot_be_told_whole_is_an_error() {
     assert!(items(&[(first, "", "", "{")], 0).is_err());
     assert!(items(&[(first, "", "get_", ""), (first, "", "time", "{}")], 0).is_err());
     assert!(items(&[(first, "1", "a", "{}"), (second, "2", "b", "{"), (first, "", "", "}")], 0).is_err());
+    assert!(items(&[(first, "1", "a", "{}"); 2], 0).is_err());
     assert!(Translator::default().end(&mut Vec::new()).is_err());
 }

@@ -1,10 +1,11 @@
 //! Tells a chunk from each of the ways in which another engine ends a response.
 
+use bytes::Bytes;
 use lastword_policy::route::ResponseEnd;
 use lastword_protocol::sse;
 use reqwest::header::HeaderMap;
 use serde::de::IgnoredAny;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     answer::{Chunk, Content, Failure},
@@ -21,6 +22,8 @@ const CUT_SHORT: [&str; 2] = ["abort", "error"];
 pub struct ParsedChunk {
     pub fields: Object,
     pub choices: Vec<Object>,
+    /// As it came, if it had an empty finish reason.
+    pub blank: Option<Bytes>,
 }
 
 /// Reads a response that is not streamed.
@@ -47,15 +50,19 @@ pub fn read_event(event: sse::Event) -> Result<Result<ParsedChunk, Decoded>, Gar
         }));
     }
     let mut choices: Vec<Object> = fields.get("choices")?.unwrap_or_default();
+    let mut blank = None;
     for choice in &mut choices {
         match choice.get::<String>("finish_reason")?.as_deref() {
             // Some engines write this for "not yet".
-            Some("") => choice.clear("finish_reason"),
+            Some("") => {
+                choice.clear("finish_reason");
+                blank = Some(data.clone());
+            }
             Some(reason) if CUT_SHORT.contains(&reason) => return Ok(Err(Decoded::aborted())),
             _ => {}
         }
     }
-    Ok(Ok(ParsedChunk { fields, choices }))
+    Ok(Ok(ParsedChunk { fields, choices, blank }))
 }
 
 pub fn read_in_place_of_stream(response: Response) -> Result<Decoded, Garbled> {
@@ -71,6 +78,16 @@ pub fn read_in_place_of_stream(response: Response) -> Result<Decoded, Garbled> {
 }
 
 impl ParsedChunk {
+    /// A chunk like this one, in which a choice only stops.
+    pub fn stop_like(model: &[u8], index: u32) -> Result<Self, Garbled> {
+        let mut fields: Object = json::parse(model)?;
+        let is_chat = fields.get::<Vec<Object>>("choices")?.iter().flatten().any(|it| it.raw("delta").is_some());
+        let (part, empty) = if is_chat { ("delta", json!({})) } else { ("text", json!("")) };
+        let choice = json!({"index": index, part: empty, "finish_reason": "stop"}).to_string();
+        fields.clear("usage");
+        Ok(Self { fields, choices: vec![json::parse(choice.as_bytes())?], blank: None })
+    }
+
     /// The form that the caller takes. `None` if it translates, and this is no chat.
     pub fn into_chunk(mut self, is_typed: bool) -> Option<Chunk> {
         if !is_typed {

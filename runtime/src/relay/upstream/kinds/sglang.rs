@@ -55,7 +55,7 @@ impl Kind for Sglang {
         Ok(Some(Finding::ready(profile, load as usize, places, steps)))
     }
 
-    fn pause_routes(&self) -> &[[&str; 2]] {
+    fn pause_routes(&self) -> &[[&'static str; 2]] {
         &[["/pause_generation", "/continue_generation"], ["/release_memory_occupation", "/resume_memory_occupation"]]
     }
 }

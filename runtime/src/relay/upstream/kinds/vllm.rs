@@ -74,7 +74,7 @@ impl Kind for Vllm {
         last.lacks(IS_PAUSED).then_some(IS_PAUSED)
     }
 
-    fn pause_routes(&self) -> &[[&str; 2]] {
+    fn pause_routes(&self) -> &[[&'static str; 2]] {
         &[["/pause", "/resume"], ["/sleep", "/wake_up"]]
     }
 
