@@ -22,6 +22,8 @@ from support import PATIENCE, Json, Process, Server, fronting, running, wait_unt
 from support.certificates import self_signed
 from support.duplex import FAKE_DUPLEX, counted
 
+pytestmark = pytest.mark.slow
+
 REALTIME = "/v1/realtime"
 FLAGS = {"ready_path": "/up", "pass_route": "/live/*"}
 WAYS = ["wrap", "gateway", "gateway and wrap"]
@@ -154,7 +156,6 @@ def test_over_tls_a_session_needs_the_key(chained: Callable[..., Chain], way: st
         assert echoes(client)
 
 
-@pytest.mark.slow
 def test_a_quiet_session_outlasts_every_timeout() -> None:
     with (
         wrapping(FAKE_DUPLEX, **FLAGS, stall_timeout="1s") as pod,
@@ -207,7 +208,6 @@ def test_an_engine_that_dies_under_a_session_is_a_loss(chained: Callable[..., Ch
             client.recv(PATIENCE)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS[:2])
 def test_the_deadline_cuts_a_session_with_an_error(chained: Callable[..., Chain], way: str) -> None:
     server = chained(way, grace_period=3).front
