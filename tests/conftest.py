@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("support")
 from support import BIN, Engine, Front, Process, Serve, Server, free_port, fronting, running, serving, wrapping
 from support.fakes.collector import Collector, collecting
 from support.fakes.proxy import Proxy
+from support.fakes.scripted_server import Scripted, scripting
 from support.needs import FIXTURES, FOLDERS, NEEDS, PROGRAMS, tool
 
 Start, Wrap = Callable[..., Engine], Callable[..., Server]
@@ -64,6 +65,13 @@ def start() -> Iterator[Start]:
 
 
 @pytest.fixture
+def scripted() -> Iterator[Callable[..., Scripted]]:
+    """Starts servers that answer as a test's function says. Takes the arguments of `Scripted`."""
+    with ExitStack() as stack:
+        yield lambda *given, **named: stack.enter_context(scripting(*given, **named))
+
+
+@pytest.fixture
 def wrap() -> Iterator[Wrap]:
     """Starts `lastword wrap`. Takes the arguments of `wrapping`."""
     with ExitStack() as stack:
@@ -75,7 +83,7 @@ def front() -> Iterator[Front]:
     """Starts a gateway, and waits until it has found those of its pods that are running."""
     with ExitStack() as stack:
 
-        def start(*pods: Server | Engine | Proxy | str, **flags: object) -> Server:
+        def start(*pods: Server | Engine | Proxy | Scripted | str, **flags: object) -> Server:
             backends = [pod if isinstance(pod, str) else pod.api for pod in pods]
             return stack.enter_context(fronting(backends, ready=sum(not isinstance(it, str) for it in pods), **flags))
 

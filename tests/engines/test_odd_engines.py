@@ -1,69 +1,15 @@
 """Servers that answer in ways that the fakes never do. Each test scripts its own."""
 
-import json
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from collections.abc import Callable
 
 import pytest
 
 from support import Front, Json, wait_until
 from support.engines import Answer
+from support.fakes.scripted_server import Scripted
 
 TEXT = "/v1/completions"
-# Takes a POST's path and body. A list is a stream, and anything else is sent as JSON.
-Script = Callable[[str, Json], tuple[int, object]]
-
-
-class Scripted(ThreadingHTTPServer):
-    def __init__(self, script: Script, owner: str) -> None:
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.script, self.owner, self.api = script, owner, f"127.0.0.1:{self.server_port}"
-        self.posts: list[Json] = []
-
-
-class Handler(BaseHTTPRequestHandler):
-    server: Scripted
-
-    def log_message(self, *_: object) -> None:
-        pass
-
-    def do_GET(self) -> None:
-        models = {"data": [{"id": "odd", "owned_by": self.server.owner}]}
-        self.write(200 if self.path in ("/v1/models", "/health") else 404, models)
-
-    def do_POST(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.headers["User-Agent"] == "lastword-trial":
-            return self.write(503, {})
-        is_canary = "a" in (body.get("prompt"), body.get("input"))
-        self.server.posts += [] if is_canary else [body]
-        self.write(*((200, {}) if is_canary else self.server.script(self.path, body)))
-
-    def write(self, status: int, answer: object) -> None:
-        with suppress(OSError):
-            self.send_response(status)
-            self.send_header("Content-Type", "text/event-stream" if isinstance(answer, list) else "application/json")
-            self.end_headers()
-            if not isinstance(answer, list):
-                self.wfile.write(json.dumps(answer, separators=(",", ":")).encode())
-                return
-            for event in answer:
-                self.wfile.write(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode())
-
-
-@pytest.fixture
-def scripted() -> Iterator[Callable[..., Scripted]]:
-    with ExitStack() as stack:
-
-        def start(script: Script, owner: str = "someone") -> Scripted:
-            server = stack.enter_context(Scripted(script, owner))
-            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-            stack.callback(server.shutdown)
-            return server
-
-        yield start
 
 
 def chunk(text: str, finish_reason: str | None = None, **fields: object) -> Json:
