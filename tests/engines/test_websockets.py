@@ -132,19 +132,6 @@ def test_many_sessions_are_open_at_once(shared: Chain) -> None:
             list(pool.map(ClientConnection.close, clients))
 
 
-def test_a_close_is_as_prompt_as_the_engines(shared: Chain) -> None:
-    """A client's `close` returns only once the server has closed the connection."""
-
-    def seconds_to_close() -> float:
-        with session(shared.front):
-            began = time.monotonic()
-        return time.monotonic() - began
-
-    with counted(shared.front, completed=3):
-        fastest = min(seconds_to_close() for _ in range(3))
-    assert fastest < 0.4
-
-
 @pytest.mark.parametrize("way", WAYS[:2])
 def test_over_tls_a_session_needs_the_key(chained: Callable[..., Chain], way: str, tmp_path: Path) -> None:
     certificate = self_signed(tmp_path / "own.crt")

@@ -193,5 +193,6 @@ def test_usage_tells_what_came_from_the_cache(serve: Serve) -> None:
 
 def test_the_address_of_every_family_serves_ipv6_and_ipv4(serve: Serve) -> None:
     with Server("gateway", backends=f"[::1]:{port_of(serve(host='::'))}", host="::") as gateway:
+        gateway.wait_ready()
         for host in ("[::1]", "127.0.0.1"):
             assert gateway.send(CHAT, ask("sim"), via=f"{host}:{port_of(gateway)}").reply().status == 200

@@ -96,7 +96,9 @@ impl ServerCertVerifier for Verifier {
             self.algorithms.all,
         ) {
             // rustls has no name of its own for a CA's certificate. It finds that only after it has checked the dates.
-            Err(Error::InvalidCertificate(CertificateError::Other(_))) if trusted.certificates.contains(shown) => {}
+            Err(Error::InvalidCertificate(CertificateError::Other(_))) => {
+                trusted.certificates.contains(shown).then_some(()).ok_or(CertificateError::UnknownIssuer)?;
+            }
             verdict => verdict?,
         }
         verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())

@@ -12,9 +12,10 @@ const PREFILL_TIME: Time = Time::from_micros(25);
 pub struct Hearing {
     /// Its last sign of life.
     pub heard_at: Time,
-    /// When it last answered a probe.
-    pub answered_at: Time,
-    /// When it last did so after it had left one unanswered.
+    answered_at: Time,
+    /// The last probe that it answered was sent after this.
+    pub asked_after: Time,
+    /// When it last answered one after it had left one unanswered.
     pub back_at: Time,
     probes: Probes,
     /// The longest silence that it has come back from, and when it last had one much like that.
@@ -34,7 +35,7 @@ enum Probes {
 impl Hearing {
     pub fn new(now: Time) -> Self {
         let longest = (Time::ZERO, Time::ZERO);
-        Self { heard_at: now, answered_at: now, back_at: now, probes: Probes::Answered, longest }
+        Self { heard_at: now, answered_at: now, asked_after: now, back_at: now, probes: Probes::Answered, longest }
     }
 
     pub fn hear(&mut self, now: Time) {
@@ -50,7 +51,7 @@ impl Hearing {
         if !self.answers_probes() {
             self.back_at = now;
         }
-        (self.probes, self.answered_at) = (Probes::Answered, now);
+        (self.probes, self.asked_after, self.answered_at) = (Probes::Answered, self.answered_at, now);
     }
 
     pub fn probe_is_late(&mut self) {

@@ -10,6 +10,9 @@ pub const FIRST_WAVE: usize = 256;
 /// A body counts as one more request for each of these, since it takes that much longer to parse and tokenise.
 const BYTES_OF_A_REQUEST: usize = 64 << 10;
 
+/// A request needs this long to be sent, so that a probe does not overtake it.
+const HEAD_START: Time = Time::from_millis(25);
+
 /// What an attempt counts for, until its upstream has dealt with it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Backlog {
@@ -30,10 +33,10 @@ impl Attempt {
     /// A probe waits its turn in a server's event loop, so its answer shows that what came before it has been read.
     /// That is the only sign for a whole response, or for a stream whose first token is hidden or queued.
     pub fn review_backlog(&mut self, upstream: &Upstream, limits: &Limits) {
-        let is_answered_after = |wait: Time| upstream.hearing.answered_at > self.opened_at + wait;
+        let is_answered_after = |wait: Time| upstream.hearing.asked_after > self.opened_at + wait;
         if is_answered_after(limits.silence_timeout) {
             self.backlog = Backlog::default();
-        } else if is_answered_after(Time::ZERO) {
+        } else if is_answered_after(HEAD_START) {
             self.backlog.unread = 0;
         }
     }

@@ -1,16 +1,15 @@
 //! What requests share: the upstreams, the order in which held requests get them, and the blame for a death.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Bound,
-};
+mod dispatch;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    Arrival, Attempt, AttemptId, Cause, Conclusion, Context, Effect, Event, Fleet, Health, Limits, Need, News,
-    PendingStrike, Probe, Rank, RequestId, Route, State, Time, Trouble, Upstream, UpstreamId, View, backoff,
-    fleet::Occupancy, moving::Pace, pacing::BURST,
+    Arrival, Attempt, AttemptId, Cause, Conclusion, Context, Effect, Event, Fleet, Health, Limits, News, PendingStrike,
+    Probe, Rank, RequestId, Route, State, Time, Trouble, Upstream, UpstreamId, View, fleet::Occupancy, moving::Pace,
+    pacing::BURST,
 };
-use crate::blame::{self, Strikes};
+use crate::blame;
 
 /// How often `Event::Tick` is due: while a back-off may be about to end, and otherwise.
 const QUICK_TICK: Time = Time::from_millis(25);
@@ -216,6 +215,10 @@ impl Router {
         if has_changed || !has_room {
             self.watch_all_on(id, now, effects);
         }
+        let upstream = &self.fleet[&id];
+        if upstream.usage.backlog.unread >= BURST && upstream.is_ready() && upstream.hearing.answers_probes() {
+            effects.push(Effect::Probe(id));
+        }
     }
 
     fn blame(&mut self, dead: UpstreamId, pending_strikes: Vec<PendingStrike>, now: Time, effects: &mut Vec<Effect>) {
@@ -231,68 +234,6 @@ impl Router {
     fn sources_on(&self, upstream: UpstreamId) -> impl Iterator<Item = (RequestId, &Attempt)> {
         let sources = self.routes.values().filter_map(|route| Some((route.id, route.source()?)));
         sources.filter(move |(_, source)| source.upstream == upstream)
-    }
-
-    /// Gives upstreams to those that wait for one, in the same order as a pod gives places.
-    fn dispatch(&mut self, most_misses: usize, now: Time, effects: &mut Vec<Effect>) {
-        self.start_trials(now, effects);
-        self.start_held(Turn::Begun, most_misses, now, effects);
-        self.start_moves(most_misses, now, effects);
-        self.start_held(Turn::New, most_misses, now, effects);
-        self.dispatch_due = false;
-    }
-
-    fn start_held(&mut self, turn: Turn, mut misses_left: usize, now: Time, effects: &mut Vec<Effect>) {
-        let mut last = Bound::Included((turn, 0));
-        while let Some(&(_, id)) = self.held.range((last, Bound::Included((turn, RequestId::MAX)))).next() {
-            if misses_left == 0 || !self.fleet.values().any(|it| it.is_open_to(Need::Server, now) && it.has_room()) {
-                return;
-            }
-            if now >= self.routes[&id].trouble.retry_at {
-                self.change(id, now, effects, Route::find);
-            }
-            misses_left -= usize::from(self.held.contains(&(turn, id)));
-            last = Bound::Excluded((turn, id));
-        }
-    }
-
-    fn start_trials(&mut self, now: Time, effects: &mut Vec<Effect>) {
-        let suspects = self.held.range(..(Turn::Begun, 0)).map(|(_, id)| *id);
-        let suspects: Vec<_> = suspects.filter(|id| now >= self.routes[id].trouble.retry_at).collect();
-        if suspects.is_empty() {
-            return;
-        }
-        // The emptiest first, since a death there disturbs the fewest.
-        let mut open: Vec<_> = self.fleet.iter().filter(|(_, it)| it.is_open(now)).map(|(id, _)| *id).collect();
-        open.sort_by(|a, b| self.fleet[a].fullness().total_cmp(&self.fleet[b].fullness()));
-        for id in open {
-            let (upstream, waiting) = (&self.fleet[&id], suspects.iter().filter_map(|id| self.routes.get(id)));
-            let fit = waiting.filter(|route| route.state == State::Held && route.may_use(id, upstream));
-            let fit = fit.map(|route| (route.id, route.trouble.strikes));
-            // Another gateway may be about to try the real poison here, and cannot tell us.
-            let start =
-                |strikes: &Strikes| strikes.trial_from(upstream.ready_since) + backoff::spread(id, strikes.count());
-            for suspect in blame::next_group(fit.filter(|(_, strikes)| now >= start(strikes))) {
-                self.change(suspect, now, effects, |route, cx| route.ask(id, cx));
-            }
-        }
-    }
-
-    fn start_moves(&mut self, mut misses_left: usize, now: Time, effects: &mut Vec<Effect>) {
-        let mut last = Bound::Unbounded;
-        while let Some(&(pace, id)) = self.leaving.range((last, Bound::Unbounded)).next() {
-            let has_room =
-                self.fleet.values().any(|it| it.is_open(now) && it.has_room() && pace.allows(it, &self.limits));
-            if misses_left == 0 || !has_room || self.moving >= self.limits.max_moving {
-                return;
-            }
-            self.change(id, now, effects, |route, cx| {
-                route.try_to_move(cx);
-                misses_left -=
-                    usize::from(!matches!(route.state, State::Moving(..)) && route.reason_to_move(cx).is_some());
-            });
-            last = Bound::Excluded((pace, id));
-        }
     }
 
     /// The only place where a route changes, so that the queues and counts cannot disagree with it.

@@ -12,7 +12,9 @@ use crate::base::trust;
 
 /// Some small clusters serve with their CA's own certificate. kubectl takes that, and rustls does not.
 pub async fn client() -> Result<Client> {
-    let config = Config::infer().await?;
+    let mut config = Config::infer().await?;
+    // It would repeat a refused watch for minutes, where a new list is needed.
+    config.default_retry = false;
     let client = Client::try_from(config.clone())?;
     let trial = timeout(Duration::from_secs(10), client.apiserver_version()).await;
     if !matches!(trial, Ok(Err(error)) if is_odd_certificate(&error)) {

@@ -40,7 +40,7 @@ fn each_first_token_makes_room_for_two_more_begun_answers_and_new_requests_come_
 #[test]
 fn first_tokens_that_are_hidden_slow_a_recovery_and_do_not_stop_it() {
     let mut world = after_a_kill(3 * FIRST_WAVE);
-    prefill(&mut world, 140);
+    prefill(&mut world, 150);
     assert_eq!(on(&mut world, 1).len(), 3 * FIRST_WAVE);
 }
 
@@ -53,6 +53,9 @@ fn a_burst_goes_as_fast_as_probes_show_it_read_and_no_limit_on_holding_applies()
     for round in 1..=10 {
         world.wait(Time::from_secs(2));
         assert_eq!(on(&mut world, 0), (0..round * BURST).collect::<Vec<_>>());
+        // The first may have been sent before them.
+        world.probe(0);
+        assert_eq!(on(&mut world, 0).len(), round * BURST);
         world.probe(0);
     }
     assert_eq!(finish(&mut world), []);

@@ -1,0 +1,73 @@
+//! The order in which requests that wait, for an upstream or for a move, are given what has become free.
+
+use std::ops::Bound;
+
+use super::{Router, Turn};
+use crate::{
+    blame::{self, Strikes},
+    route::{Effect, Need, RequestId, Route, State, Time, backoff},
+};
+
+impl Router {
+    /// Gives upstreams to those that wait for one, in the same order as a pod gives places.
+    pub(super) fn dispatch(&mut self, most_misses: usize, now: Time, effects: &mut Vec<Effect>) {
+        self.start_trials(now, effects);
+        self.start_held(Turn::Begun, most_misses, now, effects);
+        self.start_moves(most_misses, now, effects);
+        self.start_held(Turn::New, most_misses, now, effects);
+        self.dispatch_due = false;
+    }
+
+    fn start_held(&mut self, turn: Turn, mut misses_left: usize, now: Time, effects: &mut Vec<Effect>) {
+        let mut last = Bound::Included((turn, 0));
+        while let Some(&(_, id)) = self.held.range((last, Bound::Included((turn, RequestId::MAX)))).next() {
+            if misses_left == 0 || !self.fleet.values().any(|it| it.is_open_to(Need::Server, now) && it.has_room()) {
+                return;
+            }
+            if now >= self.routes[&id].trouble.retry_at {
+                self.change(id, now, effects, Route::find);
+            }
+            misses_left -= usize::from(self.held.contains(&(turn, id)));
+            last = Bound::Excluded((turn, id));
+        }
+    }
+
+    fn start_trials(&mut self, now: Time, effects: &mut Vec<Effect>) {
+        let suspects = self.held.range(..(Turn::Begun, 0)).map(|(_, id)| *id);
+        let suspects: Vec<_> = suspects.filter(|id| now >= self.routes[id].trouble.retry_at).collect();
+        if suspects.is_empty() {
+            return;
+        }
+        // The emptiest first, since a death there disturbs the fewest.
+        let mut open: Vec<_> = self.fleet.iter().filter(|(_, it)| it.is_open(now)).map(|(id, _)| *id).collect();
+        open.sort_by(|a, b| self.fleet[a].fullness().total_cmp(&self.fleet[b].fullness()));
+        for id in open {
+            let (upstream, waiting) = (&self.fleet[&id], suspects.iter().filter_map(|id| self.routes.get(id)));
+            let fit = waiting.filter(|route| route.state == State::Held && route.may_use(id, upstream));
+            let fit = fit.map(|route| (route.id, route.trouble.strikes));
+            // Another gateway may be about to try the real poison here, and cannot tell us.
+            let start =
+                |strikes: &Strikes| strikes.trial_from(upstream.ready_since) + backoff::spread(id, strikes.count());
+            for suspect in blame::next_group(fit.filter(|(_, strikes)| now >= start(strikes))) {
+                self.change(suspect, now, effects, |route, cx| route.ask(id, cx));
+            }
+        }
+    }
+
+    fn start_moves(&mut self, mut misses_left: usize, now: Time, effects: &mut Vec<Effect>) {
+        let mut last = Bound::Unbounded;
+        while let Some(&(pace, id)) = self.leaving.range((last, Bound::Unbounded)).next() {
+            let has_room =
+                self.fleet.values().any(|it| it.is_open(now) && it.has_room() && pace.allows(it, &self.limits));
+            if misses_left == 0 || !has_room || self.moving >= self.limits.max_moving {
+                return;
+            }
+            self.change(id, now, effects, |route, cx| {
+                route.try_to_move(cx);
+                misses_left -=
+                    usize::from(!matches!(route.state, State::Moving(..)) && route.reason_to_move(cx).is_some());
+            });
+            last = Bound::Excluded((pace, id));
+        }
+    }
+}
