@@ -162,10 +162,11 @@ impl Route {
             }
             News::Failed(cause) => self.lose_source(cause, cx),
             News::CatchingUp => self.note_work(cx),
-            News::KeepAlive if asked.signs.keep_alives => {
-                self.state = State::Finding(Attempt { heard_at: cx.now, ..asked })
+            News::KeepAlive => {
+                asked.hear(cx.now);
+                self.state = State::Finding(asked);
             }
-            News::KeepAlive | News::Tokens(_) | News::Aborted => {}
+            News::Tokens(_) | News::Aborted => {}
         }
     }
 

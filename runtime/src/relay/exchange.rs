@@ -170,6 +170,9 @@ impl Exchange {
             self.prompt_tokens = header(resume::PROMPT_TOKENS_HEADER).and_then(|count| count.parse().ok());
             self.acceptance = Some((model, Head { status: 200, headers, is_stream: true }.into()));
             self.accept_if_caught_up();
+            if self.reports.is_empty() {
+                self.reports.push_back((News::KeepAlive, None));
+            }
             return Ok(Step::Read(response.bytes_stream().fuse().boxed()));
         }
         if upstream::is_unavailable(status) && !(is_passed && self.call.kind == CallKind::Once) {

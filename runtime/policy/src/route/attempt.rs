@@ -81,8 +81,13 @@ impl Attempt {
     }
 
     pub fn accept(&mut self, model: Option<Model>, now: Time) {
-        (self.stage, self.model, self.heard_at) = (AttemptStage::Accepted, model, now);
-        self.backlog.unread = 0;
+        (self.stage, self.model) = (AttemptStage::Accepted, model);
+        self.hear(now);
+    }
+
+    /// Its response has begun, so the upstream has read it.
+    pub fn hear(&mut self, now: Time) {
+        (self.heard_at, self.backlog.unread) = (now, 0);
     }
 
     pub fn generate(&mut self, now: Time) {

@@ -107,7 +107,7 @@ impl Route {
         }
     }
 
-    fn watch_backlog(&mut self, cx: &Context) {
+    pub(super) fn watch_backlog(&mut self, cx: &Context) {
         let review = |attempt: &mut Attempt| attempt.review_backlog(&cx.fleet[&attempt.upstream], cx.limits);
         self.source_mut().into_iter().for_each(review);
         if let State::Moving(_, planned) = &mut self.state {

@@ -120,7 +120,7 @@ impl Route {
         let State::Moving(source, planned) = &mut self.state else { return };
         match (news, planned.step) {
             (news, Step::Racing) => self.hear_rival(news, cx),
-            (News::KeepAlive, _) => planned.target.heard_at = cx.now,
+            (News::KeepAlive, _) => planned.target.hear(cx.now),
             (News::CatchingUp, _) => planned.target.catch_up(cx.now),
             (News::Accepted(model), Step::WarmingUp(_)) => planned.target.accept(model, cx.now),
             (News::Finished, Step::WarmingUp(round)) => {

@@ -49,7 +49,7 @@ impl Route {
     pub(super) fn hear_rival(&mut self, news: News, cx: &mut Context) {
         let State::Moving(source, race) = &mut self.state else { return };
         match news {
-            News::KeepAlive => race.target.heard_at = cx.now,
+            News::KeepAlive => race.target.hear(cx.now),
             News::CatchingUp => race.target.catch_up(cx.now),
             // That proves nothing yet: it may be as stuck as the source.
             News::Accepted(model) => race.target.accept(model, cx.now),

@@ -6,8 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Arrival, Attempt, AttemptId, Cause, Conclusion, Context, Effect, Event, Fleet, Health, Limits, News, PendingStrike,
-    Probe, Rank, RequestId, Route, State, Time, Trouble, Upstream, UpstreamId, View, fleet::Occupancy, moving::Pace,
-    pacing::BURST,
+    Probe, Rank, RequestId, Route, State, Time, Trouble, Upstream, UpstreamId, View,
+    fleet::Occupancy,
+    moving::Pace,
+    pacing::{BURST, Backlog},
 };
 use crate::blame;
 
@@ -187,9 +189,13 @@ impl Router {
     }
 
     fn watch_all_on(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>) {
-        let is_there = |route: &&Route| route.open_attempts().any(|attempt| attempt.upstream == id);
-        self.watch(self.routes.values().filter(is_there).map(|route| route.id).collect(), now, effects);
+        self.watch(self.requests_on(id, |_| true), now, effects);
         self.dispatch_due = true;
+    }
+
+    fn requests_on(&self, id: UpstreamId, passes: impl Fn(&Attempt) -> bool) -> Vec<RequestId> {
+        let is_there = |route: &&Route| route.open_attempts().any(|attempt| attempt.upstream == id && passes(attempt));
+        self.routes.values().filter(is_there).map(|route| route.id).collect()
     }
 
     fn probed(&mut self, id: UpstreamId, probe: Probe, now: Time, effects: &mut Vec<Effect>) {
@@ -212,8 +218,12 @@ impl Router {
                 self.change(witness.request, now, effects, Route::note_break);
             }
         }
-        if has_changed || !has_room {
+        if has_changed {
             self.watch_all_on(id, now, effects);
+        } else if !has_room {
+            for request in self.requests_on(id, |attempt| attempt.backlog != Backlog::default()) {
+                self.change(request, now, effects, |route, cx| route.watch_backlog(cx));
+            }
         }
         let upstream = &self.fleet[&id];
         if upstream.usage.backlog.unread >= BURST && upstream.is_ready() && upstream.hearing.answers_probes() {

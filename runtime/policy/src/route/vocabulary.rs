@@ -140,7 +140,7 @@ pub enum Probe {
 pub enum News {
     /// A stream of events has begun.
     Accepted(Option<Model>),
-    /// Bytes that hold no token.
+    /// Bytes that hold no token, or the head of a stream that has yet to catch up.
     KeepAlive,
     /// Tokens that are not for the client: it has them already, or they must wait for the next.
     CatchingUp,
