@@ -124,7 +124,7 @@ impl Continuer for Vllm {
         if legs.choice.reasoning().is_empty() {
             return legs.all_forced(legs.own_route()).await;
         }
-        let carrier: Carrier = Carrier::with_parsers(legs.answer).await.pop()?;
+        let carrier = Carrier::of_text(legs.answer).await.pop().or(Carrier::of_ids(legs.answer))?;
         legs.forced_after_reasoning(carrier).await
     }
 }

@@ -78,29 +78,34 @@ impl Prompt {
 }
 
 impl Carrier {
-    /// Those that leave the engine's parsers at work, the most exact first.
-    pub async fn with_parsers(answer: &Continuation) -> Vec<Self> {
+    /// The most exact of those that leave the engine's parsers at work.
+    pub fn of_ids(answer: &Continuation) -> Option<Self> {
+        let features = &answer.call.features;
+        // An engine that ignores the field would compute the wrong prompt first, so it must have passed its trial.
+        let takes_ids = !features.has_media && answer.server.trial.passed.contains(&Way::PromptIds);
+        if features.is_chat { takes_ids.then_some(Self::ChatIds) } else { Some(Self::Ids) }
+    }
+
+    /// The others that do. Finding them costs requests, so they are sought only when the ids will not do.
+    pub async fn of_text(answer: &Continuation) -> Vec<Self> {
         let (features, server) = (&answer.call.features, &answer.server);
         if !features.is_chat {
-            return vec![Self::Ids];
+            return Vec::new();
         }
         if features.has_media {
             let forms = [false, true].map(|is_own_message| Self::Appended { is_own_message });
             return forms.into_iter().filter(|_| server.may(Way::PromptText)).collect();
         }
-        // An engine that ignores the field would compute the wrong prompt first, so it must have passed its trial.
-        let mut carriers = Vec::from_iter(server.trial.passed.contains(&Way::PromptIds).then_some(Self::ChatIds));
         for role in ["assistant", "user"].into_iter().filter(|_| server.may(Way::PromptText)) {
             let rendered = async {
                 let ids = ids_in(answer.ask_with_request("/tokenize", as_last_message(role, PROBE)).await)?;
                 detokenize(answer, &ids[ids.len().saturating_sub(TURN_TOKENS)..]).await
             };
             if let Some(text) = rendered.await.filter(|text| text.trim_end().ends_with(PROBE.trim_end())) {
-                carriers.push(Self::Text { role, trims: !text.ends_with(PROBE) });
-                break;
+                return vec![Self::Text { role, trims: !text.ends_with(PROBE) }];
             }
         }
-        carriers
+        Vec::new()
     }
 
     /// Whether white space at the end of the answer is left out of the prompt.

@@ -78,17 +78,13 @@ impl<'a> Legs<'a> {
         if self.choice.part == Part::Start && self.kept() == 0 {
             return self.run(unchanged, Plan::default(), None).await;
         }
-        for carrier in Carrier::with_parsers(self.answer).await {
-            // Nothing can be forced in the reasoning, and elsewhere a grammar of ours would displace the tools' own.
-            let prefers_forcing = match self.choice.part {
-                Part::Prose => !self.tools.are_constrained() || self.grammar.is_some(),
-                Part::Reasoning => self.kept() > self.choice.ids_with_text,
-                part => part == Part::Calls,
-            };
-            if (prefers_forcing && self.forced(carrier).await.is_some())
-                || self.unforced(carrier).await.is_some()
-                || self.past_markers(carrier).await.is_some()
-            {
+        if let Some(carrier) = Carrier::of_ids(self.answer)
+            && self.with_parsers(carrier).await
+        {
+            return Some(());
+        }
+        for carrier in Carrier::of_text(self.answer).await {
+            if self.with_parsers(carrier).await {
                 return Some(());
             }
         }
@@ -105,6 +101,19 @@ impl<'a> Legs<'a> {
             }
         }
         self.all_forced(unchanged).await
+    }
+
+    /// Returns whether a leg has run.
+    async fn with_parsers(&mut self, carrier: Carrier) -> bool {
+        // Nothing can be forced in the reasoning, and elsewhere a grammar of ours would displace the tools' own.
+        let prefers_forcing = match self.choice.part {
+            Part::Prose => !self.tools.are_constrained() || self.grammar.is_some(),
+            Part::Reasoning => self.kept() > self.choice.ids_with_text,
+            part => part == Part::Calls,
+        };
+        (prefers_forcing && self.forced(carrier).await.is_some())
+            || self.unforced(carrier).await.is_some()
+            || self.past_markers(carrier).await.is_some()
     }
 
     /// For a leg with nothing of the answer in its prompt.
