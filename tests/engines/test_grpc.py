@@ -85,6 +85,15 @@ def test_a_call_keeps_its_metadata_and_its_trailers_and_is_logged(shared: Pair) 
     assert (line["route"], line["outcome"]) == ("/fake.Engine/Echo", "completed")
 
 
+def test_an_engines_admin_calls_are_closed_unless_they_are_named(wrapped: Open) -> None:
+    service = "/inference.GRPCInferenceService"
+    _, channel = wrapped(pass_route=f"{service}/RepositoryModel*")
+    methods = ["RepositoryIndex", "TraceSetting", "RepositoryModelLoad", "ModelInfer"]
+    codes = [channel.unary_unary(f"{service}/{it}").future(b"", timeout=PATIENCE).code() for it in methods]
+    # The fake has none of them, so it is the one to say that.
+    assert codes == [StatusCode.PERMISSION_DENIED] * 2 + [StatusCode.UNIMPLEMENTED] * 2
+
+
 def test_streams_go_in_each_direction_and_in_both(shared: Pair) -> None:
     server, channel = shared
     with counted(server, completed=3):

@@ -34,6 +34,16 @@ use crate::{
 
 /// It lasts for as long as its client does, so no drain can wait for it.
 const HEALTH_WATCH: &str = "/grpc.health.v1.Health/Watch";
+/// The starts of Triton's and TensorFlow Serving's admin calls. Their twins in HTTP are closed too.
+const ADMIN_CALLS: [&str; 7] = [
+    "/inference.GRPCInferenceService/Repository",
+    "/inference.GRPCInferenceService/SystemSharedMemory",
+    "/inference.GRPCInferenceService/CudaSharedMemory",
+    "/inference.GRPCInferenceService/TraceSetting",
+    "/inference.GRPCInferenceService/LogSettings",
+    "/tensorflow.serving.ModelService/HandleReloadConfigRequest",
+    "/tensorflow.ProfilerService/",
+];
 const TRIES: u32 = 5;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 
@@ -77,6 +87,7 @@ impl Proxy {
     }
 
     async fn pass(&self, request: Request<Incoming>, record: &Record) -> Result<Response<Body>, Failure> {
+        self.check_method(request.uri().path())?;
         let connect = async |endpoint: Arc<Endpoint>| {
             let port = endpoint.grpc_port.expect("the command has the placeholder");
             self.connect(port).await.map(|_| port)
@@ -111,6 +122,19 @@ impl Proxy {
         tokio::spawn(pass_back(tunnel, body, frames, record.clone()));
         let taken = stream::unfold(taken, async |mut taken| Some((Ok(taken.recv().await?), taken)));
         Ok(Response::from_parts(head, StreamBody::new(taken).boxed_unsync()))
+    }
+
+    fn check_method(&self, path: &str) -> Result<(), Failure> {
+        let opens = |route: &String| route.strip_suffix('*').map_or(route == path, |start| path.starts_with(start));
+        // However many slashes come before it.
+        let is_admin = ADMIN_CALLS.iter().any(|start| path.contains(&start[1..]));
+        if is_admin && !self.front.passed_routes.iter().any(opens) {
+            return Err(Failure::new(
+                code::ADMIN_ONLY,
+                "this is an admin call of the engine: open it with --pass-route",
+            ));
+        }
+        Ok(())
     }
 
     /// An engine retires a connection with GOAWAY, and the calls that crossed it go again on a new one.
@@ -203,10 +227,11 @@ fn end(tunnel: Tunnel, trailers: &HeaderMap) {
     tunnel.end(Err(&Failure::of_upstream(status, HeaderMap::new(), Bytes::new())));
 }
 
-/// `UNAUTHENTICATED`, `RESOURCE_EXHAUSTED`, or else `UNAVAILABLE`, on which clients try again.
+/// `UNAUTHENTICATED`, `PERMISSION_DENIED`, `CANCELLED`, `RESOURCE_EXHAUSTED`, or else `UNAVAILABLE`, on which clients try again.
 fn trailers_of(failure: &Failure) -> HeaderMap {
     let status = match failure.fault {
         _ if failure.is(code::INVALID_API_KEY) => 16,
+        _ if failure.is(code::ADMIN_ONLY) => 7,
         _ if failure.is(code::CANCELLED) => 1,
         Fault::Busy => 8,
         _ => 14,
