@@ -8,7 +8,7 @@ use actix_web::{
     web::{Data, Payload, ServiceConfig},
 };
 use bytes::Bytes;
-use futures_util::{FutureExt, StreamExt, TryStreamExt, future, stream};
+use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, future, stream};
 use lastword_policy::pod::Rank;
 use reply::Reply;
 use request::{LeftOut, Request, Task};
@@ -55,7 +55,11 @@ async fn handle(task: Task, chat: Data<Chat>, http: HttpRequest, payload: Payloa
         Ok::<_, Failure>(match opened {
             Some(Opened::Response(response)) => response,
             Some(stream) => events(future::ok(stream)),
-            None => events(opening),
+            // If a later try is not admitted, no ticket is left to say how the request ended.
+            None => {
+                let record = record_of(&http);
+                events(opening.inspect_err(move |error| record.give_up(error.fault, &error.code)))
+            }
         })
     };
     result.await.unwrap_or_else(|error| error.response_to(&http))
