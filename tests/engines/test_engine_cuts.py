@@ -116,6 +116,13 @@ def test_an_answer_moves_between_stock_and_plug_in(
     assert set(verdicts(first, second, FAKE_CASES[case])) <= VALID
 
 
+def test_choices_that_reach_their_limit_are_counted_in_full_on_an_engine_with_no_ids(servers: Servers) -> None:
+    first, second = (servers("--dialect=sglang", f"--plugin={plugin}", "--reasoning") for plugin in ("on", "off"))
+    # Only now and then does an answer have tokens that its text does not tell of.
+    for _ in range(60):
+        assert set(verdicts(first, second, FAKE_CASES["n=3"])) <= VALID
+
+
 @pytest.mark.parametrize("flags", [[], ["--dialect=sglang"]])
 @pytest.mark.parametrize("case", ["long text", "tool call", "schema"])
 def test_an_answer_goes_on_through_a_cut_after_every_chunk(servers: Servers, flags: list[str], case: str) -> None:

@@ -86,6 +86,8 @@ pub struct Choice {
     pub logprobs: usize,
     pub is_finished: bool,
     pub is_cut_off: bool,
+    /// It finished while the answer still had ids, so its text need not be counted.
+    pub ended_with_ids: bool,
     /// What the last text belonged to.
     pub part: Part,
     /// Where the last text of each kind came. Prose counts only until the first tool call.
@@ -141,7 +143,9 @@ impl Transcript {
             Entry::End(tail) => return self.end = Some(tail),
             Entry::IdsMissing => return self.lacks_ids = true,
         };
-        self.choices.entry(delta.choice).or_default().add(delta);
+        let choice = self.choices.entry(delta.choice).or_default();
+        choice.add(delta);
+        choice.ended_with_ids |= choice.is_finished && !self.lacks_ids;
     }
 
     pub fn is_empty(&self) -> bool {

@@ -204,8 +204,10 @@ impl Chunks {
                     count += delta.ids.len() as u32 + u32::from(lacks_ids);
                     has_text |= !delta.texts.is_empty() || delta.ids.is_empty() || delta.finishes;
                     ends.push((index as usize, delta.finishes));
+                    // The last tokens may give no text, and then only the limit tells that they were drawn.
+                    let is_uncounted = self.lacks_ids || delta.ids.is_empty();
                     records.push(delta.into());
-                    if is_cut_off && self.lacks_ids && self.options.choices > 1 {
+                    if is_cut_off && is_uncounted && self.options.choices > 1 {
                         records.push(Entry::CutOff(index));
                     }
                     shown.extend(is_shown.then_some(choice));

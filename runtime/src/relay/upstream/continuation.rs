@@ -316,7 +316,8 @@ impl Continuation {
             };
         }
         for (_, choice) in self.transcript.choices.iter().filter(|(other, _)| **other != index) {
-            outputs += if self.transcript.lacks_ids { self.count_by_text(choice).await? } else { choice.ids.len() };
+            let lacks_ids = choice.is_cut_off || (self.transcript.lacks_ids && !choice.ended_with_ids);
+            outputs += if lacks_ids { self.count_by_text(choice).await? } else { choice.ids.len() };
         }
         Some((prompts, outputs))
     }
