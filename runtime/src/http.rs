@@ -24,7 +24,7 @@ use lastword_policy::pod::{Rank, Refusal};
 pub use listeners::Listeners;
 
 use crate::{
-    answer::Failure,
+    answer::{Caller, Failure},
     base::{
         flags::Common,
         telemetry::{Metrics, Record, Scrapes},
@@ -32,7 +32,7 @@ use crate::{
     process::{
         board::Board,
         supervisor::Supervisor,
-        ticket::{Commands, Ticket, Work},
+        ticket::{Commands, Ticket, Tries, Work},
     },
 };
 
@@ -56,8 +56,18 @@ impl Core {
         admits.map_err(|refusal| self.refuse(refusal))
     }
 
-    pub async fn admit(&self, work: Option<Work>, record: Record) -> Result<(Ticket, Commands), Failure> {
-        Ticket::request(&self.supervisor, work, record).await.map_err(|refusal| self.refuse(refusal))
+    /// Returns the rank that it queues with. A request that tries again has had its turn, and is not asked twice.
+    pub fn may_admit_try(&self, caller: &Caller) -> Result<Rank, Failure> {
+        if caller.is_trying_again() { Ok(Rank::Begun) } else { self.may_admit(caller.rank).map(|()| caller.rank) }
+    }
+
+    pub async fn admit(
+        &self,
+        work: Option<Work>,
+        record: Record,
+        tries: Option<Tries>,
+    ) -> Result<(Ticket, Commands), Failure> {
+        Ticket::request(&self.supervisor, work, record, tries).await.map_err(|refusal| self.refuse(refusal))
     }
 
     /// The same 429 as for a full queue, since a client should do the same about it.

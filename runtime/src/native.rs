@@ -128,7 +128,7 @@ impl FrontEnd {
         });
         let sequences = answers.iter().filter(|answer| answer.finish().is_none()).count();
         let work = (sequences > 0).then(|| Work { sequences, rank, prefixes: Prefixes::of(answers[0].prompt()) });
-        let (admitted, claim) = (core.admit(work, record.clone()).await?, Arc::new(claim));
+        let (admitted, claim) = (core.admit(work, record.clone(), None).await?, Arc::new(claim));
         record.accepted();
         let job = Job {
             answers,

@@ -184,18 +184,19 @@ def test_an_ending_is_told_logged_and_counted_as_the_table_says(case: Case, scen
     assert not found, "\n".join(found)
 
 
-def test_a_held_message_whose_second_try_is_not_admitted_is_logged_and_counted_as_a_loss(tmp_path: Path) -> None:
-    way = Way("message", is_streamed=True)
+@pytest.mark.parametrize("is_streamed", [True, False])
+def test_a_held_message_gets_its_second_try_during_a_shutdown(is_streamed: bool, tmp_path: Path) -> None:
+    way = Way("message", is_streamed=is_streamed)
     with endings.Scene(endings.GATEWAY_VLLM, [way], tmp_path, tmp_path) as scene:
         scene.start(context=SMALL_CONTEXT, vllm=("--plugin=on", "--step=0.001"), grace_period="120s")
         scene.go_without_engine()
         scene.send(tokens=2 * SMALL_CONTEXT)
-        assert scene.calls[way].response.status == 200
+        scene.front.wait_for_status(held=1)
         scene.front.process.terminate()
         scene.front.wait_for_status(phase="finish")
         scene.bring_engine_back()
         scene.hear_all()
         scene.read_log()
-    assert scene.seen.heard[way] == Heard(200, "overloaded_error")
+    assert scene.seen.heard[way] == Heard(200, None)
     (line,) = scene.seen.lines[way]
-    assert (line["outcome"], line.get("lost")) == ("failed", True)
+    assert (line["outcome"], line.get("lost"), line.get("error")) == ("completed", None, None)

@@ -104,6 +104,8 @@ impl Pod {
             Event::Discovered => self.has_served = true,
             Event::Traffic => self.last_traffic = Some(now),
             Event::Arrive(id, demand) => self.admit(id, demand)?,
+            Event::Retry(_) if self.phase > Phase::Finish => return Err(Refusal::Closed),
+            Event::Retry(id) => self.roster.admit(id, None),
             Event::Progressed(id) => self.roster.progress(id, &mut self.slots),
             Event::Narrowed(id, width) => self.roster.narrow(id, width, &mut self.slots),
             Event::Warmed(id, worker) => self.roster.switch(id, worker, &mut self.slots, effects),

@@ -3,7 +3,7 @@
 use lastword_policy::pod::Rank;
 use reqwest::header::HeaderMap;
 
-use crate::base::telemetry::Record;
+use crate::{base::telemetry::Record, process::ticket::Tries};
 
 #[derive(Clone)]
 pub struct Caller {
@@ -20,4 +20,12 @@ pub struct Caller {
     pub takes_events: bool,
     /// It reads the chunks, so none need be written as JSON.
     pub translates: bool,
+    /// `None` if it asks only once.
+    pub tries: Option<Tries>,
+}
+
+impl Caller {
+    pub fn is_trying_again(&self) -> bool {
+        self.tries.as_ref().is_some_and(Tries::was_admitted)
+    }
 }

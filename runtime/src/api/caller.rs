@@ -21,7 +21,16 @@ use crate::{
 impl Caller {
     fn new(record: Record) -> Self {
         let (headers, rank) = (HeaderMap::new(), Rank::New);
-        Self { record, headers, rank, only_warm_up: false, wants_resume: false, takes_events: false, translates: false }
+        Self {
+            record,
+            headers,
+            rank,
+            only_warm_up: false,
+            wants_resume: false,
+            takes_events: false,
+            translates: false,
+            tries: None,
+        }
     }
 
     /// With what it asks of the resume protocol. Only a pod is told of moves: a gateway's clients could jump its queue.

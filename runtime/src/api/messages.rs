@@ -25,6 +25,7 @@ use crate::{
         records::record_of,
         sse,
     },
+    process::ticket::Tries,
 };
 
 const PATH: &str = "/v1/messages";
@@ -47,15 +48,16 @@ async fn handle(task: Task, chat: Data<Chat>, http: HttpRequest, payload: Payloa
     let result = async {
         let body = Body::read(&chat.core, &http, payload, Rank::New).await?;
         let original = chat.body(body.bytes.clone(), budget::REQUESTS.claim())?;
-        let first = ask(task, &chat, &http, body, LeftOut::default()).await;
+        let caller = Caller { tries: Some(Tries::default()), ..Caller::translating(&chat.core, &http) };
+        let first = ask(task, &chat, caller.clone(), body, LeftOut::default()).await;
         let may_be_held = matches!(first, Ok(Opened::Stream(_)));
-        let mut opening = open(task, chat, http.clone(), original, first).boxed_local();
+        let mut opening = open(task, chat, caller, original, first).boxed_local();
         // A request that is held goes on just as one that is not, behind a 200 that could not wait.
         let opened = if may_be_held { sse::unless_held(&mut opening).await? } else { Some((&mut opening).await?) };
         Ok::<_, Failure>(match opened {
             Some(Opened::Response(response)) => response,
             Some(stream) => events(future::ok(stream)),
-            // If a later try is not admitted, no ticket is left to say how the request ended.
+            // If a later try fails before it is admitted, it has no ticket to say how the request ended.
             None => {
                 let record = record_of(&http);
                 events(opening.inspect_err(move |error| record.give_up(error.fault, &error.code)))
@@ -69,7 +71,7 @@ async fn handle(task: Task, chat: Data<Chat>, http: HttpRequest, payload: Payloa
 async fn open(
     task: Task,
     chat: Data<Chat>,
-    http: HttpRequest,
+    caller: Caller,
     original: Body,
     mut asked: Result<Opened, Failure>,
 ) -> Result<Opened, Failure> {
@@ -82,17 +84,17 @@ async fn open(
         }
         let Err(error) = asked else { return asked };
         left_out = left_out.after(&error).ok_or(error)?;
-        record_of(&http).retry();
-        let body = Body { bytes: original.bytes.clone(), claim: budget::REQUESTS.claim() };
-        asked = ask(task, &chat, &http, body, left_out).await;
+        caller.record.retry();
+        let body = Body { bytes: original.bytes.clone(), claim: budget::REQUESTS.claim_for_begun_work() };
+        asked = ask(task, &chat, caller.clone(), body, left_out).await;
     }
 }
 
-async fn ask(task: Task, chat: &Chat, http: &HttpRequest, body: Body, left_out: LeftOut) -> Result<Opened, Failure> {
+async fn ask(task: Task, chat: &Chat, caller: Caller, body: Body, left_out: LeftOut) -> Result<Opened, Failure> {
     let size = body.bytes.len();
     let translate = move || Ok::<_, Failure>((Request::of(&body.parse()?, task, left_out)?, body.claim));
     let (request, claim) = offload::run_if_large(size, translate).await??;
-    let (body, caller) = (chat.body(request.chat, claim)?, Caller::translating(&chat.core, http));
+    let body = chat.body(request.chat, claim)?;
     if task == Task::Count {
         return Ok(Opened::Response(HttpResponse::Ok().json(json!({"input_tokens": chat.count(body, caller).await?}))));
     }

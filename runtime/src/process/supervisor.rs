@@ -40,8 +40,8 @@ struct Member {
     commands: mpsc::UnboundedSender<RequestCommand>,
     prefixes: Prefixes,
     record: Record,
-    /// As of its admission.
-    retries: u32,
+    /// A later try is counted in its place.
+    is_replaced: bool,
 }
 
 #[derive(Message)]
@@ -68,6 +68,8 @@ pub struct Loaded(pub Vec<Recipient<Order>>);
 pub(super) struct Arrive {
     pub work: Option<Work>,
     pub record: Record,
+    /// The request's last try, which is still in flight.
+    pub replaces: Option<RequestId>,
     pub reply: oneshot::Sender<Admission>,
 }
 
@@ -91,7 +93,7 @@ impl Supervisor {
         let effects = self.pod.handle(event, self.board.now())?;
         for effect in effects {
             if let Effect::Count(id, _) = effect
-                && self.requests.get(&id).is_some_and(|it| it.retries < it.record.retries())
+                && self.requests.get(&id).is_some_and(|it| it.is_replaced)
             {
                 self.requests.remove(&id);
                 continue;
@@ -192,7 +194,7 @@ impl Handler<Loaded> for Supervisor {
 impl Handler<Arrive> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Arrive { work, record, reply }: Arrive, ctx: &mut Context<Self>) {
+    fn handle(&mut self, Arrive { work, record, replaces, reply }: Arrive, ctx: &mut Context<Self>) {
         let id = self.next_id;
         self.next_id += 1;
         let demand = work.as_ref().map(|work| Demand {
@@ -202,14 +204,17 @@ impl Handler<Arrive> for Supervisor {
         });
         let ((commands, inbox), prefixes) =
             (mpsc::unbounded_channel(), work.map(|work| work.prefixes).unwrap_or_default());
-        self.requests.insert(id, Member { commands, prefixes, record: record.clone(), retries: record.retries() });
-        let admitted = self.feed(Event::Arrive(id, demand), ctx);
+        self.requests.insert(id, Member { commands, prefixes, record: record.clone(), is_replaced: false });
+        let admitted = self.feed(if replaces.is_some() { Event::Retry(id) } else { Event::Arrive(id, demand) }, ctx);
         if admitted.is_err() {
             self.requests.remove(&id);
         } else {
             record.runs_on(None);
+            if let Some(earlier) = replaces.and_then(|id| self.requests.get_mut(&id)) {
+                earlier.is_replaced = true;
+            }
         }
-        let ticket = |()| (Ticket { id, supervisor: ctx.address(), record, outcome: None }, inbox);
+        let ticket = |()| (Ticket::new(id, ctx.address(), record), inbox);
         let _ = reply.send(admitted.map(ticket));
     }
 }

@@ -1,10 +1,13 @@
 //! An admitted request's place in the pod. Dropping it ends the request, so no count can go wrong.
 
+use std::sync::{Arc, OnceLock};
+
 use actix::Addr;
 use lastword_policy::{
     outcome::{Ending, Fault},
     pod::{Event, Outcome, Rank, Refusal, RequestCommand, RequestId},
 };
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 pub use super::affinity::Prefixes;
@@ -13,10 +16,24 @@ use crate::base::telemetry::Record;
 
 pub struct Ticket {
     pub id: RequestId,
-    pub(super) supervisor: Addr<Supervisor>,
     pub record: Record,
+    seat: Arc<Seat>,
     /// What is counted when the ticket is dropped.
-    pub(super) outcome: Option<Outcome>,
+    outcome: Option<Outcome>,
+}
+
+/// Keeps a request in flight from one try to the next, where an API may ask the engine again. So a pod that has begun
+/// to shut down waits for the next try and admits it. Only the last try is counted.
+///
+/// Our own engine has no use for it, since it refuses a request before it admits it.
+#[derive(Clone, Default)]
+pub struct Tries(Arc<Mutex<Option<Arc<Seat>>>>);
+
+/// A try is in flight until both its `Ticket` and the `Tries` have let go of this.
+struct Seat {
+    id: RequestId,
+    supervisor: Addr<Supervisor>,
+    outcome: OnceLock<Outcome>,
 }
 
 /// What a request needs of the workers.
@@ -30,12 +47,26 @@ pub type Commands = mpsc::UnboundedReceiver<RequestCommand>;
 pub type Admission = Result<(Ticket, Commands), Refusal>;
 
 impl Ticket {
-    pub async fn request(supervisor: &Addr<Supervisor>, work: Option<Work>, record: Record) -> Admission {
+    pub(super) fn new(id: RequestId, supervisor: Addr<Supervisor>, record: Record) -> Self {
+        Self { id, record, seat: Arc::new(Seat { id, supervisor, outcome: OnceLock::new() }), outcome: None }
+    }
+
+    pub async fn request(
+        supervisor: &Addr<Supervisor>,
+        work: Option<Work>,
+        record: Record,
+        tries: Option<Tries>,
+    ) -> Admission {
         // The supervisor makes the ticket. If the caller has left by then, the ticket is dropped with the reply, and so
         // the request is still counted out.
         let (reply, admission) = oneshot::channel();
-        supervisor.do_send(Arrive { work, record, reply });
-        admission.await.unwrap_or(Err(Refusal::Closed))
+        let replaces = tries.as_ref().and_then(|tries| Some(tries.0.lock().as_ref()?.id));
+        supervisor.do_send(Arrive { work, record, replaces, reply });
+        let (ticket, commands) = admission.await.unwrap_or(Err(Refusal::Closed))?;
+        if let Some(tries) = tries {
+            *tries.0.lock() = Some(ticket.seat.clone());
+        }
+        Ok((ticket, commands))
     }
 
     pub fn end(&mut self, ending: Ending) -> Outcome {
@@ -43,7 +74,13 @@ impl Ticket {
     }
 
     pub fn report(&self, event: impl FnOnce(RequestId) -> Event) {
-        self.supervisor.do_send(Tell(event(self.id)));
+        self.seat.supervisor.do_send(Tell(event(self.id)));
+    }
+}
+
+impl Tries {
+    pub fn was_admitted(&self) -> bool {
+        self.0.lock().is_some()
     }
 }
 
@@ -52,7 +89,13 @@ impl Drop for Ticket {
         let has_panicked = std::thread::panicking();
         let ending =
             if has_panicked { Ending::Failed(Fault::Engine) } else { Ending::ClientLeft { is_draining: false } };
-        let outcome = self.outcome.unwrap_or_else(|| self.record.end(ending));
-        self.report(|id| Event::Ended(id, outcome));
+        self.seat.outcome.get_or_init(|| self.outcome.unwrap_or_else(|| self.record.end(ending)));
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let outcome = *self.outcome.get().expect("its ticket has been dropped");
+        self.supervisor.do_send(Tell(Event::Ended(self.id, outcome)));
     }
 }

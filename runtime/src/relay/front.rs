@@ -76,8 +76,8 @@ impl FrontEnd {
         body: Body,
         caller: Caller,
     ) -> Result<Answer, Failure> {
-        let Caller { record, mut headers, rank, translates, .. } = caller;
-        core.may_admit(rank)?;
+        let rank = core.may_admit_try(&caller)?;
+        let Caller { record, mut headers, translates, tries, .. } = caller;
         let route = path.split('?').next().unwrap_or_default().to_owned();
         let needs_model = handling != Handling::Unknown && method != Method::GET && !route.ends_with("tokenize");
         let boundary = headers.get(CONTENT_TYPE).and_then(|it| multer::parse_boundary(it.to_str().ok()?).ok());
@@ -118,7 +118,7 @@ impl FrontEnd {
             only_warm_up: caller.only_warm_up && shape == Shape::Events,
             takes_tokens: shape != Shape::Whole,
         };
-        let mut batches = super::launch(job, core.admit(None, record).await?, self.dispatcher.clone());
+        let mut batches = super::launch(job, core.admit(None, record, tries).await?, self.dispatcher.clone());
         Ok(Answer::new(shape, stream::poll_fn(move |cx| batches.poll_recv(cx)).flat_map(stream::iter)))
     }
 }

@@ -28,6 +28,7 @@ struct World {
     processes: Vec<Process>,
     admission_closed: bool,
     admitted_late: bool,
+    retry_refused: bool,
     released_while_holding: bool,
     misdirected: bool,
     blamed_despite_progress: bool,
@@ -60,10 +61,12 @@ impl World {
         let mut next = self.clone();
         next.note(event);
         let effects = next.pod.handle(event, next.now);
-        if matches!(event, Event::Arrive(..)) && effects.is_ok() {
-            next.admitted_late |= next.admission_closed;
+        let is_retry = matches!(event, Event::Retry(..));
+        if (is_retry || matches!(event, Event::Arrive(..))) && effects.is_ok() {
+            next.admitted_late |= next.admission_closed && !is_retry;
             next.requests.push(Seen::default());
         }
+        next.retry_refused |= is_retry && effects.is_err() && self.requests.iter().any(|it| !it.ended && !it.cut);
         effects.into_iter().flatten().for_each(|effect| next.carry_out(effect));
         next
     }
@@ -73,7 +76,7 @@ impl World {
             Event::InUse(..) => unreachable!("only a wrapper is told"),
             Event::Tick => self.now = self.now.max(self.pod.next_deadline().expect("offered only when there is one")),
             Event::Loaded { workers } => self.processes = vec![Process::Absent; workers],
-            Event::Arrive(..) => self.left.requests -= 1,
+            Event::Arrive(..) | Event::Retry(..) => self.left.requests -= 1,
             Event::Progressed(id) => {
                 self.left.first_tokens -= 1;
                 self.requests[id as usize].progressed = true;
@@ -179,6 +182,7 @@ impl Model for Allowance {
             processes: Vec::new(),
             admission_closed: false,
             admitted_late: false,
+            retry_refused: false,
             released_while_holding: false,
             misdirected: false,
             blamed_despite_progress: false,
@@ -192,8 +196,11 @@ impl Model for Allowance {
         let left = world.left;
         events.extend(world.pod.next_deadline().map(|_| Event::Tick));
         events.extend(world.processes.is_empty().then_some(Event::Loaded { workers: self.workers }));
-        let arrival = Event::Arrive(world.requests.len() as u64, Some(Demand { width: 1, ..Demand::default() }));
-        events.extend((left.requests > 0).then_some(arrival));
+        if left.requests > 0 {
+            let (id, demand) = (world.requests.len() as u64, Some(Demand { width: 1, ..Demand::default() }));
+            events.push(Event::Arrive(id, demand));
+            events.extend(world.requests.iter().any(|request| !request.ended).then_some(Event::Retry(id)));
+        }
         if left.signals > 0 {
             events.extend([Cause::Sigterm, Cause::Sigint, Cause::Hook].map(Event::Shutdown));
         }
@@ -233,6 +240,9 @@ impl Model for Allowance {
                 world.requests.iter().all(|request| request.outcomes == u8::from(request.ended || world.is_over()))
             }),
             Property::always("nothing is admitted after admission closes", |_, world: &World| !world.admitted_late),
+            Property::always("a request in flight may try again until it is cut", |_, world: &World| {
+                !world.retry_refused
+            }),
             Property::always("no worker releases while it holds a sequence", |_, world: &World| {
                 !world.released_while_holding
             }),

@@ -65,6 +65,8 @@ pub enum Event {
     Traffic,
     /// With no demand, it needs no worker.
     Arrive(RequestId, Option<Demand>),
+    /// Another try of a request that is still in flight. It needs no worker, and closed admission does not keep it out.
+    Retry(RequestId),
     /// The first token since it was placed.
     Progressed(RequestId),
     /// A choice has finished, and this many are left.

@@ -82,7 +82,6 @@ struct Facts {
     place: Option<Place>,
     waiting_since: Option<Instant>,
     waited: Duration,
-    retries: u32,
     moves: u32,
     moved_from: String,
     is_written: bool,
@@ -203,14 +202,9 @@ impl Record {
         self.0.facts.lock().circumstances.was_accepted = true;
     }
 
-    /// An API asks the engine again, after a refusal that its client never hears of. Only the last try is counted.
+    /// An API asks the engine again, after a refusal that its client never hears of.
     pub fn retry(&self) {
-        let mut facts = self.0.facts.lock();
-        (facts.retries, facts.error) = (facts.retries + 1, None);
-    }
-
-    pub fn retries(&self) -> u32 {
-        self.0.facts.lock().retries
+        self.0.facts.lock().error = None;
     }
 
     pub fn set_recourse(&self, recourse: Recourse) {
