@@ -116,6 +116,12 @@ def test_a_pause_of_wrap_itself_is_not_blamed_on_the_engine(wrap: Wrap) -> None:
     assert not server.logs("Worker lost")
 
 
+def test_an_engines_port_is_not_one_that_the_kernel_could_give_away_while_it_loads(wrap: Wrap) -> None:
+    lowest_given = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    pod = wrap(PLUGIN).logs("Pod identified")[0]["pod"]
+    assert int(pod.rsplit(":", 1)[1]) < lowest_given
+
+
 @pytest.mark.parametrize("host", ["127.0.0.1", "0.0.0.0"])
 def test_an_engine_that_listens_beyond_loopback_is_warned_of(wrap: Wrap, host: str) -> None:
     assert any("reached from outside" in line for line in wrap(fake_vllm(f"--host={host}")).lines) == (

@@ -5,8 +5,8 @@ import random
 import socket
 from collections import deque
 
-# Below those that the kernel gives out for port 0. They are apart because Triton takes the next two as well.
-_PORTS = range(20_000, 32_000, 4)
+# Below those that `wrap` and the kernel give out. They are apart because Triton takes the next two as well.
+_PORTS = range(12_000, 24_000, 4)
 # A port stays reserved for longer than any test lasts, so that a gateway finds no stranger where its pod was.
 _KEPT = 128
 _reservations: deque[socket.socket] = deque()

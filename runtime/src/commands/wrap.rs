@@ -7,6 +7,7 @@ mod command;
 mod engine;
 pub mod keeper;
 pub mod plugin;
+mod port;
 mod processes;
 
 use std::{sync::Arc, time::Duration};

@@ -1,7 +1,8 @@
 //! The engine's command: what it says about the engine, and what each process of it is started with.
 
-use std::{env, fs, io, net::TcpListener, path::Path};
+use std::{env, fs, io, path::Path};
 
+use super::port::Port;
 use crate::{base::flags, native::actors::card_name};
 
 const PORT: &str = "{port}";
@@ -21,6 +22,8 @@ pub struct Launch {
     pub port: u16,
     pub grpc_port: Option<u16>,
     pub metrics_url: String,
+    /// To be kept for as long as the process lives.
+    pub reserved: [Port; 3],
 }
 
 impl Command {
@@ -69,21 +72,21 @@ impl Command {
     }
 
     pub fn launch(&self, process: usize) -> io::Result<Launch> {
-        // All three are open at once, so that they differ.
-        let listeners = [listen()?, listen()?, listen()?];
-        let [port, metrics, grpc] = listeners.each_ref().map(|(_, port)| port.to_string());
+        let reserved = [Port::reserve()?, Port::reserve()?, Port::reserve()?];
+        let [port, metrics, grpc] = reserved.each_ref().map(|port| port.number.to_string());
         let fill = |word: &String| word.replace(PORT, &port).replace(METRICS_PORT, &metrics).replace(GRPC_PORT, &grpc);
         let cards = self.groups.get(process).map(|cards| cards.iter().copied().map(card_name).collect::<Vec<_>>());
         Ok(Launch {
             words: self.words.iter().map(fill).collect(),
             // Not empty for none: vLLM takes that for a Ray worker that will get its GPU later, and then crashes.
             cards: cards.map(|cards| if cards.is_empty() { "-1".into() } else { cards.join(",") }),
-            port: listeners[0].1,
-            grpc_port: self.mentions(GRPC_PORT).then_some(listeners[2].1),
+            port: reserved[0].number,
+            grpc_port: self.mentions(GRPC_PORT).then_some(reserved[2].number),
             metrics_url: format!(
                 "http://127.0.0.1:{}/metrics",
                 if self.mentions(METRICS_PORT) { &metrics } else { &port }
             ),
+            reserved,
         })
     }
 
@@ -131,12 +134,6 @@ impl Command {
             rest => rest.strip_prefix('='),
         })
     }
-}
-
-fn listen() -> io::Result<(TcpListener, u16)> {
-    let listener = TcpListener::bind("127.0.0.1:0")?;
-    let port = listener.local_addr()?.port();
-    Ok((listener, port))
 }
 
 /// From the `name: "..."` entries of a config in protobuf's text format.

@@ -22,6 +22,7 @@ use super::{
     Wrapper,
     child::{Keeper, KeeperEvent},
     keeper,
+    port::Port,
 };
 use crate::{
     http::Core,
@@ -43,6 +44,7 @@ pub struct EngineActor {
 struct Life {
     keeper: Keeper,
     port: u16,
+    _reserved: [Port; 3],
     upstream: UpstreamId,
     endpoint: Arc<Endpoint>,
     metrics: SpawnHandle,
@@ -67,7 +69,8 @@ impl EngineActor {
         let metrics =
             ctx.spawn(read_metrics(endpoint.clone(), launch.metrics_url, self.core.clone(), self.id).into_actor(self));
         let watchdog = Watchdog::new(self.wrapper.options.start_timeout, self.wrapper.options.stall_timeout);
-        self.life = Some(Life { keeper, port: launch.port, upstream, endpoint, metrics, canary: None, watchdog });
+        let (port, _reserved) = (launch.port, launch.reserved);
+        self.life = Some(Life { keeper, port, _reserved, upstream, endpoint, metrics, canary: None, watchdog });
         Ok(())
     }
 
