@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod client;
 pub mod flags;
+pub mod numbers;
 pub mod offload;
 pub mod resume;
 pub mod telemetry;

@@ -6,7 +6,6 @@ mod connections;
 mod cors;
 mod encoding;
 pub mod error;
-pub mod floats;
 mod grpc;
 mod guard;
 pub mod large;

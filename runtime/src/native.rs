@@ -158,7 +158,7 @@ impl FrontEnd {
         let rank = if resumes { Rank::Begun } else { rank };
         core.may_admit(rank)?;
         let identity = plan::resuming::identity(route, &json);
-        body.restore_floats(&mut json);
+        body.restore_numbers(&mut json);
         let (plan, mut claim) = (Plan::new(route, &json, identity, self)?, body.claim);
         claim.resize(plan.bytes).map_err(|_| core.refuse_for_lack_of(body::MEMORY))?;
         Ok((plan, rank, claim))

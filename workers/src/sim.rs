@@ -49,7 +49,7 @@ impl Sim {
         let blocks = spec.kv_cache_tokens.map_or(for_all, |tokens| tokens.div_ceil(BLOCK));
         let capacity = Capacity {
             blocks,
-            idle_blocks: if spec.prefix_cache { 4 * sim::CONTEXT / BLOCK } else { 0 },
+            idle_blocks: if spec.prefix_cache { 4 * spec.max_model_len.max(sim::CONTEXT) / BLOCK } else { 0 },
             // A step takes the same time whatever it holds, so by default no prompt waits for another.
             prefill_tokens: spec.max_batched_tokens.unwrap_or(usize::MAX),
             row_tile: 1,

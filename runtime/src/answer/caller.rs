@@ -3,7 +3,13 @@
 use lastword_policy::pod::Rank;
 use reqwest::header::HeaderMap;
 
-use crate::{base::telemetry::Record, process::ticket::Tries};
+use crate::{
+    base::{
+        budget::{Claim, REQUESTS},
+        telemetry::Record,
+    },
+    process::ticket::Tries,
+};
 
 #[derive(Clone)]
 pub struct Caller {
@@ -27,5 +33,14 @@ pub struct Caller {
 impl Caller {
     pub fn is_trying_again(&self) -> bool {
         self.tries.as_ref().is_some_and(Tries::was_admitted)
+    }
+
+    /// For the body of its next try.
+    pub fn claim(&self) -> Claim {
+        if self.rank == Rank::Begun || self.is_trying_again() {
+            REQUESTS.claim_for_begun_work()
+        } else {
+            REQUESTS.claim()
+        }
     }
 }

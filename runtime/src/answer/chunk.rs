@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 use utoipa::ToSchema;
 
 use super::{Failure, code};
@@ -31,6 +31,7 @@ pub struct Choice {
     pub finish_reason: Option<String>,
     #[serde(alias = "matched_stop")]
     pub stop_reason: Option<Value>,
+    pub logprobs: Option<Box<RawValue>>,
 }
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -100,7 +101,8 @@ pub fn read_usage<'de, D: Deserializer<'de>>(usage: D) -> Result<Option<TokenCou
             input: count("/prompt_tokens"),
             output: count("/completion_tokens"),
             cached: count("/prompt_tokens_details/cached_tokens"),
-            reasoning: count("/completion_tokens_details/reasoning_tokens"),
+            // The second is SGLang's.
+            reasoning: count("/completion_tokens_details/reasoning_tokens").or(count("/reasoning_tokens")),
         }
     }))
 }

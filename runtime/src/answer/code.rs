@@ -27,6 +27,7 @@ pub const RESPONSE_DAMAGED: Code = Code("response_damaged", 410, Client);
 pub const BODY_TOO_LARGE: Code = Code("body_too_large", 413, Client);
 pub const RESPONSE_TOO_LARGE: Code = Code("response_too_large", 413, Client);
 pub const UNSUPPORTED_ENCODING: Code = Code("unsupported_encoding", 415, Client);
+pub const NO_WEBSOCKET: Code = Code("no_websocket", 426, Client);
 pub const CANCELLED: Code = Code("cancelled", 499, Client);
 
 pub const QUEUE_FULL: Code = Code("queue_full", 429, Busy);

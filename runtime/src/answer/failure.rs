@@ -17,6 +17,21 @@ use crate::{
     process::ticket::Ticket,
 };
 
+/// How vLLM, SGLang, llama-server, TGI and TensorRT-LLM say that the context is full. None has OpenAI's code for it.
+const TOO_LONG: [&str; 9] = [
+    "context length",
+    "maximum model length",
+    "max_model_len",
+    "exceeds the maximum allowed length",
+    "max_completion_tokens is too large",
+    "context size",
+    "`inputs` tokens + `max_new_tokens`",
+    "`inputs` must have less than",
+    "exceeds maximum input length",
+];
+/// llama-server says this of an image with a 500.
+const NO_MEDIA: &str = "input is not supported";
+
 #[derive(Debug)]
 pub struct Failure {
     pub fault: Fault,
@@ -74,10 +89,13 @@ impl Failure {
         let said = error["message"].as_str().or(error["error"].as_str()).map_or(&*body, str::as_bytes);
         // An engine may quote the whole of a large input.
         let message = String::from_utf8_lossy(&said[..said.len().min(offload::SMALL)]).into_owned();
+        let is_too_long = matches!(status, 400 | 413 | 422) && TOO_LONG.iter().any(|words| message.contains(words));
+        let code = if is_too_long { Some(code::CONTEXT_LENGTH_EXCEEDED.0.into()) } else { text("code") };
         let usual = Self::of_status(status, message);
         let (has_error_member, kind) = (json.get("error").is_some(), text("code").or(text("type")));
         Self {
-            code: text("code").map_or(usual.code.clone(), Into::into),
+            fault: if usual.message.contains(NO_MEDIA) { Fault::Client } else { usual.fault },
+            code: code.map_or(usual.code.clone(), Into::into),
             param: text("param"),
             resume: text("resume"),
             original: Some(Box::new(Original { headers, body, has_error_member, kind })),

@@ -1,28 +1,33 @@
 //! OpenAI's Responses API.
 //!
-//! `request` and `input` turn a body into a chat. A `holder` task writes the chat's changes to the store, each with what
+//! `request`, `input` and `tools` turn a body into a chat. A `holder` task writes the chat's changes to the store, each with what
 //! continues the answer after it, and only then does a `follower` write them out as `events`. When a holder is gone,
 //! `takeover` starts another from what is stored.
 
 mod create;
+mod custom;
 pub(super) mod events;
 mod follower;
 mod history;
 mod holder;
 mod input;
+mod output;
+mod reasoning;
 mod request;
 pub(super) mod stored;
 mod takeover;
+mod tools;
 
 use std::{collections::HashMap, rc::Rc};
 
 use actix_web::{
     HttpRequest, HttpResponse,
+    guard::{self, GuardContext},
     web::{self, Json, ServiceConfig},
 };
 use events::Events;
 use follower::Follower;
-use lastword_policy::outcome::Recourse;
+use lastword_policy::{outcome::Recourse, pod::Rank};
 use serde_json::{Value, json};
 use stored::{Id, Log};
 
@@ -31,9 +36,10 @@ use crate::{
     answer::{Caller, Failure, code},
     base::{
         budget::{self, Claim},
+        numbers::{self, Keep},
         offload,
     },
-    http::{error::resource, large},
+    http::{body::Body, error::resource, large},
     store::{Key, Lost, Part, Source, Store, StoreError},
 };
 
@@ -63,7 +69,16 @@ pub fn routes(config: &mut ServiceConfig, chat: Chat, store: &Source) {
         .delete(async |http| ResponseCall::of(http)?.delete().await);
     config
         .app_data(api)
-        .service(resource(PATH, "POST").post(async |http, body| create::create(Responses::of(&http), http, body).await))
+        .service(
+            resource(PATH, "POST")
+                .post(async |http, body| create::create(Responses::of(&http), http, body).await)
+                .route(web::get().guard(guard::fn_guard(is_upgrade)).to(no_websocket)),
+        )
+        .service(
+            resource(&format!("{PATH}/input_tokens"), "POST")
+                .post(async |http, body| create::count(Responses::of(&http), http, body).await),
+        )
+        .service(resource(&format!("{PATH}/compact"), "POST").post(no_compaction))
         .service(one)
         .service(
             resource(&format!("{PATH}/{{id}}/cancel"), "POST")
@@ -99,8 +114,9 @@ impl Responses {
         let bytes = self.store.part(key, Part::Input).await?.ok_or_else(not_found)?;
         let size = bytes.len();
         self.resize(claim, size)?;
-        let items = offload::run_if_large(size, move || serde_json::from_slice(&bytes)).await?;
-        Ok((items.map_err(stored::unreadable)?, size))
+        let items = offload::run_if_large(size, move || numbers::parse(&bytes, Keep::All)).await?;
+        let Ok(Value::Array(items)) = items else { return Err(stored::unreadable(())) };
+        Ok((items, size))
     }
 }
 
@@ -174,7 +190,7 @@ impl ResponseCall {
         let [first, last] = [items.first(), items.last()].map(|item| item.map_or(json!(""), |item| item["id"].clone()));
         let mut list = json!({"object": "list", "first_id": first, "last_id": last, "has_more": has_more});
         list["data"] = items.into();
-        let json = offload::run_if_large(size, move || list.to_string()).await?;
+        let json = offload::run_if_large(size, move || numbers::to_string(&list)).await?;
         Ok(large::json(HttpResponse::Ok(), claim.attach(json.into())))
     }
 
@@ -189,6 +205,22 @@ async fn whole(mut events: Events) -> Result<HttpResponse, Failure> {
     let claim = events.claim.take().unwrap_or_else(|| budget::RESPONSES.claim());
     let json = offload::run_if_large(events.size(), move || events.response()).await?;
     Ok(large::json(HttpResponse::Ok(), claim.attach(json.into())))
+}
+
+fn is_upgrade(request: &GuardContext<'_>) -> bool {
+    request.head().headers().contains_key("upgrade")
+}
+
+/// On this status Codex falls back on HTTP at once. On any other it first tries again.
+async fn no_websocket() -> Result<HttpResponse, Failure> {
+    Err(Failure::new(code::NO_WEBSOCKET, "responses are not served over a WebSocket: send a POST with `stream: true`"))
+}
+
+/// The body is read first: a refusal that leaves it unread closes the connection under the sender.
+async fn no_compaction(http: HttpRequest, body: web::Payload) -> Result<HttpResponse, Failure> {
+    Body::read_as_sent(&Responses::of(&http).chat.core, &http, body, Rank::New).await?;
+    let message = "this server does not compact a conversation: ask the model for a summary in a response";
+    Err(Failure::new(code::NO_SUCH_ROUTE, message))
 }
 
 /// The same for another key's response, so that its existence stays private too.

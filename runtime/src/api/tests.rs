@@ -89,7 +89,8 @@ fn first_text(value: &Value, pointers: &[&str]) -> String {
 
 fn response_events(changes: &[Change], first_wanted: u64) -> Vec<Value> {
     let fields = RawValue::from_string(r#"{"object":"response"}"#.into()).unwrap();
-    let mut events = Events::new(Metadata { id: Id(1), model: "m".into(), fields }, first_wanted);
+    let mut events =
+        Events::new(Metadata { id: Id(1), model: "m".into(), fields, style: Default::default() }, first_wanted);
     changes.iter().for_each(|change| events.apply(change.clone()));
     read_json(&events.take())
 }
@@ -126,7 +127,7 @@ proptest! {
             prop_assert_eq!(is_open, event["type"] != "content_block_start");
             if !is_open {
                 blocks.push(String::new());
-            } else if event["type"] == "content_block_delta" {
+            } else if event["type"] == "content_block_delta" && event["delta"]["type"] != "signature_delta" {
                 *blocks.last_mut().unwrap() += &first_text(&event["delta"], &["/thinking", "/text", "/partial_json"]);
             }
             prop_assert_eq!(&event["index"], blocks.len() - 1);

@@ -1,7 +1,12 @@
-//! What the translated APIs share: `draft` builds a chat, the engine answers it, and its frames become `changes`.
+//! What the translated APIs share. `serving` takes a request in, `draft` builds its chat, `asking` gets the engine to
+//! answer that, and its frames become `changes`.
 
+mod asking;
 mod changes;
 pub mod draft;
+mod fitting;
+mod scores;
+mod serving;
 mod translator;
 
 use actix_web::web::Data;
@@ -50,8 +55,9 @@ impl Chat {
         Ok(Body { bytes, claim })
     }
 
-    pub async fn ask(&self, body: Body, caller: Caller) -> Result<Translation, Failure> {
-        let (record, answer) = (caller.record.clone(), self.engine.chat(&self.core, body, caller).await?);
+    /// With `may_truncate`, a chat that is too long loses its oldest turns.
+    pub async fn ask(&self, body: Body, may_truncate: bool, caller: Caller) -> Result<Translation, Failure> {
+        let (record, answer) = (caller.record.clone(), asking::ask(self.clone(), body, may_truncate, caller).await?);
         Ok(Translation { answer, translator: Translator::default(), held_resume: String::new(), record, failure: None })
     }
 
@@ -59,11 +65,11 @@ impl Chat {
     pub async fn count(&self, Body { bytes, claim }: Body, caller: Caller) -> Result<u64, Failure> {
         let first = Body { bytes: bytes.clone(), claim: budget::REQUESTS.claim() };
         let counted = self.engine.count(&self.core, first, caller.clone()).await;
-        if let Some(count) = counted.map_err(|failure| in_our_shape(failure, &caller.record))? {
+        if let Some(count) = counted.map_err(|failure| noted(failure, &caller.record))? {
             return Ok(count);
         }
         caller.record.retry();
-        match self.ask(Body { bytes, claim }, caller).await?.whole().await?.pop() {
+        match self.ask(Body { bytes, claim }, false, caller).await?.whole().await?.pop() {
             Some(Change::End(Some(usage))) => Ok(usage.input),
             _ => Err(Failure::new(code::ENGINE_ERROR, "the engine does not count tokens")),
         }
@@ -73,7 +79,7 @@ impl Chat {
 impl Translation {
     /// It waits for as long as the request is held, and may be cancelled with no loss.
     pub async fn accepted(&mut self) -> Result<(), Failure> {
-        self.answer.accepted().await.map_err(|failure| in_our_shape(failure, &self.record))
+        self.answer.accepted().await.map_err(|failure| noted(failure, &self.record))
     }
 
     /// All that is waiting. Not to be called after the last change or an error. It may be cancelled with no loss.
@@ -92,7 +98,7 @@ impl Translation {
     }
 
     pub async fn whole(&mut self) -> Result<Vec<Change>, Failure> {
-        let response = self.answer.whole().await.map_err(|failure| in_our_shape(failure, &self.record))?;
+        let response = self.answer.whole().await.map_err(|failure| noted(failure, &self.record))?;
         let size = if let Chunk::Json(json) = &response { json.len() } else { 0 };
         let translate = move || {
             let (mut translator, mut changes) = (Translator::default(), Vec::new());
@@ -121,14 +127,13 @@ impl Translation {
                 taken
             }
             Frame::End(Ok(())) => translator.end(changes),
-            Frame::End(Err(failure)) => return Err(in_our_shape(*failure, &self.record)),
+            Frame::End(Err(failure)) => return Err(noted(*failure, &self.record)),
         };
         translated.inspect_err(|failure| self.give_up(failure))
     }
 }
 
-/// An engine's own bytes are an error of another API than the client's.
-fn in_our_shape(failure: Failure, record: &Record) -> Failure {
+fn noted(failure: Failure, record: &Record) -> Failure {
     record.error(&failure.code);
-    Failure { original: None, ..failure }
+    failure
 }

@@ -12,12 +12,12 @@ use serde_json::{Value, value::RawValue};
 use super::{
     Core,
     encoding::{self, Encoding},
-    floats,
 };
 use crate::{
     answer::{Failure, code},
     base::{
         budget::{Claim, REQUESTS},
+        numbers::{self, Keep},
         offload, resume,
     },
 };
@@ -109,11 +109,20 @@ impl Body {
         Ok(json)
     }
 
+    /// With its numbers as they were written, for a body that is to be written out again.
+    pub fn parse_exactly(&self, keep: Keep) -> Result<Value, Failure> {
+        let mut json = self.parse()?;
+        numbers::restore(&mut json, str::from_utf8(&self.bytes).unwrap_or_default(), keep);
+        Ok(json)
+    }
+
     /// For what a chat's template may print of `json`, which is this body parsed.
-    pub fn restore_floats(&self, json: &mut Value) {
-        let shown = ["messages", "tools", "chat_template_kwargs"];
-        if shown.iter().any(|name| floats::has_float(&json[name])) {
-            floats::restore(json, str::from_utf8(&self.bytes).unwrap_or_default());
+    pub fn restore_numbers(&self, json: &mut Value) {
+        const SHOWN: [&str; 3] = ["messages", "tools", "chat_template_kwargs"];
+        if SHOWN.iter().any(|name| numbers::has_float(&json[name])) {
+            numbers::restore(json, str::from_utf8(&self.bytes).unwrap_or_default(), Keep::Integers);
+            let others = json.as_object_mut().into_iter().flatten().filter(|(name, _)| !SHOWN.contains(&name.as_str()));
+            others.for_each(|(_, value)| numbers::round(value));
         }
     }
 

@@ -53,7 +53,16 @@ pub async fn unless_held<T, E>(accepted: impl Future<Output = Result<T, E>>) -> 
 }
 
 /// The stream has no error item, because one would discard what is buffered: an error goes out as an event.
-pub fn respond(mut response: HttpResponseBuilder, events: impl Stream<Item = Bytes> + 'static) -> HttpResponse {
+pub fn respond(response: HttpResponseBuilder, events: impl Stream<Item = Bytes> + 'static) -> HttpResponse {
+    respond_with(response, events, || Bytes::from_static(COMMENT))
+}
+
+/// For an API that has an event to keep a stream alive with. Some clients' idle timers do not count comments.
+pub fn respond_with(
+    mut response: HttpResponseBuilder,
+    events: impl Stream<Item = Bytes> + 'static,
+    keep_alive: impl Fn() -> Bytes + 'static,
+) -> HttpResponse {
     let mut ticks = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut events, mut rest, mut spoke) = (Box::pin(events), Bytes::new(), false);
@@ -66,7 +75,7 @@ pub fn respond(mut response: HttpResponseBuilder, events: impl Stream<Item = Byt
                 Poll::Pending => {
                     ready!(ticks.poll_tick(cx));
                     if !spoke {
-                        rest = Bytes::from_static(COMMENT);
+                        rest = keep_alive();
                     }
                     spoke = false;
                 }

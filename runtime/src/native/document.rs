@@ -82,6 +82,7 @@ fn add_translated(paths: &mut Value) {
     }});
     for (path, method, summary, url, request) in [
         ("/v1/responses", "post", "Make a response", OPENAI, Some(&response)),
+        ("/v1/responses/input_tokens", "post", "Count a response's prompt", OPENAI, Some(&response)),
         ("/v1/responses/{id}", "get", "Retrieve or stream a response", OPENAI, None),
         ("/v1/responses/{id}", "delete", "Delete a response", OPENAI, None),
         ("/v1/responses/{id}/cancel", "post", "Cancel a response", OPENAI, None),

@@ -65,16 +65,19 @@ impl Plan {
         let streamed = options.stream == Some(true);
 
         let (mut tools, mut opening, mut reasoning) = (None, Opening::default(), true);
+        let mut budget = None;
         let (name, prompts, echoes) = if route == Route::Chat {
             let chat: Chat = fields(json)?;
             if json["echo"] == true {
                 return Err(Failure::invalid("echo", "echo is not supported in a chat"));
             }
             (tools, reasoning) = (Toolbox::of(&chat, model)?, chat.include_reasoning != Some(false));
+            let thinking_tokens = chat.thinking_token_budget;
             // The template writes its own BOS.
             let special = options.add_special_tokens.unwrap_or(false);
             let prompt = prompts::chat(chat, model, special, resuming::local_time(&head)?)?;
             opening = prompt.opening;
+            budget = sampling::thinking_budget(thinking_tokens, opening.thinks, model)?;
             ("messages", vec![prompt.tokens], Vec::new())
         } else {
             let Completion { prompt, echo } = fields(json)?;
@@ -140,6 +143,7 @@ impl Plan {
                 markers: markers.clone(),
                 standalone: opening.starts_message,
                 thought: Thought::new(opening.section, opening.thinks),
+                budget: budget.clone(),
             }));
         }
         let usage = options.stream_options.unwrap_or_default();

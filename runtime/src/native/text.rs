@@ -3,6 +3,7 @@
 mod answer;
 mod calls;
 mod dialect;
+mod reasoning;
 mod signatures;
 mod splitter;
 mod stop;
@@ -13,6 +14,7 @@ mod xml;
 pub use answer::{Answer, Finish, Rules};
 pub use calls::{CallPart, Calling, TextEnd};
 pub use dialect::{ThinkFormat, ToolFormat};
+pub use reasoning::ThinkingBudget;
 pub use signatures::Signatures;
 pub use splitter::{Parts, Section, Splitter};
 pub use stop::StopString;

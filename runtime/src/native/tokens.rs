@@ -54,7 +54,7 @@ pub async fn run<T: Send + 'static>(
     let size = body.bytes.len();
     let job = move || {
         let mut json = body.parse()?;
-        body.restore_floats(&mut json);
+        body.restore_numbers(&mut json);
         work(&json, &front)
     };
     offload::run(size, job).await?

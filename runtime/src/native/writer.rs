@@ -145,7 +145,7 @@ impl Writer {
         }
     }
 
-    fn add(&mut self, Piece { choice, token, logprobs, text, offset, finish, cached_tokens }: Piece) {
+    fn add(&mut self, Piece { choice, token, logprobs, text, offset, finish, is_reasoning, cached_tokens }: Piece) {
         let draft = &mut self.drafts[choice];
         self.usage.prompt_tokens_details.cached_tokens += cached_tokens;
         if self.form.only_echo {
@@ -157,6 +157,9 @@ impl Writer {
         draft.tokens.extend(self.form.token_ids.then_some(token));
         draft.finish = finish;
         draft.splitter.push(&text, &mut draft.parts);
+        if is_reasoning {
+            self.usage.completion_tokens_details.get_or_insert_default().reasoning_tokens += 1;
+        }
         self.usage.completion_tokens += 1;
         self.usage.total_tokens += 1;
     }

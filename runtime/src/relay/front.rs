@@ -4,7 +4,7 @@ use std::{convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, stream};
-use lastword_policy::route::CallKind;
+use lastword_policy::route::{CallKind, Key};
 use reqwest::{
     Method,
     header::{CONTENT_TYPE, HeaderValue},
@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 use super::{
     Dispatcher, Job,
-    upstream::{Call, CallBody, Checkpoint, RequestFeatures},
+    upstream::{Call, CallBody, Checkpoint, RequestFeatures, conversation_named_in},
 };
 use crate::{
     answer::{Answer, Caller, Failure, Shape},
@@ -81,8 +81,9 @@ impl FrontEnd {
         let route = path.split('?').next().unwrap_or_default().to_owned();
         let needs_model = handling != Handling::Unknown && method != Method::GET && !route.ends_with("tokenize");
         let boundary = headers.get(CONTENT_TYPE).and_then(|it| multer::parse_boundary(it.to_str().ok()?).ok());
-        let size = body.bytes.len();
-        let contents = offload::run_if_large(size, move || Contents::of(body, &route, handling, boundary)).await??;
+        let (size, conversation) = (body.bytes.len(), conversation_named_in(&headers));
+        let read = move || Contents::of(body, &route, handling, boundary, conversation);
+        let contents = offload::run_if_large(size, read).await??;
         let kind = match handling {
             Handling::Resumable | Handling::Generate => CallKind::Resumable,
             Handling::Inference if contents.is_in_a_sequence => CallKind::Once,
@@ -125,8 +126,15 @@ impl FrontEnd {
 
 impl Contents {
     /// A multipart form comes with its `boundary`.
-    fn of(body: Body, route: &str, handling: Handling, boundary: Option<String>) -> Result<Self, Failure> {
+    fn of(
+        body: Body,
+        route: &str,
+        handling: Handling,
+        boundary: Option<String>,
+        conversation: Option<Key>,
+    ) -> Result<Self, Failure> {
         let mut contents = Self::default();
+        contents.features.conversation = conversation;
         if handling == Handling::Resumable {
             let fields = body.raw_fields()?;
             let resume: Option<String> = fields.get("resume").and_then(|value| serde_json::from_str(value.get()).ok());
@@ -136,7 +144,7 @@ impl Contents {
                 .get("stream")
                 .is_some_and(|it| ["true", "1"].contains(&&*it.get().trim_matches('"').to_lowercase()));
             (contents.body, contents.features) =
-                (CallBody::index(&body.bytes, &fields), RequestFeatures::of(route, &fields));
+                (CallBody::index(&body.bytes, &fields), RequestFeatures::of(route, &fields, conversation));
         } else if handling == Handling::Inference {
             contents.is_in_a_sequence = memchr::memmem::find(&body.bytes, b"\"sequence_id\"").is_some();
         } else if let Some(boundary) = boundary {

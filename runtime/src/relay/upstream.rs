@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use additions::Additions;
 use bytes::Bytes;
-pub use call::{Call, CallBody, RequestFeatures};
+pub use call::{Call, CallBody, RequestFeatures, conversation_named_in};
 pub use checkpoint::Checkpoint;
 use continuation::Continuer;
 pub use decoder::{Decoded, Decoder, DecoderState, Garbled, Increment, Response, pod_lost};

@@ -5,8 +5,12 @@ use serde_json::{Value, json};
 use crate::{
     answer::{Failure, code},
     api::translate::{Change, Finish, Item, Usage},
+    base::numbers::{self, Keep},
     http::sse,
 };
+
+/// Some clients leave thinking out of the next turn unless it has one. Nothing checks it.
+const SIGNATURE: &str = "bGFzdHdvcmQ=";
 
 pub struct Reply {
     id: String,
@@ -92,23 +96,30 @@ impl Reply {
     }
 
     fn close(&mut self, out: &mut Vec<u8>) {
-        if self.open.take().is_some() {
+        if let Some(item) = self.open.take() {
+            if item == Item::Reasoning {
+                let delta = json!({"type": "signature_delta", "signature": SIGNATURE});
+                event(out, "content_block_delta", json!({"index": self.closed, "delta": delta}));
+            }
             event(out, "content_block_stop", json!({"index": self.closed}));
             self.closed += 1;
         }
     }
 
-    /// A client that has not asked for thinking expects text in the first block.
+    /// A client that has turned thinking off expects text in the first block.
     fn shows(&self, item: &Item) -> bool {
         self.shows_thinking || *item != Item::Reasoning
     }
 
     fn block(&self, item: &Item, text: &str) -> Result<Value, Failure> {
         Ok(match item {
-            Item::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
+            Item::Reasoning => {
+                // A block that is only beginning gets it later.
+                json!({"type": "thinking", "thinking": text, "signature": if text.is_empty() { "" } else { SIGNATURE }})
+            }
             Item::Text => json!({"type": "text", "text": text, "citations": null}),
             Item::Call { id, name, .. } => {
-                let input = match serde_json::from_str(text) {
+                let input = match numbers::parse(text.as_bytes(), Keep::All) {
                     Ok(input @ Value::Object(_)) => input,
                     _ if text.is_empty() || self.finish == Some(Finish::Length) => json!({}),
                     _ => {
@@ -147,11 +158,13 @@ impl Reply {
     }
 }
 
-/// `input_tokens` is the whole prompt. Anthropic's leaves out what was cached, but only some engines report that.
+/// In this API, `input_tokens` leaves out what came from the cache.
 fn usage_of(usage: Usage) -> Value {
+    let details = (usage.reasoning > 0).then(|| json!({"thinking_tokens": usage.reasoning}));
     json!({
-        "input_tokens": usage.input, "output_tokens": usage.output, "cache_creation_input_tokens": null,
-        "cache_read_input_tokens": null, "output_tokens_details": null, "server_tool_use": null,
+        "input_tokens": usage.input.saturating_sub(usage.cached), "output_tokens": usage.output,
+        "cache_creation_input_tokens": 0, "cache_read_input_tokens": usage.cached,
+        "output_tokens_details": details, "server_tool_use": null,
     })
 }
 
@@ -171,8 +184,10 @@ pub fn error(error: &Failure, request_id: Option<&str>) -> Value {
         500.. => "api_error",
         _ => "invalid_request_error",
     };
-    let mut json =
-        json!({"type": "error", "error": {"type": kind, "message": error.message}, "request_id": request_id});
+    // Clients know by these words that it is time to compact the conversation.
+    let lead = if error.is(code::CONTEXT_LENGTH_EXCEEDED) { "prompt is too long: " } else { "" };
+    let message = format!("{lead}{error}");
+    let mut json = json!({"type": "error", "error": {"type": kind, "message": message}, "request_id": request_id});
     if let Some(resume) = &error.resume {
         json["error"]["resume"] = json!(resume);
     }

@@ -7,24 +7,26 @@ use bytes::Bytes;
 use lastword_policy::{
     holding::{Holding, Takeover},
     outcome::Recourse,
-    pod::Rank,
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::{sync::mpsc, time::Instant};
 
 use super::{
-    Events, Follower, Responses,
+    Events, Follower, Responses, follower,
     history::History,
     holder::{self, Holder},
-    input,
-    request::Request,
+    input, reasoning,
+    request::{Request, Task},
     stored::{self, Metadata},
     whole,
 };
 use crate::{
-    answer::{Caller, Failure},
-    api::translate::{Progress, draft::invalid},
-    base::offload,
+    answer::{Caller, Failure, code},
+    api::translate::{
+        Progress,
+        draft::{EXACT, Rules, is_set},
+    },
+    base::{numbers, offload},
     http::{body::Body, sse},
     store::{Entry, Key, PATIENCE, RETRY_EVERY, State},
 };
@@ -41,42 +43,56 @@ struct Plan {
 }
 
 pub async fn create(api: Rc<Responses>, http: HttpRequest, payload: Payload) -> Result<HttpResponse, Failure> {
-    let body = Body::read(&api.chat.core, &http, payload, Rank::New).await?;
-    api.chat.core.may_admit(Rank::New)?;
-    let (plan, caller) = (plan(&api, &http, body).await?, Caller::translating(&api.chat.core, &http));
-    caller.record.response_id(&plan.head.id.to_string());
-    if plan.entry.is_some() {
-        // So that no work is done for an answer that could not be kept.
-        api.store.check().await?;
-    }
-    let result = if plan.is_streamed || plan.is_background {
-        start(api, plan, caller).await
-    } else {
-        run(&api, plan, caller).await
+    let translated = async |body, rules, caller: Caller| {
+        api.chat.core.may_admit_try(&caller)?;
+        let plan = plan(&api, &http, body, rules, Task::Answer).await?;
+        caller.record.response_id(&plan.head.id.to_string());
+        if plan.entry.is_some() {
+            // So that no work is done for an answer that could not be kept.
+            api.store.check().await?;
+        }
+        let is_whole = !plan.is_streamed && !plan.is_background;
+        let result = if is_whole { run(&api, plan, caller).await } else { start(api.clone(), plan, caller).await };
+        result.map_err(in_this_apis_words)
     };
-    result.map_err(in_this_apis_words)
+    api.chat.serve(&http, payload, for_own_route, translated).await
 }
 
-async fn plan(api: &Responses, http: &HttpRequest, body: Body) -> Result<Plan, Failure> {
+/// `POST /v1/responses/input_tokens`.
+pub async fn count(api: Rc<Responses>, http: HttpRequest, payload: Payload) -> Result<HttpResponse, Failure> {
+    let translated = async |body, rules, caller| {
+        let chat = plan(&api, &http, body, rules, Task::Count).await?.chat;
+        let count = api.chat.count(chat, caller).await.map_err(in_this_apis_words)?;
+        Ok(HttpResponse::Ok().json(json!({"object": "response.input_tokens", "input_tokens": count})))
+    };
+    api.chat.serve(&http, payload, for_own_route, translated).await
+}
+
+fn for_own_route(json: &mut Value, failure: &Failure) -> bool {
+    json.get_mut("input").and_then(Value::as_array_mut).into_iter().flatten().for_each(reasoning::unseal);
+    // Nobody could fetch a response that the engine keeps, and it has none of those that we keep.
+    let needs_store = json["background"] == true || is_set(&json["previous_response_id"]);
+    !needs_store && (!failure.is(code::CONTEXT_LENGTH_EXCEEDED) || json["truncation"] == "auto")
+}
+
+async fn plan(api: &Responses, http: &HttpRequest, body: Body, rules: Rules, task: Task) -> Result<Plan, Failure> {
     let size = body.bytes.len();
     let read = move || {
-        let mut request = Request::of(body.parse()?)?;
-        Ok::<_, Failure>((input::read(request.input.take())?, request, body.claim))
+        let mut json = body.parse_exactly(EXACT)?;
+        let input = json.get_mut("input").map(Value::take).unwrap_or_default();
+        Ok::<_, Failure>((Request::of(json, rules, task)?, input::read(input)?, body.claim))
     };
-    let (given, request, mut claim) = offload::run_if_large(size, read).await??;
-    let mut history = History::new(api, http, size, &mut claim);
+    let (request, given, mut claim) = offload::run_if_large(size, read).await??;
+    let (mut history, own) = (History::new(api, http, size, &mut claim), given.len());
     let items = history.fill_in(request.previous.as_deref(), given).await?;
-    if items.is_empty() {
-        return Err(invalid("input", "it is missing or empty"));
-    }
-    let Request { head, mut chat, is_streamed, is_stored, is_background, .. } = request;
+    let Request { is_streamed, is_stored, is_background, .. } = request;
     let write = move || {
-        items.iter().for_each(|item| input::add_to_chat(item, &mut chat));
-        let input = || Value::from(items).to_string().into();
+        let (head, chat) = request.finish(&items, own)?;
+        let input = || numbers::to_string(&items.into()).into();
         let entry = is_stored.then(|| Entry { records: vec![head.encode()], input: input(), request: Bytes::new() });
-        (head, entry, chat.finish())
+        Ok::<_, Failure>((head, entry, chat))
     };
-    let (head, entry, chat) = offload::run_if_large(history.size, write).await?;
+    let (head, entry, chat) = offload::run_if_large(history.size, write).await??;
     if let Some(entry) = &entry {
         holder::check_size(api, size_of_entry(entry))?;
     }
@@ -86,8 +102,9 @@ async fn plan(api: &Responses, http: &HttpRequest, body: Body) -> Result<Plan, F
 /// Nobody learns the id of such a response before its end, so it is stored once, whole.
 async fn run(api: &Responses, plan: Plan, caller: Caller) -> Result<HttpResponse, Failure> {
     // The request stays in flight for as long as `answer` lives, so a shutdown waits for the store.
-    let mut answer = api.chat.ask(plan.chat, caller).await?;
-    let progress = Progress { resume: String::new(), changes: answer.whole().await? };
+    let mut answer = api.chat.ask(plan.chat, plan.head.style.may_truncate, caller).await?;
+    let mut progress = Progress { resume: String::new(), changes: answer.whole().await? };
+    stored::stamp(&mut progress.changes);
     if let Some(mut entry) = plan.entry {
         entry.records.push(stored::encode(1, &progress).into());
         holder::check_size(api, size_of_entry(&entry)).inspect_err(|error| answer.give_up(error))?;
@@ -104,17 +121,24 @@ async fn run(api: &Responses, plan: Plan, caller: Caller) -> Result<HttpResponse
 
 async fn start(api: Rc<Responses>, plan: Plan, caller: Caller) -> Result<HttpResponse, Failure> {
     let Plan { key, head, entry, chat, is_streamed, is_background } = plan;
-    let Some(entry) = entry else {
-        let mut answer = api.chat.ask(chat, caller).await?;
-        sse::unless_held(answer.accepted()).await?;
-        return Ok(super::follower::unstored(answer, Events::new(head, 0)));
-    };
-    let core = &api.chat.core;
+    let (core, may_truncate) = (&api.chat.core, head.style.may_truncate);
     let take_permit = || core.connections.take_permit().ok_or_else(|| core.refuse_for_lack_of("open connections"));
     let permit = is_background.then(take_permit).transpose()?;
-    let entry = Entry { request: chat.bytes.clone(), ..entry };
-    let mut answer = api.chat.ask(chat, Caller { wants_resume: true, ..caller.clone() }).await?;
-    sse::unless_held(answer.accepted()).await?;
+    let entry = entry.map(|entry| Entry { request: chat.bytes.clone(), ..entry });
+    let asked = async {
+        let mut answer =
+            api.chat.ask(chat, may_truncate, Caller { wants_resume: entry.is_some(), ..caller.clone() }).await?;
+        sse::unless_held(answer.accepted()).await.map(|_| answer)
+    };
+    let answer = match asked.await {
+        // As from OpenAI. Codex compacts its conversation on this event, and not on a status.
+        Err(error) if error.is(code::CONTEXT_LENGTH_EXCEEDED) && !is_background && !may_truncate => {
+            caller.record.give_up(error.fault, &error.code);
+            return Ok(follower::refused(head, &error));
+        }
+        other => other?,
+    };
+    let Some(entry) = entry else { return Ok(follower::unstored(answer, Events::new(head, 0))) };
     caller.record.set_recourse(api.recourse());
     let state = if is_background { State::Background } else { State::Foreground };
     // If that fails, the client has nothing to come back for.
@@ -130,7 +154,8 @@ async fn start(api: Rc<Responses>, plan: Plan, caller: Caller) -> Result<HttpRes
     let holder = Holder { api: api.clone(), record, lease, client, holding, size, _permit: permit };
     actix::spawn(holder.run(answer));
     match direct {
-        Some(direct) => Ok(Follower::of_holder(api, key, caller, head, direct).respond()),
+        // A follower may outlive the answer's stay here, and must not keep it in flight.
+        Some(direct) => Ok(Follower::of_holder(api, key, Caller { tries: None, ..caller }, head, direct).respond()),
         None => whole(Events::after(head, Vec::new())).await,
     }
 }

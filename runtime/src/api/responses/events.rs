@@ -3,32 +3,37 @@
 use serde::Serialize;
 use serde_json::{Value, json, value::RawValue};
 
-use super::stored::Metadata;
+use super::{
+    output::{Output, Shape, With, with},
+    stored::Metadata,
+};
 use crate::{
-    answer::Failure,
+    answer::{
+        Failure,
+        code::{self, Code},
+    },
     api::translate::{Change, Finish, Item},
     base::budget::Claim,
     http::sse,
 };
+
+const SUMMARY_DELTA: &str = "response.reasoning_summary_text.delta";
+const CUSTOM_DELTA: &str = "response.custom_tool_call_input.delta";
 
 pub struct Events {
     head: Metadata,
     output: Vec<Output>,
     finish: Option<Finish>,
     last: Option<Change>,
+    ended_at: Option<i64>,
+    /// Of the text that comes next.
+    logprobs: Vec<Box<RawValue>>,
     /// The number of the next event. Those before `first_wanted` are not written.
     next: u64,
     first_wanted: u64,
     out: Vec<u8>,
     /// If it was read from the store.
     pub claim: Option<Claim>,
-}
-
-struct Output {
-    item: Item,
-    id: String,
-    text: String,
-    status: &'static str,
 }
 
 #[derive(Serialize)]
@@ -51,15 +56,17 @@ struct Delta<'a> {
     output_index: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     content_index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    summary_index: Option<usize>,
     delta: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
-    logprobs: Option<[(); 0]>,
+    logprobs: Option<&'a [Box<RawValue>]>,
 }
 
 impl Events {
     pub fn new(head: Metadata, first_wanted: u64) -> Self {
-        let (output, finish, last, out, claim) = Default::default();
-        let mut events = Self { head, output, finish, last, next: 0, first_wanted, out, claim };
+        let (output, finish, last, ended_at, logprobs, out, claim) = Default::default();
+        let mut events = Self { head, output, finish, last, ended_at, logprobs, next: 0, first_wanted, out, claim };
         events.write_response("response.created");
         events.write_response("response.in_progress");
         events
@@ -85,6 +92,8 @@ impl Events {
             }
             Change::Model(model) => self.head.model = model,
             Change::Finish(finish) => self.finish = Some(finish),
+            Change::Logprobs(list) => self.logprobs = serde_json::from_str(&list).unwrap_or_default(),
+            Change::EndsAt(time) => self.ended_at = Some(time),
             Change::Stalled(_) => {}
             Change::End(_) | Change::Failed(_) | Change::Cancelled => self.end(change),
         }
@@ -122,11 +131,12 @@ impl Events {
 
     /// About how large the response is.
     pub fn size(&self) -> usize {
-        self.head.fields.get().len() + self.output.iter().map(|output| output.text.len()).sum::<usize>()
+        self.head.fields.get().len() + self.output.iter().map(Output::size).sum::<usize>()
     }
 
-    pub fn items(&self) -> Vec<Value> {
-        self.output.iter().map(Output::to_json).collect()
+    /// As the input of a later response.
+    pub fn into_items(self) -> Vec<Value> {
+        self.output.into_iter().map(Output::into_input).collect()
     }
 
     /// As JSON.
@@ -136,10 +146,12 @@ impl Events {
         let mut response = json!({
             "id": self.head.id.to_string(), "object": "response", "model": self.head.model, "status": status,
             "incomplete_details": (status == "incomplete").then(|| json!({"reason": reason})), "error": null,
+            "completed_at": self.ended_at.filter(|_| status == "completed"), "usage": null,
         });
-        response["output"] = self.items().into();
         match &self.last {
-            Some(Change::Failed(message)) => response["error"] = json!({"code": "server_error", "message": message}),
+            Some(Change::Failed(message)) => {
+                response["error"] = json!({"code": error_code(message), "message": message})
+            }
             Some(Change::End(Some(usage))) => {
                 response["usage"] = json!({
                     "input_tokens": usage.input,
@@ -152,7 +164,8 @@ impl Events {
             _ => {}
         }
         // Two objects become one.
-        let mut text = response.to_string();
+        let output = Vec::from_iter(self.output.iter().map(Output::item));
+        let mut text = serde_json::to_string(&with(response, "output", &output)).expect("it is JSON");
         text.pop();
         text + "," + self.head.fields.get().trim_start_matches('{')
     }
@@ -168,62 +181,70 @@ impl Events {
     }
 
     fn open(&mut self, item: Item) {
-        let (index, has_part) = (self.output.len(), !matches!(item, Item::Call { .. }));
-        self.output.push(Output {
-            id: self.head.id.item(&item, index),
-            item,
-            text: String::new(),
-            status: "in_progress",
-        });
-        self.write_item("response.output_item.added", |output| {
-            let mut item = output.to_json();
-            if has_part {
-                item["content"] = json!([]);
-            }
-            json!({"item": item})
-        });
-        if has_part {
+        let output = Output::new(item, &self.head, self.output.len());
+        let shape = output.shape;
+        self.output.push(output);
+        self.write_item("response.output_item.added", |output| with(json!({}), "item", &output.empty_item()));
+        if shape.has_part() {
             self.write_part("response.content_part.added");
+        }
+        if shape == Shape::Summarised {
+            self.write_summary("response.reasoning_summary_part.added");
         }
     }
 
-    fn add(&mut self, delta: &str) {
-        let output_index = self.output.len().saturating_sub(1);
+    fn add(&mut self, text: &str) {
         let Some(output) = self.output.last_mut() else { return };
-        output.text += delta;
-        let (r#type, content_index, logprobs) = match output.item {
-            Item::Reasoning => ("response.reasoning_text.delta", Some(0), None),
-            Item::Text => ("response.output_text.delta", Some(0), Some([])),
-            Item::Call { .. } => ("response.function_call_arguments.delta", None, None),
-        };
-        if self.next >= self.first_wanted {
-            let fields = Delta { item_id: &output.id, output_index, content_index, delta, logprobs };
-            self.out.reserve(256);
-            sse::named_event(&mut self.out, r#type, &Event { r#type, fields, sequence_number: self.next });
+        let (shape, logprobs) = (output.shape, std::mem::take(&mut self.logprobs));
+        let shown = output.add(text);
+        match shape {
+            Shape::Reasoning => self.write_delta("response.reasoning_text.delta", &shown, &[]),
+            Shape::Summarised => {
+                self.write_delta("response.reasoning_text.delta", &shown, &[]);
+                self.write_delta(SUMMARY_DELTA, &shown, &[]);
+            }
+            Shape::Text => self.write_delta("response.output_text.delta", &shown, &logprobs),
+            Shape::Function => self.write_delta("response.function_call_arguments.delta", &shown, &[]),
+            Shape::Custom if !shown.is_empty() => self.write_delta(CUSTOM_DELTA, &shown, &[]),
+            // The API has no event for a part of a search.
+            Shape::Custom | Shape::ToolSearch => {}
         }
-        self.next += 1;
+        self.output.last_mut().expect("it was there").logprobs.extend(logprobs);
     }
 
     fn close(&mut self, status: &'static str) {
         let Some(output) = self.output.last_mut() else { return };
-        output.status = status;
-        match output.item.clone() {
-            Item::Reasoning => {
-                let done = |it: &Output| json!({"item_id": it.id, "content_index": 0, "text": it.text});
-                self.write_item("response.reasoning_text.done", done);
-                self.write_part("response.content_part.done");
+        let (shape, rest) = (output.shape, output.close(status));
+        let of_text = |it: &Output| json!({"item_id": it.id, "content_index": 0, "text": it.text});
+        match shape {
+            Shape::Reasoning | Shape::Summarised => {
+                self.write_item("response.reasoning_text.done", |it| of_text(it).into())
             }
-            Item::Text => {
-                let done = |it: &Output| json!({"item_id": it.id, "content_index": 0, "text": it.text, "logprobs": []});
-                self.write_item("response.output_text.done", done);
-                self.write_part("response.content_part.done");
+            Shape::Text => {
+                self.write_item("response.output_text.done", |it| with(of_text(it), "logprobs", &it.logprobs))
             }
-            Item::Call { name, .. } => {
-                let done = |it: &Output| json!({"item_id": it.id, "name": name, "arguments": it.text});
+            Shape::Function => {
+                let done = |it: &Output| json!({"item_id": it.id, "name": it.name(), "arguments": it.text}).into();
                 self.write_item("response.function_call_arguments.done", done);
             }
+            Shape::Custom => {
+                if !rest.is_empty() {
+                    self.write_delta(CUSTOM_DELTA, &rest, &[]);
+                }
+                let done = |it: &Output| json!({"item_id": it.id, "input": it.input()}).into();
+                self.write_item("response.custom_tool_call_input.done", done);
+            }
+            Shape::ToolSearch => {}
         }
-        self.write_item("response.output_item.done", |output| json!({"item": output.to_json()}));
+        if shape.has_part() {
+            self.write_part("response.content_part.done");
+        }
+        if shape == Shape::Summarised {
+            let done = |it: &Output| json!({"item_id": it.id, "summary_index": 0, "text": it.text}).into();
+            self.write_item("response.reasoning_summary_text.done", done);
+            self.write_summary("response.reasoning_summary_part.done");
+        }
+        self.write_item("response.output_item.done", |output| with(json!({}), "item", &output.item()));
     }
 
     fn end(&mut self, last: Change) {
@@ -251,17 +272,35 @@ impl Events {
         }
     }
 
+    fn write_delta(&mut self, r#type: &str, delta: &str, logprobs: &[Box<RawValue>]) {
+        let output_index = self.output.len() - 1;
+        let (Output { id: item_id, shape, .. }, is_summary) = (&self.output[output_index], r#type == SUMMARY_DELTA);
+        if self.next >= self.first_wanted {
+            let (content_index, summary_index) =
+                ((shape.has_part() && !is_summary).then_some(0), is_summary.then_some(0));
+            let logprobs = (*shape == Shape::Text).then_some(logprobs);
+            let fields = Delta { item_id, output_index, content_index, summary_index, delta, logprobs };
+            self.out.reserve(256);
+            sse::named_event(&mut self.out, r#type, &Event { r#type, fields, sequence_number: self.next });
+        }
+        self.next += 1;
+    }
+
     fn write_part(&mut self, name: &str) {
-        self.write_item(name, |output| json!({"item_id": output.id, "content_index": 0, "part": output.part()}));
+        self.write_item(name, |it| with(json!({"item_id": it.id, "content_index": 0}), "part", &it.part()));
+    }
+
+    fn write_summary(&mut self, name: &str) {
+        self.write_item(name, |it| json!({"item_id": it.id, "summary_index": 0, "part": it.summary()}).into());
     }
 
     /// An event about the last item.
-    fn write_item(&mut self, name: &str, fields: impl FnOnce(&Output) -> Value) {
+    fn write_item(&mut self, name: &str, fields: impl FnOnce(&Output) -> With) {
         self.write(name, |events| {
             let index = events.output.len() - 1;
-            let mut fields = fields(&events.output[index]);
-            fields["output_index"] = json!(index);
-            fields
+            let mut event = fields(&events.output[index]);
+            event.fields["output_index"] = json!(index);
+            event
         });
     }
 
@@ -278,26 +317,22 @@ impl Events {
     }
 }
 
-impl Output {
-    fn to_json(&self) -> Value {
-        let Self { id, status, text, .. } = self;
-        match &self.item {
-            Item::Reasoning => {
-                json!({"type": "reasoning", "id": id, "status": status, "summary": [], "content": [self.part()]})
-            }
-            Item::Text => {
-                json!({"type": "message", "id": id, "status": status, "role": "assistant", "content": [self.part()]})
-            }
-            Item::Call { id: call_id, name, .. } => {
-                json!({"type": "function_call", "id": id, "status": status, "call_id": call_id, "name": name, "arguments": text})
-            }
-        }
-    }
+/// OpenAI's event for a stream with nothing to say. It is not stored, so it repeats the number of the last that is.
+pub fn keep_alive(count: u64) -> Vec<u8> {
+    let (mut out, r#type) = (Vec::new(), "keepalive");
+    sse::named_event(&mut out, r#type, &Event { r#type, fields: json!({}), sequence_number: count.saturating_sub(1) });
+    out
+}
 
-    fn part(&self) -> Value {
-        match self.item {
-            Item::Reasoning => json!({"type": "reasoning_text", "text": self.text}),
-            _ => json!({"type": "output_text", "text": self.text, "annotations": [], "logprobs": []}),
-        }
+/// The API's own codes are few, so a failure's message ends with ours. Codex compacts on the first of these, tries
+/// again on the last, and shows the other.
+fn error_code(message: &str) -> &'static str {
+    let is = |code: Code| message.ends_with(&format!("({})", code.0));
+    if is(code::CONTEXT_LENGTH_EXCEEDED) {
+        code::CONTEXT_LENGTH_EXCEEDED.0
+    } else if is(code::INVALID_VALUE) || is(code::UNSUPPORTED_PARAMETER) {
+        "invalid_prompt"
+    } else {
+        "server_error"
     }
 }

@@ -1,9 +1,9 @@
 //! Streams a response's events to one client: from its holder if that is at hand, and otherwise from the store.
 
-use std::{collections::VecDeque, rc::Rc, time::Duration};
+use std::{cell::Cell, collections::VecDeque, rc::Rc, time::Duration};
 
 use actix_web::HttpResponse;
-use futures_util::stream;
+use futures_util::{Stream, StreamExt, stream};
 use lastword_policy::pod::{Cut, Phase};
 use tokio::{
     sync::mpsc,
@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::{
-    Events, Responses,
+    Events, Responses, events,
     holder::{self, Delivery},
     not_found,
     stored::{self, Log, Metadata},
@@ -72,6 +72,7 @@ impl Follower {
     }
 
     pub fn respond(self) -> HttpResponse {
+        let count = self.events.count();
         let events = stream::unfold(Some(Box::new(self)), async |follower| {
             let mut follower = follower?;
             let goes_on = match follower.fill().await {
@@ -82,9 +83,9 @@ impl Follower {
                     false
                 }
             };
-            Some((follower.events.take().into(), goes_on.then_some(follower)))
+            Some(((follower.events.take(), follower.events.count()), goes_on.then_some(follower)))
         });
-        sse::respond(HttpResponse::Ok(), events)
+        respond(count, events)
     }
 
     /// Returns once there is something to send, or the response has ended.
@@ -157,12 +158,33 @@ pub fn unstored(answer: Translation, events: Events) -> HttpResponse {
         let (answer, events) = &mut *state;
         if events.unsent() == 0 {
             match answer.next().await {
-                Ok(progress) => progress.changes.into_iter().for_each(|change| events.apply(change)),
+                Ok(mut progress) => {
+                    stored::stamp(&mut progress.changes);
+                    progress.changes.into_iter().for_each(|change| events.apply(change));
+                }
                 Err(error) => events.apply(holder::failure(&error)),
             }
         }
-        let (bytes, goes_on) = (events.take(), !events.has_ended());
-        Some((bytes.into(), goes_on.then_some(state)))
+        let (batch, goes_on) = ((events.take(), events.count()), !events.has_ended());
+        Some((batch, goes_on.then_some(state)))
     });
-    sse::respond(HttpResponse::Ok(), events)
+    respond(0, events)
+}
+
+/// A stream that fails as it begins.
+pub fn refused(head: Metadata, error: &Failure) -> HttpResponse {
+    let mut events = Events::new(head, 0);
+    events.apply(holder::failure(error));
+    respond(0, stream::iter([(events.take(), events.count())]))
+}
+
+/// Each batch comes with how many events there have been. `count` is that before the first.
+fn respond(count: u64, batches: impl Stream<Item = (Vec<u8>, u64)> + 'static) -> HttpResponse {
+    let count = Rc::new(Cell::new(count));
+    let latest = count.clone();
+    let events = batches.map(move |(bytes, count)| {
+        latest.set(count);
+        bytes.into()
+    });
+    sse::respond_with(HttpResponse::Ok(), events, move || events::keep_alive(count.get()).into())
 }

@@ -72,7 +72,7 @@ impl<'a> History<'a> {
                 return Err(Failure::invalid("", "that response has not ended: wait for it, or cancel it"));
             }
             self.count(log.changes.iter().map(Change::size).sum())?;
-            self.outputs.insert(id, log.into_events().items());
+            self.outputs.insert(id, log.into_events().into_items());
         }
         Ok(&self.outputs[&id])
     }

@@ -89,7 +89,8 @@ impl Holder {
         }
     }
 
-    async fn write(&mut self, progress: Progress) -> Option<Stop> {
+    async fn write(&mut self, mut progress: Progress) -> Option<Stop> {
+        stored::stamp(&mut progress.changes);
         let (record, is_last) = (stored::encode(self.lease.length(), &progress), progress.is_last());
         if let Err(lost) = self.lease.append(&record).await {
             return Some(Stop::Lost(lost));

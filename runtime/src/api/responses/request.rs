@@ -1,16 +1,22 @@
-//! Reads the body of a request for a response, all but its `input`.
+//! Reads the body of a request for a response, and makes its chat.
 
-use serde::Deserialize;
-use serde_json::{Map, Value, json, value::to_raw_value};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json, value::RawValue};
 
-use super::stored::{Id, Metadata};
+use super::{
+    input,
+    stored::{Id, Metadata, Style},
+    tools::{self, Tools},
+};
 use crate::{
     answer::Failure,
-    api::translate::draft::{self, Draft, invalid, is_set, text, unsupported},
+    api::translate::draft::{Content, Draft, Rules, invalid, is_set, text, unsupported},
+    base::numbers,
     http::body::fields,
 };
 
-const TRANSLATED: [&str; 14] = [
+const TRANSLATED: [&str; 15] = [
     "background",
     "include",
     "input",
@@ -24,6 +30,7 @@ const TRANSLATED: [&str; 14] = [
     "text",
     "tool_choice",
     "tools",
+    "top_logprobs",
     "truncation",
 ];
 /// They cannot change an answer here.
@@ -41,25 +48,33 @@ const PASSED_OVER: [&str; 12] = [
     "storage_routing",
     "stream_options",
 ];
-const REFUSED: [(&str, &str); 6] = [
+const REFUSED: [(&str, &str); 7] = [
     ("context_management", "this server does not compact a conversation"),
     ("conversation", "use previous_response_id"),
+    ("enable_response_messages", "only vLLM's own route gives them"),
     ("image", "this API makes no images here"),
     ("moderation", "this server has no moderation model"),
+    ("previous_input_messages", "only vLLM's own route takes them"),
     ("prompt", "this server keeps no prompt templates: send input"),
-    ("top_logprobs", LOGPROBS),
 ];
-const LOGPROBS: &str = "only chat completions give log-probabilities";
 
 pub struct Request {
-    pub head: Metadata,
+    /// All but the input.
+    json: Value,
+    given: Fields,
     /// With the instructions, and none of the input yet.
-    pub chat: Draft,
-    pub input: Value,
+    chat: Draft,
+    task: Task,
     pub previous: Option<String>,
     pub is_streamed: bool,
     pub is_stored: bool,
     pub is_background: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Task {
+    Answer,
+    Count,
 }
 
 #[derive(Deserialize)]
@@ -73,128 +88,132 @@ struct Fields {
     parallel_tool_calls: Option<bool>,
     tools: Option<Vec<Value>>,
     include: Option<Vec<String>>,
-    truncation: Option<String>,
+    truncation: Option<Truncation>,
     metadata: Option<Map<String, Value>>,
     reasoning: Option<Map<String, Value>>,
     text: Option<Map<String, Value>>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Truncation {
+    Auto,
+    #[default]
+    Disabled,
+}
+
 impl Request {
-    pub fn of(mut json: Value) -> Result<Self, Failure> {
+    pub fn of(mut json: Value, rules: Rules, task: Task) -> Result<Self, Failure> {
         let given: Fields = fields(&json)?;
-        refuse_unsupported(&json, &given)?;
+        if let Some((name, cause)) = REFUSED.into_iter().find(|(name, _)| is_set(&json[name])) {
+            return Err(unsupported(name, cause));
+        }
         // Some clients write a mode as Anthropic's API has it.
         if let Some(mode @ ("auto" | "none" | "required")) = json["tool_choice"]["type"].as_str() {
             json["tool_choice"] = json!(mode);
         }
-        let (is_streamed, is_background) = (given.stream == Some(true), given.background == Some(true));
-        let is_stored = given.store != Some(false);
+        let answers = task == Task::Answer;
+        let (is_streamed, is_background) =
+            (answers && given.stream == Some(true), answers && given.background == Some(true));
+        let is_stored = answers && given.store != Some(false);
         if is_background && !is_stored {
             return Err(invalid("store", "a background response must be stored"));
+        } else if is_background && is_set(&json["resume"]) {
+            return Err(unsupported("resume", "a background response goes on by itself"));
         }
         let is_refused = |name: &str| REFUSED.iter().any(|(refused, _)| *refused == name);
-        let mut chat =
-            Draft::with_extras(&json, |it| TRANSLATED.contains(&it) || PASSED_OVER.contains(&it) || is_refused(it))?;
+        let is_own = |name: &str| TRANSLATED.contains(&name) || PASSED_OVER.contains(&name) || is_refused(name);
+        let mut chat = Draft::with_extras(&json, rules, is_own)?;
         if let Some(instructions) = given.instructions.clone().filter(|text| !text.is_empty()) {
-            chat.add_message("system", vec![draft::Content::Text(instructions)]);
+            chat.add_message("system", vec![Content::Text(instructions)]);
         }
-        let tools = add_tools(&given, &json["tool_choice"], &mut chat)?;
         // The gateway routes by it.
         chat.set("prompt_cache_key", json["prompt_cache_key"].clone());
-        chat.set("max_tokens", json["max_output_tokens"].clone());
+        chat.set("max_tokens", if answers { json["max_output_tokens"].clone() } else { json!(1) });
         chat.set("reasoning_effort", json["reasoning"]["effort"].clone());
         chat.set("response_format", response_format(&json["text"]["format"])?);
         if is_streamed || is_background {
             chat.set("stream", true);
             chat.set("stream_options", json!({"include_usage": true}));
         }
-
         let previous = given.previous_response_id.clone().filter(|id| !id.is_empty());
-        let head = head(given, &json, tools);
-        Ok(Self { head, chat, input: json["input"].take(), previous, is_streamed, is_stored, is_background })
+        Ok(Self { json, given, chat, task, previous, is_streamed, is_stored, is_background })
+    }
+
+    /// Returns the response's head and its chat. The last `own` of the items are the request's own.
+    pub fn finish(self, items: &[Value], own: usize) -> Result<(Metadata, Bytes), Failure> {
+        let Self { json, given, mut chat, task, is_stored, .. } = self;
+        let tools = Tools::of(given.tools.as_deref().unwrap_or_default(), items)?;
+        for (at, item) in items.iter().enumerate() {
+            let place = (at + own).checked_sub(items.len()).map_or("input".into(), |at| format!("input[{at}]"));
+            input::add_to_chat(item, &place, &mut chat);
+        }
+        if chat.is_empty() {
+            return Err(invalid("input", "it is missing or empty"));
+        }
+        if own > 0 && items.last().is_some_and(input::is_unfinished) && chat.ends_with_assistant() {
+            chat.set("continue_final_message", (task == Task::Answer).then_some(true));
+            chat.set("add_generation_prompt", false);
+        }
+        let includes = |name: &str| given.include.iter().flatten().any(|it| it == name);
+        let has_logprobs = includes("message.output_text.logprobs") || is_set(&json["top_logprobs"]);
+        if has_logprobs {
+            chat.set("logprobs", true);
+            chat.set("top_logprobs", json["top_logprobs"].clone());
+        }
+        let style = Style {
+            has_summary: ["summary", "generate_summary"]
+                .iter()
+                .map(|it| &json["reasoning"][it])
+                .any(|it| is_set(it) && it != "none"),
+            // With no store, some clients keep reasoning only if it has this.
+            has_encrypted_content: includes("reasoning.encrypted_content") || !is_stored,
+            has_logprobs,
+            may_truncate: given.truncation == Some(Truncation::Auto),
+            targets: tools.targets(),
+        };
+        tools.add_to(&mut chat, &json["tool_choice"], given.parallel_tool_calls)?;
+        let (model, fields) = (given.model.clone().unwrap_or_default(), settings(given, &json));
+        Ok((Metadata { id: Id(rand::random()), model, fields, style }, chat.finish()?))
     }
 }
 
-/// A response repeats its request's settings.
-fn head(given: Fields, json: &Value, tools: Vec<Value>) -> Metadata {
-    // A number may come in quotes.
+/// A response repeats its request's settings. The Open Responses schema wants each, and a number for each number.
+fn settings(given: Fields, json: &Value) -> Box<RawValue> {
+    // vLLM takes a number in quotes too.
     let number = |name: &str| json[name].as_f64().or_else(|| json[name].as_str()?.trim().parse().ok());
+    let count = |name: &str| number(name).map(|count| count as u64);
     let mut text = given.text.unwrap_or_default();
     text.retain(|_, value| !value.is_null());
     text.entry("format").or_insert(json!({"type": "text"}));
-    let fields = json!({
+    let reasoning = given.reasoning.map(|mut reasoning| {
+        ["effort", "summary"].into_iter().for_each(|name| _ = reasoning.entry(name).or_insert(Value::Null));
+        reasoning
+    });
+    numbers::to_raw(&json!({
         "created_at": jiff::Timestamp::now().as_second(),
         "background": given.background == Some(true),
         "store": given.store != Some(false),
         "previous_response_id": given.previous_response_id,
         "instructions": given.instructions,
-        "max_output_tokens": number("max_output_tokens").map(|tokens| tokens as u64),
-        "temperature": number("temperature"),
-        "top_p": number("top_p"),
-        "reasoning": given.reasoning,
+        "max_output_tokens": count("max_output_tokens"),
+        "max_tool_calls": count("max_tool_calls"),
+        "temperature": number("temperature").unwrap_or(1.0),
+        "top_p": number("top_p").unwrap_or(1.0),
+        "presence_penalty": number("presence_penalty").unwrap_or(0.0),
+        "frequency_penalty": number("frequency_penalty").unwrap_or(0.0),
+        "top_logprobs": count("top_logprobs").unwrap_or(0),
+        "reasoning": reasoning,
         "text": text,
-        "truncation": "disabled",
-        "tools": tools,
+        "truncation": given.truncation.unwrap_or_default(),
+        "tools": Vec::from_iter(given.tools.into_iter().flatten().filter_map(tools::shown)),
         "tool_choice": if json["tool_choice"].is_null() { json!("auto") } else { json["tool_choice"].clone() },
         "parallel_tool_calls": given.parallel_tool_calls != Some(false),
         "metadata": given.metadata.unwrap_or_default(),
-    });
-    let fields = to_raw_value(&fields).expect("it is JSON");
-    Metadata { id: Id(rand::random()), model: given.model.unwrap_or_default(), fields }
-}
-
-fn refuse_unsupported(json: &Value, given: &Fields) -> Result<(), Failure> {
-    if let Some((name, cause)) = REFUSED.into_iter().find(|(name, _)| is_set(&json[name])) {
-        return Err(unsupported(name, cause));
-    }
-    if given.include.iter().flatten().any(|name| name == "message.output_text.logprobs") {
-        return Err(unsupported("include.message.output_text.logprobs", LOGPROBS));
-    }
-    if given.truncation.as_ref().is_some_and(|truncation| truncation != "disabled") {
-        return Err(unsupported("truncation", "an input that is too long is refused, and never shortened"));
-    }
-    if given.background == Some(true) && is_set(&json["resume"]) {
-        return Err(unsupported("resume", "a background response goes on by itself"));
-    }
-    Ok(())
-}
-
-/// Returns the tools as a response shows them.
-fn add_tools(given: &Fields, choice: &Value, chat: &mut Draft) -> Result<Vec<Value>, Failure> {
-    let (mut functions, mut shown) = (Vec::new(), Vec::new());
-    for (at, tool) in given.tools.iter().flatten().enumerate() {
-        let (name, strict) = (function_name(tool, &format!("tools[{at}]"))?, tool["strict"].as_bool());
-        let (description, parameters) = (tool["description"].as_str(), &tool["parameters"]);
-        functions.push(draft::function(name, description, Some(parameters), strict));
-        shown.push(json!({"type": "function", "name": name, "description": description, "parameters": parameters, "strict": strict}));
-    }
-    let named = |tool: &Value| function_name(tool, "tool_choice").map(|name| draft::function(name, None, None, None));
-    let choice = match choice {
-        // vLLM refuses any choice where there are no tools.
-        Value::String(mode) if functions.is_empty() && ["auto", "none"].contains(&mode.as_str()) => Value::Null,
-        Value::Null | Value::String(_) => choice.clone(),
-        _ if choice["type"] == "allowed_tools" => {
-            let tools = choice["tools"].as_array().into_iter().flatten().map(named).collect::<Result<Vec<_>, _>>()?;
-            json!({"type": "allowed_tools", "allowed_tools": {"mode": text(choice, "mode", "tool_choice")?, "tools": tools}})
-        }
-        _ => named(choice)?,
-    };
-    chat.set("tool_choice", choice);
-    if !functions.is_empty() {
-        chat.set("tools", functions);
-        chat.set("parallel_tool_calls", given.parallel_tool_calls);
-    }
-    Ok(shown)
-}
-
-fn function_name<'a>(tool: &'a Value, place: &str) -> Result<&'a str, Failure> {
-    match text(tool, "type", place)? {
-        "function" if tool["name"].is_null() && tool["function"].is_object() => {
-            Err(invalid(place, "this API has name and parameters beside type, and not inside function"))
-        }
-        "function" => text(tool, "name", place),
-        kind => Err(unsupported(place, &format!("it is a {kind} tool, and this server takes only function tools"))),
-    }
+        "service_tier": "default",
+        "safety_identifier": json["safety_identifier"].as_str(),
+        "prompt_cache_key": json["prompt_cache_key"].as_str(),
+    }))
 }
 
 fn response_format(format: &Value) -> Result<Value, Failure> {

@@ -1,9 +1,10 @@
-//! The stored format of a response, `lwr1`. `tests/stored` holds a sample.
+//! The stored formats of a response, `lwr1` and `lwr2`. `tests/stored` holds a sample of each.
 //!
-//! The first record is `lwr1` and the head, in JSON. Each other is its index and a `Progress`, in postcard. Events are
-//! not stored: they are written from the changes, so how many each change gives is part of the format too.
+//! The first record is the version and the head, in JSON. Each other is its index and a `Progress`, in postcard, and
+//! the last may have its time behind that. Events are not stored: they are written from the changes, so how many each
+//! change gives is part of the format too. A response is `lwr2` only if its `Style` gives other events than `lwr1` has.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,7 @@ use serde_json::value::RawValue;
 use super::{Events, Responses, not_found};
 use crate::{
     answer::{Failure, code},
-    api::translate::{Change, Item, Progress},
+    api::translate::{Change, Progress},
     base::{
         budget::{self, Claim},
         offload,
@@ -20,7 +21,8 @@ use crate::{
     store::{Key, Page},
 };
 
-const VERSION: &[u8] = b"lwr1";
+const PLAIN: &[u8] = b"lwr1";
+const STYLED: &[u8] = b"lwr2";
 
 /// 128 random bits. The id of each output item holds its response's, so that an `item_reference` can be followed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -34,6 +36,36 @@ pub struct Metadata {
     pub model: String,
     /// An object of the other fields. It can be large, so it is never parsed again.
     pub fields: Box<RawValue>,
+    #[serde(default)]
+    pub style: Style,
+}
+
+/// What the request has asked for, beyond its chat.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Style {
+    /// Reasoning comes as a summary too.
+    pub has_summary: bool,
+    pub has_encrypted_content: bool,
+    pub has_logprobs: bool,
+    pub may_truncate: bool,
+    /// By the name that the model calls, each tool that is not a plain function of that name.
+    pub targets: BTreeMap<String, Target>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    pub kind: ToolKind,
+    pub namespace: Option<String>,
+    pub name: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToolKind {
+    Function,
+    Custom,
+    ToolSearch,
 }
 
 pub struct Log {
@@ -57,12 +89,7 @@ impl Id {
         u128::from_str_radix(text.split_once('_')?.1.get(..32)?, 16).ok().map(Self)
     }
 
-    pub fn item(self, item: &Item, index: usize) -> String {
-        let prefix = match item {
-            Item::Reasoning => "rs",
-            Item::Text => "msg",
-            Item::Call { .. } => "fc",
-        };
+    pub fn item(self, prefix: &str, index: usize) -> String {
         format!("{prefix}_{:032x}{index:02x}", self.0)
     }
 }
@@ -75,13 +102,15 @@ impl fmt::Display for Id {
 
 impl Metadata {
     pub fn encode(&self) -> Bytes {
-        let mut bytes = VERSION.to_vec();
+        let Style { has_summary, has_logprobs, targets, .. } = &self.style;
+        let mut bytes = if *has_summary || *has_logprobs || !targets.is_empty() { STYLED } else { PLAIN }.to_vec();
         serde_json::to_writer(&mut bytes, self).expect("it is JSON");
         bytes.into()
     }
 
     fn decode(record: &[u8]) -> Result<Self, Failure> {
-        serde_json::from_slice(record.strip_prefix(VERSION).ok_or_else(|| unreadable(()))?).map_err(unreadable)
+        let json = record.strip_prefix(PLAIN).or(record.strip_prefix(STYLED));
+        serde_json::from_slice(json.ok_or_else(|| unreadable(()))?).map_err(unreadable)
     }
 }
 
@@ -119,15 +148,34 @@ impl Log {
     }
 }
 
-pub fn encode(index: usize, progress: &Progress) -> Vec<u8> {
-    postcard::to_extend(&(index, progress), Vec::with_capacity(64)).expect("it is plain data")
+/// Adds the time to the last changes of an answer that has ended well.
+pub fn stamp(changes: &mut Vec<Change>) {
+    if matches!(changes.last(), Some(Change::End(_))) {
+        changes.insert(changes.len() - 1, Change::EndsAt(jiff::Timestamp::now().as_second()));
+    }
+}
+
+pub fn encode(index: usize, Progress { resume, changes }: &Progress) -> Vec<u8> {
+    let record = Vec::with_capacity(64);
+    match &changes[..] {
+        [before @ .., Change::EndsAt(time), end] => {
+            postcard::to_extend(&(index, resume, Vec::from_iter(before.iter().chain([end])), time), record)
+        }
+        _ => postcard::to_extend(&(index, resume, changes), record),
+    }
+    .expect("it is plain data")
 }
 
 /// `from` is the index that the first record must have. A store that has lost writes can leave a gap.
 pub fn decode(page: &Page, from: usize) -> Result<Vec<Progress>, Failure> {
     let lost = || Failure::new(code::RESPONSE_DAMAGED, "the store has lost a part of this response");
     let read = |(record, wanted): (&Bytes, usize)| {
-        let (index, progress): (usize, _) = postcard::from_bytes(record).map_err(unreadable)?;
+        let ((index, mut progress), rest): ((usize, Progress), _) =
+            postcard::take_from_bytes(record).map_err(unreadable)?;
+        if !rest.is_empty() && progress.is_last() {
+            let time = Change::EndsAt(postcard::from_bytes(rest).map_err(unreadable)?);
+            progress.changes.insert(progress.changes.len() - 1, time);
+        }
         if index == wanted { Ok(progress) } else { Err(lost()) }
     };
     if page.length < from { Err(lost()) } else { page.records.iter().zip(from..).map(read).collect() }

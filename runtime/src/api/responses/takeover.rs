@@ -35,6 +35,7 @@ struct Taken {
     holder: Holder,
     caller: Caller,
     chat: Body,
+    may_truncate: bool,
     translator: Translator,
 }
 
@@ -119,14 +120,14 @@ async fn take(api: &Rc<Responses>, key: Key, caller: impl FnOnce(Id) -> Caller) 
     let (stage, record) = (Takeover::Pending { stalled_since }, caller.record.clone());
     let holding = Holding { is_background: true, has_client: false, is_shared: api.store.is_shared, stage };
     let holder = Holder { api: api.clone(), record, lease, client: None, holding, size, _permit: Some(permit) };
-    Ok(Some(Taken { holder, caller, chat, translator }))
+    Ok(Some(Taken { holder, caller, chat, may_truncate: log.head.style.may_truncate, translator }))
 }
 
 impl Taken {
     async fn run(self) -> bool {
         let (api, caller) = (self.holder.api.clone(), Caller { rank: Rank::Begun, wants_resume: true, ..self.caller });
         let asked = async {
-            let mut answer = api.chat.ask(self.chat, caller).await?;
+            let mut answer = api.chat.ask(self.chat, self.may_truncate, caller).await?;
             sse::unless_held(answer.accepted()).await.map(|_| answer)
         };
         match asked.await {

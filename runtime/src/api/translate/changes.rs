@@ -19,6 +19,10 @@ pub enum Change {
     Cancelled,
     /// At this Unix time a process took the answer over, and could not go on with it.
     Stalled(i64),
+    /// A JSON list of the log-probabilities of the text that comes next.
+    Logprobs(String),
+    /// The Unix time of the `End` that comes next. It is stored in a way of its own, which earlier releases pass over.
+    EndsAt(i64),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -55,7 +59,7 @@ pub struct Progress {
 impl Change {
     /// About how many bytes it takes to write out.
     pub fn size(&self) -> usize {
-        if let Self::Delta(text) = self { text.len() } else { 0 }
+        if let Self::Delta(text) | Self::Logprobs(text) = self { text.len() } else { 0 }
     }
 
     pub fn is_last(&self) -> bool {

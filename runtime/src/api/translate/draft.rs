@@ -3,27 +3,72 @@
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
-use crate::answer::{Failure, code};
+use crate::{
+    answer::{Failure, code},
+    base::numbers::{self, Keep},
+};
 
 /// Fields of a chat that would give an answer which the other APIs have no shape for, or that they spell otherwise.
 const NOT_PASSED: [&str; 6] = ["messages", "n", "echo", "logprobs", "return_token_ids", "max_completion_tokens"];
 
-#[derive(Default)]
+/// The members of either API that hold a client's own JSON: arguments, schemas and what a template is given.
+pub const EXACT: Keep = Keep::Within(&[
+    "arguments",
+    "chat_template_kwargs",
+    "input",
+    "input_schema",
+    "metadata",
+    "parameters",
+    "schema",
+    "structured_outputs",
+]);
+
 pub struct Draft {
+    pub rules: Rules,
     fields: Map<String, Value>,
-    messages: Vec<Value>,
+    turns: Vec<Turn>,
+    /// Later instructions that came after the assistant's turn, and wait for the next.
+    instructions: Vec<Content>,
+    /// For a part that no chat has a place for, in the question that the model is to answer.
+    refusal: Option<Failure>,
+    /// Whether a tool's result has come since the assistant's last turn.
+    has_results: bool,
 }
 
+/// A resume string is tied to its chat, so one from the release before needs the chat that that release made.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rules {
+    Current,
+    Earlier,
+}
+
+#[derive(Clone, PartialEq)]
 pub enum Content {
     Text(String),
     /// Its URL.
     Image(String),
+    /// Such as a PDF. It has its type, and its place in the request.
+    Other {
+        kind: String,
+        place: String,
+    },
+}
+
+#[derive(Default, PartialEq)]
+struct Turn {
+    role: String,
+    content: Vec<Content>,
+    reasoning: String,
+    calls: Vec<Value>,
+    /// Of the call that it is the result of.
+    call_id: Option<String>,
 }
 
 impl Draft {
     /// Starts with the fields that the API does not have, such as `seed`. They mean what they mean in a chat.
-    pub fn with_extras(request: &Value, is_own: impl Fn(&str) -> bool) -> Result<Self, Failure> {
-        let mut draft = Self::default();
+    pub fn with_extras(request: &Value, rules: Rules, is_own: impl Fn(&str) -> bool) -> Result<Self, Failure> {
+        let (fields, turns, instructions, refusal) = Default::default();
+        let mut draft = Self { rules, fields, turns, instructions, refusal, has_results: false };
         for (name, value) in request.as_object().into_iter().flatten().filter(|(name, _)| !is_own(name)) {
             let is_not_passed = NOT_PASSED.contains(&name.as_str()) || (name == "resume" && request["stream"] == true);
             if !is_not_passed {
@@ -31,6 +76,9 @@ impl Draft {
             } else if is_set(value) && !(name == "n" && value == 1) {
                 return Err(unsupported(name, &format!("{name} belongs to chat completions")));
             }
+        }
+        if let Some(Value::String(resume)) = draft.fields.get_mut("resume") {
+            *resume = resume.trim().into();
         }
         Ok(draft)
     }
@@ -43,81 +91,199 @@ impl Draft {
         }
     }
 
-    pub fn unset(&mut self, name: &str) {
-        self.fields.shift_remove(name);
-    }
-
     pub fn has(&self, name: &str) -> bool {
         self.fields.contains_key(name)
     }
 
     pub fn add_message(&mut self, role: &str, content: Vec<Content>) {
-        let content = content_of(content);
+        let content = self.readable(content, role == "user" && !self.has_results);
+        let is_later = self.turns.last().is_some_and(|last| last.role != "system");
+        if role == "system" && is_later && self.rules == Rules::Current {
+            return self.add_instructions(content);
+        }
         // Many templates take only one system message, and want a call's result right after the turn that has the call.
-        let last = self.messages.last_mut().filter(|last| last["role"] == role && role != "user");
-        match (last.map(|last| &mut last["content"]), content.as_str()) {
-            (Some(Value::String(text)), Some(more)) => {
-                let gap = if text.is_empty() || more.is_empty() { "" } else { "\n\n" };
-                text.extend([gap, more]);
-            }
-            _ => self.messages.push(json!({"role": role, "content": content})),
+        let joins = role != "user" && self.instructions.is_empty();
+        match self.turns.last_mut().filter(|last| joins && last.role == role) {
+            Some(last) => append(&mut last.content, content, "\n\n"),
+            None => self.push(Turn { content, ..Turn::of(role) }),
         }
     }
 
-    /// Templates know it by either name.
     pub fn add_reasoning(&mut self, text: &str) {
-        if !text.is_empty() {
-            self.messages
-                .push(json!({"role": "assistant", "content": "", "reasoning": text, "reasoning_content": text}));
+        match self.turns.last_mut().filter(|last| last.role == "assistant" && last.is_silent()) {
+            _ if text.is_empty() => {}
+            Some(last) => last.reasoning += text,
+            None => self.push(Turn { reasoning: text.into(), ..Turn::of("assistant") }),
         }
     }
 
     pub fn add_call(&mut self, id: &str, name: &str, arguments: &str) {
-        if !self.ends_with_assistant() {
-            self.messages.push(json!({"role": "assistant", "content": ""}));
+        if !self.turns.last().is_some_and(|last| last.role == "assistant") {
+            self.push(Turn::of("assistant"));
         }
         let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
-        match &mut self.messages.last_mut().expect("there is one")["tool_calls"] {
-            Value::Array(calls) => calls.push(call),
-            none => *none = json!([call]),
-        }
+        self.turns.last_mut().expect("there is one").calls.push(call);
     }
 
-    pub fn add_result(&mut self, call_id: &str, content: Vec<Content>) {
-        self.messages.push(json!({"role": "tool", "tool_call_id": call_id, "content": content_of(content)}));
+    /// With no id, it is the result of the last call.
+    pub fn add_result(&mut self, call_id: Option<&str>, content: Vec<Content>) {
+        let last_call = || self.turns.iter().rev().find(|turn| turn.role != "tool")?.calls.last()?["id"].as_str();
+        let call_id = Some(call_id.or_else(last_call).unwrap_or_default().to_owned());
+        let content = self.readable(content, false);
+        self.push(Turn { content, call_id, ..Turn::of("tool") });
     }
 
     pub fn drop_empty_answer(&mut self) {
-        self.messages.pop_if(|last| *last == json!({"role": "assistant", "content": ""}));
+        self.turns.pop_if(|last| last.role == "assistant" && last.is_silent() && last.reasoning.is_empty());
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.turns.is_empty()
     }
 
     pub fn ends_with_assistant(&self) -> bool {
-        self.messages.last().is_some_and(|last| last["role"] == "assistant")
+        self.instructions.is_empty() && self.turns.last().is_some_and(|last| last.role == "assistant")
     }
 
-    pub fn finish(mut self) -> Bytes {
-        self.fields.insert("messages".into(), self.messages.into());
-        Value::from(self.fields).to_string().into_bytes().into_boxed_slice().into()
+    pub fn finish(mut self) -> Result<Bytes, Failure> {
+        if !self.instructions.is_empty() {
+            self.push(Turn::of("user"));
+        }
+        self.refusal.map_or(Ok(()), Err)?;
+        let (mut turns, mut messages, mut images) = (self.turns.into_iter().peekable(), Vec::new(), Vec::new());
+        while let Some(mut turn) = turns.next() {
+            // A chat has images only in the user's turns, so those of results follow in one of their own.
+            if turn.role == "tool" && self.rules == Rules::Current {
+                for part in turn.content.iter_mut().filter(|part| matches!(part, Content::Image(_))) {
+                    images.push(std::mem::replace(part, Content::Text("[image]".into())));
+                }
+            }
+            messages.push(turn.into_json());
+            if !images.is_empty() && turns.peek().is_none_or(|next| next.role != "tool") {
+                messages.push(Turn { content: std::mem::take(&mut images), ..Turn::of("user") }.into_json());
+            }
+        }
+        self.fields.insert("messages".into(), messages.into());
+        Ok(to_bytes(&self.fields.into()))
     }
+
+    /// Templates refuse a later system message, drop it, or move it to the start, where it spoils the prefix cache. A
+    /// user's turn of its own is no better: after one, some leave out the reasoning of the calls before it. So it
+    /// becomes part of the turn beside it.
+    fn add_instructions(&mut self, content: Vec<Content>) {
+        if content.iter().all(Content::is_empty) {
+            return;
+        }
+        let mut tagged = vec![Content::Text("<system>".into())];
+        append(&mut tagged, content, "\n");
+        append(&mut tagged, vec![Content::Text("</system>".into())], "\n");
+        let last = self.turns.last_mut().filter(|last| last.role != "assistant");
+        append(last.map_or(&mut self.instructions, |last| &mut last.content), tagged, "\n\n");
+    }
+
+    fn push(&mut self, mut turn: Turn) {
+        let mut instructions = std::mem::take(&mut self.instructions);
+        if turn.role != "assistant" {
+            append(&mut instructions, turn.content, "\n\n");
+            turn.content = instructions;
+        } else if !instructions.is_empty() {
+            self.turns.push(Turn { content: instructions, ..Turn::of("user") });
+        }
+        if turn.role == "assistant" || turn.role == "tool" {
+            (self.refusal, self.has_results) = (None, turn.role == "tool");
+        }
+        self.turns.push(turn);
+    }
+
+    /// A part that stays in the history must not end the conversation, so it becomes a note. In the question itself it
+    /// is refused: an answer that has not seen it would be a wrong one.
+    fn readable(&mut self, content: Vec<Content>, may_be_the_question: bool) -> Vec<Content> {
+        let mut parts = Vec::new();
+        for mut part in content {
+            if let Content::Other { kind, place } = &part {
+                if may_be_the_question {
+                    self.refusal.get_or_insert_with(|| unsupported(place, &format!("it has a part of type {kind}")));
+                }
+                part = Content::Text(note(kind));
+            }
+            match (parts.last_mut(), part) {
+                (Some(Content::Text(text)), Content::Text(more)) => text.extend(["\n", &more]),
+                (_, part) => parts.push(part),
+            }
+        }
+        parts
+    }
+}
+
+impl Content {
+    fn is_empty(&self) -> bool {
+        matches!(self, Self::Text(text) if text.is_empty())
+    }
+
+    fn text(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+}
+
+impl Turn {
+    fn of(role: &str) -> Self {
+        Self { role: role.into(), ..Self::default() }
+    }
+
+    fn is_silent(&self) -> bool {
+        self.calls.is_empty() && self.content.iter().all(Content::is_empty)
+    }
+
+    fn into_json(self) -> Value {
+        let mut message = json!({"role": self.role});
+        if let Some(id) = self.call_id {
+            message["tool_call_id"] = id.into();
+        }
+        // Plain text where there is only text, since not every template reads a list.
+        let part = |part: &Content| match part {
+            Content::Image(url) => json!({"type": "image_url", "image_url": {"url": url}}),
+            other => json!({"type": "text", "text": other.text()}),
+        };
+        message["content"] = match self.content.iter().map(Content::text).collect::<Option<Vec<_>>>() {
+            Some(texts) => texts.join("\n").into(),
+            None => self.content.iter().map(part).collect(),
+        };
+        if !self.reasoning.is_empty() {
+            // Templates know it by either name.
+            message["reasoning"] = self.reasoning.clone().into();
+            message["reasoning_content"] = self.reasoning.into();
+        }
+        if !self.calls.is_empty() {
+            message["tool_calls"] = self.calls.into();
+        }
+        message
+    }
+}
+
+fn append(content: &mut Vec<Content>, more: Vec<Content>, gap: &str) {
+    for part in more {
+        match (content.last_mut(), part) {
+            (Some(Content::Text(text)), Content::Text(more)) => {
+                text.extend([if text.is_empty() || more.is_empty() { "" } else { gap }, &more]);
+            }
+            (_, part) => content.push(part),
+        }
+    }
+}
+
+/// What the model reads in place of a part that it cannot take.
+pub fn note(kind: &str) -> String {
+    format!("[A part of type {kind:.60} is left out here, because this model cannot read it.]")
+}
+
+pub fn to_bytes(json: &Value) -> Bytes {
+    numbers::to_string(json).into_bytes().into_boxed_slice().into()
 }
 
 pub fn function(name: &str, description: Option<&str>, parameters: Option<&Value>, strict: Option<bool>) -> Value {
     let mut function = json!({"name": name, "description": description, "parameters": parameters, "strict": strict});
     function.as_object_mut().expect("it is one").retain(|_, value| !value.is_null());
     json!({"type": "function", "function": function})
-}
-
-/// Plain text where there is only text, since not every template reads a list.
-fn content_of(parts: Vec<Content>) -> Value {
-    let texts = parts.iter().map(|part| if let Content::Text(text) = part { Some(text.as_str()) } else { None });
-    if let Some(texts) = texts.collect::<Option<Vec<_>>>() {
-        return texts.join("\n").into();
-    }
-    let part = |part| match part {
-        Content::Text(text) => json!({"type": "text", "text": text}),
-        Content::Image(url) => json!({"type": "image_url", "image_url": {"url": url}}),
-    };
-    parts.into_iter().map(part).collect()
 }
 
 /// Clients send empty values for what they do not use.

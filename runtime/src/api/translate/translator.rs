@@ -5,7 +5,10 @@
 
 use serde_json::Value;
 
-use super::changes::{Change, Finish, Item, Usage};
+use super::{
+    changes::{Change, Finish, Item, Usage},
+    scores::Scores,
+};
 use crate::answer::{Called, Content, Failure, Invocation, Message, code};
 
 #[derive(Default)]
@@ -17,6 +20,8 @@ pub struct Translator {
     held: Vec<Change>,
     /// A call's name has come again after its arguments. That is a second call only if more arguments follow.
     name_came_again: bool,
+    /// Of tokens whose text has yet to come.
+    scores: Scores,
     has_model: bool,
     has_finished: bool,
     /// The latest.
@@ -26,6 +31,7 @@ pub struct Translator {
 struct Growing {
     item: Item,
     unsent: String,
+    scores: Scores,
     arguments: Nesting,
 }
 
@@ -53,7 +59,12 @@ impl Translator {
         if let Some(choice) = chunk.choices.into_iter().flatten().next() {
             let Message { reasoning, reasoning_content, content, refusal, tool_calls, .. } =
                 choice.delta.unwrap_or_default();
-            self.add_text(Item::Reasoning, reasoning.or(reasoning_content));
+            let reasoning = reasoning.or(reasoning_content).filter(|text| !text.is_empty());
+            self.scores.add(choice.logprobs.as_deref().filter(|_| !self.has_finished));
+            if reasoning.is_some() || tool_calls.as_ref().is_some_and(|calls| !calls.is_empty()) {
+                self.scores.keep_only(content.as_deref().unwrap_or_default());
+            }
+            self.add_text(Item::Reasoning, reasoning);
             self.add_text(Item::Text, content);
             self.add_text(Item::Text, refusal.flatten());
             for (at, call) in tool_calls.into_iter().flatten().enumerate() {
@@ -75,7 +86,7 @@ impl Translator {
 
     /// Whether the changes so far fall short of the chunks so far.
     pub fn is_holding(&self) -> bool {
-        self.name_came_again || self.open != self.items.len().checked_sub(1)
+        self.name_came_again || !self.scores.is_empty() || self.open != self.items.len().checked_sub(1)
     }
 
     pub fn end(&mut self, out: &mut Vec<Change>) -> Result<(), Failure> {
@@ -93,7 +104,7 @@ impl Translator {
             Change::Open(item) => self.open = Some(self.begin(item.clone())),
             Change::Model(_) => self.has_model = true,
             Change::Finish(_) => self.has_finished = true,
-            Change::End(_) | Change::Failed(_) | Change::Cancelled | Change::Stalled(_) => {}
+            _ => {}
         }
     }
 
@@ -104,8 +115,10 @@ impl Translator {
         let Some(text) = text.filter(|text| !(text.is_empty() || (is_after_call && text.trim().is_empty()))) else {
             return;
         };
+        let scores = (item == Item::Text).then(|| std::mem::take(&mut self.scores));
         let at = if last.is_some_and(|it| it.item == item) { self.items.len() - 1 } else { self.begin(item) };
         self.items[at].unsent += &text;
+        self.items[at].scores.append(scores.unwrap_or_default());
     }
 
     /// `place` is the part's own in its chunk.
@@ -163,7 +176,12 @@ impl Translator {
 
     /// Returns its place.
     fn begin(&mut self, item: Item) -> usize {
-        self.items.push(Growing { item, unsent: String::new(), arguments: Nesting::default() });
+        self.items.push(Growing {
+            item,
+            unsent: String::new(),
+            scores: Scores::default(),
+            arguments: Nesting::default(),
+        });
         self.name_came_again = false;
         self.items.len() - 1
     }
@@ -174,6 +192,7 @@ impl Translator {
             let next = self.open.map_or(0, |at| at + 1);
             let has_next = next < self.items.len();
             if let Some(open) = self.open.map(|at| &mut self.items[at]) {
+                self.held.extend(open.scores.take().map(Change::Logprobs));
                 self.held.extend((!open.unsent.is_empty()).then(|| Change::Delta(std::mem::take(&mut open.unsent))));
                 if open.is_call() && !open.arguments.is_whole && !is_finished {
                     return;
@@ -193,7 +212,7 @@ impl Translator {
         if finish != Finish::Length {
             self.close();
         }
-        (self.has_finished, self.name_came_again) = (true, false);
+        (self.has_finished, self.name_came_again, self.scores) = (true, false, Scores::default());
         self.held.push(Change::Finish(finish));
     }
 

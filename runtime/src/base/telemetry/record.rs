@@ -74,6 +74,8 @@ struct Facts {
     outcome: Option<Outcome>,
     /// It stands, however the engine then sees the request end.
     given_up: Option<Outcome>,
+    /// What kept it from being translated, if it went to the engine's own route.
+    untranslated: Option<Box<str>>,
     circumstances: Circumstances,
     error: Option<Box<str>>,
     is_lost: bool,
@@ -204,7 +206,12 @@ impl Record {
 
     /// An API asks the engine again, after a refusal that its client never hears of.
     pub fn retry(&self) {
-        self.0.facts.lock().error = None;
+        let mut facts = self.0.facts.lock();
+        (facts.error, facts.given_up) = (None, None);
+    }
+
+    pub fn untranslated(&self, cause: &str) {
+        self.0.facts.lock().untranslated = Some(cut(cause));
     }
 
     pub fn set_recourse(&self, recourse: Recourse) {
@@ -283,6 +290,7 @@ impl Shared {
                     error = facts.error.as_deref(),
                     lost = facts.is_lost.then_some(true),
                     warm_up = facts.circumstances.is_warm_up.then_some(true),
+                    untranslated = facts.untranslated.as_deref(),
                     input_tokens = facts.tokens.input,
                     cached_tokens = facts.tokens.cached,
                     output_tokens = facts.tokens.output,

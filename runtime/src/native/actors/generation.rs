@@ -7,7 +7,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     answer::{Failure, code},
-    native::text::Finish,
+    native::text::{Answer, Finish},
 };
 
 /// A client that falls this far behind is cut off, which bounds what is kept for it.
@@ -38,8 +38,18 @@ pub struct Piece {
     /// Where the token begins in its choice's text, in characters, whatever has been held back.
     pub offset: usize,
     pub finish: Option<Finish>,
+    pub is_reasoning: bool,
     /// How much of the prompt came from the prefix cache. Only the first token of a prompt's first choice says.
     pub cached_tokens: usize,
+}
+
+impl Piece {
+    /// Adds the token to its answer.
+    pub fn pushed(answer: &mut Answer, choice: usize, token: Token, logprobs: Option<Logprobs>) -> Self {
+        let (text, logprobs) = (answer.push(token), logprobs.map(Box::new));
+        let (offset, finish, is_reasoning) = (answer.offset(), answer.finish(), answer.is_reasoning());
+        Self { choice, token, logprobs, text, offset, finish, is_reasoning, cached_tokens: 0 }
+    }
 }
 
 impl Generation {

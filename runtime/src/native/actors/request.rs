@@ -96,12 +96,11 @@ impl Request {
         Generation { outputs, receipt: Some(receipt), delivered: false }
     }
 
-    fn take_token(&mut self, Emitted { id, token, logprobs, cached }: Emitted) {
+    fn take_token(&mut self, Emitted { id, token, logprobs, cached }: Emitted, ctx: &mut Context<Self>) {
         let (choice, Some(lease)) = (id.choice as usize, &mut self.placement) else { return };
         let Some(answer) = self.job.answers.get_mut(choice).filter(|answer| answer.finish().is_none()) else { return };
-        let text = answer.push(token);
-        let (finish, offset) = (answer.finish(), answer.offset());
-        if matches!(finish, Some(Finish::StopString(_))) {
+        let piece = Piece::pushed(answer, choice, token, logprobs);
+        if matches!(piece.finish, Some(Finish::StopString(_))) {
             // The worker knows of every other reason.
             lease.address.do_send(Stop::Choice(id));
         }
@@ -113,27 +112,39 @@ impl Request {
             self.timings.found_cached(cached_tokens);
         }
         lease.tokens += 1;
-        let is_first = lease.tokens == 1;
+        let (is_first, worker) = (lease.tokens == 1, lease.worker);
         if let Some(scores) = lease.prompt_scores.remove(&id.choice) {
             self.send(Output::PromptScores(choice, scores));
         }
-        self.send(Output::Piece(Piece {
-            choice,
-            token,
-            logprobs: logprobs.map(Box::new),
-            text,
-            offset,
-            finish,
-            cached_tokens,
-        }));
+        self.send(Output::Piece(Piece { cached_tokens, ..piece }));
         if is_first {
             self.report(Event::Progressed);
         }
-        match finish.map(|_| self.unfinished()) {
-            Some(0) => self.end_generation(),
+        let is_forced = self.add_forced(choice);
+        match self.job.answers[choice].finish().map(|_| self.unfinished()) {
+            Some(0) => return self.end_generation(),
             Some(width) => self.report(|id| Event::Narrowed(id, width)),
             None => {}
         }
+        if is_forced {
+            // The worker has gone on with other tokens. It finds all before these in its cache.
+            self.placement = None;
+            self.placement = Some(Placement::generate(&self.job, worker, ctx.address()));
+        }
+    }
+
+    /// Ends reasoning that has spent its budget. Returns whether it has.
+    fn add_forced(&mut self, choice: usize) -> bool {
+        let is_due = self.job.answers[choice].forced().is_some();
+        while let Some(token) = self.job.answers[choice].forced() {
+            let answer = &mut self.job.answers[choice];
+            let certain = |top: usize| Logprobs { chosen: 0.0, rank: 1, top: vec![(token, 0.0); top.min(1)] };
+            let logprobs = answer.sampling().logprobs.map(certain);
+            let piece = Piece::pushed(answer, choice, token, logprobs);
+            self.timings.token(choice, answer.prompt().len());
+            self.send(Output::Piece(piece));
+        }
+        is_due
     }
 
     fn start_warm_up(&mut self, worker: WorkerId, round: Round, ctx: &mut Context<Self>) {
@@ -231,6 +242,9 @@ impl Actor for Request {
 
     /// A resumed answer may have nothing left to generate.
     fn started(&mut self, _: &mut Context<Self>) {
+        if !self.job.only_warm_up {
+            (0..self.job.answers.len()).for_each(|choice| _ = self.add_forced(choice));
+        }
         if self.unfinished() == 0 {
             self.end_generation();
         }
@@ -265,7 +279,7 @@ impl Handler<Drawn> for Request {
 
     fn handle(&mut self, Drawn(emitted): Drawn, ctx: &mut Context<Self>) {
         if self.placement.as_ref().is_some_and(|lease| lease.id == emitted.id.lease) {
-            self.take_token(emitted);
+            self.take_token(emitted, ctx);
         } else if self.warm_up.as_ref().is_some_and(|(lease, _)| lease.id == emitted.id.lease) {
             self.take_warm_up_token(ctx);
         }

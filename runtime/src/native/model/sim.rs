@@ -40,7 +40,8 @@ impl Model {
             templates,
             config: String::new(),
             context: CONTEXT,
-            longest_context: CONTEXT,
+            // It has no positions to run out of.
+            longest_context: u32::MAX as usize,
             end_tokens: vec![END],
             defaults: Defaults::default(),
             fingerprint: fingerprint::departing(fingerprint::of_sim(name), &departures),

@@ -15,7 +15,10 @@ pub use sources::{Sources, TOOL_TEMPLATE};
 use tracing::warn;
 
 use super::{Overrides, tokenizer::special_token};
-use crate::native::text::{ThinkFormat, ToolFormat};
+use crate::{
+    base::numbers,
+    native::text::{ThinkFormat, ToolFormat},
+};
 
 const NAME: &str = "chat";
 
@@ -146,7 +149,7 @@ impl Template {
         context.insert("tools".into(), conversation.tools.into());
         context.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
         context.insert(jinja::NOW.into(), conversation.now.to_string().into());
-        self.environment.get_template(NAME)?.render(Serde(&context))
+        self.environment.get_template(NAME)?.render(Serde(&context)).map(numbers::unmark)
     }
 
     /// Those that it reads and that nothing sets, in order.

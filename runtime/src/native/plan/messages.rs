@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
-use crate::{http::floats, native::model::Template};
+use crate::{
+    base::numbers::{self, Keep},
+    native::model::Template,
+};
 
 pub type Message = Map<String, Value>;
 
@@ -105,9 +108,8 @@ fn read_call(call: &mut Value) -> Result<(), String> {
     if arguments.is_null() || arguments.as_str().is_some_and(|text| text.trim().is_empty()) {
         *arguments = json!({});
     } else if let Some(text) = arguments.as_str()
-        && let Ok(mut parsed) = serde_json::from_str(text)
+        && let Ok(parsed) = numbers::parse(text.as_bytes(), Keep::Integers)
     {
-        floats::restore(&mut parsed, text);
         *arguments = parsed;
     }
     Ok(())

@@ -78,14 +78,13 @@ pub fn replay(
         if answer.tokens().is_empty() && !writer.recall_scores(choice, scores.remove(&choice).unwrap_or_default()) {
             return Err(Unreadable::Damaged.into());
         }
-        let text = answer.push(token);
+
         let logprobs = logprobs.zip(answer.sampling().logprobs).map(|((chosen, mut top), wanted)| {
             top.truncate(wanted);
             // An answer's ranks are neither kept nor shown.
-            Box::new(Logprobs { chosen, rank: 0, top })
+            Logprobs { chosen, rank: 0, top }
         });
-        let (offset, finish) = (answer.offset(), answer.finish());
-        writer.recall(Piece { choice, token, logprobs, text, offset, finish, cached_tokens: 0 }, delivered);
+        writer.recall(Piece::pushed(answer, choice, token, logprobs), delivered);
     }
     writer.resume(reader.into_trail());
     Ok(())

@@ -9,7 +9,10 @@ use serde_json::Value;
 use super::wire::{LogprobsField, Options, Stop, Whole, real, whole, within};
 use crate::{
     answer::{Failure, code},
-    native::model::Model,
+    native::{
+        model::Model,
+        text::{ThinkFormat, ThinkingBudget},
+    },
 };
 
 pub const MAX_STOPS: usize = 64;
@@ -45,7 +48,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("return_tokens_as_token_ids", &[]),
     ("structural_tag", &[]),
     ("suffix", &[]),
-    ("thinking_token_budget", &["-1"]),
     ("truncate_prompt_tokens", &[]),
     ("use_beam_search", &[]),
     ("verbosity", &["\"medium\""]),
@@ -161,6 +163,17 @@ pub fn max_tokens(
     };
     whole("min_tokens", options.min_tokens, 0, limit)?;
     Ok(limit)
+}
+
+/// As in vLLM, -1 is no budget.
+pub fn thinking_budget(
+    given: Option<Whole>,
+    format: ThinkFormat,
+    model: &Model,
+) -> Result<Option<ThinkingBudget>, Failure> {
+    let given = given.filter(|tokens| tokens.0 != -1);
+    let Some(tokens) = whole("thinking_token_budget", given, 0, u32::MAX as usize)? else { return Ok(None) };
+    Ok(Some(ThinkingBudget { tokens, closing: model.encode(format.markers()[1], false).map_err(Failure::internal)? }))
 }
 
 pub fn stops(options: &Options) -> Result<Vec<String>, Failure> {

@@ -134,6 +134,7 @@ impl Walk<'_> {
                 }
                 (constrains, "optional properties cannot be counted")
             }
+            "const" | "enum" if would_be_rounded(value) => (true, "a number has too many digits: make it a string"),
             "uniqueItems" => (*value == true && may_be(schema, "array") && !at_most_one, remembers),
             "contains" => (may_be(schema, "array"), "a grammar cannot count the items that match"),
             "dependencies" | "dependentRequired" | "dependentSchemas" => {
@@ -170,6 +171,19 @@ fn narrowed(bound: f64) -> Option<f64> {
         _ if bound > LARGEST => Some(LARGEST),
         _ if bound == 0.0 || bound.abs() >= SMALLEST => None,
         _ => Some(if bound > 0.0 { 0.0 } else { -SMALLEST }),
+    }
+}
+
+/// llguidance reads each number as a float, with serde_json, which can miss the last digit.
+fn would_be_rounded(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(would_be_rounded),
+        Value::Object(fields) => fields.values().any(would_be_rounded),
+        Value::Number(number) => {
+            let read: f64 = serde_json::from_str(&number.to_string()).unwrap_or(f64::INFINITY);
+            read.abs() > LARGEST || number.as_i64().map_or(number.as_f64() != Some(read), |whole| whole != read as i64)
+        }
+        _ => false,
     }
 }
 

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     answer::Failure,
+    base::numbers,
     native::{
         model::Model,
         text::{Calling, Signatures, ToolFormat},
@@ -34,11 +35,12 @@ impl Toolbox {
         let function = |(at, tool): (usize, &Value)| {
             let refuse =
                 |cause: String| Failure::invalid("tools", format!("tools[{at}] is not a function: {cause:.300}"));
-            let Tool { function } =
+            let Tool { mut function } =
                 serde_path_to_error::deserialize(tool).map_err(|error| refuse(error.to_string()))?;
             if !function.parameters.is_object() && !function.parameters.is_null() {
                 return Err(refuse("function.parameters must be a JSON schema, as an object".into()));
             }
+            numbers::round(&mut function.parameters);
             Ok(function)
         };
         let mut functions = tools.iter().enumerate().map(function).collect::<Result<Vec<_>, _>>()?;

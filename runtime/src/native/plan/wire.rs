@@ -92,6 +92,7 @@ pub struct Chat {
     pub parallel_tool_calls: Option<bool>,
     pub reasoning_effort: Option<String>,
     pub include_reasoning: Option<bool>,
+    pub thinking_token_budget: Option<Whole>,
 }
 
 /// A message. Its other fields go to the chat template.

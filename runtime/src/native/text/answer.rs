@@ -5,6 +5,7 @@ use std::sync::Arc;
 use lastword_protocol::{FinishReason, Sampling, Token};
 
 use super::{
+    reasoning::{Reasoning, ThinkingBudget},
     stop::{StopScanner, StopString},
     thought::Thought,
     vocabulary::{Utf8, Vocabulary},
@@ -24,6 +25,7 @@ pub struct Rules {
     pub standalone: bool,
     /// How each choice begins.
     pub thought: Thought,
+    pub budget: Option<ThinkingBudget>,
 }
 
 pub struct Answer {
@@ -32,6 +34,7 @@ pub struct Answer {
     utf8: Utf8,
     scanner: StopScanner,
     thought: Thought,
+    reasoning: Reasoning,
     begun: bool,
     /// Of the text so far, whether or not it has been let out, and of that before the last token.
     characters: usize,
@@ -51,6 +54,7 @@ impl Answer {
     pub fn new(rules: Arc<Rules>) -> Self {
         Self {
             thought: rules.thought.clone(),
+            reasoning: Reasoning::new(rules.thought.clone()),
             rules,
             tokens: Vec::new(),
             utf8: Utf8::default(),
@@ -81,6 +85,7 @@ impl Answer {
             text += &self.utf8.flush();
         }
         self.characters += text.chars().count();
+        self.reasoning.push(&text, self.utf8.is_whole(), rules.budget.as_ref());
         if !rules.stops.is_empty() {
             text = self.up_to_stop(text, ended.is_some());
         }
@@ -108,6 +113,16 @@ impl Answer {
         };
         self.finish = stop.map(Finish::StopString);
         thought + &text
+    }
+
+    /// The token that must come next, whatever the model would draw.
+    pub fn forced(&self) -> Option<Token> {
+        self.reasoning.forced(self.rules.budget.as_ref()).filter(|_| self.finish.is_none())
+    }
+
+    /// Whether the last token was part of the reasoning.
+    pub fn is_reasoning(&self) -> bool {
+        self.reasoning.has_last
     }
 
     /// Where the last token begins in the text, in characters.

@@ -12,6 +12,7 @@ fn run(pieces: &[&[u8]], stops: &[&str]) -> (Vec<String>, Option<Finish>) {
 
 fn run_from(section: Section, pieces: &[&[u8]], stops: &[&str]) -> (Vec<String>, Option<Finish>) {
     let mut answer = Answer::new(Arc::new(Rules {
+        budget: None,
         prompt: Vec::new(),
         sampling: Sampling::greedy(pieces.len()),
         vocabulary: Arc::new(Vocabulary::of(pieces)),

@@ -79,6 +79,14 @@ impl Thought {
         std::mem::take(&mut self.space) + &std::mem::take(&mut self.held)
     }
 
+    pub fn is_open(&self) -> bool {
+        self.stage == Stage::Reasoning
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.stage == Stage::Over
+    }
+
     pub fn has_closed(&self) -> bool {
         self.held == self.closing_marker()
     }

@@ -59,6 +59,10 @@ impl Utf8 {
         !self.pending.is_empty() && bytes.first().is_some_and(|byte| byte & 0xC0 != 0x80)
     }
 
+    pub fn is_whole(&self) -> bool {
+        self.pending.is_empty()
+    }
+
     pub fn flush(&mut self) -> String {
         String::from_utf8_lossy(&std::mem::take(&mut self.pending)).into_owned()
     }

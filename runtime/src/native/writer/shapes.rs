@@ -35,6 +35,13 @@ pub struct Usage {
     pub completion_tokens: usize,
     pub total_tokens: usize,
     pub prompt_tokens_details: PromptDetails,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_tokens_details: Option<CompletionDetails>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+pub struct CompletionDetails {
+    pub reasoning_tokens: usize,
 }
 
 #[derive(Clone, Copy, Default, Serialize, ToSchema)]
@@ -103,15 +110,20 @@ pub fn json(data: &impl Serialize) -> Chunk {
 
 impl From<Envelope<'_>> for Content {
     fn from(Envelope { model, choices, usage, .. }: Envelope) -> Self {
-        let choice = |Choice { body, finish_reason, stop_reason, .. }| {
+        let choice = |Choice { body, finish_reason, stop_reason, logprobs, .. }| {
             let (ChoiceBody::Message(delta) | ChoiceBody::Delta(delta)) = body else { return None };
-            Some(answer::Choice { delta: Some(delta), finish_reason: finish_reason.map(Into::into), stop_reason })
+            Some(answer::Choice {
+                delta: Some(delta),
+                finish_reason: finish_reason.map(Into::into),
+                stop_reason,
+                logprobs,
+            })
         };
         let usage = usage.map(|usage| TokenCounts {
             input: Some(usage.prompt_tokens as u64),
             cached: Some(usage.prompt_tokens_details.cached_tokens as u64),
             output: Some(usage.completion_tokens as u64),
-            reasoning: None,
+            reasoning: usage.completion_tokens_details.map(|details| details.reasoning_tokens as u64),
         });
         Self { model: Some(model.into()), choices: choices.into_iter().map(choice).collect(), usage }
     }

@@ -8,11 +8,14 @@ use std::{collections::HashMap, ops::Range};
 
 use bytes::Bytes;
 use compact_str::CompactString;
+pub use conversation::conversation_named_in;
 pub use features::RequestFeatures;
 use lastword_policy::route::CallKind;
 use reqwest::{Method, header::HeaderMap};
 use serde_json::{Value, value::RawValue};
 pub use tools::Tools;
+
+use crate::base::numbers::{self, Keep};
 
 /// New values for members of the body. Of two for one member, the later wins. A null adds no member.
 pub type Edits = Vec<(&'static str, Value)>;
@@ -50,7 +53,7 @@ impl Call {
     pub(super) fn of(path: &str, body: &Value) -> Self {
         let text = body.to_string();
         let fields: Fields = serde_json::from_str(&text).expect("it is an object");
-        let (index, features) = (CallBody::index(text.as_bytes(), &fields), RequestFeatures::of(path, &fields));
+        let (index, features) = (CallBody::index(text.as_bytes(), &fields), RequestFeatures::of(path, &fields, None));
         let (method, headers, body) = (Method::POST, HeaderMap::new(), CallBody { bytes: text.into(), ..index });
         Self {
             method,
@@ -88,7 +91,7 @@ impl CallBody {
 
     /// Null if it is missing.
     pub(super) fn get(&self, name: &str) -> Value {
-        self.place(name).and_then(|place| serde_json::from_slice(&self.bytes[place]).ok()).unwrap_or_default()
+        self.place(name).and_then(|place| numbers::parse(&self.bytes[place], Keep::None).ok()).unwrap_or_default()
     }
 
     /// With this resume string, in place of the client's own if it sent one.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use lastword_policy::route::Key;
+use reqwest::header::{HeaderMap, HeaderValue};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
@@ -12,6 +13,11 @@ use crate::relay::upstream::key_of;
 /// A completion's later turns start with its earlier ones. A shorter prompt than this saves too little to steer by.
 const PROMPT_START: usize = 512;
 
+/// Where clients name their conversation: Codex in the first two, then Claude Code, and then opencode.
+const HEADERS: [&str; 4] = ["session-id", "session_id", "x-claude-code-session-id", "x-session-affinity"];
+/// A helper of Claude Code's has a conversation of its own, within its session.
+const AGENT_HEADER: &str = "x-claude-code-agent-id";
+
 #[derive(Deserialize)]
 pub struct Message<'a> {
     #[serde(borrow, default)]
@@ -20,10 +26,17 @@ pub struct Message<'a> {
     pub content: Option<&'a RawValue>,
 }
 
-pub fn conversation(fields: &Fields) -> Option<Key> {
+pub fn conversation_named_in(headers: &HeaderMap) -> Option<Key> {
+    let value = |name: &str| headers.get(name).map(HeaderValue::as_bytes).filter(|value| !value.is_empty());
+    Some(key_of([HEADERS.into_iter().find_map(value)?, value(AGENT_HEADER).unwrap_or_default()].concat()))
+}
+
+/// `named` is from the request's headers.
+pub fn conversation(fields: &Fields, named: Option<Key>) -> Option<Key> {
     // OpenAI's field for just this.
-    if let Some(key) = get::<String>(fields, "prompt_cache_key").filter(|key| !key.is_empty()) {
-        return Some(key_of(&key));
+    let given = get::<String>(fields, "prompt_cache_key").filter(|key| !key.is_empty());
+    if let Some(key) = given.map(key_of).or(named) {
+        return Some(key);
     }
     if let Some(messages) = get::<Vec<Message>>(fields, "messages") {
         // All that came before the first answer, which is the whole of the first turn. A greeting is no answer.
@@ -52,7 +65,7 @@ mod tests {
     use super::*;
 
     fn key(body: Value) -> Option<Key> {
-        conversation(&serde_json::from_str(&body.to_string()).unwrap())
+        conversation(&serde_json::from_str(&body.to_string()).unwrap(), None)
     }
 
     fn chat(turns: &[(&str, Value)]) -> Option<Key> {

@@ -100,7 +100,7 @@ struct Function {
 }
 
 impl RequestFeatures {
-    pub fn of(path: &str, fields: &Fields) -> Self {
+    pub fn of(path: &str, fields: &Fields, named: Option<Key>) -> Self {
         let is_set = |name: &str| fields.get(name).is_some_and(|value| !UNSET.contains(&value.get()));
         let is_given = |name: &str| fields.get(name).is_some_and(|value| value.get() != "null");
         // vLLM takes a number in quotes too.
@@ -126,7 +126,7 @@ impl RequestFeatures {
             && !(choices > 1 || wants_logprobs || hides_reasoning || is_given("stream_options"));
         Self {
             model: get(fields, "model"),
-            conversation: conversation(fields),
+            conversation: conversation(fields, named),
             digest: digest(path, fields),
             is_chat,
             choices,
