@@ -85,6 +85,9 @@ def hear(way: Way, call: Call) -> Heard:
     if last.get("type") == "response.failed":
         ours = re.search(r"\((\w+)\)$", last["response"]["error"]["message"])
         assert ours, last
+        # Codex compacts on the one, and tries again on the other.
+        wanted = ours[1] if ours[1] == "context_length_exceeded" else "server_error"
+        assert last["response"]["error"]["code"] == wanted, last
         return Heard(status, ours[1])
     if last.get("error"):
         assert last.get("type") == ("error" if status == 200 and way.api.endswith("response") else None), last
@@ -171,7 +174,8 @@ class Scene(ExitStack):
         self.send(tokens=ENDLESS, **sent)
         self.front.wait_for_status(in_flight=len(self.calls))
         for call in self.streams():
-            assert len(list(islice(call.events(), events))) == events
+            said = (data for data in call.events() if json.loads(data).get("type") not in ("keepalive", "ping"))
+            assert len(list(islice(said, events))) == events
 
     def wait_for_early_200(self) -> None:
         self.front.wait_for_metric("lastword_gateway_requests_held", len(self.calls))

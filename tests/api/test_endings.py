@@ -31,8 +31,8 @@ class Row(NamedTuple):
     only: tuple[str, ...] = ()
 
 
-MESSAGES = ("message, streamed", "message, whole")
 CHATS = tuple(str(way) for way in WAYS if way.api.endswith("chat"))
+STREAMED_RESPONSES = ("response, streamed", "stored response, streamed")
 RESUMABLE = ("resumable chat, streamed", "resumable chat, whole")
 # A client with the resume header goes on at another replica. A stored response whose client has its id only waits.
 CAN_GO_ON = (*RESUMABLE, "stored response, streamed")
@@ -45,14 +45,14 @@ TABLE = [
     #   Ending                     Where   Status Code                       Outcome       Loss     Only for
     Row("completed",               ALL,      200, None,                      "completed",  NO_LOSS),
     Row("the client leaves",       ALL,      499, None,                      "cancelled",  NO_LOSS),
-    Row("the prompt is too long",  SIM,      400, "context_length_exceeded", "refused",    NO_LOSS),
-    Row("the prompt is too long",  VLLM,     400, "invalid_value",           "refused",    NO_LOSS),
+    Row("the prompt is too long",  ALL,      400, "context_length_exceeded", "refused",    NO_LOSS),
     Row("the prompt is too long",  VLLM,     400, "BadRequestError",         "refused",    NO_LOSS, CHATS),
-    Row("max_tokens is too large", SIM,      400, "context_length_exceeded", "refused",    NO_LOSS),
-    Row("max_tokens is too large", VLLM,     400, "invalid_value",           "refused",    NO_LOSS),
+    # As from OpenAI, it is in `response.failed`.
+    Row("the prompt is too long",  ALL,      200, "context_length_exceeded", "refused",    NO_LOSS, STREAMED_RESPONSES),
+    # Responses and Messages answer until the context is full.
+    Row("max_tokens is too large", ALL,      200, None,                      "completed",  NO_LOSS),
+    Row("max_tokens is too large", SIM,      400, "context_length_exceeded", "refused",    NO_LOSS, CHATS),
     Row("max_tokens is too large", VLLM,     400, "BadRequestError",         "refused",    NO_LOSS, CHATS),
-    # Anthropic's API answers until the context is full.
-    Row("max_tokens is too large", ALL,      200, None,                      "completed",  NO_LOSS, MESSAGES),
     Row("the engine is full",      ALL,      429, "queue_full",              "refused",    NO_LOSS),
     Row("the engine is full",      VLLM,     429, "RateLimitError",          "refused",    NO_LOSS, CHATS),
     Row("too many are held",       RELAYS,   429, "queue_full",              "refused",    NO_LOSS),

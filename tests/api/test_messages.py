@@ -8,7 +8,7 @@ import pytest
 from conftest import Start, Wrap
 from support import Front, Json, Serve, Server, fake_vllm, holder
 from support.fakes.proxy import Answer, proxy
-from support.readers import CHAT, MESSAGES, SCHEMA, gather_message, message_of, named_events
+from support.readers import CHAT, MESSAGES, SCHEMA, gather_message, message_of, named_events, prompt_tokens
 from support.schemas import check_anthropic_error, check_token_count
 
 ASK: Json = {"messages": [{"role": "user", "content": "the last word"}], "max_tokens": 12, "seed": 7}
@@ -34,9 +34,7 @@ def test_a_message_is_the_chats_answer_on_every_command(sim: Server, front: Fron
         count = server.request("POST", f"{MESSAGES}/count_tokens", {"messages": ASK["messages"]}).json()
         check_token_count(count)
         start_event = next(named_events(server.send(MESSAGES, ASK | {"stream": True})))
-        assert (
-            count["input_tokens"] == chat["usage"]["prompt_tokens"] == start_event["message"]["usage"]["input_tokens"]
-        )
+        assert count["input_tokens"] == chat["usage"]["prompt_tokens"] == prompt_tokens(start_event["message"]["usage"])
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -54,17 +52,13 @@ def test_each_way_to_stop(sim: Server, stream: bool) -> None:
 def test_a_limit_past_the_context_and_a_last_turn_of_the_assistants_are_taken(serve: Serve) -> None:
     server = serve(max_model_len=64)
     message = message_of(server, ASK | {"max_tokens": 32000})
-    assert (message["stop_reason"], message["usage"]["input_tokens"] + message["usage"]["output_tokens"]) == (
-        "max_tokens",
-        64,
-    )
+    given, made = prompt_tokens(message["usage"]), message["usage"]["output_tokens"]
+    assert (message["stop_reason"], given + made) == ("max_tokens", 64)
     empty, begun = (ASK | {"messages": [*ASK["messages"], {"role": "assistant", "content": it}]} for it in ("", "So"))
     assert message_of(server, empty)["content"] == message_of(server, ASK)["content"]
-    assert (
-        server.request("POST", f"{MESSAGES}/count_tokens", begun).json()["input_tokens"]
-        > message["usage"]["input_tokens"]
-    )
-    assert "context length" in refusal(server, ASK | {"system": "x" * 100})[2]
+    assert server.request("POST", f"{MESSAGES}/count_tokens", begun).json()["input_tokens"] > given
+    status, _, cause = refusal(server, ASK | {"system": "x" * 100})
+    assert (status, cause.startswith("prompt is too long"), "context length" in cause) == (400, True, True), cause
 
 
 def test_what_reaches_the_engine(sim: Server, front: Front) -> None:
@@ -79,6 +73,7 @@ def test_what_reaches_the_engine(sim: Server, front: Front) -> None:
         {"role": "user", "content": [result, text("And?")]},
     ]
     body = {"system": [text("One."), text("Two.")], "messages": turns, "max_tokens": 2, "metadata": {"user_id": "u"}}
+    body |= {"thinking": {"type": "disabled"}}
 
     def as_mistral(number: int, answer: Answer) -> Answer:
         error = {"error": {"message": "not for Mistral tokenizers", "param": "chat_template", "code": "invalid_value"}}
@@ -104,6 +99,7 @@ def test_what_reaches_the_engine(sim: Server, front: Front) -> None:
         "max_tokens": 2,
         "tools": [{"type": "function", "function": {"name": "say", "parameters": SCHEMA}}],
         "tool_choice": "auto",
+        "reasoning_effort": "none",
     }
     assert list(map(json.loads, between.bodies)) == [
         expected | {"chat_template_kwargs": {"enable_thinking": False}},
@@ -150,6 +146,8 @@ def test_a_message_survives_the_death_of_two_pods(serve: Serve, front: Front, si
     moved, expected = gather_message([*had, *events]), message_of(sim, ASK | fields)
     for message in (moved, expected):
         message["id"] = message["content"][0]["id"] = None
+        # How much of the prompt was cached depends on the pod.
+        message["usage"] |= {"input_tokens": prompt_tokens(message["usage"]), "cache_read_input_tokens": 0}
     assert moved == expected
 
 

@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 
 from conftest import Start, Wrap
-from support import Call, Front, Json, Serve, Server, fake_vllm, wait_until
+from support import ROOT, Call, Front, Json, Serve, Server, fake_vllm, wait_until
 from support.fakes.proxy import proxy
 from support.readers import (
     CALLING,
@@ -132,6 +132,16 @@ def test_what_reaches_the_engine(sim: Server, front: Front) -> None:
     }
 
 
+def test_encrypted_content_that_an_earlier_release_gave_still_opens(sim: Server, front: Front) -> None:
+    sample = json.loads((ROOT / "tests/stored/lwe1.json").read_text())
+    thought = {"type": "reasoning", "summary": [], "encrypted_content": sample["encrypted_content"]}
+    question, answer = {"role": "user", "content": "Well?"}, {"role": "assistant", "content": "So."}
+    with proxy(sim, lambda _, answer: answer) as between:
+        create(front(between), asking(2, input=[question, thought, answer, question], store=False))
+    reasoning = dict.fromkeys(["reasoning", "reasoning_content"], sample["text"])
+    assert json.loads(between.bodies[0])["messages"] == [question, answer | reasoning, question]
+
+
 def test_a_conversation_outlives_its_first_turn_and_is_listed_in_pages(sim: Server) -> None:
     turns = [create(sim, asking(2, instructions="Only for this turn."))]
     for text in ("two", "three"):
@@ -156,19 +166,15 @@ def test_a_conversation_outlives_its_first_turn_and_is_listed_in_pages(sim: Serv
 @pytest.mark.parametrize(
     ("fields", "param", "named"),
     [
-        ({"tools": [SAY, {"type": "web_search"}]}, "tools", "tools[1] is not supported: it is a web_search tool"),
         ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools", "not inside function"),
         ({"tools": [SAY], "tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
         ({"input": [{"type": "computer_call_output"}]}, "input", "computer_call_output"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input", "input_file"),
         ({"input": [{"role": "robot", "content": "a"}]}, "input", "role must be"),
         ({"input": None}, "input", "missing"),
-        ({"input": "a" * 9000}, "input", "context length"),
         ({"conversation": "conv_1"}, "conversation", "previous_response_id"),
         ({"prompt": {"id": "p"}}, "prompt", "prompt is not supported"),
-        ({"truncation": "auto"}, "truncation", "never shortened"),
-        ({"top_logprobs": 2}, "top_logprobs", "chat completions"),
-        ({"include": ["message.output_text.logprobs"]}, "include", "message.output_text.logprobs"),
+        ({"truncation": "middle"}, "truncation", "auto"),
         ({"background": True, "store": False}, "store", "must be stored"),
         ({"n": 2}, "n", "chat completions"),
         ({"max_output_tokens": "many"}, "max_output_tokens", "whole number"),
@@ -179,6 +185,20 @@ def test_what_cannot_be_honoured_is_refused_by_name(sim: Server, fields: Json, p
     for stream in (False, True):
         status, error = refusal(sim, "POST", RESPONSES, asking(2, stream=stream) | fields)
         assert (status, error["param"], named in error["message"]) == (400, param, True), error
+
+
+def test_a_prompt_that_is_too_long_gets_400_and_in_a_stream_a_failed_response(sim: Server) -> None:
+    body = asking(2, input="a" * 9000)
+    status, error = refusal(sim, "POST", RESPONSES, body)
+    assert (status, error["param"], error["code"]) == (400, "input", "context_length_exceeded")
+    failed = assert_whole(list(events_of(sim.send(RESPONSES, body | {"stream": True}))))
+    assert (failed["status"], failed["error"]["code"]) == ("failed", "context_length_exceeded")
+    assert error["message"] in failed["error"]["message"]
+
+
+def test_the_openapi_document_has_every_route_of_this_api(sim: Server) -> None:
+    paths = {it.removeprefix(RESPONSES) for it in sim.ask("GET", "/openapi.json")["paths"] if it.startswith(RESPONSES)}
+    assert paths >= {"", "/input_tokens", "/{id}", "/{id}/cancel", "/{id}/input_items"}
 
 
 def test_a_bad_query_is_refused(sim: Server) -> None:

@@ -8,14 +8,16 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
 
 from lastword_check import gather
-from support import REAL_MODEL, ROOT, Json, Serve, Server, completion, serving, text_of, undisturbed
+from support import REAL_MODEL, ROOT, Front, Json, Serve, Server, completion, serving, text_of, undisturbed
 from support.cuts import RESUMABLE, assert_resumes_at_every_token, by_choice, cuts, events
+from support.readers import prompt_tokens
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 FIRST_WORD, END = 256, 304
@@ -89,6 +91,15 @@ def test_a_shutdown_hands_back_a_string(
 def test_a_string_from_the_first_release_still_opens(other: Server) -> None:
     stored = json.loads((ROOT / "tests/stored/lw1.json").read_text())
     assert by_choice(list(other.send(COMPLETIONS, stored["request"]).chunks())) == by_choice(stored["rest"])
+
+
+def test_the_strings_of_fitted_chats_from_an_earlier_release_still_open(serve: Serve, front: Front) -> None:
+    """Between them they have every step of fitting. A string opens only if its steps still give the very same chat."""
+    pod = serve(max_model_len=300)
+    for server, sample in product((pod, front(pod)), json.loads((ROOT / "tests/stored/lwf1.json").read_text())):
+        answer = server.ask("POST", sample["path"], sample["request"] | {"resume": sample["resume"]})
+        (part,) = answer["output"][0]["content"] if "output" in answer else answer["content"]
+        assert (part["text"], prompt_tokens(answer["usage"])) == (sample["text"], sample["prompt_tokens"])
 
 
 def test_a_string_is_refused_unless_it_is_whole_and_for_this_request_and_model(sim: Server, serve: Serve) -> None:

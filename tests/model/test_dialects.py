@@ -194,11 +194,12 @@ def test_reasoning_is_an_item_of_a_response_and_of_its_history(qwen: Server) -> 
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_message_has_thinking_only_if_it_asks_for_it(qwen: Server, stream: bool) -> None:
+def test_a_message_has_the_models_thinking_unless_it_turns_that_off(qwen: Server, stream: bool) -> None:
     def blocks(**fields: object) -> list[tuple[str, str]]:
         message = message_of(qwen, ASK | thinker(qwen) | {"stream": stream} | fields)
         return [(block["type"], block[block["type"]]) for block in message["content"]]
 
-    assert blocks(thinking={"type": "enabled", "budget_tokens": 1024}) == [("thinking", "~"), ("text", "yes")]
-    assert blocks() == blocks(thinking={"type": "disabled"}) == [("text", "yes")]
-    assert blocks(chat_template_kwargs={"enable_thinking": True}) == [("text", "yes")]
+    enabled, disabled = {"type": "enabled", "budget_tokens": 1024}, {"type": "disabled"}
+    assert blocks() == blocks(thinking=enabled) == [("thinking", "~"), ("text", "yes")]
+    assert blocks(thinking=disabled) == [("text", "yes")]
+    assert blocks(thinking=disabled, chat_template_kwargs={"enable_thinking": True}) == [("text", "yes")]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, Serve, Server, run, wait_until
+from support import ROOT, Json, Serve, Server, run, wait_until
 from support.needs import tool
 from support.readers import (
     CHAT,
@@ -146,8 +146,16 @@ def test_tls_and_a_password_that_no_log_shows(serve: Serve, tmp_path: Path, vaca
     assert (refused.returncode, "redis://" in refused.stderr, "hunter" in refused.stderr) == (2, True, False)
 
 
-def test_responses_that_an_earlier_release_stored_still_open_and_go_on(serve: Serve) -> None:
-    sample = json.loads((ROOT / "tests/stored/lwr1.json").read_text())
+def as_now(event: Json) -> Json:
+    """Since `lwr1` was sampled, a response has these fields too. They are null where nothing is stored of them."""
+    if "response" not in event:
+        return event
+    return event | {"response": {"completed_at": None, "usage": None} | event["response"]}
+
+
+@pytest.mark.parametrize("version", ["lwr1", "lwr2"])
+def test_responses_that_an_earlier_release_stored_still_open_and_go_on(serve: Serve, version: str) -> None:
+    sample = json.loads((ROOT / f"tests/stored/{version}.json").read_text())
     with running_redis() as redis:
         for *words, value in sample["redis"]:
             line = [tool("redis-cli"), "-p", str(redis.port), "-x", *words]
@@ -155,9 +163,10 @@ def test_responses_that_an_earlier_release_stored_still_open_and_go_on(serve: Se
         server, key = serve(store=redis.url), {"Authorization": f"Bearer {sample['api_key']}"}
         wait_until(lambda: redis.command("zcard", "lastword:background") == "0", "the unfinished one to end")
         for stored in sample["responses"]:
-            response = stored["events"][-1]["response"]
+            events = [as_now(event) for event in stored["events"]]
+            response = events[-1]["response"]
             start = [{"response": response, "sequence_number": -1}]
-            assert list(rest_of(server, start, key)) == stored["events"]
+            assert list(rest_of(server, start, key)) == events
             assert wait_for_end(server, response, key) == response
             listed = server.request("GET", f"{RESPONSES}/{response['id']}/input_items", headers=key)
             assert listed.json() == stored["input_items"]

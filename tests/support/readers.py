@@ -1,6 +1,7 @@
 """Reads the Responses and Messages APIs as a strict client would."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 
@@ -32,9 +33,11 @@ def named_events(call: Call) -> Iterator[Json]:
 
 
 def events_of(call: Call) -> Iterator[Json]:
+    """A response's own events, without the `keepalive` that any pause may bring."""
     for event in named_events(call):
         check_response_event(event)
-        yield event
+        if event["type"] != "keepalive":
+            yield event
 
 
 def rest_of(server: Server, had: list[Json], headers: Mapping[str, str] | None = None) -> Iterator[Json]:
@@ -45,14 +48,17 @@ def rest_of(server: Server, had: list[Json], headers: Mapping[str, str] | None =
 
 def outline(response: Json) -> list[tuple[str, str]]:
     """Each item's type and text."""
-    return [(it["type"], it["content"][0]["text"] if "content" in it else it["arguments"]) for it in response["output"]]
+    return [
+        (it["type"], it["content"][0]["text"] if "content" in it else it.get("arguments", it.get("input")))
+        for it in response["output"]
+    ]
 
 
 def assert_whole(events: list[Json]) -> Json:
     """Returns the response, once the events are seen to add up to it."""
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert (events[0]["type"], events[-1]["type"] in LAST_EVENTS) == ("response.created", True), events[-1]
-    response, items = events[-1]["response"], []
+    response, items, summaries = events[-1]["response"], [], defaultdict[str, str](str)
     for event in events:
         if event["type"] == "response.output_item.added":
             items.append((event["item"]["type"], ""))
@@ -61,8 +67,15 @@ def assert_whole(events: list[Json]) -> Json:
                 len(items) - 1,
                 response["output"][len(items) - 1]["id"],
             )
-            items[-1] = (items[-1][0], items[-1][1] + event["delta"])
+            if "summary_index" in event:
+                summaries[event["item_id"]] += event["delta"]
+            else:
+                items[-1] = (items[-1][0], items[-1][1] + event["delta"])
+        elif event["type"] == "response.output_item.done" and event["item"]["type"] == "tool_search_call":
+            # A search has no deltas.
+            items[-1] = (items[-1][0], event["item"]["arguments"])
     assert items == outline(response)
+    assert summaries == {it["id"]: it["summary"][0]["text"] for it in response["output"] if it.get("summary")}
     if response["status"] in ("completed", "incomplete"):
         assert [it["item"] for it in events if it["type"] == "response.output_item.done"] == response["output"]
     return dict(response)
@@ -89,7 +102,7 @@ def wait_for_end(server: Server, response: Json, headers: Mapping[str, str] | No
 
 
 def gather_message(events: Iterable[Json]) -> Json:
-    start, *middle, ending, stop = events
+    start, *middle, ending, stop = (event for event in events if event != {"type": "ping"})
     assert [start["type"], ending["type"], stop["type"]] == ["message_start", "message_delta", "message_stop"], stop
     message, text = start["message"], None
     for event in (start, *middle, ending, stop):
@@ -99,6 +112,8 @@ def gather_message(events: Iterable[Json]) -> Json:
         if event["type"] == "content_block_start":
             message["content"].append(event["content_block"])
             text = ""
+        elif event["type"] == "content_block_delta" and "signature" in event["delta"]:
+            message["content"][-1]["signature"] = event["delta"]["signature"]
         elif event["type"] == "content_block_delta":
             text += next(value for name, value in event["delta"].items() if name != "type")
         else:
@@ -108,6 +123,11 @@ def gather_message(events: Iterable[Json]) -> Json:
             text = None
     assert text is None, "a block was left open"
     return {**message, **ending["delta"], "usage": message["usage"] | ending["usage"]}
+
+
+def prompt_tokens(usage: Json) -> int:
+    """The whole prompt. In Messages, `input_tokens` leaves out what came from the cache."""
+    return int(usage["input_tokens"] + (usage.get("cache_read_input_tokens") or 0))
 
 
 def message_of(server: Server, body: Json) -> Json:

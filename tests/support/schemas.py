@@ -25,7 +25,11 @@ def check_response(value: Json) -> None:
 
 
 def check_response_event(value: Json) -> None:
-    _check(value, openai.types.responses.ResponseStreamEvent, "openai", "ResponseStreamEvent")
+    # OpenAI sends this event too, but its schema does not have it.
+    if value.get("type") == "keepalive":
+        assert {name: type(it) for name, it in value.items()} == {"type": str, "sequence_number": int}, value
+    else:
+        _check(value, openai.types.responses.ResponseStreamEvent, "openai", "ResponseStreamEvent")
 
 
 def check_input_items(value: Json) -> None:

@@ -18,11 +18,13 @@ Script = Callable[[str, Json], tuple[int, object]]
 
 class Scripted(ThreadingHTTPServer):
     def __init__(
-        self, script: Script, owner: str = "someone", model: str = "odd", certificate: Path | None = None
+        self, script: Script, owner: str = "someone", model: str = "odd", certificate: Path | None = None, port: int = 0
     ) -> None:
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__(("127.0.0.1", port), Handler)
         self.script, self.owner, self.model, self.api = script, owner, model, f"127.0.0.1:{self.server_port}"
         self.posts: list[Json] = []
+        # As it came, since parsing would round its numbers.
+        self.last_body = b""
         if certificate:
             tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             tls.load_cert_chain(certificate, certificate.with_suffix(".key"))
@@ -45,7 +47,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers["User-Agent"] == "lastword-trial":
             return self.write(503, {})
         is_canary = "a" in (body.get("prompt"), body.get("input"))
-        self.server.posts += [] if is_canary else [body]
+        if not is_canary:
+            self.server.posts.append(body)
+            self.server.last_body = data
         self.write(*((200, {}) if is_canary else self.server.script(self.path, body)))
 
     def write(self, status: int, answer: object) -> None:

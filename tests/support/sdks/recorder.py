@@ -28,6 +28,9 @@ class Exchange:
                 assert fields["event"] == events[-1]["type"]
         return events
 
+    def is_kept_alive(self) -> bool:
+        return any(event["type"] in ("keepalive", "ping") for event in self.events())
+
     def check(self) -> None:
         assert self.status == 200, self
         route = self.path.partition("?")[0]

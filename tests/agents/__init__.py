@@ -1,0 +1,1 @@
+"""What coding agents need of the Responses and Messages APIs."""
