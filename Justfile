@@ -107,6 +107,10 @@ bench-moves *flags: build
 bench-continue *flags: build
     {{ module }} bench.continuation --bin {{ bin }} "$@"
 
+# Count how much of each prompt is cached, in coding agents' conversations of 30 turns over two pods
+bench-conversation *flags: build
+    {{ module }} bench.conversation --bin {{ bin }} "$@"
+
 # Time shutdowns, and the pause of a stream that moves
 bench-shutdown *flags: build
     {{ module }} bench.shutdown --bin {{ bin }} "$@"
@@ -123,6 +127,14 @@ upgrade-drill release="c59279e" *flags: build (install "check")
     [ -d "$old" ] || { mkdir -p "$old" && git archive "$1" | tar -x -C "$old"; }
     (cd "$old" && cargo build --release --locked --bin lastword --bin lastword-sim)
     {{ module }} drills.upgrade --old "$old/{{ bin }}" --new {{ bin }} "${@:2}"
+
+# Have the real Codex, Claude Code and opencode do tasks while their engines are killed. It needs npm and bubblewrap
+agent-drill *flags: build
+    {{ module }} drills.agents --bin {{ bin }} --cache "$DEV_CACHE/agents" "$@"
+
+# Run Open Responses' compliance tests from a checkout of theirs. It needs Bun
+open-responses checkout *flags: build
+    {{ module }} drills.open_responses --bin {{ bin }} "$@"
 
 # Kill a pod of a real engine and then roll them all, on that cluster
 engine-drill *flags:

@@ -28,7 +28,7 @@ from support import Call, CheckFailed, Json, Server, fake_vllm, free_port, requi
 from support.calls import request
 from support.engines import wait_for_trials
 from support.fakes.fake_vllm.oracle import fault_of
-from support.readers import CHAT, MESSAGES, RESPONSES, gather_message, named_events
+from support.readers import CHAT, MESSAGES, RESPONSES, gather_message, named_events, prompt_tokens
 from support.redis import running_redis
 
 PODS: dict[str, Json] = {
@@ -97,7 +97,7 @@ def ask(pick: Pick, method: str, path: str, body: Json | None = None) -> Json:
 
 def events(pick: Pick, path: str, body: Json) -> list[Json]:
     with closing(Call(pick(), "POST", path, body | {"stream": True}, {})) as call:
-        return list(call.chunks() if path == CHAT else named_events(call))
+        return list(call.chunks() if path == CHAT else (it for it in named_events(call) if it["type"] != "keepalive"))
 
 
 def chat(pick: Pick, tokens: int, is_streamed: bool) -> Written:
@@ -112,7 +112,7 @@ def message(pick: Pick, tokens: int, is_streamed: bool) -> Written:
     body = chat_body(tokens)
     whole = gather_message(events(pick, MESSAGES, body)) if is_streamed else ask(pick, "POST", MESSAGES, body)
     text = "".join(block["text"] for block in whole["content"])
-    return Written(text, whole["usage"]["input_tokens"], whole["usage"]["output_tokens"])
+    return Written(text, prompt_tokens(whole["usage"]), whole["usage"]["output_tokens"])
 
 
 def response(pick: Pick, tokens: int, is_streamed: bool, is_background: bool = False) -> Written:
@@ -129,7 +129,9 @@ def response(pick: Pick, tokens: int, is_streamed: bool, is_background: bool = F
         time.sleep(0.1)
         whole = ask(pick, "GET", path)
     require(whole["status"] in ENDS[:2], f"it is {whole['status']}: {whole['error']}")
-    if (stored := ask(pick, "GET", path)) != whole:
+    stored = ask(pick, "GET", path)
+    # The other release may be the one that reads it, and only the newer has this field.
+    if stored | {"completed_at": None} != whole | {"completed_at": None}:
         raise Corrupt(f"the client got {whole}, and the store has {stored}")
     text = "".join(map(text_of, whole["output"]))
     return Written(text, whole["usage"]["input_tokens"], whole["usage"]["output_tokens"])

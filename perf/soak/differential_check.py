@@ -127,7 +127,8 @@ def text_of(item: Json) -> str:
 def chat_of(text: str, calls: list[tuple[str, str]], finish_reason: str, usage: Json) -> Json:
     functions = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
     message = {"role": "assistant", "content": text, "tool_calls": functions}
-    given, made = usage["input_tokens"], usage["output_tokens"]
+    # In Messages, `input_tokens` leaves out what came from the cache.
+    given, made = usage["input_tokens"] + (usage.get("cache_read_input_tokens") or 0), usage["output_tokens"]
     return {
         "id": "",
         "created": 0,

@@ -70,7 +70,7 @@ class Client:
         return await self._follow("GET", f"/v1/responses/{response_id}?stream=true", None)
 
     async def _follow(self, method: str, path: str, body: Json | None) -> list[Json]:
-        """Every event as it came. It drops no repeat and fills no gap, so that a check can find them."""
+        """Every event but `keepalive`. It drops no repeat and fills no gap, so that a check can find them."""
         events: list[Json] = []
         deadline = time.monotonic() + PATIENCE
         while True:
@@ -98,6 +98,8 @@ class Client:
                 *whole, unread = (unread + piece).split(b"\n\n")
                 for line in (line for event in whole for line in event.split(b"\n") if line.startswith(b"data:")):
                     event = json.loads(line.removeprefix(b"data:").decode())
+                    if event["type"] == "keepalive":
+                        continue
                     if event["type"] == "error":
                         raise Interrupted(event["error"]["code"])
                     events.append(event)
