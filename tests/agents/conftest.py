@@ -2,13 +2,18 @@ from collections.abc import Iterator
 
 import pytest
 
+from agents.clients import ask, request
 from agents.engines import Pair, chats_only, paired
 from support import Server, fake_vllm, fronting, serving, wrapping
+from support.readers import MESSAGES
 
 
 @pytest.fixture(scope="package")
 def shared_pair() -> Iterator[Pair]:
     with paired() as pair:
+        # Until an engine has taken the fields that the gateway adds, a refused request is also tried without them.
+        for stream in (False, True):
+            ask(pair.gateway, MESSAGES, request(MESSAGES, stream=stream))
         yield pair
 
 

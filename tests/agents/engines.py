@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from support import Json, Server, fronting
+from support import Engine, Json, Server, fronting, metric, wait_until
 from support.fakes.scripted_server import Script, Scripted, chat_chunk, scripting
 from support.readers import CHAT
 
@@ -80,3 +80,12 @@ class Pair:
 def paired() -> Iterator[Pair]:
     with scripting(chats_only()) as engine, fronting([engine.api]) as gateway:
         yield Pair(gateway, engine)
+
+
+def generating(*engines: Engine) -> Engine:
+    """Asks the vLLMs themselves, since a gateway's status is only as new as its last probe."""
+
+    def find() -> Engine | None:
+        return next((it for it in engines if metric(it.api, "vllm:num_requests_running")), None)
+
+    return wait_until(find, "an engine to take the request")

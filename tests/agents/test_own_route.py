@@ -3,10 +3,10 @@
 import pytest
 
 from agents.clients import ask, both_apis, error_of, log_line, named_request, pdf, request, user, whole_and_streamed
-from agents.engines import Pair, refusal
+from agents.engines import Pair, generating, refusal
 from conftest import Start, Wrap
 from support import Front, Json, Server, fake_vllm
-from support.engines import busy, wait_for_trials
+from support.engines import wait_for_trials
 from support.readers import CHAT, MESSAGES, RESPONSES, named_events
 
 OWN = {"id": "the engine's own"}
@@ -102,7 +102,7 @@ def test_its_stream_is_never_spliced_onto_another_engines(start: Start, front: F
     made = [engine.generated() for engine in engines]
     call = gateway.send(RESPONSES, LONG | {"max_output_tokens": 1000}, headers)
     next(call.events())
-    (killed := busy(gateway, *engines)).process.kill()
+    (killed := generating(*engines)).process.kill()
     line = log_line(gateway, headers)
     assert (line["untranslated"], line["lost"]) == ("prompt", True)
     assert all(

@@ -103,8 +103,10 @@ def test_a_requests_own_template_is_the_one_that_is_used(gateway: Server) -> Non
     chat = gateway.request("POST", CHAT, SMOL | {"messages": messages, "chat_template": SYSTEM_FIRST + TEMPLATE})
     assert (chat.status, "must be first" in chat.text) == (400, True), chat.text
     for path, fields in {RESPONSES: {"input": messages}, MESSAGES: {"messages": messages, "max_tokens": 1}}.items():
-        reply, _ = ask(gateway, path, SMOL | fields | {"chat_template": "{{ raise_exception('It was used.') }}"})
-        assert "It was used." in reply.text or is_served(reply) and _, reply.text
+        body = SMOL | fields | {"chat_template": "{{ raise_exception('It was used.') }}"}
+        reply, untranslated = ask(gateway, path, body)
+        # vLLM's own routes have no such field.
+        assert untranslated if is_served(reply) else "It was used." in reply.text, reply.text
 
 
 @pytest.mark.parametrize("path", VARIATIONS)

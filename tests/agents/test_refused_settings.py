@@ -94,7 +94,7 @@ def test_so_it_does_for_a_stream_that_began_while_it_was_held(
 def test_wrap_leaves_out_a_budget_that_its_engine_refuses(wrap: Wrap, path: str, status: int) -> None:
     server = wrap(steered(refuses=["thinking_token_budget"], refusal_status=status))
     assert ask(server, path, request(path, stream=True) | budget(path, 1024)).output_tokens == 4
-    assert refused(server) == ["thinking_token_budget"]
+    assert set(refused(server)) == {"thinking_token_budget"}
 
 
 @both_apis

@@ -18,10 +18,10 @@ from agents.clients import (
     user,
     whole_and_streamed,
 )
-from agents.engines import Pair, calls, chats_only
+from agents.engines import Pair, calls, chats_only, generating
 from conftest import Start
 from support import Front, Json, Serve, Server, fake_vllm, holder
-from support.engines import busy, wait_for_trials
+from support.engines import wait_for_trials
 from support.fakes.fake_vllm.oracle import fault_of
 from support.readers import CHAT, MESSAGES, RESPONSES, named_events, rest_of
 from support.schemas import check_input_items
@@ -181,7 +181,7 @@ def test_a_call_in_a_namespace_survives_a_kill_of_an_engine_that_never_repeats_i
     body = request(RESPONSES, user("Find it"), limit=200, tools=[NOTES], reasoning={"summary": "auto"}, store=store)
     events = named_events(gateway.send(RESPONSES, body | {"stream": True}))
     had = read_until(events, f"response.{cut}.delta")
-    busy(gateway, *engines).process.kill()
+    generating(*engines).process.kill()
     answer = gathered([*had, *events])
 
     ((*called, arguments),) = made(answer)

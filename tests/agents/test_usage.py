@@ -16,10 +16,10 @@ from agents.clients import (
     user,
     whole_and_streamed,
 )
-from agents.engines import THINKS, USAGE, Pair, chats_only
+from agents.engines import THINKS, USAGE, Pair, chats_only, generating
 from conftest import Start, Wrap
 from support import Front, Json, Serve, Server, fake_vllm
-from support.engines import busy, wait_for_trials
+from support.engines import wait_for_trials
 from support.readers import CHAT, RESPONSES, named_events
 
 CACHED = {"prompt_tokens_details": {"cached_tokens": 4}}
@@ -111,7 +111,7 @@ def test_each_token_has_its_one_score_across_a_kill(start: Start, front: Front, 
     wait_for_trials(gateway)
     events = named_events(gateway.send(RESPONSES, request(RESPONSES, limit=80, stream=True) | WITH_SCORES))
     had = read_until(events, "response.output_text.delta", 5)
-    busy(gateway, *engines).process.kill()
+    generating(*engines).process.kill()
     had += events
     answer = gathered(had)
     assert spelled(scores(answer)) == answer.text

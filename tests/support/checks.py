@@ -1,11 +1,12 @@
 """Checks and waits that work the same in a test, a benchmark and a drill."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 # Only a run that fails waits this long, so it is generous enough for a crowded machine.
-PATIENCE = 180.0
+PATIENCE = float(os.environ.get("TEST_PATIENCE", 180))
 
 Json = dict[str, Any]
 T = TypeVar("T")

@@ -11,8 +11,6 @@ import random
 import sys
 from pathlib import Path
 
-sys.path[:1] = [str(Path(__file__).resolve().parents[3] / folder) for folder in ("perf", "tests")]
-
 from drills.agents.script import STOP, WORD, WORDS, Turn
 from support.fakes.fake_vllm import __main__ as fake
 from support.fakes.fake_vllm import jobs, model, routes

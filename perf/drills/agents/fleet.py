@@ -9,10 +9,10 @@ from pathlib import Path
 
 from drills.agents.script import STOP, Turn
 from drills.agents.tap import tapping
-from support import Engine, Json, free_port, fronting, require, running, wait_until
+from support import ROOT, Engine, Json, free_port, fronting, require, running, wait_until
 
 MODEL = "m"
-ENGINE = [sys.executable, Path(__file__).with_name("engine.py"), f"--served-model-name={MODEL}", "--port={port}"]
+ENGINE = [sys.executable, "-P", "-m", "drills.agents.engine", f"--served-model-name={MODEL}", "--port={port}"]
 PARTS = ("reasoning", "content", "arguments")
 
 
@@ -21,6 +21,7 @@ class Fleet:
         self._stack, self._journal = stack, folder / "journal"
         self._journal.write_text("")
         self._environment = {"SCRIPT": json.dumps([asdict(it) for it in script]), "JOURNAL": str(self._journal)}
+        self._environment["PYTHONPATH"] = f"{ROOT / 'perf'}:{ROOT / 'tests'}"
         self.engines = [self._start(free_port()) for _ in range(2)]
         self.gateway = stack.enter_context(fronting([it.api for it in self.engines], ready=2, **flags))
         self.tap = stack.enter_context(tapping(self.gateway.api))

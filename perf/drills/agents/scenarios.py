@@ -13,7 +13,7 @@ from drills.agents.tap import Exchange
 from support import Process, require, wait_until
 
 TASK = "Write two lines in the log."
-# Between two of the gateway's keep-alive events, which come at least every 10 s, and the time for which it holds a request.
+# Both lie between the 10 s from one keep-alive event to the next, and the time for which the gateway holds a request.
 IDLE_SECONDS, HOLD_SECONDS = 13, 25
 
 

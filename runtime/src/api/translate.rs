@@ -12,6 +12,7 @@ mod translator;
 use actix_web::web::Data;
 use bytes::Bytes;
 pub use changes::{Change, Finish, Item, Progress, Usage};
+use fitting::Fitting;
 pub use translator::Translator;
 
 use super::Engine;
@@ -64,9 +65,10 @@ impl Chat {
     /// Any engine says how long a prompt was once it has run the chat, so the body should ask for one token.
     pub async fn count(&self, Body { bytes, claim }: Body, caller: Caller) -> Result<u64, Failure> {
         let first = Body { bytes: bytes.clone(), claim: budget::REQUESTS.claim() };
-        let counted = self.engine.count(&self.core, first, caller.clone()).await;
-        if let Some(count) = counted.map_err(|failure| noted(failure, &caller.record))? {
-            return Ok(count);
+        match self.engine.count(&self.core, first, caller.clone()).await {
+            Ok(Some(count)) => return Ok(count),
+            Err(failure) if !Fitting::may_help(&failure) => return Err(noted(failure, &caller.record)),
+            _ => {}
         }
         caller.record.retry();
         match self.ask(Body { bytes, claim }, false, caller).await?.whole().await?.pop() {

@@ -22,9 +22,12 @@ use super::{
 };
 use crate::{
     answer::{Caller, Failure, code},
-    api::translate::{
-        Progress,
-        draft::{EXACT, Rules, is_set},
+    api::{
+        Engine,
+        translate::{
+            Progress,
+            draft::{EXACT, Rules, is_set},
+        },
     },
     base::{numbers, offload},
     http::{body::Body, sse},
@@ -130,9 +133,11 @@ async fn start(api: Rc<Responses>, plan: Plan, caller: Caller) -> Result<HttpRes
             api.chat.ask(chat, may_truncate, Caller { wants_resume: entry.is_some(), ..caller.clone() }).await?;
         sse::unless_held(answer.accepted()).await.map(|_| answer)
     };
+    // An engine's own route may truncate a single turn too.
+    let may_fit_there = may_truncate && matches!(api.chat.engine, Engine::Relayed(_));
     let answer = match asked.await {
         // As from OpenAI. Codex compacts its conversation on this event, and not on a status.
-        Err(error) if error.is(code::CONTEXT_LENGTH_EXCEEDED) && !is_background && !may_truncate => {
+        Err(error) if error.is(code::CONTEXT_LENGTH_EXCEEDED) && !is_background && !may_fit_there => {
             caller.record.give_up(error.fault, &error.code);
             return Ok(follower::refused(head, &error));
         }

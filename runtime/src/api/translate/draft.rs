@@ -118,7 +118,9 @@ impl Draft {
     }
 
     pub fn add_call(&mut self, id: &str, name: &str, arguments: &str) {
-        if !self.turns.last().is_some_and(|last| last.role == "assistant") {
+        // An instruction may not come between calls and their results.
+        let joins = |last: &Turn| last.role == "assistant" && (self.instructions.is_empty() || !last.calls.is_empty());
+        if !self.turns.last().is_some_and(joins) {
             self.push(Turn::of("assistant"));
         }
         let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});

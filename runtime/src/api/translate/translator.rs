@@ -61,7 +61,10 @@ impl Translator {
                 choice.delta.unwrap_or_default();
             let reasoning = reasoning.or(reasoning_content).filter(|text| !text.is_empty());
             self.scores.add(choice.logprobs.as_deref().filter(|_| !self.has_finished));
-            if reasoning.is_some() || tool_calls.as_ref().is_some_and(|calls| !calls.is_empty()) {
+            let follows_other = self.items.last().is_some_and(|last| last.item != Item::Text);
+            // The markers around reasoning and calls have scores too, which come with no text.
+            let opens_text = follows_other && content.as_ref().is_some_and(|text| !text.is_empty());
+            if opens_text || reasoning.is_some() || tool_calls.as_ref().is_some_and(|calls| !calls.is_empty()) {
                 self.scores.keep_only(content.as_deref().unwrap_or_default());
             }
             self.add_text(Item::Reasoning, reasoning);

@@ -78,7 +78,6 @@ pub fn replay(
         if answer.tokens().is_empty() && !writer.recall_scores(choice, scores.remove(&choice).unwrap_or_default()) {
             return Err(Unreadable::Damaged.into());
         }
-
         let logprobs = logprobs.zip(answer.sampling().logprobs).map(|((chosen, mut top), wanted)| {
             top.truncate(wanted);
             // An answer's ranks are neither kept nor shown.

@@ -54,7 +54,7 @@ impl Answer {
     pub fn new(rules: Arc<Rules>) -> Self {
         Self {
             thought: rules.thought.clone(),
-            reasoning: Reasoning::new(rules.thought.clone()),
+            reasoning: Reasoning::new(rules.thought.clone(), rules.budget.as_ref()),
             rules,
             tokens: Vec::new(),
             utf8: Utf8::default(),

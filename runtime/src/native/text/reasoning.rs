@@ -22,8 +22,9 @@ pub struct Reasoning {
 }
 
 impl Reasoning {
-    pub fn new(thought: Thought) -> Self {
-        Self { thought, tokens: 0, closed: None, has_last: false }
+    pub fn new(thought: Thought, budget: Option<&ThinkingBudget>) -> Self {
+        let is_spent = thought.is_open() && budget.is_some_and(|it| it.tokens == 0);
+        Self { thought, tokens: 0, closed: is_spent.then_some(0), has_last: false }
     }
 
     /// Takes a token's text. A marker must not be put in the middle of a character.

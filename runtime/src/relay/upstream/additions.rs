@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use super::{Decoded, Decoder, DecoderState, Garbled, Increment, Response, continuation::Continuation};
-use crate::answer::Failure;
+use crate::answer::{Failure, code};
 
 pub type Names = BTreeSet<&'static str>;
 
@@ -63,6 +63,7 @@ impl Additions {
         let words = text.split(|it: char| !it.is_alphanumeric() && it != '_');
         let named: Names = words.filter_map(|word| added.get(word).copied()).collect();
         match end {
+            _ if failure.is(code::CONTEXT_LENGTH_EXCEEDED) => Names::new(),
             ResponseEnd::ErrorStatus(400 | 422) | ResponseEnd::ErrorEvent(400 | 422) if named.is_empty() => {
                 let known = self.0.lock();
                 let untried = added.iter().copied().filter(|name| known.get(name) != Some(&Verdict::Taken));

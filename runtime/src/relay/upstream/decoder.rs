@@ -1,7 +1,7 @@
 //! The interface of whatever reads an upstream's response, and what it finds there.
 
 use bytes::Bytes;
-use lastword_policy::route::ResponseEnd;
+use lastword_policy::{outcome::Fault, route::ResponseEnd};
 use lastword_protocol::sse;
 use reqwest::{StatusCode, header::HeaderMap};
 
@@ -121,8 +121,10 @@ impl Increment {
 
 impl Response {
     pub fn refused(self) -> Decoded {
-        let end = ResponseEnd::ErrorStatus(self.status.as_u16());
-        self.failed(end)
+        let failure = Failure::of_upstream(self.status.as_u16(), self.headers, self.body);
+        // A 500 that only turns the request down is no reason to try another server, or to doubt this one.
+        let status = if failure.status == 500 && failure.fault == Fault::Client { 400 } else { failure.status };
+        Decoded::Failed(ResponseEnd::ErrorStatus(status), failure.into())
     }
 
     pub fn failed(self, end: ResponseEnd) -> Decoded {
