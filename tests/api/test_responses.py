@@ -106,11 +106,11 @@ def test_what_reaches_the_engine(sim: Server, front: Front) -> None:
     body |= {"reasoning": {"effort": "low", "summary": "auto"}, "include": ["reasoning.encrypted_content"]}
     body |= {"top_k": 3, "temperature": None, "prompt_cache_key": "k", "truncation": "disabled", "top_logprobs": 0}
     with proxy(sim, lambda _, answer: answer) as between:
-        status, error = refusal(front(between), "POST", RESPONSES, body)
-    assert (status, error["param"], "image_url" in error["message"]) == (400, "input", True)
+        front(between).ask("POST", RESPONSES, body | {"max_output_tokens": 2})
     called = [{"id": it, "type": "function", "function": {"name": "say", "arguments": "{}"}} for it in ("c1", "c2")]
     parts = [{"type": "text", "text": "See:"}, {"type": "image_url", "image_url": {"url": image["image_url"]}}]
     assert json.loads(between.bodies[0]) == {
+        "max_tokens": 2,
         "messages": [
             {"role": "system", "content": "Rules."},
             {"role": "user", "content": parts},

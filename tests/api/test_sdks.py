@@ -201,6 +201,6 @@ def test_keepalive_and_ping_events_disturb_no_sdk(line: tuple[str, ...], rounds:
     assert told["text"] == "".join(ANSWER)
 
 
-@pytest.mark.slow
+@pytest.mark.busy
 def test_langchain_knows_a_full_context_in_messages(sim: Server) -> None:
     assert run_program("langchain_overflow.py", sim.url, "sim", "a" * 9000)["overflows"] == ["whole", "streamed"]

@@ -6,6 +6,7 @@ out. To check against the documents too, set OPENAPI_DOCUMENTS to a folder that 
 `anthropic.json`.
 """
 
+import copy
 import json
 import os
 from functools import cache
@@ -28,8 +29,12 @@ def check_response_event(value: Json) -> None:
     # OpenAI sends this event too, but its schema does not have it.
     if value.get("type") == "keepalive":
         assert {name: type(it) for name, it in value.items()} == {"type": str, "sequence_number": int}, value
-    else:
-        _check(value, openai.types.responses.ResponseStreamEvent, "openai", "ResponseStreamEvent")
+        return
+    # The same goes for this code.
+    if value.get("type") == "response.failed" and value["response"]["error"]["code"] == "context_length_exceeded":
+        value = copy.deepcopy(value)
+        value["response"]["error"]["code"] = "invalid_prompt"
+    _check(value, openai.types.responses.ResponseStreamEvent, "openai", "ResponseStreamEvent")
 
 
 def check_input_items(value: Json) -> None:

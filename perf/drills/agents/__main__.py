@@ -47,7 +47,11 @@ def main() -> None:
             began, verdict = time.monotonic(), "passed"
             try:
                 with tempfile.TemporaryDirectory() as folder, Run(client, args.cache, args.bin, Path(folder)) as run:
-                    scenario(run)
+                    try:
+                        scenario(run)
+                    except Exception:
+                        run.show_exchanges()
+                        raise
             except Exception:
                 traceback.print_exc()
                 failures, verdict = failures + 1, "FAILED"

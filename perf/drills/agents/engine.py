@@ -87,8 +87,7 @@ def choose(params: Params, index: int) -> Choice:
         said = f"This model's maximum context length is {len(ids) - 1} tokens. However, you requested 0 output tokens "
         said += f"and your prompt contains {len(ids)} input tokens, for a total of {len(ids)} tokens."
         raise Refusal(400, said, "input_tokens")
-    if turn.tool and model.TOOLS not in ids:
-        # A client asks for its conversation's title with no tools.
+    if turn.needs_tools and model.TOOLS not in ids:
         turn = Turn("", text=WORDS)
     return ScriptedChoice(params, turn, ids[start:])
 
@@ -100,6 +99,8 @@ class Generation(jobs.Generation):
 
 class Routes(routes.Routes):
     def generate(self, connection: Connection, body: Json, chat: bool) -> None:
+        if '"type": "image_url"' in json.dumps(body.get("messages")):
+            raise Refusal(400, "m is not a multimodal model", None)
         # The fake's own limit would cut a script short.
         super().generate(connection, body | {"max_tokens": body.get("max_tokens") or 1000}, chat)
 

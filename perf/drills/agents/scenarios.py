@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from drills.agents.clients import CLIENTS, PROJECT, ClaudeCode, Client, Codex
+from drills.agents.clients import CLIENTS, PROJECT, ClaudeCode, Client, Codex, Opencode
 from drills.agents.fleet import Fleet, following
 from drills.agents.script import AT_A_RESULT, STOPPING, WORDS, Turn
 from drills.agents.tap import Exchange
@@ -35,10 +35,10 @@ class Run(ExitStack):
     def start(self, *words: str, **variables: str) -> None:
         self.process = self.enter_context(self.client.start(TASK, *words, **variables))
 
-    def finish(self) -> None:
+    def finish(self, status: int = 0) -> None:
         """Kills each engine that stops, and requires that the client shows the last answer."""
         self.fleet.kill_at_each_stop(lambda: self.process.process.poll() is not None)
-        require(self.process.wait_exit() == 0, "the client failed")
+        require(self.process.wait_exit() == status, "the client failed")
         text = [it["content"] for it in self.fleet.answers("completed") if it["content"].startswith("Done")]
         require(len(text) == 1 and text[0] in "".join(self.process.lines), f"the client did not show {text}")
 
@@ -47,6 +47,11 @@ class Run(ExitStack):
         """Without the requests for a title."""
         posts = (it for it in self.fleet.tap.exchanges if it.request.method == "POST")
         return [it for it in posts if it.request.path.startswith(self.kind.path) and it.body.get("tools")]
+
+    def show_exchanges(self) -> None:
+        for it in self.fleet.tap.exchanges[:10]:
+            conversation = json.dumps(it.body.get("messages", it.body.get("input")))
+            print(f"{it.request.method} {it.request.path} got {it.status} for ...{conversation[-500:]}", flush=True)
 
     def require_turns(self, *statuses: int) -> None:
         got = [it.status for it in self.turns]
@@ -101,11 +106,20 @@ def full_context(run: Run) -> None:
         Turn(TASK, **run.logging(1)),
         Turn(after(1), **run.logging(2)),
         Turn(after(2), is_too_long=True),
-        Turn(f"summar{AT_A_RESULT}", text="<summary>The log has its two lines.</summary>"),
+        Turn(
+            f"result1001.*summar{AT_A_RESULT}", text="<summary>The log has its two lines.</summary>", needs_tools=False
+        ),
         Turn("The log has its two lines", text=f"Done{WORDS}"),
     )
     run.start()
-    run.finish()
+    if run.kind is Codex:
+        # It ends its turn there. It compacts at the start of the next only if it knows how small the context is.
+        run.process.wait_exit()
+        run.require_turns(200, 200, 200)
+        require("ran out of room" in "".join(run.process.lines), "the client did not know the error")
+        run.start("-cmodel_context_window=20000", "resume", "--last")
+    # opencode goes on by itself, but exits with 1 after any error.
+    run.finish(status=int(run.kind is Opencode))
 
 
 def pdf_and_image_in_results(run: Run) -> None:

@@ -21,6 +21,8 @@ class Turn:
     text: str = ""
     tool: str = ""
     arguments: Json = field(default_factory=dict)
+    needs_tools: bool = True
+    """It answers only a prompt that has tools. A client asks for its conversation's title with none."""
     is_too_long: bool = False
     """The engine refuses the prompt, as vLLM does when the context is full."""
 

@@ -121,14 +121,15 @@ impl Increment {
 
 impl Response {
     pub fn refused(self) -> Decoded {
-        let failure = Failure::of_upstream(self.status.as_u16(), self.headers, self.body);
-        // A 500 that only turns the request down is no reason to try another server, or to doubt this one.
-        let status = if failure.status == 500 && failure.fault == Fault::Client { 400 } else { failure.status };
-        Decoded::Failed(ResponseEnd::ErrorStatus(status), failure.into())
+        let end = ResponseEnd::ErrorStatus(self.status.as_u16());
+        self.failed(end)
     }
 
     pub fn failed(self, end: ResponseEnd) -> Decoded {
-        Decoded::Failed(end, Failure::of_upstream(self.status.as_u16(), self.headers, self.body).into())
+        let failure = Failure::of_upstream(self.status.as_u16(), self.headers, self.body);
+        // A 500 that only turns the request down is no reason to try another server, or to doubt this one.
+        let is_refusal = failure.status == 500 && failure.fault == Fault::Client;
+        Decoded::Failed(if is_refusal { ResponseEnd::ErrorStatus(400) } else { end }, failure.into())
     }
 }
 
