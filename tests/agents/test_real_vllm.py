@@ -34,7 +34,19 @@ SYSTEM_FIRST = """\
 {% for message in messages %}{% if message.role == 'developer' or (message.role == 'system' and not loop.first) %}\
 {{ raise_exception('A system message must be first.') }}{% endif %}{% endfor %}"""
 # What the gateway leaves to vLLM's own route. Such an answer cannot move, so this list should only shrink.
-UNTRANSLATED: dict[str, set[str]] = {RESPONSES: set(), MESSAGES: set(), COUNT: set()}
+IN_BOTH = {"n=2", "echo=True", "logprobs=True", "max_completion_tokens=3", "stream as a number", "stream as a string"}
+IN_RESPONSES = IN_BOTH | {
+    *("names that meet", "an output with no id", "top_logprobs=50", "conversation=conv_a"),
+    *("choosing allowed tools", "choosing required tools", "choosing no allowed tools", "choosing a hosted tool"),
+    *("enable_response_messages=True", "previous_input_messages=[{'role': 'user', 'content': 'Go on.'}]"),
+    "context_management=[{'type': 'compaction'}]",
+}
+IN_MESSAGES = IN_BOTH | {
+    *("an image with no source", "an image in system", "a call with no name", "tool_choice={'type': 'any'}"),
+    *("output_config={'format': {'type': 'json_schema'}}", "container=a"),
+    "mcp_servers=[{'type': 'url', 'name': 'docs'}]",
+}
+UNTRANSLATED = {RESPONSES: IN_RESPONSES, MESSAGES: IN_MESSAGES, COUNT: IN_MESSAGES}
 
 
 @pytest.fixture(scope="module")

@@ -55,6 +55,13 @@ def test_every_turn_after_such_a_result_is_served_and_counted(any_command: Serve
 
 
 @both_apis
+@pytest.mark.parametrize("kind", ["text", "input_text", "image", "input_image", "document", "search_result", None])
+def test_so_is_one_after_a_part_that_a_tool_wrote_badly(sim: Server, path: str, kind: str | None) -> None:
+    parts = [{"type": kind, "text": 1, "source": {"type": source}} for source in ("text", "url", "content")]
+    assert ask(sim, path, request(path, user("Look."), *tool_round(path, [*parts, 1]))).output_tokens == 4
+
+
+@both_apis
 def test_the_model_reads_a_short_note_in_place_of_a_pdf(pair: Pair, path: str) -> None:
     earlier = [user([pdf(path)]), assistant("So.")]
     ask(pair.gateway, path, request(path, *earlier, user("Look."), *tool_round(path, [pdf(path)])))

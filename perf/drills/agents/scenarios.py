@@ -10,7 +10,7 @@ from drills.agents.clients import CLIENTS, PROJECT, ClaudeCode, Client, Codex, O
 from drills.agents.fleet import Fleet, following
 from drills.agents.script import AT_A_RESULT, STOPPING, WORDS, Turn
 from drills.agents.tap import Exchange
-from support import Process, require, wait_until
+from support import Json, Process, require, wait_until
 
 TASK = "Write two lines in the log."
 # Both lie between the 10 s from one keep-alive event to the next, and the time for which the gateway holds a request.
@@ -57,7 +57,7 @@ class Run(ExitStack):
         got = [it.status for it in self.turns]
         require(got == list(statuses), f"the client's requests got {got}")
 
-    def logging(self, number: int, words: str = WORDS) -> dict[str, object]:
+    def logging(self, number: int, words: str = WORDS) -> Json:
         """A call that adds a line to the log. Only its result has `after(number)` in it."""
         return self.kind.shell(f"echo line{words} >> log; echo result$((1000 + {number}))")
 

@@ -59,7 +59,7 @@ fn add_turn(message: &Value, place: &str, chat: &mut Draft) -> Result<(), Failur
             "tool_use" => calls.push((optional(block, "id", place)?, text(block, "name", place)?, &block["input"])),
             "tool_result" => {
                 let flag = (block["is_error"] == true).then(|| Content::Text("The tool failed.".into()));
-                let result = if block["content"].is_null() { Vec::new() } else { contents(&block["content"], place)? };
+                let result = result(&block["content"], place)?;
                 let id = Some(optional(block, "tool_use_id", place)?).filter(|id| !id.is_empty());
                 chat.add_result(id, flag.into_iter().chain(result).collect());
             }
@@ -73,6 +73,20 @@ fn add_turn(message: &Value, place: &str, chat: &mut Draft) -> Result<(), Failur
         chat.add_call(id, name, &if input.is_null() { "{}".into() } else { numbers::to_string(input) });
     }
     Ok(())
+}
+
+/// A block that a tool has written badly stays in the history too, so it counts as one that no model can take.
+fn result(given: &Value, place: &str) -> Result<Vec<Content>, Failure> {
+    let Some(blocks) = given.as_array() else {
+        return if given.is_null() { Ok(Vec::new()) } else { contents(given, place) };
+    };
+    let mut parts = Vec::new();
+    for block in blocks {
+        if add_content(block, place, &mut parts).is_err() {
+            parts.push(other(block, place));
+        }
+    }
+    Ok(parts)
 }
 
 fn contents(given: &Value, place: &str) -> Result<Vec<Content>, Failure> {
@@ -108,13 +122,15 @@ fn add_content(block: &Value, place: &str, parts: &mut Vec<Content>) -> Result<(
         }
         // `tools` has applied them.
         (Some("tool_addition" | "tool_removal"), _) => return Ok(()),
-        (kind, _) => {
-            let media_type = source["media_type"].as_str().map(|it| format!(" ({it})")).unwrap_or_default();
-            Content::Other { kind: format!("{}{media_type}", kind.unwrap_or("none")), place: place.into() }
-        }
+        _ => other(block, place),
     };
     parts.push(part);
     Ok(())
+}
+
+fn other(block: &Value, place: &str) -> Content {
+    let media_type = block["source"]["media_type"].as_str().map(|it| format!(" ({it})")).unwrap_or_default();
+    Content::Other { kind: format!("{}{media_type}", block["type"].as_str().unwrap_or("none")), place: place.into() }
 }
 
 /// A string that may be left out.

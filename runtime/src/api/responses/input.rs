@@ -54,7 +54,14 @@ fn read_item(given: &Value, place: &str) -> Result<Given, Failure> {
         }
         "function_call_output" | "custom_tool_call_output" => {
             let output = &given["output"];
-            let output = if output.is_string() { output.clone() } else { parts(output, false, place)?.into() };
+            let output = match output {
+                Value::String(_) => output.clone(),
+                // A part that a tool has written badly stays in the history, so it must not be refused.
+                Value::Array(all) => {
+                    all.iter().map(|it| part(it, false, place).unwrap_or_else(|_| it.clone())).collect()
+                }
+                _ => return Err(invalid(place, "output must be a string or a list of parts")),
+            };
             (
                 if kind == "function_call_output" { "fco" } else { "ctco" },
                 json!({"call_id": field("call_id")?, "output": output}),
@@ -95,26 +102,33 @@ pub fn is_unfinished(item: &Value) -> bool {
 }
 
 fn parts(content: &Value, is_output: bool, place: &str) -> Result<Vec<Value>, Failure> {
-    let of_text = |text: &str| match is_output {
-        true => json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}),
-        false => json!({"type": "input_text", "text": text}),
-    };
-    let part = |part: &Value| match text(part, "type", place)? {
-        "input_text" | "output_text" | "text" => text(part, "text", place).map(of_text),
-        "refusal" => text(part, "refusal", place).map(of_text),
-        // Codex puts plain text there, unless its provider is OpenAI.
-        "encrypted_content" => text(part, "encrypted_content", place).map(of_text),
-        "input_image" if part["file_id"].is_null() => {
-            let detail = part["detail"].as_str().unwrap_or("auto");
-            Ok(json!({"type": "input_image", "image_url": text(part, "image_url", place)?, "detail": detail}))
-        }
-        _ => Ok(part.clone()),
-    };
     match content {
         Value::Null if is_output => Ok(Vec::new()),
-        Value::String(text) => Ok(vec![of_text(text)]),
-        Value::Array(parts) => parts.iter().map(part).collect(),
+        Value::String(text) => Ok(vec![text_part(text, is_output)]),
+        Value::Array(parts) => parts.iter().map(|it| part(it, is_output, place)).collect(),
         _ => Err(invalid(place, "expected a string or a list of parts")),
+    }
+}
+
+fn part(given: &Value, is_output: bool, place: &str) -> Result<Value, Failure> {
+    let text_in = |name| text(given, name, place).map(|text| text_part(text, is_output));
+    match text(given, "type", place)? {
+        "input_text" | "output_text" | "text" => text_in("text"),
+        "refusal" => text_in("refusal"),
+        // Codex puts plain text there, unless its provider is OpenAI.
+        "encrypted_content" => text_in("encrypted_content"),
+        "input_image" if given["file_id"].is_null() => {
+            let detail = given["detail"].as_str().unwrap_or("auto");
+            Ok(json!({"type": "input_image", "image_url": text(given, "image_url", place)?, "detail": detail}))
+        }
+        _ => Ok(given.clone()),
+    }
+}
+
+fn text_part(text: &str, is_output: bool) -> Value {
+    match is_output {
+        true => json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}),
+        false => json!({"type": "input_text", "text": text}),
     }
 }
 
@@ -151,10 +165,10 @@ pub fn add_to_chat(item: &Value, place: &str, chat: &mut Draft) {
 
 fn contents(parts: &Value, place: &str) -> Vec<Content> {
     let content = |part: &Value| match (part["type"].as_str(), part["image_url"].as_str()) {
-        (None, _) => Content::Text(part.as_str().unwrap_or_default().into()),
+        (None, _) => Content::Text(part.as_str().map_or_else(|| numbers::to_string(part), Into::into)),
         (Some("input_text" | "output_text"), _) => Content::Text(part["text"].as_str().unwrap_or_default().into()),
         (Some("input_image"), Some(url)) => Content::Image(url.into()),
-        (Some("input_image"), None) => Content::Other { kind: "input_image (by file_id)".into(), place: place.into() },
+        (Some("input_image"), None) => Content::Other { kind: "input_image (with no URL)".into(), place: place.into() },
         (Some(kind), _) => Content::Other { kind: kind.into(), place: place.into() },
     };
     parts.as_array().map_or_else(|| vec![content(parts)], |parts| parts.iter().map(content).collect())

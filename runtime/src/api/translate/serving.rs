@@ -55,9 +55,9 @@ impl Chat {
         failure: Failure,
         for_own_route: ForOwnRoute,
     ) -> Result<HttpResponse, Failure> {
-        let is_engines = failure.original.is_some() && matches!(failure.status, 400 | 422);
         let Engine::Relayed(front) = &self.engine else { return Err(failure) };
-        if !is_engines && !failure.is(code::UNSUPPORTED_PARAMETER) {
+        // Also what is not valid by the API's own rules, since an engine may be more lenient than we are.
+        if !matches!(failure.status, 400 | 422) {
             return Err(failure);
         }
         let size = body.bytes.len();
