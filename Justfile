@@ -132,10 +132,6 @@ upgrade-drill release="c59279e" *flags: build (install "check")
 agent-drill *flags: build
     {{ module }} drills.agents --bin {{ bin }} --cache "$DEV_CACHE/agents" "$@"
 
-# Run Open Responses' compliance tests from a checkout of theirs. It needs Bun
-open-responses checkout *flags: build
-    {{ module }} drills.open_responses --bin {{ bin }} "$@"
-
 # Kill a pod of a real engine and then roll them all, on that cluster
 engine-drill *flags:
     {{ module }} drills.real_engine "$@"
