@@ -14,12 +14,12 @@ use actix_web::{
 use bytes::Bytes;
 use futures_util::stream;
 use reply::Reply;
-use request::{Request, Task};
+use request::Request;
 use serde_json::json;
 
 use super::translate::{
     Change, Chat, Translation,
-    draft::{EXACT, Rules},
+    draft::{EXACT, Rules, Task},
 };
 use crate::{
     answer::{Caller, Failure, code},

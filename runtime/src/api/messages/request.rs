@@ -1,14 +1,13 @@
 //! Turns the body of a Messages request into a chat's.
 
 use bytes::Bytes;
-
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{tools, turns};
 use crate::{
     answer::Failure,
-    api::translate::draft::{Draft, Rules, is_set, unsupported},
+    api::translate::draft::{Draft, Rules, Task, is_set, unsupported},
     http::body::fields,
 };
 
@@ -43,12 +42,6 @@ pub struct Request {
     pub model: String,
     pub is_streamed: bool,
     pub shows_thinking: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Task {
-    Answer,
-    Count,
 }
 
 #[derive(Deserialize)]
@@ -102,11 +95,7 @@ impl Request {
         let mut chat = Draft::with_extras(json, rules, is_own)?;
         turns::add(json, &mut chat)?;
         chat.drop_empty_answer();
-        // The answer goes on from a last message of the assistant's.
-        if chat.ends_with_assistant() {
-            chat.set("continue_final_message", (task == Task::Answer).then_some(true));
-            chat.set("add_generation_prompt", false);
-        }
+        chat.continue_last_answer(task);
         tools::add(json, &mut chat)?;
         chat.set("stop", given.stop_sequences.filter(|stops| !stops.is_empty()));
         let OutputConfig { effort, format } = given.output_config.unwrap_or_default();

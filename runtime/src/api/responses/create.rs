@@ -16,7 +16,7 @@ use super::{
     history::History,
     holder::{self, Holder},
     input, reasoning,
-    request::{Request, Task},
+    request::Request,
     stored::{self, Metadata},
     whole,
 };
@@ -26,7 +26,7 @@ use crate::{
         Engine,
         translate::{
             Progress,
-            draft::{EXACT, Rules, is_set},
+            draft::{EXACT, Rules, Task, is_set},
         },
     },
     base::{numbers, offload},

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     answer::Failure,
-    api::translate::draft::{Content, Draft, Rules, invalid, is_set, text, unsupported},
+    api::translate::draft::{Content, Draft, Rules, Task, invalid, is_set, text, unsupported},
     base::numbers,
     http::body::fields,
 };
@@ -69,12 +69,6 @@ pub struct Request {
     pub is_streamed: bool,
     pub is_stored: bool,
     pub is_background: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Task {
-    Answer,
-    Count,
 }
 
 #[derive(Deserialize)]
@@ -151,9 +145,8 @@ impl Request {
         if chat.is_empty() {
             return Err(invalid("input", "it is missing or empty"));
         }
-        if own > 0 && items.last().is_some_and(input::is_unfinished) && chat.ends_with_assistant() {
-            chat.set("continue_final_message", (task == Task::Answer).then_some(true));
-            chat.set("add_generation_prompt", false);
+        if own > 0 && items.last().is_some_and(input::is_unfinished) {
+            chat.continue_last_answer(task);
         }
         let includes = |name: &str| given.include.iter().flatten().any(|it| it == name);
         let has_logprobs = includes("message.output_text.logprobs") || is_set(&json["top_logprobs"]);

@@ -35,6 +35,12 @@ pub struct Draft {
     has_results: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Task {
+    Answer,
+    Count,
+}
+
 /// A resume string is tied to its chat, so one from the release before needs the chat that that release made.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Rules {
@@ -143,8 +149,12 @@ impl Draft {
         self.turns.is_empty()
     }
 
-    pub fn ends_with_assistant(&self) -> bool {
-        self.instructions.is_empty() && self.turns.last().is_some_and(|last| last.role == "assistant")
+    /// If the last message is the assistant's, the answer goes on from it.
+    pub fn continue_last_answer(&mut self, task: Task) {
+        if self.instructions.is_empty() && self.turns.last().is_some_and(|last| last.role == "assistant") {
+            self.set("continue_final_message", (task == Task::Answer).then_some(true));
+            self.set("add_generation_prompt", false);
+        }
     }
 
     pub fn finish(mut self) -> Result<Bytes, Failure> {
