@@ -7,6 +7,7 @@ from soak.differential_traffic import MESSAGES, RESPONSES
 from support import Json
 from support.fakes import odd_streams
 from support.fakes.fake_vllm import oracle
+from support.readers import prompt_tokens
 
 FINISH_REASONS = {"end_turn": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
 
@@ -127,8 +128,7 @@ def text_of(item: Json) -> str:
 def chat_of(text: str, calls: list[tuple[str, str]], finish_reason: str, usage: Json) -> Json:
     functions = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
     message = {"role": "assistant", "content": text, "tool_calls": functions}
-    # In Messages, `input_tokens` leaves out what came from the cache.
-    given, made = usage["input_tokens"] + (usage.get("cache_read_input_tokens") or 0), usage["output_tokens"]
+    given, made = prompt_tokens(usage), usage["output_tokens"]
     return {
         "id": "",
         "created": 0,

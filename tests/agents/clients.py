@@ -1,6 +1,5 @@
 """Writes one conversation in either API, and reads the answer as a strict client would."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -9,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from support import Call, Json, Server
-from support.readers import LAST_EVENTS, MESSAGES, RESPONSES, named_events
-from support.schemas import check_message, check_message_event, check_response, check_response_event
+from support.readers import LAST_EVENTS, MESSAGES, RESPONSES, gather_message, named_events, prompt_tokens
+from support.schemas import check_message, check_response, check_response_event
 
 both_apis = pytest.mark.parametrize("path", [RESPONSES, MESSAGES], ids=["responses", "messages"])
 whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -116,7 +115,7 @@ class Answer:
 
     @property
     def prompt_tokens(self) -> int:
-        return self.json["usage"]["input_tokens"] + self.json["usage"].get("cache_read_input_tokens", 0)
+        return prompt_tokens(self.json["usage"])
 
     @property
     def output_tokens(self) -> int:
@@ -147,7 +146,7 @@ def is_stream(call: Call) -> bool:
 
 def gathered(events: Iterable[Json]) -> Answer:
     told = [event for event in events if event["type"] not in KEEP_ALIVES]
-    return Answer(_response_of(told) if told[0]["type"] == "response.created" else _message_of(told))
+    return Answer(_response_of(told) if told[0]["type"] == "response.created" else gather_message(told))
 
 
 def _response_of(events: list[Json]) -> Json:
@@ -164,25 +163,6 @@ def _response_of(events: list[Json]) -> Json:
             whole = item[member] if isinstance(item[member], str) else "".join(it["text"] for it in item[member])
             assert "".join(event["delta"] for event in own if GROWS.get(event["type"]) == member) == whole
     return response
-
-
-def _message_of(events: list[Json]) -> Json:
-    assert [events[0]["type"], events[-1]["type"]] == ["message_start", "message_stop"], events[-1]
-    message, arguments = events[0]["message"], ""
-    for event in events:
-        check_message_event(event)
-        if event["type"] == "content_block_start":
-            message["content"].append(event["content_block"])
-        elif event["type"] == "content_block_delta" and "partial_json" in event["delta"]:
-            arguments += event["delta"]["partial_json"]
-        elif event["type"] == "content_block_delta":
-            member = event["delta"]["type"].removesuffix("_delta")
-            message["content"][event["index"]][member] += event["delta"][member]
-        elif event["type"] == "content_block_stop" and arguments:
-            message["content"][event["index"]]["input"], arguments = json.loads(arguments), ""
-        elif event["type"] == "message_delta":
-            message = message | event["delta"] | {"usage": message["usage"] | event["usage"]}
-    return message
 
 
 def read_until(events: Iterator[Json], kind: str, times: int = 1) -> list[Json]:
@@ -216,9 +196,4 @@ def named_request() -> dict[str, str]:
 
 
 def log_line(server: Server, headers: Mapping[str, str]) -> Json:
-    def find() -> Json | None:
-        return next(
-            (it for it in server.logs() if it.get("request_id") == headers["X-Request-Id"] and "route" in it), None
-        )
-
-    return server.wait_for(find, "the request's log line")
+    return server.wait_for_log("Request ended", request_id=headers["X-Request-Id"])

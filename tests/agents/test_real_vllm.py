@@ -5,13 +5,12 @@ The model is scripted, so an answer takes a moment. All the rest is vLLM's own: 
 
 import json
 import os
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
-from agents.clients import SAMPLES
+from agents.clients import SAMPLES, log_line, named_request
 from agents.varied_requests import COUNT, MESSAGES, RESPONSES, VARIATIONS, mixtures, request_with
 from engines import scripted_formats
 from support import Engine, Json, Reply, Server, fronting, running
@@ -80,9 +79,8 @@ def is_served(reply: Reply) -> bool:
 
 def ask(gateway: Server, path: str, body: Json) -> tuple[Reply, str | None]:
     """Also returns the field for which it went untranslated, if it did."""
-    name = uuid.uuid4().hex
-    reply = gateway.request("POST", path, body, {"X-Request-Id": name})
-    return reply, gateway.wait_for_log("Request ended", request_id=name).get("untranslated")
+    reply = gateway.request("POST", path, body, headers := named_request())
+    return reply, log_line(gateway, headers).get("untranslated")
 
 
 def said_in(reply: Reply) -> tuple[str, str]:

@@ -13,6 +13,7 @@ import pytest
 
 from support import Server, completion, undisturbed, wait_until
 from support.needs import tool
+from support.threads import in_thread
 
 
 def authority(path: Path) -> Path:
@@ -54,10 +55,9 @@ def cluster(sim: Server, tmp_path: Path) -> Iterator[tuple[str, Path]]:
     tls.load_cert_chain(certificate, certificate.with_suffix(".key"))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever).start()
-        yield f"https://127.0.0.1:{server.server_port}", certificate
-        over.set()
-        server.shutdown()
+        with in_thread(server):
+            yield f"https://127.0.0.1:{server.server_port}", certificate
+            over.set()
 
 
 def gateway(url: str, trusted: Path, service: str = "ours/llm") -> Server:

@@ -3,13 +3,14 @@
 import json
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 from support import Json
 from support.fakes.fake_vllm.wire import Request, take_request
+from support.threads import in_thread
 
 
 @dataclass
@@ -34,7 +35,6 @@ class Tap(ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.upstream, self.api = upstream, f"127.0.0.1:{self.server_address[1]}"
         self.exchanges: list[Exchange] = []
-        self.before_passing_on: Callable[[Exchange], None] = lambda _: None
 
     def count(self, text: str) -> int:
         """How often it occurs in the responses."""
@@ -61,7 +61,6 @@ class Handler(BaseRequestHandler):
             received = bytes(unsent)
             if request := take_request(unsent):
                 self.exchange = Exchange(request)
-                self.server.before_passing_on(self.exchange)
                 self.server.exchanges.append(self.exchange)
                 upstream.sendall(received[: len(received) - len(unsent)])
 
@@ -75,9 +74,5 @@ class Handler(BaseRequestHandler):
 
 @contextmanager
 def tapping(upstream: str) -> Iterator[Tap]:
-    with Tap(upstream) as tap:
-        threading.Thread(target=tap.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield tap
-        finally:
-            tap.shutdown()
+    with in_thread(Tap(upstream)) as tap:
+        yield tap

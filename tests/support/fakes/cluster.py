@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 from support import Json
+from support.threads import in_thread
 
 
 def endpoint_slice(pod: str, ports: Mapping[str, int], **conditions: bool) -> Json:
@@ -114,12 +115,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def running_cluster(folder: Path) -> Iterator[Cluster]:
-    with Cluster(folder) as cluster:
-        threading.Thread(target=cluster.serve_forever, args=(0.02,), daemon=True).start()
+    with in_thread(Cluster(folder)) as cluster:
         try:
             yield cluster
         finally:
             with cluster.changed:
                 cluster.is_over = True
                 cluster.changed.notify_all()
-            cluster.shutdown()

@@ -19,6 +19,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.common.v1.common_pb2 import KeyValue
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
+from support.threads import in_thread
+
 PROTOCOLS = ["http/protobuf", "grpc"]
 
 
@@ -104,13 +106,8 @@ def _over_http(collector: Collector, tls: Tls | None) -> Iterator[int]:
             context.verify_mode = ssl.CERT_REQUIRED
             context.load_cert_chain(tls.certificate, tls.key)
             server.socket = context.wrap_socket(server.socket, server_side=True)
-        thread = threading.Thread(target=server.serve_forever, args=[0.02])
-        thread.start()
-        try:
+        with in_thread(server):
             yield server.server_port
-        finally:
-            server.shutdown()
-            thread.join()
 
 
 @contextmanager

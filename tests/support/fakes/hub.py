@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from support.threads import in_thread
 
 MODEL, WEIGHTS, LISTING = "our/model", "model.safetensors", "listing"
 
@@ -69,10 +70,6 @@ class Hub:
 @contextmanager
 def hosting(files: dict[str, bytes]) -> Iterator[Hub]:
     hub = Hub(files)
-    with ThreadingHTTPServer(("127.0.0.1", 0), type("Bound", (Exchange,), {"hub": hub})) as server:
+    with in_thread(ThreadingHTTPServer(("127.0.0.1", 0), type("Bound", (Exchange,), {"hub": hub}))) as server:
         hub.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.05]).start()
-        try:
-            yield hub
-        finally:
-            server.shutdown()
+        yield hub

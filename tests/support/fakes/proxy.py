@@ -1,12 +1,12 @@
 """Something between a gateway and a good pod, which passes probes on and meddles with answers."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from support import Server
+from support.threads import in_thread
 
 
 @dataclass
@@ -65,9 +65,5 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def proxy(pod: Server, meddle: Meddle) -> Iterator[Proxy]:
-    with Proxy(pod, meddle) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    with in_thread(Proxy(pod, meddle)) as server:
+        yield server

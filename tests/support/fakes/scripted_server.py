@@ -2,7 +2,6 @@
 
 import json
 import ssl
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from support import Json
+from support.threads import in_thread
 
 # Takes a POST's path and body, which is `{"form": bytes}` for a multipart form. A list or an iterator is a stream,
 # which ends with its connection. Anything else is sent as JSON.
@@ -70,12 +70,8 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def scripting(*given: Any, **named: Any) -> Iterator[Scripted]:
-    with Scripted(*given, **named) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    with in_thread(Scripted(*given, **named)) as server:
+        yield server
 
 
 def chat_chunk(delta: Json, finish_reason: str | None = None, index: int = 0) -> Json:

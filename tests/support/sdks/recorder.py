@@ -1,13 +1,13 @@
 """Stands between an SDK and a server, passes everything on as it comes, and checks what the server said."""
 
 import json
-import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from support import Call, Json, Server, schemas
+from support.threads import in_thread
 
 
 @dataclass
@@ -93,12 +93,8 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def recording(server: Server, **fields: object) -> Iterator[Recorder]:
     """At the end, every answer must be a 200 that fits its schema. `fields` are added to each request's body."""
-    with Recorder(server, fields) as recorder:
-        threading.Thread(target=recorder.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield recorder
-        finally:
-            recorder.shutdown()
+    with in_thread(Recorder(server, fields)) as recorder:
+        yield recorder
     assert recorder.exchanges
     for exchange in recorder.exchanges:
         exchange.check()
