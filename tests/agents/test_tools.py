@@ -154,6 +154,21 @@ def test_two_tools_that_the_model_could_not_tell_apart_are_refused(sim: Server) 
     assert (status, error["param"], "notes__find" in error["message"]) == (400, "tools", True)
 
 
+def test_a_namespaces_name_has_a_limit_since_each_of_its_tools_repeats_it(sim: Server) -> None:
+    assert ask(sim, RESPONSES, request(RESPONSES, tools=[NOTES | {"name": "n" * 128}])).output_tokens == 4
+    status, error = error_of(sim.send(RESPONSES, request(RESPONSES, tools=[NOTES | {"name": "n" * 129}])))
+    assert (status, error["param"], "128 bytes" in error["message"]) == (400, "tools", True)
+
+
+def test_results_with_no_id_repeat_only_a_short_one_of_the_call_just_before_them(pair: Pair) -> None:
+    results = user([{"type": "tool_result"}] * 2)
+    short, long = (assistant([{"type": "tool_use", "id": "c" * size, "name": "look"}]) for size in (128, 129))
+    ask(pair.gateway, MESSAGES, request(MESSAGES, user("Hi"), short, results, user("And?"), results, long, results))
+    assert [it["tool_call_id"] for it in pair.chats[0]["messages"] if it["role"] == "tool"] == ["c" * 128] * 2 + [
+        ""
+    ] * 4
+
+
 def test_messages_passes_over_hosted_tools_and_follows_additions_and_removals(pair: Pair) -> None:
     tools = [function(name, OBJECT, MESSAGES) | {"defer_loading": True} for name in ("read", "write")]
     tools.append({"type": "web_search_20250305", "name": "web_search"})

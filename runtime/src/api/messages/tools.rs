@@ -50,9 +50,10 @@ pub fn add(json: &Value, chat: &mut Draft) -> Result<(), Failure> {
     let Fields { tools, tool_choice } = fields(json)?;
     let tools = tools.unwrap_or_default();
     // A request that offers nothing else is there to have it run, as Claude Code's searches are.
+    let are_all_hosted = tools.iter().all(Tool::is_hosted);
     let is_needed = |tool: &Tool| match &tool_choice {
         Some(ToolChoice { mode: ToolMode::Tool { name }, .. }) if Some(name) == tool.name.as_ref() => true,
-        _ => tools.iter().all(Tool::is_hosted),
+        _ => are_all_hosted,
     };
     let mut functions = IndexMap::new();
     for (at, tool) in tools.iter().enumerate().filter(|(_, tool)| !tool.is_hosted() || is_needed(tool)) {

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     answer::Failure,
-    api::translate::draft::{self, Draft, invalid, text, unsupported},
+    api::translate::draft::{self, Draft, MAX_REPEATED, invalid, text, unsupported},
     base::numbers,
 };
 
@@ -121,6 +121,9 @@ impl Tools {
 
     fn add_namespace(&mut self, namespace: &Value, place: &str) -> Result<(), Failure> {
         let (name, first) = (text(namespace, "name", place)?, self.0.len());
+        if name.len() > MAX_REPEATED {
+            return Err(unsupported(place, &format!("its name is over the limit of {MAX_REPEATED} bytes")));
+        }
         for tool in namespace["tools"].as_array().ok_or_else(|| invalid(place, "tools must be a list"))? {
             self.add(tool, Some(name), place)?;
         }

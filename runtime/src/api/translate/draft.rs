@@ -11,6 +11,9 @@ use crate::{
 /// Fields of a chat that would give an answer which the other APIs have no shape for, or that they spell otherwise.
 const NOT_PASSED: [&str; 6] = ["messages", "n", "echo", "logprobs", "return_token_ids", "max_completion_tokens"];
 
+/// The most bytes in a name that the chat repeats for each of many items, which would make a small request huge.
+pub const MAX_REPEATED: usize = 128;
+
 /// The members of either API that hold a client's own JSON: arguments, schemas and what a template is given.
 pub const EXACT: Keep = Keep::Within(&[
     "arguments",
@@ -33,6 +36,8 @@ pub struct Draft {
     refusal: Option<Failure>,
     /// Whether a tool's result has come since the assistant's last turn.
     has_results: bool,
+    /// The id of the last call, if only results have come since.
+    last_call: String,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,8 +78,8 @@ struct Turn {
 impl Draft {
     /// Starts with the fields that the API does not have, such as `seed`. They mean what they mean in a chat.
     pub fn with_extras(request: &Value, rules: Rules, is_own: impl Fn(&str) -> bool) -> Result<Self, Failure> {
-        let (fields, turns, instructions, refusal) = Default::default();
-        let mut draft = Self { rules, fields, turns, instructions, refusal, has_results: false };
+        let (fields, turns, instructions, refusal, last_call) = Default::default();
+        let mut draft = Self { rules, fields, turns, instructions, refusal, has_results: false, last_call };
         for (name, value) in request.as_object().into_iter().flatten().filter(|(name, _)| !is_own(name)) {
             let is_not_passed = NOT_PASSED.contains(&name.as_str()) || (name == "resume" && request["stream"] == true);
             if !is_not_passed {
@@ -131,12 +136,12 @@ impl Draft {
         }
         let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
         self.turns.last_mut().expect("there is one").calls.push(call);
+        self.last_call = if id.len() <= MAX_REPEATED { id } else { "" }.into();
     }
 
     /// With no id, it is the result of the last call.
     pub fn add_result(&mut self, call_id: Option<&str>, content: Vec<Content>) {
-        let last_call = || self.turns.iter().rev().find(|turn| turn.role != "tool")?.calls.last()?["id"].as_str();
-        let call_id = Some(call_id.or_else(last_call).unwrap_or_default().to_owned());
+        let call_id = Some(call_id.unwrap_or(&self.last_call).to_owned());
         let content = self.readable(content, false);
         self.push(Turn { content, call_id, ..Turn::of("tool") });
     }
@@ -203,6 +208,9 @@ impl Draft {
         }
         if turn.role == "assistant" || turn.role == "tool" {
             (self.refusal, self.has_results) = (None, turn.role == "tool");
+        }
+        if turn.role != "tool" {
+            self.last_call.clear();
         }
         self.turns.push(turn);
     }
