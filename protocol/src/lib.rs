@@ -21,6 +21,9 @@ pub use sampling::{Sampling, mix};
 /// An index into the model's vocabulary.
 pub type Token = u32;
 
+/// Sequences share cached blocks only if they have the same one. 0 is none.
+pub type Salt = u128;
+
 /// Sent first, so that a worker left over from another release is refused by name.
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// Tokens in a block of the KV cache. The CPU attention kernel reads a block's keys as one vector, so this is its width.

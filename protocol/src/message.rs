@@ -3,7 +3,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    KernelLevel, LoadSpec, Sampling, Token, WorkerInfo,
+    KernelLevel, LoadSpec, Salt, Sampling, Token, WorkerInfo,
     grammar::{GrammarError, Lexicon},
 };
 
@@ -88,6 +88,7 @@ pub struct Sequence {
     pub tokens: Vec<Token>,
     pub prompt_len: usize,
     pub sampling: Sampling,
+    pub salt: Salt,
     /// It runs only to fill the prefix cache ahead of a move, so nobody is waiting for its token.
     pub warm_up: bool,
 }

@@ -5,7 +5,7 @@ mod chunk;
 pub mod code;
 mod failure;
 
-pub use caller::Caller;
+pub use caller::{Caller, claim_for};
 pub use chunk::{Called, Choice, Chunk, Content, Invocation, Message, read_usage};
 pub use failure::Failure;
 use futures_util::{Stream, StreamExt, future::poll_immediate, stream::LocalBoxStream};

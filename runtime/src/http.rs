@@ -19,13 +19,14 @@ use std::sync::{Arc, OnceLock};
 
 use actix::Addr;
 pub use connections::Connections;
-use lastword_policy::pod::{Rank, Refusal};
+use lastword_policy::pod::{Owner, Rank, Refusal};
 pub use listeners::Listeners;
 
 use crate::{
     answer::{Caller, Failure},
     base::{
         flags::Common,
+        keys::Keyring,
         telemetry::{Metrics, Record, Scrapes},
     },
     process::{
@@ -37,6 +38,9 @@ use crate::{
 
 pub struct Core {
     pub options: Common,
+    pub keys: Arc<Keyring>,
+    /// If not, it is a gateway.
+    pub is_pod: bool,
     pub supervisor: Addr<Supervisor>,
     pub board: Arc<Board>,
     pub metrics: Arc<Metrics>,
@@ -50,14 +54,23 @@ pub struct Core {
 
 impl Core {
     /// Asked before a request is tokenised, so that a refusal under overload costs next to nothing.
-    pub fn may_admit(&self, rank: Rank) -> Result<(), Failure> {
-        let admits = self.board.read(|pod| if rank == Rank::Begun { pod.admits_begun } else { pod.admits_new });
+    pub fn may_admit(&self, rank: Rank, owner: Owner) -> Result<(), Failure> {
+        let admits = self.board.read(|pod| match rank {
+            Rank::Begun => pod.admits_begun,
+            Rank::New if pod.crowding_owners.contains(&owner) => pod.admits_new.and(Err(Refusal::Full)),
+            Rank::New => pod.admits_new,
+        });
         admits.map_err(|refusal| self.refuse(refusal))
     }
 
     /// Returns the rank that it queues with. A request that tries again has had its turn, and is not asked twice.
     pub fn may_admit_try(&self, caller: &Caller) -> Result<Rank, Failure> {
-        if caller.is_trying_again() { Ok(Rank::Begun) } else { self.may_admit(caller.rank).map(|()| caller.rank) }
+        let owner = caller.record.identity().owner;
+        if caller.is_trying_again() {
+            Ok(Rank::Begun)
+        } else {
+            self.may_admit(caller.rank, owner).map(|()| caller.rank)
+        }
     }
 
     pub async fn admit(

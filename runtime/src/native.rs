@@ -29,7 +29,12 @@ use writer::shapes::{Card, Cards};
 
 use crate::{
     answer::{Answer, Caller, Failure, Head, Shape, code},
-    base::{budget::Claim, offload, resume, telemetry::TokenCounts},
+    base::{
+        budget::Claim,
+        keys::{self, Identity},
+        offload, resume,
+        telemetry::TokenCounts,
+    },
     http::{
         Core,
         body::{self, Body},
@@ -108,11 +113,13 @@ impl FrontEnd {
         record.model(self.name());
         // Under overload most requests end here. Only one that may resume an answer is worth parsing first.
         if body.bytes.len() <= offload::SMALL && memchr::memmem::find(&body.bytes, RESUME_KEY).is_none() {
-            core.may_admit(rank)?;
+            core.may_admit(rank, record.identity().owner)?;
         }
-        let (size, this, shared) = (body.bytes.len(), self.clone(), core.clone());
-        let (plan, rank, claim) = offload::run(size, move || this.prepare(&shared, route, body, rank)).await??;
-        let Plan { answers, mut writer, streamed, grammar, .. } = plan;
+        let (size, this, shared, identity) = (body.bytes.len(), self.clone(), core.clone(), record.identity().clone());
+        let (plan, claim) = offload::run(size, move || this.prepare(&shared, route, body, rank, &identity)).await??;
+        let Plan { answers, mut writer, streamed, grammar, cache_salt, .. } = plan;
+        let salt = core.keys.salt(record.identity(), false).unwrap_or(0);
+        let salt = cache_salt.map_or(salt, |own| keys::salted(salt, own.as_bytes()));
         let grammar = match grammar {
             Some(grammar) => Some(grammar.checked(core, self.model()?).await?),
             None => None,
@@ -127,12 +134,14 @@ impl FrontEnd {
             ..TokenCounts::default()
         });
         let sequences = answers.iter().filter(|answer| answer.finish().is_none()).count();
-        let work = (sequences > 0).then(|| Work { sequences, rank, prefixes: Prefixes::of(answers[0].prompt()) });
+        let rank = if resumed > 0 && record.identity().may_resume_first { Rank::Begun } else { rank };
+        let work = (sequences > 0).then(|| Work { sequences, rank, prefixes: Prefixes::of(salt, answers[0].prompt()) });
         let (admitted, claim) = (core.admit(work, record.clone(), None).await?, Arc::new(claim));
         record.accepted();
         let job = Job {
             answers,
             grammar,
+            salt,
             choices_per_prompt: writer.choices_per_prompt,
             only_warm_up,
             has_prefix_cache: self.has_prefix_cache,
@@ -152,15 +161,22 @@ impl FrontEnd {
     }
 
     /// The body is freed here, and its claim goes on for what has been made of it.
-    fn prepare(&self, core: &Core, route: Route, body: Body, rank: Rank) -> Result<(Plan, Rank, Claim), Failure> {
+    fn prepare(
+        &self,
+        core: &Core,
+        route: Route,
+        body: Body,
+        rank: Rank,
+        caller: &Identity,
+    ) -> Result<(Plan, Claim), Failure> {
         let mut json = body.parse()?;
         let resumes = json["resume"].as_str().is_some_and(|resume| !resume.trim().is_empty());
-        let rank = if resumes { Rank::Begun } else { rank };
-        core.may_admit(rank)?;
+        // The supervisor asks again, once the string has been checked.
+        core.may_admit(if resumes && caller.may_resume_first { Rank::Begun } else { rank }, caller.owner)?;
         let identity = plan::resuming::identity(route, &json);
         body.restore_numbers(&mut json);
         let (plan, mut claim) = (Plan::new(route, &json, identity, self)?, body.claim);
         claim.resize(plan.bytes).map_err(|_| core.refuse_for_lack_of(body::MEMORY))?;
-        Ok((plan, rank, claim))
+        Ok((plan, claim))
     }
 }

@@ -95,8 +95,7 @@ struct Attempt {
 /// Dropping the receiver before the last frame cancels the request.
 fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> mpsc::Receiver<Vec<Frame>> {
     let ((ticket, deadline), (client, outputs)) = (admitted, mpsc::channel(1));
-    let rank = if job.checkpoint.is_empty() { job.rank } else { Rank::Begun };
-    let arrival = dispatcher.arrival(&job.call, rank, job.goes_by_name);
+    let arrival = dispatcher.arrival(&job.call, job.rank, job.goes_by_name);
     let relay = Relay {
         registration: dispatcher.register(ticket.id, arrival),
         job,

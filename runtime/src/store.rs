@@ -18,12 +18,13 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures_util::future::join_all;
 pub use lease::{Lease, Lost};
 use sha2::{Digest, Sha256};
 use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
 
-use crate::base::{flags::StoreOptions, telemetry::StoreMetrics};
+use crate::base::{flags::StoreOptions, keys::Identity, secret::ExposeSecret, telemetry::StoreMetrics};
 
 pub const LEASE: Duration = Duration::from_secs(2);
 const RENEW_EVERY: Duration = Duration::from_millis(500);
@@ -32,10 +33,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long an answer that has begun waits for a store that is down or full.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 pub const RETRY_EVERY: Duration = Duration::from_millis(200);
-/// The most records in one read.
-const PAGE: usize = 1024;
 
-/// Made of a response's id and the API key that owns it, so that no other key can name it.
+/// Made of a response's id and its owner, so that no other can name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key(u128);
 
@@ -47,6 +46,8 @@ pub struct Entry {
     pub input: Bytes,
     /// What another process needs to go on. It is dropped when the response finishes.
     pub request: Bytes,
+    /// About how large its log will grow. A store that is only this process's keeps that much free for it.
+    pub room: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -90,15 +91,16 @@ pub enum StoreError {
 
 pub type Result<T> = std::result::Result<T, StoreError>;
 
-/// Each call is atomic. One that fails may have taken effect, or may yet.
+/// Each call is atomic, and may be made twice. One that fails may have taken effect, or may yet.
 #[async_trait(?Send)]
 trait Backend {
     /// Whether it would take a write.
     async fn check(&self) -> Result<()>;
     /// Does nothing if the key exists.
     async fn create(&self, key: Key, token: FencingToken, state: State, entry: &Entry) -> Result<()>;
-    /// This and `claim` return the log's length, or `None` if they are refused.
-    async fn append(&self, key: Key, token: FencingToken, record: &[u8]) -> Result<Option<usize>>;
+    async fn put_in_background(&self, key: Key) -> Result<()>;
+    /// It is added only if the log has `index` records. This and `claim` return its length, or `None` if they are refused.
+    async fn append(&self, key: Key, token: FencingToken, index: usize, record: &[u8]) -> Result<Option<usize>>;
     async fn claim(&self, key: Key, token: FencingToken, claim: LeaseRequest) -> Result<Option<usize>>;
     /// Returns the tokens that hold nothing any more.
     async fn renew(&self, leases: &[(Key, FencingToken)]) -> Result<Vec<FencingToken>>;
@@ -106,7 +108,7 @@ trait Backend {
     async fn release(&self, key: Key, token: FencingToken, state: Option<State>) -> Result<()>;
     /// Those that have waited longest come first.
     async fn lapsed(&self, most: usize) -> Result<Vec<Key>>;
-    async fn read(&self, key: Key, from: usize) -> Result<Option<Page>>;
+    async fn read(&self, key: Key, from: usize, most: usize) -> Result<Option<Page>>;
     async fn part(&self, key: Key, part: Part) -> Result<Option<Bytes>>;
     async fn delete(&self, key: Key) -> Result<bool>;
 }
@@ -126,6 +128,17 @@ pub struct Store {
     /// The leases to renew, and how to tell a holder that it has lost one.
     held: RefCell<HashMap<FencingToken, (Key, Rc<Notify>)>>,
     was_up: Cell<bool>,
+    trial: Cell<Trial>,
+    /// The same for every trial, so that a store which cannot delete is left with one.
+    trial_key: Key,
+}
+
+/// Of every operation, since an ACL or a proxy may refuse any one.
+#[derive(Clone, Copy, PartialEq)]
+enum Trial {
+    Due,
+    Failed,
+    NotFailed,
 }
 
 impl Source {
@@ -146,13 +159,24 @@ impl Source {
 
 impl Store {
     fn start(backend: Rc<dyn Backend>, is_shared: bool, metrics: StoreMetrics) -> Rc<Self> {
-        let store = Rc::new(Self { backend, is_shared, metrics, held: RefCell::default(), was_up: Cell::new(true) });
+        let (held, was_up, trial_key) = (RefCell::default(), Cell::new(true), Key(rand::random()));
+        let trial = Cell::new(if is_shared { Trial::Due } else { Trial::NotFailed });
+        let store = Rc::new(Self { backend, is_shared, metrics, held, was_up, trial, trial_key });
         tokio::task::spawn_local(store.clone().keep_renewing());
         store
     }
 
     pub async fn check(&self) -> Result<()> {
-        let result = self.call(self.backend.check()).await;
+        let result = match self.trial.get() {
+            Trial::NotFailed => self.call(self.backend.check()).await,
+            trial => {
+                // Requests do not wait for the first.
+                self.trial.set(if trial == Trial::Due { Trial::NotFailed } else { trial });
+                let result = Box::pin(self.try_everything()).await;
+                self.trial.set(if result.is_ok() { Trial::NotFailed } else { Trial::Failed });
+                result
+            }
+        };
         self.metrics.up.set(result.is_ok().into());
         match (&result, self.was_up.replace(result.is_ok())) {
             (Err(cause), true) => warn!(%cause, "Store unavailable"),
@@ -162,10 +186,52 @@ impl Store {
         result
     }
 
+    /// It takes a response through its life. Only errors count, since two trials may run at once.
+    async fn try_everything(&self) -> Result<()> {
+        let (backend, key, [first, second]) = (&self.backend, self.trial_key, rand::random());
+        let entry = Entry { records: vec!["trial".into()], input: "trial".into(), request: Bytes::new(), room: 0 };
+        self.call(backend.create(key, first, State::Foreground, &entry)).await?;
+        self.call(backend.claim(key, second, LeaseRequest::ByForce)).await?;
+        // These need no order, so a distant store is asked them at once.
+        let leases = [(key, second)];
+        tokio::try_join!(
+            self.call(backend.append(key, second, 1, b"trial")),
+            self.call(backend.renew(&leases)),
+            self.call(backend.lapsed(1)),
+            self.call(backend.read(key, 0, 1)),
+            self.call(backend.part(key, Part::Input)),
+            self.call(backend.release(key, second, Some(State::Finished))),
+        )?;
+        self.call(backend.delete(key)).await.map(drop)
+    }
+
+    /// After an error the response may be there all the same. So it is put in the background only in a second step,
+    /// or another process would run what its client was refused.
     pub async fn create(self: &Rc<Self>, key: Key, state: State, entry: &Entry) -> Result<Lease> {
-        let token = rand::random();
-        self.call(self.backend.create(key, token, state, entry)).await?;
-        Ok(Lease::new(self.clone(), key, token, entry.records.len()))
+        let (token, is_background) = (rand::random(), state == State::Background);
+        self.call(self.backend.create(key, token, if is_background { State::Foreground } else { state }, entry))
+            .await?;
+        let lease = Lease::new(self.clone(), key, token, entry.records.len());
+        if is_background && self.call(self.backend.put_in_background(key)).await.is_err() {
+            let store = self.clone();
+            tokio::task::spawn_local(async move {
+                while store.call(store.backend.put_in_background(key)).await.is_err() {
+                    tokio::time::sleep(RETRY_EVERY).await;
+                }
+            });
+        }
+        Ok(lease)
+    }
+
+    /// Where a caller's response is, if it is anywhere. It may be from before its key had a name.
+    pub async fn find(&self, id: u128, identity: &Identity) -> Result<Key> {
+        let keys = Key::all(id, identity);
+        for key in keys.iter().filter(|_| keys.len() > 1) {
+            if self.read(*key, 0, 0).await?.is_some() {
+                return Ok(*key);
+            }
+        }
+        Ok(keys[0])
     }
 
     /// `None` if it has a holder, has finished or is gone.
@@ -185,8 +251,8 @@ impl Store {
         Ok(keys)
     }
 
-    pub async fn read(&self, key: Key, from: usize) -> Result<Option<Page>> {
-        self.call(self.backend.read(key, from)).await
+    pub async fn read(&self, key: Key, from: usize, most: usize) -> Result<Option<Page>> {
+        self.call(self.backend.read(key, from, most)).await
     }
 
     pub async fn part(&self, key: Key, part: Part) -> Result<Option<Bytes>> {
@@ -203,19 +269,23 @@ impl Store {
         Ok(length.map(|length| Lease::new(self.clone(), key, token, length)))
     }
 
+    /// No renewal waits for another's answer. So they reach the store as often from afar as from nearby.
     async fn keep_renewing(self: Rc<Self>) {
         loop {
             tokio::time::sleep(RENEW_EVERY).await;
-            let leases: Vec<_> = self.held.borrow().iter().map(|(token, (key, _))| (*key, *token)).collect();
-            // In small calls, since every append waits behind one.
-            for some in leases.chunks(100) {
-                // One that was released meanwhile would otherwise be held again, by nobody.
-                let some: Vec<_> = some.iter().copied().filter(|it| self.held.borrow().contains_key(&it.1)).collect();
-                let Ok(lost) = self.call(self.backend.renew(&some)).await else { break };
-                let held = self.held.borrow();
-                lost.iter().filter_map(|token| held.get(token)).for_each(|(_, holder)| holder.notify_one());
-            }
+            tokio::task::spawn_local(self.clone().renew());
         }
+    }
+
+    async fn renew(self: Rc<Self>) {
+        let leases: Vec<_> = self.held.borrow().iter().map(|(token, (key, _))| (*key, *token)).collect();
+        // In small calls, since every append waits behind one.
+        let renew = async |some| {
+            let lost = self.call(self.backend.renew(some)).await.unwrap_or_default();
+            let held = self.held.borrow();
+            lost.iter().filter_map(|token| held.get(token)).for_each(|(_, holder)| holder.notify_one());
+        };
+        join_all(leases.chunks(100).map(renew)).await;
     }
 
     async fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
@@ -229,8 +299,17 @@ impl Store {
 }
 
 impl Key {
-    pub fn new(id: u128, api_key: Option<&str>) -> Self {
-        let digest = Sha256::new_with_prefix(id.to_be_bytes()).chain_update(api_key.unwrap_or_default()).finalize();
+    /// The first is the one for a new response. A name stands in for its keys, behind a byte that no key can have.
+    pub fn all(id: u128, identity: &Identity) -> Vec<Self> {
+        let Some(account) = identity.account.as_ref().filter(|account| account.is_named) else {
+            return vec![Self::new(id, identity.key.as_ref().map_or("", |key| key.expose_secret()))];
+        };
+        let of_keys = account.keys.iter().map(|key| Self::new(id, key.expose_secret()));
+        [Self::new(id, &format!("\0{}", account.name))].into_iter().chain(of_keys).collect()
+    }
+
+    fn new(id: u128, owner: &str) -> Self {
+        let digest = Sha256::new_with_prefix(id.to_be_bytes()).chain_update(owner).finalize();
         Self(u128::from_be_bytes(*digest.first_chunk().expect("it has 32 bytes")))
     }
 }

@@ -293,15 +293,37 @@ def test_with_the_embedded_store_a_shutdown_drains_and_a_cut_is_a_loss(
     assert server.wait_for_log("Shutdown complete")["dropped" if exit_status else "completed"] == 2
 
 
-def test_running_responses_that_fill_the_embedded_store_do_not_block_each_other(serve: Serve, sim: Server) -> None:
+def test_the_embedded_store_refuses_new_responses_and_ends_none_that_it_took(serve: Serve, sim: Server) -> None:
     server, body = serve(devices="sim:2ms", store_size="64KiB"), asking(700, stream=True, background=True)
     calls = [server.send(RESPONSES, body) for _ in range(6)]
-    endings = [list(named_events(call))[-1] for call in calls]
-    whole = [essence(ending["response"]) for ending in endings if ending["type"] != "error"]
-    assert whole == [uncut(sim, body)] * len(whole) != []
-    assert {ending["code"] for ending in endings if ending["type"] == "error"} == {"store_full"}
-    assert server.metric("lastword_responses_failed_total") == 6 - len(whole)
+    taken = [call for call in calls if call.response.status == 200]
+    assert {call.reply().json()["error"]["code"] for call in calls if call not in taken} == {"store_full"}
+    assert [essence(assert_whole(list(events_of(call)))) for call in taken] == [uncut(sim, body)] * 3
+    assert server.metric("lastword_responses_failed_total") == 0
     assert create(server, asking(2))
+
+
+def test_paused_responses_that_fill_it_go_on_when_their_pod_is_back(serve: Serve, front: Front, vacant: int) -> None:
+    pod = serve(devices="sim:50ms", port=vacant)
+    gateway = front(pod, store_size="64KiB", hold_timeout="100ms")
+    for size in (4000, 400, 4):
+        while gateway.request("POST", RESPONSES, asking(100, input="a" * size, background=True)).status == 200:
+            pass
+    count = gateway.metric("lastword_responses_held")
+    pod.close()
+    gateway.wait_for_metric("lastword_responses_held", 0)
+    pod = serve(port=vacant)
+    wait_until(lambda: pod.status()["outcomes"]["completed"] == count, "each to end with nobody asking")
+    wait_until(lambda: gateway.request("POST", RESPONSES, asking(2)).status == 200, "room for another")
+
+
+@pytest.mark.slow
+def test_a_client_that_stops_reading_gets_the_rest_from_the_store(serve: Serve) -> None:
+    server = serve(devices="sim:0ms", max_model_len=100_000)
+    call = server.send(RESPONSES, asking(40_000, stream=True))
+    assert call.response.status == 200
+    server.wait_for_status(in_flight=0)
+    assert assert_whole(list(named_events(call)))["usage"]["output_tokens"] == 40_000
 
 
 @pytest.mark.slow

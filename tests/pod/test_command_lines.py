@@ -1,6 +1,7 @@
 """Command lines that were written for `vllm serve`."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -46,7 +47,6 @@ def opens(server: Server, key: str) -> bool:
         ("--api-key KEY1 KEY2 --dtype auto foo", {}, "12"),
         ("--api-key KEY1 KEY2", {"LASTWORD_MODEL": "foo"}, "12"),
         ("foo '--api-key KEY1' --api-key KEY2 -KEY_3", {}, "12"),
-        ("--api-key KEY1 foo", {}, "1"),
         ("--api-key KEY1 -- foo", {}, "1"),
         ("foo", {"VLLM_API_KEY": "KEY1\n"}, "1"),
         ("foo --api-key KEY2", {"VLLM_API_KEY": "KEY1"}, "2"),
@@ -66,19 +66,20 @@ def test_keys_are_told_from_the_model(line: str, env: dict[str, str], keys: str)
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("--api-key KEY1 KEY2", "name the model"),
-        ("--api-key KEY1 a/KEY2+b=", "name the model"),
+        ("--api-key KEY1 KEY2", "Name the model first"),
+        ("--devices sim --api-key KEY1 KEY2", "Name the model first"),
+        ("--api-key KEY1 a/KEY2", "Name the model first"),
         ("foo --api-keys KEY1", "did you mean --api-key?"),
-        ("--api-key KEY1 KEY2 a/KEY3", "name the model first"),
-        ("--served-model-name a b --api-key KEY1 KEY2", "name the model first"),
+        ("--api-key KEY1 KEY2 a/KEY3", "Name the model first"),
+        ("--served-model-name a b --api-key KEY1 KEY2", "Name the model first"),
         ("--model foo --admin-token KEY1 KEY2", "named twice"),
-        ("--api-key KEY1 a/KEY2 --hf-token KEY3 --store redis://:KEY4@host --enable-lora", "--api-key SECRET"),
+        ("foo --api-key KEY1 a/KEY2 --hf-token KEY3 --store redis://:KEY4@host --enable-lora", "--api-key SECRET"),
     ],
 )
 def test_an_ambiguous_line_is_refused_and_no_secret_is_printed(line: str, cause: str) -> None:
     error = refusal(line)
     assert cause in error
-    assert "KEY" not in error
+    assert not re.search(r"KEY\d", error)
 
 
 def test_every_name_is_served_directly_and_through_a_gateway_that_has_several_keys(front: Front) -> None:

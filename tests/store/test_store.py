@@ -4,6 +4,7 @@ import base64
 import json
 import signal
 import subprocess
+import time
 from itertools import islice
 from pathlib import Path
 
@@ -111,12 +112,24 @@ def test_a_redis_that_restarts_without_its_writes_never_gives_a_spliced_answer(s
 def test_store_false_and_refusals_write_nothing_and_all_else_expires(serve: Serve) -> None:
     with running_redis() as redis:
         server = serve(store=redis.url, store_retention="1s")
+
+        def writes() -> str:
+            return next(it for it in redis.command("info", "persistence").split() if it.startswith("rdb_changes"))
+
+        def are_trials_over() -> bool:
+            before = writes()
+            time.sleep(0.5)
+            return writes() == before
+
+        server.wait_for_metric("lastword_store_up", 1)
+        wait_until(are_trials_over, "each thread's trial of the store")
+        at_first = writes()
         assert_whole(list(events_of(server.send(RESPONSES, asking(5, stream=True, store=False)))))
         assert (code_of(server, "POST", store=False)[0], code_of(server, "POST", background=True, top_p=9)[0]) == (
             200,
             400,
         )
-        assert "rdb_changes_since_last_save:0" in redis.command("info", "persistence").split()
+        assert writes() == at_first
         paused = server.send(RESPONSES, asking(5000, stream=True))
         next(events_of(paused))
         paused.close()

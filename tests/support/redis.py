@@ -14,8 +14,8 @@ from support.programs import clean_environment
 
 
 class Redis:
-    def __init__(self, folder: Path, options: tuple[str, ...], host: str, password: str) -> None:
-        self.host, self.port, self._password = host, free_port(), password
+    def __init__(self, folder: Path, options: tuple[str, ...], host: str, port: int, password: str) -> None:
+        self.host, self.port, self._password = host, port or free_port(), password
         self.url = f"redis://{f':{password}@' if password else ''}{address(host, self.port)}"
         # Other users can read a command line, so the password is in a file.
         config = folder / "redis.conf"
@@ -48,10 +48,12 @@ class Redis:
 
 
 @contextmanager
-def running_redis(*options: str, host: str = "127.0.0.1", locked: bool = False) -> Iterator[Redis]:
+def running_redis(
+    *options: str, host: str = "127.0.0.1", locked: bool = False, port: int = 0, password: str = ""
+) -> Iterator[Redis]:
     """One that is `locked` has a random password, which is in its URL."""
     with tempfile.TemporaryDirectory() as folder:
-        redis = Redis(Path(folder), options, host, secrets.token_hex() if locked else "")
+        redis = Redis(Path(folder), options, host, port, secrets.token_hex() if locked else password)
         try:
             redis.wait_ready()
             yield redis

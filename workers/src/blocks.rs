@@ -4,7 +4,7 @@ mod runs;
 
 use std::collections::{BTreeMap, HashMap};
 
-use lastword_protocol::Token;
+use lastword_protocol::{Salt, Token};
 
 pub use self::runs::{RUN_BLOCKS, Run};
 
@@ -14,8 +14,19 @@ pub const BLOCK: usize = lastword_protocol::KV_BLOCK;
 ///
 /// Prefixes are numbered once and never reused, so equal keys mean equal prefixes. No hash is trusted.
 type Key = (PrefixId, [Token; BLOCK]);
-pub type PrefixId = u64;
-pub const ROOT: PrefixId = 0;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum PrefixId {
+    /// The empty prefix, of which each salt has its own. It is in bytes, since a `u128` would pad every key.
+    Root([u8; 16]),
+    Numbered(u64),
+}
+
+impl PrefixId {
+    pub fn root(salt: Salt) -> Self {
+        Self::Root(salt.to_le_bytes())
+    }
+}
 
 pub struct Blocks {
     total: usize,
@@ -85,8 +96,8 @@ impl Blocks {
     }
 
     /// Takes hold of the cached blocks that `tokens` begins with, and returns the id of that prefix.
-    pub fn share(&mut self, tokens: &[Token], table: &mut Vec<u32>) -> PrefixId {
-        let mut parent = ROOT;
+    pub fn share(&mut self, salt: Salt, tokens: &[Token], table: &mut Vec<u32>) -> PrefixId {
+        let mut parent = PrefixId::root(salt);
         for tokens in tokens.as_chunks::<BLOCK>().0 {
             let Some(&(prefix, id)) = self.cached.get(&(parent, *tokens)) else { break };
             let block = &mut self.blocks[id as usize];
@@ -103,13 +114,13 @@ impl Blocks {
     /// Offers a block that has just been filled to later sequences.
     pub fn publish(&mut self, parent: PrefixId, tokens: [Token; BLOCK], id: u32) -> PrefixId {
         if self.max_idle == 0 {
-            return ROOT;
+            return parent;
         }
         let key = (parent, tokens);
         let &mut (prefix, id) = self.cached.entry(key).or_insert_with(|| {
             self.clock += 1;
             self.blocks[id as usize].key = Some(key);
-            (self.clock, id)
+            (PrefixId::Numbered(self.clock), id)
         });
         self.count_use(&[id]);
         prefix
@@ -139,13 +150,13 @@ mod tests {
     fn cached_blocks_past_the_limit_stay_until_their_memory_is_needed() {
         let mut blocks = Blocks::new(100, 4);
         for token in 0..5 {
-            let (mut table, mut prefix) = (Vec::new(), ROOT);
+            let (mut table, mut prefix) = (Vec::new(), PrefixId::root(0));
             for _ in 0..10 {
                 table.extend(blocks.allocate());
                 prefix = blocks.publish(prefix, [token; BLOCK], table[table.len() - 1]);
             }
             blocks.release(&mut table);
-            blocks.share(&[token; 10 * BLOCK], &mut table);
+            blocks.share(0, &[token; 10 * BLOCK], &mut table);
             assert_eq!(table.len(), 10);
             blocks.release(&mut table);
         }

@@ -11,7 +11,7 @@ pub use self::step::Drawing;
 use self::step::Share;
 use crate::{
     backend::{Capacity, Chunk, logit_rows},
-    blocks::{BLOCK, Blocks, ROOT},
+    blocks::{BLOCK, Blocks, PrefixId},
     masks::MaskTime,
     sequence::Seq,
 };
@@ -160,7 +160,7 @@ impl Scheduler {
         let room = self.running.len() < self.max_running;
         let Some(seq) = self.waiting.front_mut().filter(|seq| room && seq.unseen == 0) else { return };
         let mut table = Vec::new();
-        let prefix = self.blocks.share(seq.skippable(), &mut table);
+        let prefix = self.blocks.share(seq.salt, seq.skippable(), &mut table);
         seq.blocks = table;
         let shared = seq.blocks.len();
         let needed = seq.tokens.len().div_ceil(BLOCK) - shared;
@@ -191,7 +191,7 @@ impl Scheduler {
     fn preempt_youngest(&mut self) {
         let mut seq = self.running.pop().expect("a sequence asked for the block");
         self.blocks.release(&mut seq.blocks);
-        (seq.computed, seq.published) = (0, (0, ROOT));
+        (seq.computed, seq.published) = (0, (0, PrefixId::root(seq.salt)));
         self.waiting.insert(if seq.is_begun() { 0 } else { self.begun_waiting() }, seq);
         self.news.preemptions += 1;
     }

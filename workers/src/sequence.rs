@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use lastword_protocol::{
-    Sampling, SeqId, Sequence, Token,
+    Salt, Sampling, SeqId, Sequence, Token,
     grammar::{Compiler, GrammarError, Guide},
 };
 
 use crate::{
-    blocks::{PrefixId, ROOT},
+    blocks::PrefixId,
     guess::{Guess, Record},
     sampler::{Adjustment, Draw, Penalties},
 };
@@ -19,6 +19,7 @@ pub struct Seq {
     pub tokens: Vec<Token>,
     prompt_len: usize,
     sampling: Sampling,
+    pub salt: Salt,
     /// How often each token was generated; prompt tokens count 0. Kept only when a penalty needs it.
     seen: Option<BTreeMap<Token, u32>>,
     guide: Option<Guide>,
@@ -43,7 +44,7 @@ pub struct Seq {
 
 /// Its grammar, if it has one, is not followed until `guided` is called.
 impl From<Sequence> for Seq {
-    fn from(Sequence { id, mut tokens, prompt_len, sampling, warm_up }: Sequence) -> Self {
+    fn from(Sequence { id, mut tokens, prompt_len, sampling, salt, warm_up }: Sequence) -> Self {
         let generated = tokens.split_off(prompt_len);
         let repeats = sampling.repetition_penalty != 1.0;
         let penalised = repeats || sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0;
@@ -54,6 +55,7 @@ impl From<Sequence> for Seq {
             tokens,
             prompt_len,
             sampling,
+            salt,
             seen,
             guide: None,
             fault: None,
@@ -63,7 +65,7 @@ impl From<Sequence> for Seq {
             blocks: Vec::new(),
             computed: 0,
             cached: None,
-            published: (0, ROOT),
+            published: (0, PrefixId::root(salt)),
             unseen: 0,
             drawn_at: 0,
         };

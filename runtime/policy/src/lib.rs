@@ -2,6 +2,7 @@
 //! tests and the model checker drive the very code that serves, on a virtual clock.
 
 mod blame;
+pub mod fair;
 pub mod holding;
 pub mod outcome;
 pub mod pod;

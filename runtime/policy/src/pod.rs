@@ -144,14 +144,20 @@ impl Pod {
         }
     }
 
-    /// New requests cannot fill the queue for begun answers. It has room for all that a pod like this one can hold.
+    /// No owner can fill it for another, nor new requests for begun answers. It has room for all that a pod like this one can hold.
     fn is_full_for(&self, demand: Demand) -> bool {
         let Role::Engine(WorkerLimits { max_queue, max_seqs, .. }) = self.limits.role else { return false };
         let is_full = match demand.rank {
-            Rank::New => self.queued() >= max_queue,
+            Rank::New => self.roster.queued_by().get(&demand.owner).copied().unwrap_or(0) >= max_queue,
             Rank::Begun => self.roster.queued_begun() >= max_queue.saturating_add(self.slots.len() * max_seqs),
         };
         is_full && self.roster.must_wait(demand, &self.slots, max_seqs)
+    }
+
+    /// Those whose next new request would find their line full.
+    pub fn crowding_owners(&self) -> Vec<Owner> {
+        let is_full = |owner: &Owner| self.is_full_for(Demand { width: 1, owner: *owner, ..Demand::default() });
+        self.roster.queued_by().keys().copied().filter(is_full).collect()
     }
 
     fn hear(&mut self, worker: WorkerId, report: Report, now: Time, effects: &mut Vec<Effect>) {

@@ -6,6 +6,7 @@ use reqwest::header::HeaderMap;
 use crate::{
     base::{
         budget::{Claim, REQUESTS},
+        keys::Identity,
         telemetry::Record,
     },
     process::ticket::Tries,
@@ -16,7 +17,7 @@ pub struct Caller {
     pub record: Record,
     /// For an engine that is called over HTTP.
     pub headers: HeaderMap,
-    /// Begun if the request is being moved or taken over. A resume string in the body says so too.
+    /// Begun if the request is being moved or taken over. A resume string in the body may say so too.
     pub rank: Rank,
     /// A gateway is about to move the answer here, and wants only its context computed.
     pub only_warm_up: bool,
@@ -37,10 +38,12 @@ impl Caller {
 
     /// For the body of its next try.
     pub fn claim(&self) -> Claim {
-        if self.rank == Rank::Begun || self.is_trying_again() {
-            REQUESTS.claim_for_begun_work()
-        } else {
-            REQUESTS.claim()
-        }
+        claim_for(self.record.identity(), if self.is_trying_again() { Rank::Begun } else { self.rank })
     }
+}
+
+/// For a request's body.
+pub fn claim_for(identity: &Identity, rank: Rank) -> Claim {
+    let claim = if rank == Rank::Begun { REQUESTS.claim_for_begun_work() } else { REQUESTS.claim() };
+    claim.owned_by(identity.account.as_ref().map(|account| account.memory.clone()))
 }

@@ -2,11 +2,12 @@
 
 use actix_web::HttpRequest;
 use lastword_policy::{outcome::Recourse, pod::Rank};
-use reqwest::header::{AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, ORIGIN};
+use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, ORIGIN};
 
 use crate::{
     answer::Caller,
     base::{
+        keys::Identity,
         resume,
         telemetry::{self, Record},
     },
@@ -33,7 +34,7 @@ impl Caller {
         }
     }
 
-    /// With what it asks of the resume protocol. Only a pod is told of moves: a gateway's clients could jump its queue.
+    /// With what it asks of the resume protocol. Only a gateway may say that an answer has begun.
     pub(super) fn of(request: &HttpRequest, generates: bool, is_pod: bool) -> Self {
         let text = |name: &str| request.headers().get(name).and_then(|value| value.to_str().ok());
         let wants_resume = generates && text(resume::HEADER).is_some_and(|value| !["", "0", "false"].contains(&value));
@@ -45,27 +46,28 @@ impl Caller {
         if only_warm_up {
             record.warm_up();
         }
-        let rank = if only_warm_up || step == Some(resume::BEGUN) { Rank::Begun } else { Rank::New };
+        let is_moving = only_warm_up || step == Some(resume::BEGUN);
+        let rank = if is_moving && record.identity().is_trusted { Rank::Begun } else { Rank::New };
         let takes_events = wants_resume && text("accept") == Some(sse::TYPE);
         Self { rank, only_warm_up, wants_resume, takes_events, ..Self::new(record) }
     }
 
     pub(super) fn translating(core: &Core, request: &HttpRequest) -> Self {
         let record = record_of(request);
-        Self::of_a_chat(headers(core, request, &record), core.api_key_of(request), record)
+        Self::of_a_chat(headers(core, request, &record), record)
     }
 
     /// For an answer that goes on with no client.
-    pub(super) fn of_takeover(core: &Core, route: &str, api_key: Option<&str>) -> Self {
-        let record = Record::of_background_work(Record::new_id(), route, core.metrics.clone());
+    pub(super) fn of_takeover(core: &Core, route: &str, identity: Identity) -> Self {
+        let record = Record::of_background_work(Record::new_id(), route, identity, core.metrics.clone());
         let mut headers = HeaderMap::new();
         identify(&mut headers, &record);
-        Self::of_a_chat(headers, api_key, record)
+        Self::of_a_chat(headers, record)
     }
 
-    fn of_a_chat(mut headers: HeaderMap, api_key: Option<&str>, record: Record) -> Self {
+    fn of_a_chat(mut headers: HeaderMap, record: Record) -> Self {
         set(&mut headers, CONTENT_TYPE.as_str(), "application/json");
-        api_key.inspect(|key| set(&mut headers, AUTHORIZATION.as_str(), &format!("Bearer {key}")));
+        record.identity().key.iter().for_each(|key| headers::set_key(&mut headers, key));
         Self { headers, translates: true, ..Self::new(record) }
     }
 }
@@ -75,8 +77,8 @@ pub(super) fn headers(core: &Core, request: &HttpRequest, record: &Record) -> He
     let mut headers =
         headers::passed_on(request.headers().iter().map(|(name, value)| (name.as_str(), value.as_bytes())));
     // The key may have come as `x-api-key`, which engines do not read.
-    if let Some(key) = core.api_key_of(request).filter(|_| !core.options.api_keys.is_empty()) {
-        set(&mut headers, "authorization", &format!("Bearer {key}"));
+    if let Some(key) = record.identity().key.as_ref().filter(|_| core.keys.is_required()) {
+        headers::set_key(&mut headers, key);
     }
     // Otherwise an engine's own CORS headers could admit a page that our flags do not.
     if core.options.cors.allowed_origins.is_some() {

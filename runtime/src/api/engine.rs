@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use crate::{
     answer::{Answer, Caller, Failure},
+    base::secret::Secret,
     http::{Core, body::Body},
     native::{self, Route, tokens},
     relay::{self, Handling},
@@ -52,7 +53,7 @@ impl Engine {
     }
 
     /// That of the engine that this process runs.
-    pub fn api_key(&self) -> Option<&str> {
-        if let Self::Relayed(front) = self { front.dispatcher.hints.api_key.as_deref() } else { None }
+    pub fn api_key(&self) -> Option<&Secret> {
+        if let Self::Relayed(front) = self { front.dispatcher.hints.engine_key.as_ref() } else { None }
     }
 }

@@ -14,7 +14,7 @@ use hyper::{
     HeaderMap, Request, Response,
     body::{Body as _, Frame, Incoming},
     client::conn::http2::{self, SendRequest},
-    header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue},
+    header::{CONTENT_TYPE, HeaderValue},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use lastword_policy::{outcome::Fault, route::ResponseEnd};
@@ -65,9 +65,10 @@ pub fn serve(listeners: &Listeners, core: &Data<Core>, front: Arc<FrontEnd>) -> 
 impl Proxy {
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
         let text = |name: &str| request.headers().get(name)?.to_str().ok();
-        let record = Record::of_grpc(request.uri().path(), text, self.core.metrics.clone());
-        let keys = [text(AUTHORIZATION.as_str()), text("x-api-key")];
-        let passed = match self.core.let_in(keys) {
+        // No gateway passes gRPC on.
+        let identity = self.core.keys.identify(text, false);
+        let record = Record::of_grpc(request.uri().path(), text, identity, self.core.metrics.clone());
+        let passed = match self.core.let_in(record.identity()) {
             Ok(()) => self.pass(request, &record).await,
             Err(failure) => Err(failure),
         };

@@ -4,9 +4,11 @@
 //! continues the answer after it, and only then does a `follower` write them out as `events`. When a holder is gone,
 //! `takeover` starts another from what is stored.
 
+mod ahead;
 mod create;
 mod custom;
 pub(super) mod events;
+mod feed;
 mod follower;
 mod history;
 mod holder;
@@ -39,7 +41,7 @@ use crate::{
         numbers::{self, Keep},
         offload,
     },
-    http::{body::Body, error::resource, large},
+    http::{body::Body, error::resource, large, records::record_of},
     store::{Key, Lost, Part, Source, Store, StoreError},
 };
 
@@ -65,8 +67,8 @@ pub fn routes(config: &mut ServiceConfig, chat: Chat, store: &Source) {
     let api = Rc::new(Responses { store: store.open(chat.core.metrics.store.clone()), chat });
     actix::spawn(takeover::sweep(api.clone()));
     let one = resource(&format!("{PATH}/{{id}}"), "GET, DELETE")
-        .get(async |http| ResponseCall::of(http)?.retrieve().await)
-        .delete(async |http| ResponseCall::of(http)?.delete().await);
+        .get(async |http| ResponseCall::of(http).await?.retrieve().await)
+        .delete(async |http| ResponseCall::of(http).await?.delete().await);
     config
         .app_data(api)
         .service(
@@ -82,11 +84,11 @@ pub fn routes(config: &mut ServiceConfig, chat: Chat, store: &Source) {
         .service(one)
         .service(
             resource(&format!("{PATH}/{{id}}/cancel"), "POST")
-                .post(async |http| ResponseCall::of(http)?.cancel().await),
+                .post(async |http| ResponseCall::of(http).await?.cancel().await),
         )
         .service(
             resource(&format!("{PATH}/{{id}}/input_items"), "GET")
-                .get(async |http| ResponseCall::of(http)?.list().await),
+                .get(async |http| ResponseCall::of(http).await?.list().await),
         );
 }
 
@@ -100,8 +102,8 @@ impl Responses {
         if self.store.is_shared { Recourse::AnyReplica } else { Recourse::ThisProcess }
     }
 
-    fn key(&self, id: Id, http: &HttpRequest) -> Key {
-        Key::new(id.0, self.chat.core.api_key_of(http))
+    async fn find(&self, id: Id, http: &HttpRequest) -> Result<Key, Failure> {
+        Ok(self.store.find(id.0, record_of(http).identity()).await?)
     }
 
     /// `stored` bytes take a few times as much once they are read and written out again.
@@ -121,10 +123,10 @@ impl Responses {
 }
 
 impl ResponseCall {
-    fn of(http: HttpRequest) -> Result<Self, Failure> {
+    async fn of(http: HttpRequest) -> Result<Self, Failure> {
         let (api, id) = (Responses::of(&http), Id::parse(http.match_info().query("id")).ok_or_else(not_found)?);
         let query = web::Query::from_query(http.query_string()).map_err(|error| Failure::invalid("", error))?.0;
-        Ok(Self { key: api.key(id, &http), api, http, id, query })
+        Ok(Self { key: api.find(id, &http).await?, api, http, id, query })
     }
 
     async fn retrieve(self) -> Result<HttpResponse, Failure> {

@@ -26,6 +26,8 @@ pub struct Claim {
     budget: &'static Budget,
     limit: usize,
     counted: usize,
+    /// What all the claims of its owner count.
+    owners: Option<Arc<AtomicUsize>>,
 }
 
 #[derive(Debug)]
@@ -37,21 +39,32 @@ impl Budget {
     }
 
     pub fn claim(&'static self) -> Claim {
-        Claim { budget: self, limit: self.limit, counted: 0 }
+        Claim { budget: self, limit: self.limit, counted: 0, owners: None }
     }
 
     /// It may go on where new work has filled the budget, up to half as much again.
     pub fn claim_for_begun_work(&'static self) -> Claim {
-        Claim { budget: self, limit: self.limit / 2 * 3, counted: 0 }
+        Claim { budget: self, limit: self.limit / 2 * 3, counted: 0, owners: None }
     }
 }
 
 impl Claim {
+    /// An owner that holds under an eighth of the budget may go a quarter further, so that no other can lock it out.
+    pub fn owned_by(mut self, owners: Option<Arc<AtomicUsize>>) -> Self {
+        debug_assert_eq!(self.counted, 0);
+        self.owners = owners;
+        self
+    }
+
     pub fn resize(&mut self, bytes: usize) -> Result<(), OverBudget> {
         let (old, new) = (self.counted, bytes.saturating_sub(FREE_BYTES));
         if new != old {
-            let fits = |used: usize| Some(used - old + new).filter(|&total| new < old || total <= self.limit);
+            let is_modest =
+                self.owners.as_ref().is_some_and(|it| it.load(Relaxed) - old + new <= self.budget.limit / 8);
+            let limit = if is_modest { self.limit + self.budget.limit / 4 } else { self.limit };
+            let fits = |used: usize| Some(used - old + new).filter(|&total| new < old || total <= limit);
             self.budget.used.fetch_update(Relaxed, Relaxed, fits).map_err(|_| OverBudget)?;
+            self.owners.iter().for_each(|owners| _ = owners.fetch_add(new.wrapping_sub(old), Relaxed));
             self.counted = new;
         }
         Ok(())
@@ -76,6 +89,6 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.budget.used.fetch_sub(self.counted, Relaxed);
+        self.resize(0).expect("a claim may always shrink");
     }
 }

@@ -10,11 +10,13 @@ mod words;
 use std::{env, path::PathBuf, time::Duration};
 
 use clap::{Arg, ArgAction, ArgGroup, Args, CommandFactory, Parser, Subcommand, builder::BoolishValueParser};
-pub use common::{ClientCertificates, Common, Cors, LogFormat, StoreOptions, Tls};
+pub use common::{ClientCertificates, Common, Cors, Keys, LogFormat, StoreOptions, Tls};
 use lastword_protocol::Device;
 pub use serve::{LoadFormat, Quantization, ReasoningParser, Serve, ToolCallParser};
-pub use values::{Allowed, base_url};
-use values::{at_least, backend, device_groups, duration, name, path, route, secret};
+pub use values::Allowed;
+use values::{Addresses, at_least, device_groups, duration, name, path, route, secret};
+
+use super::secret::{Address, Secret};
 
 /// An LLM server that loses no request when its GPU, worker or pod goes away
 #[derive(Parser)]
@@ -88,8 +90,8 @@ pub enum Command {
 #[command(args_override_self = true, group = ArgGroup::new("pods").required(true).args(["backends", "service"]))]
 pub struct Gateway {
     /// The servers' API ports
-    #[arg(long, value_name = "URL,URL", value_delimiter = ',', value_parser = backend)]
-    pub backends: Vec<String>,
+    #[arg(long, value_name = "URL,URL", value_parser = Addresses, hide_env_values = true)]
+    pub backends: Vec<AddressList>,
     /// Kubernetes Services, whose EndpointSlices list the servers. PORT is a name or a number
     #[arg(long, value_name = "NAMESPACE/NAME[:PORT],...", action = ArgAction::Set, value_delimiter = ',', value_parser = name)]
     pub service: Vec<String>,
@@ -99,7 +101,7 @@ pub struct Gateway {
     /// How long a request may wait for a ready pod
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
     pub hold_timeout: Duration,
-    /// The most new requests that wait for a ready pod; more get 429
+    /// The most new requests of one key's name that wait for a ready pod; more get 429
     #[arg(long, value_name = "N", default_value_t = 1024)]
     pub max_held: u32,
     /// How often in a row a request that gets no token is moved off a pod that died, before it can be given up
@@ -139,7 +141,7 @@ pub struct Wrap {
     /// How long a request may wait for the engine to come back
     #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
     pub hold_timeout: Duration,
-    /// The most new requests that wait for that; more get 429
+    /// The most new requests of one key's name that wait for that; more get 429
     #[arg(long, value_name = "N", default_value_t = 1024)]
     pub max_queue: usize,
     /// An engine that is unready, or gives nobody a token, for this long is restarted. A first token may take four times that
@@ -193,12 +195,15 @@ pub struct Remote {
     #[arg(long, value_name = "PORT", default_value_t = 8001)]
     pub admin_port: u16,
     /// Reach a server through its API port instead, with --admin-token
-    #[arg(long)]
-    pub url: Option<String>,
+    #[arg(long, value_parser = Addresses, hide_env_values = true)]
+    pub url: Option<AddressList>,
     /// The server's admin token
     #[arg(long, value_name = "TOKEN", value_parser = secret, hide_env_values = true)]
-    pub admin_token: Option<String>,
+    pub admin_token: Option<Secret>,
 }
+
+/// Under this name clap takes the list for one value.
+type AddressList = Vec<Address>;
 
 /// Empty for `auto`.
 #[derive(Clone)]
@@ -227,7 +232,8 @@ fn with_variable(arg: Arg) -> Arg {
     let name = variable_of(flag);
     // A Service named `lastword` makes the kubelet set LASTWORD_PORT=tcp://... An empty key is not passed over, since
     // that would open the server in silence.
-    let foreign = |value: String| value.starts_with("tcp://") || (value.is_empty() && !arg.is_hide_env_values_set());
+    let guards = arg.is_hide_env_values_set() && !["backends", "url"].contains(&flag);
+    let foreign = |value: String| value.starts_with("tcp://") || (value.is_empty() && !guards);
     match arg.get_action() {
         _ if env::var(&name).is_ok_and(foreign) => arg,
         ArgAction::SetTrue => arg.env(name).value_parser(BoolishValueParser::new()),

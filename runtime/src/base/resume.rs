@@ -25,6 +25,11 @@ pub const MODEL_HEADER: &str = "lastword-model";
 pub const PROMPT_TOKENS_HEADER: &str = "lastword-prompt-tokens";
 /// On every call from a gateway.
 pub const GATEWAY_HEADER: &str = "lastword-gateway";
+/// From a gateway: digests of secrets that show it to be one.
+pub const PROOF_HEADER: &str = "lastword-proof";
+/// From a gateway that has checked a key, for a pod that has none: the key's salt and its owner, in hex.
+pub const SALT_HEADER: &str = "lastword-salt";
+pub const OWNER_HEADER: &str = "lastword-owner";
 /// From a gateway: `BEGUN` or `WARM_UP`.
 pub const MOVE_HEADER: &str = "lastword-move";
 /// Another pod had taken the request, so it goes before new ones even if it has no token yet.

@@ -9,7 +9,8 @@ use serde_json::Value;
 use crate::{
     base::{
         client,
-        flags::{Remote, base_url},
+        flags::Remote,
+        secret::{Address, ExposeSecret, Secret},
     },
     process::board::Status,
     relay::upstream::Way,
@@ -20,13 +21,14 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Control {
     client: reqwest::Client,
-    base: String,
-    token: Option<String>,
+    base: Address,
+    token: Option<Secret>,
 }
 
 pub fn run(server: &Remote, command: impl AsyncFnOnce(&Control) -> Result<()>) -> Result<()> {
-    let base = server.url.as_deref().map_or(format!("http://127.0.0.1:{}", server.admin_port), base_url);
-    let control = Control { client: client::builder(&base).build()?, base, token: server.admin_token.clone() };
+    let base = server.url.iter().flatten().next().cloned();
+    let base = base.unwrap_or_else(|| Address::new(&format!("127.0.0.1:{}", server.admin_port)));
+    let control = Control { client: client::builder(&base.shown).build()?, base, token: server.admin_token.clone() };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command(&control))
 }
 
@@ -106,9 +108,9 @@ impl Control {
     }
 
     async fn call(&self, method: Method, path: &str, timeout: Option<Duration>) -> Result<Status> {
-        let mut request = self.client.request(method, format!("{}{path}", self.base));
+        let mut request = self.client.request(method, self.base.join(path));
         if let Some(token) = &self.token {
-            request = request.bearer_auth(token);
+            request = request.bearer_auth(token.expose_secret());
         }
         if let Some(timeout) = timeout {
             request = request.timeout(timeout);

@@ -46,7 +46,8 @@ pub fn run(options: flags::Gateway) -> ! {
             has_several_services: options.service.len() > 1,
             is_only_caller: false,
             no_affinity: options.other_servers.no_affinity,
-            api_key: options.common.api_keys.first().cloned(),
+            keys: core.keys.clone(),
+            engine_key: None,
         };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
         let passed_routes = options.other_servers.pass_route.clone();
@@ -58,7 +59,7 @@ pub fn run(options: flags::Gateway) -> ! {
 /// It is ready with no pod, because it then holds requests.
 async fn start(options: flags::Gateway, dispatcher: Arc<Dispatcher>, core: Data<Core>) -> Result<()> {
     if options.service.is_empty() {
-        dispatcher.list(options.backends.iter().filter(|url| !url.is_empty()).map(|url| (url.clone(), true)).collect());
+        dispatcher.list(options.backends.into_iter().flatten().map(|address| (address, true)));
     } else {
         anyhow::ensure!(cfg!(feature = "kubernetes"), "this quick build has no --service: run `./dev build`");
         #[cfg(feature = "kubernetes")]

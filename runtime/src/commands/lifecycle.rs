@@ -20,6 +20,7 @@ use crate::{
     api::{self, Engine},
     base::{
         flags::Common,
+        keys::Keyring,
         telemetry::{self, Metrics, Record, Scrapes},
     },
     http::{Connections, Core, Listeners},
@@ -47,8 +48,9 @@ pub fn run<F>(common: &Common, role: Role, model: Option<&str>, build: impl FnOn
 where
     F: Future<Output = Result<()>> + 'static,
 {
-    let store = Source::new(&common.store)
-        .unwrap_or_else(|cause| clap::Error::raw(ErrorKind::InvalidValue, format!("{cause}\n")).exit());
+    let opened = Source::new(&common.store).and_then(|store| Ok((store, Keyring::open(&common.keys)?)));
+    let (store, keys) =
+        opened.unwrap_or_else(|cause| clap::Error::raw(ErrorKind::InvalidValue, format!("{cause:#}\n")).exit());
     let system = System::new();
     // First of all: PID 1 has no default handlers, so an earlier signal would be lost.
     let signals = system.block_on(async { Signals::catch() });
@@ -56,6 +58,10 @@ where
     system::raise_file_limit();
     let limits = Limits { grace: common.grace_period, withdraw_delay: common.withdraw_delay, role };
     let (pod, metrics) = (Pod::new(limits), Arc::new(Metrics::new(role, model)));
+    let counted = metrics.clone();
+    let start_counting = move |keys: &Keyring| keys.accounts().iter().for_each(|it| counted.by_key.add(&it.name));
+    start_counting(&keys);
+    keys.clone().watch(start_counting);
     let board = Arc::new(Board::new(&pod));
     let (done, over) = oneshot::channel();
     let recorder = Recorder::new(metrics.clone(), otlp.shutdown_tracer());
@@ -70,6 +76,8 @@ where
         let descriptors_per_request = if let Role::Engine(_) = role { 1 } else { 2 };
         let core = Data::new(Core {
             options: common.clone(),
+            keys,
+            is_pod: role != Role::Gateway,
             supervisor,
             board,
             metrics,

@@ -62,7 +62,8 @@ pub fn run(options: flags::Wrap) -> ! {
             has_several_services: false,
             is_only_caller: true,
             no_affinity: options.other_servers.no_affinity,
-            api_key: command.api_key().or(options.common.api_keys.first().cloned()),
+            keys: core.keys.clone(),
+            engine_key: command.api_key(),
         };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
         let passed_routes = options.other_servers.pass_route.clone();

@@ -12,11 +12,12 @@ use serde_json::{Value, value::RawValue};
 use super::{
     Core,
     encoding::{self, Encoding},
+    guard,
 };
 use crate::{
-    answer::{Failure, code},
+    answer::{Failure, claim_for, code},
     base::{
-        budget::{Claim, REQUESTS},
+        budget::Claim,
         numbers::{self, Keep},
         offload, resume,
     },
@@ -67,7 +68,7 @@ impl Body {
         mut payload: Payload,
         rank: Rank,
     ) -> Result<Self, Failure> {
-        let mut claim = if rank == Rank::Begun { REQUESTS.claim_for_begun_work() } else { REQUESTS.claim() };
+        let mut claim = claim_for(&guard::identity_of(core, request), rank);
         let declared =
             request.headers().get(header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse::<usize>().ok());
         if declared.is_some_and(|length| length > MAX_READ) {

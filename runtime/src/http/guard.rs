@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use actix_web::{
-    Error, HttpRequest,
+    Error, HttpMessage, HttpRequest,
     body::{EitherBody, MessageBody},
     dev::{ServiceRequest, ServiceResponse},
     http::{Uri, header},
@@ -18,6 +18,11 @@ use tracing::warn;
 use super::Core;
 use crate::{
     answer::{Failure, code},
+    base::{
+        keys::{Identity, bearer},
+        secret::{ExposeSecret, Secret},
+        telemetry::Record,
+    },
     process::supervisor::Tell,
 };
 
@@ -28,13 +33,11 @@ pub enum Door {
     Admin,
 }
 
-/// The headers `Authorization` and `x-api-key`.
-type Credentials<'a> = [Option<&'a str>; 2];
 type Guarded<B> = Result<ServiceResponse<EitherBody<B>>, Error>;
 
 /// Wraps every route of the API port that is not a probe or an admin route.
 pub async fn api<B: MessageBody>(core: Data<Core>, request: ServiceRequest, next: Next<B>) -> Guarded<B> {
-    match core.let_in(credentials(request.request())) {
+    match core.let_in(&identity_of(&core, request.request())) {
         Ok(()) => Ok(next.call(request).await?.map_into_left_body()),
         Err(error) => refuse(request, error),
     }
@@ -69,8 +72,8 @@ fn refuse<B>(request: ServiceRequest, error: Failure) -> Guarded<B> {
 
 impl Core {
     /// Checks a caller's key, and notes that traffic is still coming.
-    pub fn let_in(&self, shown: Credentials) -> Result<(), Failure> {
-        if !self.options.api_keys.is_empty() && self.key_among(shown).is_none() {
+    pub fn let_in(&self, identity: &Identity) -> Result<(), Failure> {
+        if self.keys.is_required() && identity.account.is_none() {
             let message = "this server needs the header `Authorization: Bearer <API key>`, or `x-api-key`";
             return Err(Failure::new(code::INVALID_API_KEY, message));
         }
@@ -79,32 +82,16 @@ impl Core {
         }
         Ok(())
     }
-
-    /// The key that a request shows. Where one is required, no other counts.
-    pub fn api_key_of<'a>(&self, request: &'a HttpRequest) -> Option<&'a str> {
-        self.key_among(credentials(request))
-    }
-
-    fn key_among<'a>(&self, [authorization, key]: Credentials<'a>) -> Option<&'a str> {
-        let mut shown = [authorization.and_then(bearer), key.map(str::trim)].into_iter().flatten();
-        match &self.options.api_keys[..] {
-            [] => shown.find(|key| !key.is_empty()),
-            secrets => shown.find(|key| secrets.iter().any(|secret| is_same(key, secret))),
-        }
-    }
 }
 
-fn credentials(request: &HttpRequest) -> Credentials<'_> {
-    [header::AUTHORIZATION.as_str(), "x-api-key"].map(|name| text_of(request, name))
+pub fn identity_of(core: &Core, request: &HttpRequest) -> Identity {
+    let known = request.extensions().get::<Record>().map(|record| record.identity().clone());
+    known.unwrap_or_else(|| core.keys.identify(|name| text_of(request, name), core.is_pod))
 }
 
-fn bears(request: &HttpRequest, secret: &str) -> bool {
-    text_of(request, header::AUTHORIZATION.as_str()).and_then(bearer).is_some_and(|token| is_same(token, secret))
-}
-
-fn bearer(authorization: &str) -> Option<&str> {
-    let (scheme, token) = authorization.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
+fn bears(request: &HttpRequest, secret: &Secret) -> bool {
+    let token = text_of(request, header::AUTHORIZATION.as_str()).and_then(bearer);
+    token.is_some_and(|token| is_same(token, secret.expose_secret()))
 }
 
 fn text_of<'a>(request: &'a HttpRequest, name: &str) -> Option<&'a str> {

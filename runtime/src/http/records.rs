@@ -15,13 +15,10 @@ use actix_web::{
 };
 use bytes::Bytes;
 
-use super::Core;
+use super::{Core, guard};
 use crate::{
     answer::Failure,
-    base::{
-        resume,
-        telemetry::{self, Opening, Record},
-    },
+    base::telemetry::{self, Opening, Record},
 };
 
 pub const REQUEST_ID: &str = "x-request-id";
@@ -69,7 +66,7 @@ fn open(core: &Core, request: &HttpRequest) -> Record {
         method: Some(request.method().as_str()),
         path: request.path(),
         span: telemetry::request_span(request),
-        is_from_gateway: request.headers().contains_key(resume::GATEWAY_HEADER),
+        identity: guard::identity_of(core, request),
     };
     Record::open(opening, core.metrics.clone())
 }

@@ -47,6 +47,7 @@ pub struct Plan {
     pub streamed: bool,
     /// It has yet to be checked.
     pub grammar: Option<Grammar>,
+    pub cache_salt: Option<String>,
     /// About how much memory it holds.
     pub bytes: usize,
 }
@@ -176,6 +177,7 @@ impl Plan {
             + stops.iter().map(StopString::bytes).sum::<usize>()
             + calling.map_or(0, |calling| calling.signatures.bytes())
             + grammar.as_ref().map_or(0, Grammar::bytes);
-        Ok(Self { answers, writer, streamed, grammar, bytes })
+        let cache_salt = options.cache_salt.filter(|salt| !salt.is_empty());
+        Ok(Self { answers, writer, streamed, grammar, cache_salt, bytes })
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use lastword_policy::pod::WorkerId;
-use lastword_protocol::{Token, mix};
+use lastword_protocol::{Salt, Token, mix};
 
 /// A shared start shorter than this saves too little to steer by.
 const STRIDE: usize = 64;
@@ -14,8 +14,8 @@ const GENERATION: usize = 1 << 15;
 pub struct Prefixes(Vec<u64>);
 
 impl Prefixes {
-    pub fn of(prompt: &[Token]) -> Self {
-        let hashes = prompt.chunks_exact(STRIDE).scan(0, |hash, stride| {
+    pub fn of(salt: Salt, prompt: &[Token]) -> Self {
+        let hashes = prompt.chunks_exact(STRIDE).scan(salt as u64, |hash, stride| {
             *hash = stride.iter().fold(*hash, |hash, &token| mix(hash ^ u64::from(token)));
             Some(*hash)
         });

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Instant};
 
 use bytes::Bytes;
 use lastword_policy::{
-    pod::{Clock, Demand, Outcome, Phase, Pod, Rank, Refusal, Slot, State, Time, WorkerId},
+    pod::{Clock, Demand, Outcome, Owner, Phase, Pod, Rank, Refusal, Slot, State, Time, WorkerId},
     route::Health,
 };
 use lastword_protocol::{Gauges, KV_BLOCK, KernelLevel};
@@ -36,6 +36,8 @@ pub struct Snapshot {
     /// What a new request of one sequence would be told now, and what a begun one would.
     pub admits_new: Result<(), Refusal>,
     pub admits_begun: Result<(), Refusal>,
+    /// Those who would be told that the queue is full, though others would not.
+    pub crowding_owners: Vec<Owner>,
     pub needs_restart: bool,
     pub clock: Option<Clock>,
     pub in_flight: usize,
@@ -137,12 +139,13 @@ pub struct WorkerStatus {
 
 impl Snapshot {
     fn of(pod: &Pod, outcomes: Outcomes) -> Self {
-        let admits = |rank| pod.would_admit(Some(Demand { width: 1, rank, prefers: None }));
+        let admits = |rank| pod.would_admit(Some(Demand { width: 1, rank, owner: Owner::MAX, prefers: None }));
         Self {
             phase: pod.phase(),
             unready: pod.unready(),
             admits_new: admits(Rank::New),
             admits_begun: admits(Rank::Begun),
+            crowding_owners: pod.crowding_owners(),
             needs_restart: pod.needs_restart(),
             clock: pod.clock(),
             in_flight: pod.in_flight(),

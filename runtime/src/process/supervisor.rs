@@ -200,6 +200,7 @@ impl Handler<Arrive> for Supervisor {
         let demand = work.as_ref().map(|work| Demand {
             width: work.sequences,
             rank: work.rank,
+            owner: record.identity().owner,
             prefers: self.affinity.longest_match(&work.prefixes),
         });
         let ((commands, inbox), prefixes) =

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     answer::{Failure, code},
-    base::telemetry::Metrics,
+    base::{secret::Address, telemetry::Metrics},
     process::board::{Board, PodStatus},
 };
 
@@ -43,7 +43,7 @@ struct Shared {
     clock: OwnTime,
     relays: HashMap<RequestId, mpsc::UnboundedSender<Command>>,
     endpoints: HashMap<UpstreamId, Arc<Endpoint>>,
-    listed: HashMap<String, (UpstreamId, bool)>,
+    listed: HashMap<Arc<str>, (UpstreamId, bool)>,
     catalog: Catalog,
     /// Upstreams that the router has found stuck, until somebody asks.
     stuck: BTreeSet<UpstreamId>,
@@ -112,7 +112,16 @@ impl Dispatcher {
             _ if call.needs_model => Need::Model,
             _ => Need::Server,
         };
-        Arrival { streamed, rank, kind, name, conversation, bytes: call.body.bytes.len(), need }
+        Arrival {
+            streamed,
+            rank,
+            owner: call.identity.owner,
+            kind,
+            name,
+            conversation,
+            bytes: call.body.bytes.len(),
+            need,
+        }
     }
 
     /// For a call that has succeeded. Some engines do not say that they are paused, but where every call comes through
@@ -204,15 +213,15 @@ impl Dispatcher {
     }
 
     /// Replaces the list of upstreams. Each comes with whether it may be given requests.
-    pub fn list(self: &Arc<Self>, urls: BTreeMap<String, bool>) {
+    pub fn list(self: &Arc<Self>, addresses: impl IntoIterator<Item = (Address, bool)>) {
+        let urls: BTreeMap<_, _> = addresses.into_iter().map(|it| (it.0.shown.clone(), it)).collect();
         let known = self.shared.lock().listed.clone();
         for (url, &(id, _)) in known.iter().filter(|(url, _)| !urls.contains_key(*url)) {
             self.shared.lock().listed.remove(url);
             self.feed(Event::Unlisted(id));
         }
-        for (url, is_ready) in urls {
-            let added =
-                || self.add(url.clone(), None).inspect_err(|error| warn!(%error, "A pod cannot be called")).ok();
+        for (url, (address, is_ready)) in urls {
+            let added = || self.add(address, None).inspect_err(|error| warn!(%error, "A pod cannot be called")).ok();
             let Some((id, was_ready)) = known.get(&url).copied().or_else(|| Some((added()?, true))) else { continue };
             if is_ready != was_ready {
                 self.feed(Event::Cordoned(id, !is_ready));
@@ -222,9 +231,9 @@ impl Dispatcher {
     }
 
     /// It is probed until it has been unlisted and has no request left.
-    pub fn add(self: &Arc<Self>, url: String, grpc_port: Option<u16>) -> reqwest::Result<UpstreamId> {
+    pub fn add(self: &Arc<Self>, address: Address, grpc_port: Option<u16>) -> reqwest::Result<UpstreamId> {
         // Not under the lock, since it may read certificates from a disk.
-        let endpoint = Arc::new(Endpoint::new(url, grpc_port, self.hints.clone(), self.limits.silence_timeout)?);
+        let endpoint = Arc::new(Endpoint::new(address, grpc_port, self.hints.clone(), self.limits.silence_timeout)?);
         let mut shared = self.shared.lock();
         shared.next_upstream += 1;
         let id = shared.next_upstream;

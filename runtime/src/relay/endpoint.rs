@@ -9,13 +9,18 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use reqwest::{
     RequestBuilder,
-    header::{self, HeaderValue},
+    header::{self, HeaderMap, HeaderValue},
 };
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
+    headers,
     sockets::{self, Sockets},
     upstream::{Call, Finding, Hints, Pages, Response, Server, Trial},
+};
+use crate::base::{
+    keys::Identity,
+    secret::{Address, ExposeSecret},
 };
 
 /// The longest page is an engine's metrics.
@@ -27,7 +32,9 @@ const PROBE_OTHERS_EVERY: Duration = Duration::from_secs(1);
 const CANARY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Endpoint {
+    /// For people. Calls go to `address`.
     pub url: Arc<str>,
+    pub address: Address,
     /// Of a wrapped engine.
     pub grpc_port: Option<u16>,
     pub sockets: Sockets,
@@ -36,7 +43,7 @@ pub struct Endpoint {
     trial_is_due: Notify,
     prober: reqwest::Client,
     probe_timeout: Duration,
-    hints: Arc<Hints>,
+    pub(super) hints: Arc<Hints>,
     found: Mutex<Found>,
 }
 
@@ -62,17 +69,18 @@ struct Found {
 
 impl Endpoint {
     pub fn new(
-        url: String,
+        address: Address,
         grpc_port: Option<u16>,
         hints: Arc<Hints>,
         probe_timeout: Duration,
     ) -> reqwest::Result<Self> {
+        let url = address.shown.clone();
         let sockets = Sockets::new(&url)?;
         // A busy server's kernel still takes connections and bytes, so these two limits find only one that is cut off.
         let prober = sockets::builder(&url).connect_timeout(probe_timeout * 2 / 3).tcp_user_timeout(probe_timeout);
         let (prober, probe_now, trial_is_due) = (prober.build()?, Notify::new(), Notify::new());
-        let (url, found) = (url.into(), Mutex::default());
-        Ok(Self { url, grpc_port, sockets, probe_now, trial_is_due, prober, probe_timeout, hints, found })
+        let found = Mutex::default();
+        Ok(Self { url, address, grpc_port, sockets, probe_now, trial_is_due, prober, probe_timeout, hints, found })
     }
 
     pub fn server(&self) -> Option<Arc<Server>> {
@@ -117,16 +125,31 @@ impl Endpoint {
 
     /// The client's if there is one, or else ours.
     pub(super) fn with_key(&self, request: RequestBuilder, clients: Option<&HeaderValue>) -> RequestBuilder {
-        match (clients, &self.hints.api_key) {
+        match (clients, self.hints.engine_key.clone().or_else(|| self.hints.keys.any_key())) {
             (Some(key), _) => request.header(header::AUTHORIZATION, key),
-            (None, Some(key)) => request.bearer_auth(key),
+            (None, Some(key)) => request.bearer_auth(key.expose_secret()),
             (None, None) => request,
         }
     }
 
+    /// A request's headers, with what this upstream needs to know of who sent it.
+    pub fn headers_for(&self, mut headers: HeaderMap, identity: &Identity) -> HeaderMap {
+        let (keys, is_named) = (&self.hints.keys, identity.account.as_ref().is_some_and(|it| it.is_named));
+        // An engine cannot read the file, so it gets its own key for any that is there.
+        if let Some(key) = self.hints.engine_key.clone().filter(|_| is_named).or_else(|| keys.successor(identity)) {
+            headers::set_key(&mut headers, &key);
+        }
+        if self.server().is_some_and(|server| server.profile.capabilities.is_supervised) {
+            for (name, value) in keys.headers_for_pod(identity) {
+                headers.insert(name, value.try_into().expect("it is hex"));
+            }
+        }
+        headers
+    }
+
     /// With a client's key, and never with ours.
     pub async fn read_as(&self, path: &str, key: Option<&HeaderValue>) -> reqwest::Result<Response> {
-        let request = self.prober.get(format!("{}{path}", self.url));
+        let request = self.prober.get(self.address.join(path));
         self.fetch(if key.is_some() { self.with_key(request, key) } else { request }, self.probe_timeout).await
     }
 
@@ -152,8 +175,9 @@ impl Endpoint {
         let Some(server) = self.server() else { return false };
         for (path, body) in server.kind.canaries(failed.and_then(|call| call.features.model.as_deref())) {
             let request =
-                self.sockets.fresh.post(format!("{}{path}", self.url)).header(header::CONTENT_TYPE, "application/json");
-            let request = self.with_key(request, failed.and_then(|call| call.headers.get(header::AUTHORIZATION)));
+                self.sockets.fresh.post(self.address.join(path)).header(header::CONTENT_TYPE, "application/json");
+            let headers = failed.map(|call| self.headers_for(call.headers.clone(), &call.identity));
+            let request = self.with_key(request, headers.as_ref().and_then(|it| it.get(header::AUTHORIZATION)));
             let response = request.body(body).timeout(CANARY_TIMEOUT).send().await;
             if !response.is_ok_and(|response| !response.status().is_server_error()) {
                 return false;

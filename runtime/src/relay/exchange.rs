@@ -83,6 +83,7 @@ pub fn open(
     was_committed: bool,
 ) -> impl Stream<Item = AttemptReport> + use<> {
     let server = endpoint.server().expect("the router opens only upstreams that have been ready");
+    let call = &server.isolated(call, &endpoint.hints);
     let (prepared, is_supervised) = (server.request(call, from, purpose), server.profile.capabilities.is_supervised);
     let mut exchange = Box::new(Exchange {
         server,
@@ -100,7 +101,7 @@ pub fn open(
     });
     let first = match prepared {
         Some(prepared) => exchange.prepare(prepared),
-        None => exchange.build(None, &[], vec![call.body.bytes.clone()]),
+        None => exchange.build(None, &[], call.body.as_passed()),
     };
     stream::unfold((exchange, first), async |(mut exchange, mut step)| {
         while exchange.reports.is_empty() {
@@ -138,11 +139,11 @@ impl Exchange {
     }
 
     fn build(&self, path: Option<&str>, own_headers: &[(&'static str, &'static str)], body: Vec<Bytes>) -> Step {
-        let mut headers = self.call.headers.clone();
+        let mut headers = self.endpoint.headers_for(self.call.headers.clone(), &self.call.identity);
         for &(name, value) in own_headers {
             headers.insert(name, HeaderValue::from_static(value));
         }
-        let url = format!("{}{}", self.endpoint.url, path.unwrap_or(&self.call.path));
+        let url = self.endpoint.address.join(path.unwrap_or(&self.call.path));
         let (sockets, is_once) = (&self.endpoint.sockets, self.call.kind == CallKind::Once);
         let client = if is_once { sockets.fresh.clone() } else { sockets.for_request(&url) };
         let mut request = client.request(self.call.method.clone(), url).headers(headers);

@@ -4,7 +4,7 @@ use std::{convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, stream};
-use lastword_policy::route::{CallKind, Key};
+use lastword_policy::route::{CallKind, Key, Rank};
 use reqwest::{
     Method,
     header::{CONTENT_TYPE, HeaderValue},
@@ -20,6 +20,9 @@ use crate::{
     base::{offload, resume},
     http::{Core, body::Body},
 };
+
+/// A body of an operator's own route is taken for a prompt if it has one of these.
+const PROMPTS: [&str; 6] = ["input", "input_ids", "messages", "prompt", "text", "token_ids"];
 
 pub struct FrontEnd {
     pub dispatcher: Arc<Dispatcher>,
@@ -50,6 +53,8 @@ struct Contents {
     streamed: bool,
     features: RequestFeatures,
     is_in_a_sequence: bool,
+    /// By its resume string.
+    has_begun: bool,
 }
 
 #[derive(Deserialize)]
@@ -90,7 +95,9 @@ impl FrontEnd {
             Handling::Unknown if !method.is_idempotent() && !headers.contains_key("idempotency-key") => CallKind::Once,
             Handling::Pure | Handling::Inference | Handling::Unknown => CallKind::Repeatable,
         };
-        let Contents { body, checkpoint, streamed, features, .. } = contents;
+        let Contents { body, checkpoint, streamed, features, has_begun, .. } = contents;
+        let identity = record.identity().clone();
+        let rank = if has_begun && identity.may_resume_first { Rank::Begun } else { rank };
         features.model.as_ref().inspect(|name| record.model(name));
         if !self.is_wrap {
             headers.insert(resume::GATEWAY_HEADER, HeaderValue::from_static("1"));
@@ -102,6 +109,7 @@ impl FrontEnd {
         };
         let job = Job {
             call: Arc::new(Call {
+                identity,
                 method,
                 path: path.into(),
                 headers,
@@ -145,12 +153,23 @@ impl Contents {
                 .is_some_and(|it| ["true", "1"].contains(&&*it.get().trim_matches('"').to_lowercase()));
             (contents.body, contents.features) =
                 (CallBody::index(&body.bytes, &fields), RequestFeatures::of(route, &fields, conversation));
+            contents.has_begun = contents.checkpoint.has_begun(contents.features.digest);
         } else if handling == Handling::Inference {
             contents.is_in_a_sequence = memchr::memmem::find(&body.bytes, b"\"sequence_id\"").is_some();
         } else if let Some(boundary) = boundary {
             // The body is all here, so nothing waits.
             contents.features.model = model_in_form(body.bytes.clone(), boundary).now_or_never().flatten();
+        } else if let Ok(fields) = body.raw_fields() {
+            contents.features.model = fields.get("model").and_then(|it| serde_json::from_str(it.get()).ok());
+            let has_prompt = match handling {
+                Handling::Unknown => PROMPTS.iter().any(|name| fields.contains_key(*name)),
+                _ => !route.ends_with("tokenize"),
+            };
+            if has_prompt {
+                contents.body = CallBody::index(&body.bytes, &fields);
+            }
         } else {
+            // It may only be too large to index.
             contents.features.model = serde_json::from_slice::<Named>(&body.bytes).ok().and_then(|it| it.model);
         }
         contents.body.bytes = body.claim.attach(body.bytes);

@@ -1,6 +1,8 @@
 //! Which headers are passed on, in either direction.
 
-use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
+
+use crate::base::secret::{ExposeSecret, Secret};
 
 /// They are about one connection, or are set afresh on the next. A compressed stream could not be read.
 const NOT_PASSED: [&str; 14] = [
@@ -34,4 +36,11 @@ pub fn of(response: &reqwest::Response) -> HeaderMap {
 pub fn has_type(headers: &HeaderMap, wanted: &str) -> bool {
     let content_type = headers.get("content-type").and_then(|value| value.to_str().ok());
     content_type.and_then(|value| value.split(';').next()).is_some_and(|it| it.trim().eq_ignore_ascii_case(wanted))
+}
+
+pub fn set_key(headers: &mut HeaderMap, key: &Secret) {
+    if let Ok(mut value) = HeaderValue::try_from(format!("Bearer {}", key.expose_secret())) {
+        value.set_sensitive(true);
+        headers.insert(AUTHORIZATION, value);
+    }
 }

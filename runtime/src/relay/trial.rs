@@ -30,8 +30,7 @@ pub async fn run(endpoint: &Endpoint, mut trial: Dialogue<TrialResult>) -> Trial
 
 /// The item that ended the response.
 async fn send(endpoint: &Endpoint, Request { path, body, mut decoder, .. }: Request) -> Option<Decoded> {
-    let mut request =
-        endpoint.sockets.fresh.post(format!("{}{}", endpoint.url, path?)).timeout(PATIENCE).body(body.concat());
+    let mut request = endpoint.sockets.fresh.post(endpoint.address.join(path?)).timeout(PATIENCE).body(body.concat());
     request = request.header(header::CONTENT_TYPE, "application/json").header(header::USER_AGENT, "lastword-trial");
     let mut response = endpoint.with_key(request, None).send().await.ok()?;
     let (status, is_stream) = (response.status(), headers::has_type(response.headers(), "text/event-stream"));

@@ -10,6 +10,7 @@ mod chunks;
 mod continuation;
 mod decoder;
 mod dialogue;
+mod isolation;
 mod json;
 mod kinds;
 mod models;
@@ -30,6 +31,7 @@ pub use checkpoint::Checkpoint;
 use continuation::Continuer;
 pub use decoder::{Decoded, Decoder, DecoderState, Garbled, Increment, Response, pod_lost};
 pub use dialogue::{Dialogue, Turn};
+pub use isolation::Isolation;
 pub use kinds::KINDS;
 use lastword_policy::route::{CallKind, Key, Model, Purpose};
 pub use pages::{Pages, Unread};
@@ -40,8 +42,11 @@ use serde_json::json;
 use sha2::{Digest as _, Sha256};
 pub use trial::{Trial, TrialResult};
 
-use crate::answer::Failure;
 pub use crate::base::resume::ways::{Promise, Way, Ways};
+use crate::{
+    answer::Failure,
+    base::{keys::Keyring, secret::Secret},
+};
 
 /// The plug-ins' way of taking tokens. One that speaks another is passed over.
 const PLUGIN_PROTOCOL: &str = "1";
@@ -53,6 +58,11 @@ pub trait Kind: Continuer {
     /// A page of the last probe that is not to be read again. `is_busy` if the server has requests of ours.
     fn reuses(&self, _last: &Pages, _is_busy: bool) -> Option<&'static str> {
         None
+    }
+
+    /// How one key's prompts are kept from another.
+    fn isolation(&self) -> Isolation {
+        Isolation::None
     }
 
     /// Each route that pauses it, with the one that ends that pause.
@@ -79,7 +89,6 @@ pub struct Server {
 }
 
 /// What the operator has said about the servers.
-#[derive(Default)]
 pub struct Hints {
     /// Each must answer 2xx, in place of the kind's own test of readiness.
     pub ready_paths: Vec<String>,
@@ -93,8 +102,9 @@ pub struct Hints {
     pub is_only_caller: bool,
     /// Requests go by load alone.
     pub no_affinity: bool,
-    /// For probes. A request carries its client's own.
-    pub api_key: Option<String>,
+    pub keys: Arc<Keyring>,
+    /// That of the engine that this process runs.
+    pub engine_key: Option<Secret>,
 }
 
 pub enum Prepared {

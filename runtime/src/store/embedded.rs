@@ -1,4 +1,6 @@
 //! The store of a single process, in its memory. When it is full, the oldest responses that are not running make room.
+//!
+//! Only a new response can be refused. One that outgrows its room takes the store past its size, until it has ended.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,7 +13,7 @@ use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
-use super::{Backend, Entry, FencingToken, Key, LEASE, LeaseRequest, PAGE, Page, Part, Result, State, StoreError};
+use super::{Backend, Entry, FencingToken, Key, LEASE, LeaseRequest, Page, Part, Result, State, StoreError};
 
 /// About what a response takes in the tables, beside its own bytes.
 const OVERHEAD: usize = 512;
@@ -37,6 +39,8 @@ struct Response {
     /// The records one after another, and where each ends.
     log: Vec<u8>,
     ends: Vec<usize>,
+    /// What its log counts for at least, until it has finished.
+    room: usize,
 }
 
 impl Embedded {
@@ -58,7 +62,7 @@ impl Embedded {
 #[async_trait(?Send)]
 impl Backend for Arc<Embedded> {
     async fn check(&self) -> Result<()> {
-        self.tables().make_room(OVERHEAD, None)
+        self.tables().in_the_way(OVERHEAD).map(drop)
     }
 
     async fn create(&self, key: Key, token: FencingToken, state: State, entry: &Entry) -> Result<()> {
@@ -67,10 +71,15 @@ impl Backend for Arc<Embedded> {
             return Ok(());
         }
         let (input, request) = (Bytes::copy_from_slice(&entry.input), Bytes::copy_from_slice(&entry.request));
-        let (log, ends) = Default::default();
-        let mut response = Response { token, lease_ends: None, expires: Instant::now(), input, request, log, ends };
+        let ((log, ends), expires) = (Default::default(), Instant::now());
+        // A small store would otherwise refuse, even when empty, what may well be a short answer.
+        let room = if state == State::Finished { 0 } else { entry.room.min(tables.capacity / 4) };
+        let mut response = Response { token, lease_ends: None, expires, input, request, log, ends, room };
         entry.records.iter().for_each(|record| response.push(record));
-        tables.make_room(response.size(), None)?;
+        // One that has finished was let in before it ran.
+        let going =
+            tables.in_the_way(response.size()).or_else(|full| (state == State::Finished).then(Vec::new).ok_or(full));
+        going?.into_iter().for_each(|key| _ = tables.remove(key));
         tables.used += response.size();
         tables.responses.insert(key, response);
         tables.set_lease(key, (state != State::Finished).then_some(LEASE));
@@ -80,17 +89,23 @@ impl Backend for Arc<Embedded> {
         Ok(())
     }
 
-    async fn append(&self, key: Key, token: FencingToken, record: &[u8]) -> Result<Option<usize>> {
+    async fn put_in_background(&self, key: Key) -> Result<()> {
+        let mut tables = self.tables();
+        if tables.responses.get(&key).is_some_and(|response| response.lease_ends.is_some()) {
+            tables.background.insert(key);
+        }
+        Ok(())
+    }
+
+    async fn append(&self, key: Key, token: FencingToken, index: usize, record: &[u8]) -> Result<Option<usize>> {
         let mut tables = self.tables();
         if !tables.is_holder(key, token) {
             return Ok(None);
         }
-        let size = record.len() + size_of::<usize>();
-        tables.make_room(size, Some(key))?;
-        tables.used += size;
-        let response = tables.response(key);
-        response.push(record);
-        Ok(Some(response.ends.len()))
+        if tables.response(key).ends.len() == index {
+            tables.resize(key, |response| response.push(record));
+        }
+        Ok(Some(tables.response(key).ends.len()))
     }
 
     async fn claim(&self, key: Key, token: FencingToken, claim: LeaseRequest) -> Result<Option<usize>> {
@@ -138,11 +153,11 @@ impl Backend for Arc<Embedded> {
             tables.background.remove(&key);
         }
         if is_finished {
-            let response = tables.response(key);
-            response.log.shrink_to_fit();
-            response.ends.shrink_to_fit();
-            let freed = std::mem::take(&mut response.request).len();
-            tables.used -= freed;
+            tables.resize(key, |response| {
+                response.log.shrink_to_fit();
+                response.ends.shrink_to_fit();
+                (response.request, response.room) = (Bytes::new(), 0);
+            });
         }
         Ok(())
     }
@@ -155,11 +170,11 @@ impl Backend for Arc<Embedded> {
         Ok(keys)
     }
 
-    async fn read(&self, key: Key, from: usize) -> Result<Option<Page>> {
+    async fn read(&self, key: Key, from: usize, most: usize) -> Result<Option<Page>> {
         Ok(self.tables().responses.get(&key).map(|response| {
             let (ends, length) = (&response.ends, response.ends.len());
             let record = |at: usize| &response.log[at.checked_sub(1).map_or(0, |before| ends[before])..ends[at]];
-            let records = (from..length).take(PAGE).map(record).map(Bytes::copy_from_slice).collect();
+            let records = (from..length).take(most).map(record).map(Bytes::copy_from_slice).collect();
             Page { records, length, is_held: response.is_held() }
         }))
     }
@@ -196,22 +211,24 @@ impl Tables {
         self.by_expiry.insert((expires, key));
     }
 
-    /// Removes nothing unless that gives enough. New responses leave the last quarter for running ones to grow into.
-    fn make_room(&mut self, size: usize, for_key: Option<Key>) -> Result<()> {
-        let may_go =
-            |key: &Key| Some(*key) != for_key && !self.background.contains(key) && !self.responses[key].is_held();
+    fn resize(&mut self, key: Key, change: impl FnOnce(&mut Response)) {
+        let response = self.response(key);
+        let old = response.size();
+        change(response);
+        self.used = self.used + self.responses[&key].size() - old;
+    }
+
+    /// Those that must go for this many bytes to fit.
+    fn in_the_way(&self, size: usize) -> Result<Vec<Key>> {
+        let may_go = |key: &Key| !self.background.contains(key) && !self.responses[key].is_held();
         let mut oldest = self.by_expiry.iter().map(|(_, key)| *key).filter(may_go);
         let (mut needed, mut going) = (self.used + size, Vec::new());
-        let limit = if for_key.is_some() { self.capacity } else { self.capacity / 4 * 3 };
-        while needed > limit {
+        while needed > self.capacity {
             let key = oldest.next().ok_or(StoreError::Full)?;
             needed -= self.responses[&key].size();
             going.push(key);
         }
-        for key in going {
-            self.remove(key);
-        }
-        Ok(())
+        Ok(going)
     }
 
     fn remove(&mut self, key: Key) -> bool {
@@ -234,6 +251,6 @@ impl Response {
     }
 
     fn size(&self) -> usize {
-        OVERHEAD + self.input.len() + self.request.len() + self.log.len() + size_of_val(&self.ends[..])
+        OVERHEAD + self.input.len() + self.request.len() + self.room.max(self.log.len() + size_of_val(&self.ends[..]))
     }
 }

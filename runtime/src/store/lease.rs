@@ -43,15 +43,14 @@ impl Lease {
     pub async fn append(&mut self, record: &[u8]) -> Result<(), Lost> {
         let began = Instant::now();
         loop {
-            let length = match self.store.call(self.store.backend.append(self.key, self.token, record)).await {
-                Ok(length) => length.ok_or(Lost::Fenced)?,
-                // Only this process could make room there, so waiting would not help.
-                Err(StoreError::Full) if !self.store.is_shared => return Err(Lost::Store(StoreError::Full)),
-                Err(fault) => match Box::pin(self.replace_token(fault, began + PATIENCE)).await? {
-                    length if length == self.length => continue,
-                    length => length,
-                },
-            };
+            let length =
+                match self.store.call(self.store.backend.append(self.key, self.token, self.length, record)).await {
+                    Ok(length) => length.ok_or(Lost::Fenced)?,
+                    Err(fault) => match Box::pin(self.replace_token(fault, began + PATIENCE)).await? {
+                        length if length == self.length => continue,
+                        length => length,
+                    },
+                };
             if length != self.length + 1 {
                 return Err(Lost::Damaged);
             }
@@ -86,7 +85,7 @@ impl Lease {
         let (store, key, length) = (self.store.clone(), self.key, self.length);
         drop(self);
         loop {
-            match store.read(key, length).await {
+            match store.read(key, 0, 0).await {
                 Ok(page) => return page.is_some_and(|page| page.length >= length),
                 Err(_) => sleep(RETRY_EVERY).await,
             }

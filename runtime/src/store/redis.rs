@@ -1,30 +1,37 @@
 //! The store that replicas share: Redis or Valkey. `redis.lua` has the layout of its keys.
 
-use std::{cell::RefCell, io, rc::Rc, sync::Arc, time::Duration};
+mod connecting;
+mod link;
+mod script;
+mod unsharded;
 
-use anyhow::Context;
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
 use async_trait::async_trait;
 use bytes::Bytes;
-use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, FromRedisValue, Pipeline, RedisError, RedisResult, Script,
-    ScriptInvocation, ToRedisArgs, aio::MultiplexedConnection,
-};
-use rustls::pki_types::ServerName;
-use tokio::{
-    net::TcpStream,
-    sync::{OnceCell, oneshot},
-    time::timeout,
-};
-use tokio_rustls::TlsConnector;
+use connecting::{Connection, Target};
+use futures_util::future::{join_all, try_join_all};
+use link::Link;
+use redis::{FromRedisValue, RedisResult, ToRedisArgs, Value};
+use script::{Group, Operation};
+use tokio::{sync::oneshot, time::timeout};
 
 use super::{
-    Backend, CALL_TIMEOUT, Entry, FencingToken, Key, LEASE, LeaseRequest, PAGE, Page, Part, Result, State, StoreError,
+    Backend, CALL_TIMEOUT, Entry, FencingToken, Key, LEASE, LeaseRequest, Page, Part, Result, State, StoreError,
 };
-use crate::base::trust;
+use crate::base::secret::Secret;
+
+const REMEMBERED_TOKENS: usize = 1 << 14;
+const NOTHING: &[&str] = &[];
 
 pub struct Settings {
-    client: Client,
-    script: Script,
+    target: Target,
     retention: Duration,
 }
 
@@ -33,131 +40,148 @@ pub struct Redis {
     /// For appends and renewals, which must not wait behind a long prompt.
     quick: Link,
     bulk: Link,
-    /// The appends that wait to be sent.
-    batch: RefCell<Batch>,
+    /// An engine's step gives many answers a token at once, so their appends go as one call.
+    batch: RefCell<Vec<Append>>,
+    /// Each response's, as last seen. With a wrong one, a call has to be made twice.
+    tokens: RefCell<HashMap<Key, FencingToken>>,
+    /// Of the last look for lapsed leases. A lease lasts that much longer, since its renewal may take as long to arrive.
+    round_trip: Cell<Duration>,
 }
 
-/// An engine's step gives many answers a token at once, so their appends go as one pipeline.
-#[derive(Default)]
-struct Batch {
-    commands: Pipeline,
-    replies: Vec<oneshot::Sender<Result<usize>>>,
+struct Append {
+    key: Key,
+    token: FencingToken,
+    index: usize,
+    record: Vec<u8>,
+    reply: oneshot::Sender<Result<usize>>,
 }
-
-/// A connection that is made when it is needed. The crate's own manager would keep one whose peer has gone silent, or
-/// has become a replica.
-#[derive(Default)]
-struct Link(RefCell<Rc<OnceCell<MultiplexedConnection>>>);
-
-/// Unless it is defused, the link's next call connects afresh.
-struct Suspicion<'a>(&'a Link, Option<Rc<OnceCell<MultiplexedConnection>>>);
 
 impl Settings {
-    pub fn new(url: &str, retention: Duration) -> anyhow::Result<Self> {
-        // The URL is not quoted, because it may hold a password.
-        let client = Client::open(url).ok().context("--store must be a URL such as redis://:PASSWORD@HOST:6379/0")?;
-        Ok(Self { client, script: Script::new(include_str!("redis.lua")), retention })
-    }
-
-    async fn connect(&self) -> RedisResult<MultiplexedConnection> {
-        // The caller has a timeout of its own, over the connection and the call together.
-        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let info = self.client.get_connection_info();
-        let ConnectionAddr::TcpTls { host, port, insecure: false, .. } = info.addr() else {
-            return self.client.get_multiplexed_async_connection_with_config(&config).await;
-        };
-        // The crate's own TLS cannot be given our verifier.
-        let name = ServerName::try_from(host.clone()).map_err(io::Error::other)?;
-        let socket = TcpStream::connect((host.as_str(), *port)).await?;
-        socket.set_nodelay(true)?;
-        let socket = TlsConnector::from(Arc::new(trust::system())).connect(name, socket).await?;
-        let (connection, driver) =
-            MultiplexedConnection::new_with_config(info.redis_settings(), socket, config).await?;
-        actix::spawn(driver);
-        Ok(connection)
+    pub fn new(url: &Secret, retention: Duration) -> anyhow::Result<Self> {
+        Ok(Self { target: Target::new(url)?, retention })
     }
 }
 
 impl Redis {
     pub fn new(settings: Arc<Settings>) -> Rc<Self> {
-        Rc::new(Self { settings, quick: Link::default(), bulk: Link::default(), batch: RefCell::default() })
+        let (quick, bulk, batch, tokens, round_trip) = Default::default();
+        Rc::new(Self { settings, quick, bulk, batch, tokens, round_trip })
     }
 
-    async fn on<T>(
+    async fn on<T>(&self, link: &Link, call: impl AsyncFn(&mut Connection) -> RedisResult<T>) -> Result<T> {
+        link.call(&self.settings.target, call).await
+    }
+
+    fn operation<'a>(&self, name: &'a str, responses: &'a [(Key, FencingToken)]) -> Operation<'a> {
+        let (lease, retention) = (LEASE + self.round_trip.get(), self.settings.retention);
+        Operation { name, lease, retention, responses, new_token: None }
+    }
+
+    async fn tell(&self, link: &Link, name: &str, key: Key, token: FencingToken) -> Result<()> {
+        self.on(link, async |connection| {
+            let group = Group::of(key, connection);
+            self.operation(name, &[(key, token)]).run(connection, group, NOTHING).await
+        })
+        .await
+    }
+
+    /// For an operation that must name the response's list, whoever holds it.
+    async fn ask<T: FromRedisValue>(
         &self,
         link: &Link,
-        call: impl AsyncFnOnce(&mut MultiplexedConnection) -> RedisResult<T>,
-    ) -> Result<T> {
-        let cell = link.0.borrow().clone();
-        let mut suspicion = Suspicion(link, Some(cell.clone()));
-        let connect = async || Box::pin(self.settings.connect()).await;
-        let result = async { call(&mut cell.get_or_try_init(connect).await?.clone()).await }.await.map_err(fault);
-        if matches!(result, Ok(_) | Err(StoreError::Full)) {
-            suspicion.1 = None;
+        name: &str,
+        key: Key,
+        new_token: Option<FencingToken>,
+        more: impl ToRedisArgs,
+    ) -> Result<Option<T>> {
+        self.on(link, async |connection| {
+            let (mut token, group) = (self.tokens.borrow().get(&key).copied().unwrap_or(0), Group::of(key, connection));
+            loop {
+                let responses = [(key, token)];
+                let operation = Operation { new_token, ..self.operation(name, &responses) };
+                match operation.run::<(Option<FencingToken>, Value)>(connection, group, &more).await? {
+                    (None, _) if Box::pin(self.move_to_group(connection, key)).await? => {}
+                    (None, _) => return Ok(None),
+                    (Some(current), result) if current == token => {
+                        return Ok(FromRedisValue::from_redis_value(result)?);
+                    }
+                    (Some(current), _) => token = self.remember(key, current),
+                }
+            }
+        })
+        .await
+    }
+
+    fn remember(&self, key: Key, token: FencingToken) -> FencingToken {
+        let mut tokens = self.tokens.borrow_mut();
+        if tokens.len() >= REMEMBERED_TOKENS {
+            tokens.clear();
         }
-        result
+        tokens.insert(key, token);
+        token
     }
 
-    fn script(&self, operation: &str, arguments: impl ToRedisArgs) -> ScriptInvocation<'_> {
-        let mut script = self.settings.script.prepare_invoke();
-        script
-            .arg(operation)
-            .arg(LEASE.as_millis() as u64)
-            .arg(self.settings.retention.as_millis() as u64)
-            .arg(arguments);
-        script
-    }
-
-    async fn run<T: FromRedisValue>(&self, link: &Link, script: &ScriptInvocation<'_>) -> Result<T> {
-        self.on(link, async |connection| script.invoke_async(connection).await).await
+    async fn create_on(
+        &self,
+        connection: &mut Connection,
+        key: Key,
+        token: FencingToken,
+        state: State,
+        entry: &Entry,
+    ) -> RedisResult<()> {
+        let state = match state {
+            State::Finished => "finished",
+            State::Foreground => "foreground",
+            State::Background => "background",
+        };
+        let records = Vec::from_iter(entry.records.iter().map(|record| &record[..]));
+        let (group, more) = (Group::of(key, connection), (state, &entry.input[..], &entry.request[..], records));
+        self.operation("create", &[(key, self.remember(key, token))]).run(connection, group, more).await
     }
 
     async fn send_batch(self: Rc<Self>) {
-        let Batch { commands, replies } = self.batch.take();
-        let call = self.on(&self.quick, async |connection| commands.query_async::<Vec<usize>>(connection).await);
+        let appends = self.batch.take();
+        let call = self.on(&self.quick, async |connection| {
+            let send = async |(group, places): (Group, Vec<usize>)| {
+                let own = || places.iter().map(|at| &appends[*at]);
+                let logs = Vec::from_iter(own().map(|it| group.log(it.key, it.token)));
+                let records = Vec::from_iter(own().map(|it| (it.index, &it.record[..])));
+                let lengths: Vec<usize> = script::evaluate(&mut connection.clone(), &logs, ("append", records)).await?;
+                RedisResult::Ok(places.into_iter().zip(lengths))
+            };
+            let groups = grouped(appends.iter().map(|it| it.key).zip(0..), connection);
+            Ok(HashMap::<_, _>::from_iter(try_join_all(groups.into_iter().map(send)).await?.into_iter().flatten()))
+        });
         // Dropping a reply is an error for its caller, whose own timeout has come first anyway.
         let Ok(lengths) = timeout(CALL_TIMEOUT, call).await else { return };
-        for (at, reply) in replies.into_iter().enumerate() {
-            let _ = reply.send(lengths.as_ref().map(|lengths| lengths[at]).map_err(StoreError::clone));
+        for (at, append) in appends.into_iter().enumerate() {
+            let _ = append.reply.send(lengths.as_ref().map(|lengths| lengths[&at]).map_err(StoreError::clone));
         }
     }
 }
 
 #[async_trait(?Send)]
 impl Backend for Rc<Redis> {
-    /// No such list exists, so nothing is written. A Redis that is full or read-only refuses it all the same.
+    /// In a cluster, of any one group.
     async fn check(&self) -> Result<()> {
-        let push = redis::cmd("RPUSHX").arg("lastword:check").arg("").clone();
-        self.on(&self.bulk, async |connection| push.exec_async(connection).await).await
+        self.tell(&self.bulk, "check", Key(rand::random()), 0).await
     }
 
     async fn create(&self, key: Key, token: FencingToken, state: State, entry: &Entry) -> Result<()> {
-        let state = match state {
-            State::Finished => "finished",
-            State::Foreground => "foreground",
-            State::Background => "background",
-        };
-        let mut script = self.script("create", (key.to_string(), token, state, &entry.input[..], &entry.request[..]));
-        for record in &entry.records {
-            script.arg(&record[..]);
-        }
-        self.run(&self.bulk, &script).await
+        self.on(&self.bulk, async |connection| self.create_on(connection, key, token, state, entry).await).await
     }
 
-    async fn append(&self, key: Key, token: FencingToken, record: &[u8]) -> Result<Option<usize>> {
+    async fn put_in_background(&self, key: Key) -> Result<()> {
+        self.tell(&self.quick, "background", key, 0).await
+    }
+
+    async fn append(&self, key: Key, token: FencingToken, index: usize, record: &[u8]) -> Result<Option<usize>> {
         let (reply, length) = oneshot::channel();
-        {
-            let mut batch = self.batch.borrow_mut();
-            if batch.replies.is_empty() {
-                // It runs after every task that is ready now, and so takes their appends too.
-                tokio::task::spawn_local(self.clone().send_batch());
-            }
-            let list = format!("lastword:{key}:{token}");
-            let mut push = Cmd::with_capacity(3, "RPUSHX".len() + list.len() + record.len());
-            push.arg("RPUSHX").arg(list).arg(record);
-            batch.commands.add_command(push);
-            batch.replies.push(reply);
+        if self.batch.borrow().is_empty() {
+            // It runs after every task that is ready now, and so takes their appends too.
+            tokio::task::spawn_local(self.clone().send_batch());
         }
+        self.batch.borrow_mut().push(Append { key, token, index, record: record.into(), reply });
         let length = length.await.unwrap_or_else(|_| Err(StoreError::Unavailable("it gave no answer".into())))?;
         Ok(Some(length).filter(|length| *length > 0))
     }
@@ -168,12 +192,20 @@ impl Backend for Rc<Redis> {
             LeaseRequest::ByForce => "force".into(),
             LeaseRequest::InPlaceOf(old) => old.to_string(),
         };
-        self.run(&self.quick, &self.script("claim", (key.to_string(), token, mode))).await
+        let length = self.ask(&self.quick, "claim", key, Some(token), (mode, token)).await?;
+        Ok(length.inspect(|_| _ = self.remember(key, token)))
     }
 
     async fn renew(&self, leases: &[(Key, FencingToken)]) -> Result<Vec<FencingToken>> {
-        let leases: Vec<_> = leases.iter().map(|(key, token)| (key.to_string(), token)).collect();
-        self.run(&self.quick, &self.script("renew", leases)).await
+        self.on(&self.quick, async |connection| {
+            let renew = async |(group, leases): (Group, Vec<_>)| {
+                self.operation("renew", &leases).run::<Vec<_>>(&mut connection.clone(), group, NOTHING).await
+            };
+            // To its end for every group, so that a shard that is down takes no other's leases.
+            let lost = join_all(grouped(leases.iter().map(|it| (it.0, *it)), connection).into_iter().map(renew)).await;
+            Ok(lost.into_iter().collect::<RedisResult<Vec<_>>>()?.concat())
+        })
+        .await
     }
 
     async fn release(&self, key: Key, token: FencingToken, state: Option<State>) -> Result<()> {
@@ -182,18 +214,26 @@ impl Backend for Rc<Redis> {
             Some(State::Foreground) => "park",
             Some(State::Background) | None => "release",
         };
-        self.run(&self.quick, &self.script(operation, (key.to_string(), token))).await
+        self.tell(&self.quick, operation, key, token).await
     }
 
     /// On the quick link, which is thus tried often, and so is sound when an answer needs it.
     async fn lapsed(&self, most: usize) -> Result<Vec<Key>> {
-        let keys: Vec<String> = self.run(&self.quick, &self.script("lapsed", most)).await?;
-        Ok(keys.iter().filter_map(|key| u128::from_str_radix(key, 16).ok()).map(Key).collect())
+        let lists = self.on(&self.quick, async |connection| {
+            let (began, operation) = (Instant::now(), self.operation("lapsed", &[]));
+            let ask = async |group| operation.run::<Vec<String>>(&mut connection.clone(), group, most).await;
+            let lists = try_join_all(Group::all(connection).into_iter().map(ask)).await?;
+            self.round_trip.set(began.elapsed());
+            Ok(lists)
+        });
+        let lists = lists.await?;
+        let longest = lists.iter().map(Vec::len).max().unwrap_or(0);
+        let in_turn = (0..longest).flat_map(|at| lists.iter().filter_map(move |list| list.get(at)));
+        Ok(in_turn.filter_map(|key| u128::from_str_radix(key, 16).ok()).map(Key).take(most).collect())
     }
 
-    async fn read(&self, key: Key, from: usize) -> Result<Option<Page>> {
-        let page: Option<_> =
-            self.run(&self.bulk, &self.script("read", (key.to_string(), from, from + PAGE - 1))).await?;
+    async fn read(&self, key: Key, from: usize, most: usize) -> Result<Option<Page>> {
+        let page = self.ask(&self.bulk, "read", key, None, (from, most)).await?;
         Ok(page.map(|(records, length, is_held)| Page { records, length, is_held }))
     }
 
@@ -202,27 +242,23 @@ impl Backend for Rc<Redis> {
             Part::Input => "input",
             Part::Request => "request",
         };
-        let hash = format!("lastword:{key}");
-        self.on(&self.bulk, async |connection| redis::cmd("HGET").arg(hash).arg(field).query_async(connection).await)
-            .await
+        self.on(&self.bulk, async |connection| {
+            let get = redis::cmd("HGET").arg(Group::of(key, connection).hash(key)).arg(field).clone();
+            match connection.query(&get).await? {
+                None if Box::pin(self.move_to_group(connection, key)).await? => connection.query(&get).await,
+                found => Ok(found),
+            }
+        })
+        .await
     }
 
     async fn delete(&self, key: Key) -> Result<bool> {
-        self.run(&self.bulk, &self.script("delete", key.to_string())).await
+        Ok(self.ask::<bool>(&self.bulk, "delete", key, None, NOTHING).await?.is_some())
     }
 }
 
-impl Drop for Suspicion<'_> {
-    fn drop(&mut self) {
-        let mut current = self.0.0.borrow_mut();
-        if self.1.as_ref().is_some_and(|used| Rc::ptr_eq(used, &current)) {
-            *current = Rc::default();
-        }
-    }
-}
-
-/// Before Redis 7, a script's error has its cause only in its text.
-fn fault(error: RedisError) -> StoreError {
-    let cause = error.to_string();
-    if cause.contains("OOM") { StoreError::Full } else { StoreError::Unavailable(cause) }
+fn grouped<T>(items: impl Iterator<Item = (Key, T)>, connection: &Connection) -> HashMap<Group, Vec<T>> {
+    let mut groups = HashMap::<_, Vec<_>>::new();
+    items.for_each(|(key, item)| groups.entry(Group::of(key, connection)).or_default().push(item));
+    groups
 }

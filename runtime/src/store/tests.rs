@@ -47,9 +47,9 @@ impl Flaky {
 
 #[async_trait(?Send)]
 impl Backend for Flaky {
-    async fn append(&self, key: Key, token: FencingToken, record: &[u8]) -> Result<Option<usize>> {
+    async fn append(&self, key: Key, token: FencingToken, index: usize, record: &[u8]) -> Result<Option<usize>> {
         let (inner, record) = (self.inner.clone(), record.to_vec());
-        self.send(async move { inner.append(key, token, &record).await }).await
+        self.send(async move { inner.append(key, token, index, &record).await }).await
     }
 
     async fn claim(&self, key: Key, token: FencingToken, claim: LeaseRequest) -> Result<Option<usize>> {
@@ -75,12 +75,16 @@ impl Backend for Flaky {
         self.inner.create(key, token, state, entry).await
     }
 
+    async fn put_in_background(&self, key: Key) -> Result<()> {
+        self.inner.put_in_background(key).await
+    }
+
     async fn lapsed(&self, most: usize) -> Result<Vec<Key>> {
         self.inner.lapsed(most).await
     }
 
-    async fn read(&self, key: Key, from: usize) -> Result<Option<Page>> {
-        self.inner.read(key, from).await
+    async fn read(&self, key: Key, from: usize, most: usize) -> Result<Option<Page>> {
+        self.inner.read(key, from, most).await
     }
 
     async fn part(&self, key: Key, part: Part) -> Result<Option<Bytes>> {
@@ -108,7 +112,7 @@ fn embedded(retention: Duration, capacity: usize) -> Rc<dyn Backend> {
 }
 
 fn entry(input: usize) -> Entry {
-    Entry { records: vec!["head".into()], input: vec![b'x'; input].into(), request: "request".into() }
+    Entry { records: vec!["head".into()], input: vec![b'x'; input].into(), request: "request".into(), room: 5_000 }
 }
 
 #[derive(Default)]
@@ -150,7 +154,7 @@ async fn replica(store: Rc<Store>, key: Key, mut dice: StdRng, tally: &Tally) {
 
 /// Returns how many holders were fenced, and how many calls failed.
 async fn schedule(backend: Rc<dyn Backend>, seed: u64) -> [usize; 2] {
-    let (key, mut dice) = (Key::new(seed.into(), None), StdRng::seed_from_u64(seed));
+    let (key, mut dice) = (Key::new(seed.into(), ""), StdRng::seed_from_u64(seed));
     let (tally, faults) = (Tally::default(), Rc::new(Cell::new(0)));
     backend.create(key, 1, State::Background, &entry(1)).await.unwrap();
     backend.release(key, 1, None).await.unwrap();
@@ -163,7 +167,7 @@ async fn schedule(backend: Rc<dyn Backend>, seed: u64) -> [usize; 2] {
     // For the calls that are still on their way.
     sleep(LEASE).await;
 
-    let page = backend.read(key, 0).await.unwrap().unwrap();
+    let page = backend.read(key, 0, RECORDS).await.unwrap().unwrap();
     assert_eq!((page.length, page.is_held), (RECORDS, false), "seed {seed}");
     for (index, record) in page.records.iter().enumerate().skip(1) {
         assert!(record.starts_with(format!("{index} ").as_bytes()), "seed {seed}: {record:?} is at {index}");
@@ -196,7 +200,7 @@ async fn each_record_is_stored_once_and_in_its_place_in_redis() {
         assert!(std::env::var_os("CI").is_none(), "redis-server is not installed");
         return eprintln!("skipped: redis-server is not installed");
     };
-    let settings = redis::Settings::new(&format!("redis://127.0.0.1:{port}"), RETENTION).unwrap();
+    let settings = redis::Settings::new(&format!("redis://127.0.0.1:{port}").into(), RETENTION).unwrap();
     let backend: Rc<dyn Backend> = Rc::new(redis::Redis::new(Arc::new(settings)));
     while backend.check().await.is_err() {
         sleep(RETRY_EVERY).await;
@@ -205,28 +209,33 @@ async fn each_record_is_stored_once_and_in_its_place_in_redis() {
 }
 
 #[tokio::test]
-async fn a_full_embedded_store_drops_the_oldest_that_do_not_run_and_refuses_only_when_all_do() {
-    let (store, key) = (embedded(RETENTION, 4 * 11_000), |id| Key::new(id, None));
+async fn a_full_embedded_store_drops_the_oldest_that_do_not_run_and_refuses_only_new_ones() {
+    let (store, key) = (embedded(RETENTION, 3 * 16_000), |id| Key::new(id, ""));
     let create = async |id, state| {
         sleep(Duration::from_millis(1)).await;
         store.create(key(id), 1, state, &entry(10_000)).await
     };
-    let has = async |id| store.read(key(id), 0).await.unwrap().is_some();
+    let has = async |id| store.read(key(id), 0, 0).await.unwrap().is_some();
     for (id, state) in [(0, State::Background), (1, State::Finished), (2, State::Finished), (3, State::Foreground)] {
         create(id, state).await.unwrap();
     }
     assert_eq!([has(0).await, has(1).await, has(2).await], [true, false, true]);
-    assert_eq!(store.create(key(9), 1, State::Finished, &entry(25_000)).await, Err(StoreError::Full));
+    assert_eq!(store.create(key(9), 1, State::Foreground, &entry(25_000)).await, Err(StoreError::Full));
     assert!(has(2).await);
     create(4, State::Background).await.unwrap();
-    assert_eq!(create(5, State::Finished).await, Err(StoreError::Full));
-    assert_eq!(store.append(key(4), 1, &[0; 10_000]).await, Ok(Some(2)));
-    assert_eq!(store.append(key(4), 1, &[0; 10_000]).await, Err(StoreError::Full));
+    assert_eq!(create(5, State::Foreground).await, Err(StoreError::Full));
+    // Neither growth past its room nor an answer that has run is refused.
+    assert_eq!(store.append(key(4), 1, 1, &[0; 20_000]).await, Ok(Some(2)));
+    assert_eq!(create(6, State::Finished).await, Ok(()));
+    assert_eq!(store.check().await, Err(StoreError::Full));
+    store.release(key(4), 1, Some(State::Finished)).await.unwrap();
+    assert_eq!(store.check().await, Ok(()));
+    assert!(has(4).await && has(6).await);
 }
 
 #[tokio::test]
 async fn what_has_expired_is_gone_and_frees_its_room() {
-    let (store, keys) = (embedded(Duration::from_millis(1), 15_000), [0, 1].map(|id| Key::new(id, None)));
+    let (store, keys) = (embedded(Duration::from_millis(1), 15_000), [0, 1].map(|id| Key::new(id, "")));
     store.create(keys[0], 1, State::Background, &entry(10_000)).await.unwrap();
     store.release(keys[0], 1, None).await.unwrap();
     sleep(Duration::from_millis(2)).await;

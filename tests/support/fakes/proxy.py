@@ -27,6 +27,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.pod, self.meddle, self.posts = pod, meddle, 0
         self.bodies: list[bytes] = []
+        self.logins: set[str | None] = set()
         self.api = f"127.0.0.1:{self.server_port}"
 
 
@@ -45,6 +46,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.posts += 1
         body = self.rfile.read(int(self.headers["Content-Length"]))
         self.server.bodies.append(body)
+        self.server.logins.add(self.headers["Authorization"])
         headers = {
             name: value for name, value in self.headers.items() if name.lower().startswith(("lastword", "accept"))
         }

@@ -2,15 +2,16 @@
 
 use std::collections::{BinaryHeap, HashMap};
 
-use lastword_protocol::Token;
+use lastword_protocol::{Salt, Token};
 
-use super::{BLOCK, Blocks, PrefixId, ROOT};
+use super::{BLOCK, Blocks, PrefixId};
 
 /// A run ends at every multiple of this, so that workers mostly cut a prefix alike, and a slow disk gets whole runs.
 pub const RUN_BLOCKS: usize = 16;
 
 /// Blocks that follow each other, and that have been used equally often.
 pub struct Run {
+    pub salt: Salt,
     /// From the start of the prefix to the end of the run.
     pub tokens: Vec<Token>,
     /// They hold the last of those tokens.
@@ -42,13 +43,17 @@ impl Blocks {
                 children.entry(parent).or_default().push(Link { uses, idle_since, id, prefix, tokens });
             }
         }
-        // Each with the index of the run before it.
-        let mut starts: BinaryHeap<(Link, Option<usize>)> =
-            children.remove(&ROOT).into_iter().flatten().map(|link| (link, None)).collect();
+        // Each with its salt, and the index of the run before it.
+        let mut starts = BinaryHeap::<(Link, Salt, Option<usize>)>::new();
+        for (parent, links) in &children {
+            if let PrefixId::Root(salt) = parent {
+                starts.extend(links.iter().map(|link| (*link, Salt::from_le_bytes(*salt), None)));
+            }
+        }
         let mut runs: Vec<Run> = Vec::new();
-        while let Some((mut link, before)) = starts.pop().filter(|_| room > 0) {
+        while let Some((mut link, salt, before)) = starts.pop().filter(|_| room > 0) {
             let tokens = before.map_or(Vec::new(), |before| runs[before].tokens.clone());
-            let mut run = Run { tokens, blocks: Vec::new(), uses: link.uses, before };
+            let mut run = Run { salt, tokens, blocks: Vec::new(), uses: link.uses, before };
             loop {
                 run.tokens.extend(link.tokens);
                 run.blocks.push(link.id);
@@ -58,7 +63,8 @@ impl Blocks {
                 match next[..] {
                     [only] if may_grow && only.uses >= run.uses => link = only,
                     _ => {
-                        let capped = |link: Link| (Link { uses: link.uses.min(run.uses), ..link }, Some(runs.len()));
+                        let capped =
+                            |link: Link| (Link { uses: link.uses.min(run.uses), ..link }, salt, Some(runs.len()));
                         starts.extend(next.into_iter().map(capped));
                         break;
                     }
@@ -78,9 +84,15 @@ impl Blocks {
     /// those begin, and the blocks, which the caller must fill.
     ///
     /// All are added to `held`. Once that is released, what was adopted first is evicted last.
-    pub fn adopt(&mut self, tokens: &[Token], first: usize, held: &mut Vec<u32>) -> Option<(usize, Vec<u32>)> {
+    pub fn adopt(
+        &mut self,
+        salt: Salt,
+        tokens: &[Token],
+        first: usize,
+        held: &mut Vec<u32>,
+    ) -> Option<(usize, Vec<u32>)> {
         let (mut table, mut adopted) = (Vec::new(), Vec::new());
-        let mut prefix = self.share(tokens, &mut table);
+        let mut prefix = self.share(salt, tokens, &mut table);
         let (known, room) = (table.len(), self.room_to_adopt());
         if known < first {
             self.release(&mut table);

@@ -20,7 +20,14 @@ fn engine(capacity: Capacity, max_running: usize) -> Engine<Sim> {
 }
 
 fn sequence(lease: u64, prompt: Vec<Token>, sampling: Sampling) -> Sequence {
-    Sequence { id: SeqId { lease, choice: 0 }, prompt_len: prompt.len(), tokens: prompt, sampling, warm_up: false }
+    Sequence {
+        id: SeqId { lease, choice: 0 },
+        prompt_len: prompt.len(),
+        tokens: prompt,
+        sampling,
+        salt: 0,
+        warm_up: false,
+    }
 }
 
 /// Steps until idle, which also checks that no block has leaked.

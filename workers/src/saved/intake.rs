@@ -37,7 +37,7 @@ impl<'a, B: Backend> Intake<'a, B> {
 
     /// Returns whether all that comes before the run is cached.
     fn adopt(&mut self, run: &SavedRun) -> bool {
-        let Some((first, blocks)) = self.cache.adopt(&run.tokens, run.first_block, &mut self.held) else {
+        let Some((first, blocks)) = self.cache.adopt(run.salt, &run.tokens, run.first_block, &mut self.held) else {
             return false;
         };
         if !blocks.is_empty() {

@@ -37,6 +37,7 @@ impl Worker {
             prompt_len: tokens.len(),
             tokens,
             sampling: Sampling::greedy(4),
+            salt: 0,
             warm_up: false,
         });
         let emitted: Vec<_> = (0..4).flat_map(|_| self.engine.step().emitted).collect();

@@ -117,6 +117,7 @@ impl<U: User> Loader<'_, U> {
                 prompt_len: tokens.len(),
                 tokens,
                 sampling,
+                salt: 0,
                 warm_up: false,
             });
             while !engine.is_idle() {

@@ -4,7 +4,10 @@ use super::{
     Demand, Effect, Rank, RequestCommand, Slot, Time, WorkerId,
     roster::{RequestState, Roster},
 };
-use crate::blame::{self, Strikes};
+use crate::{
+    blame::{self, Strikes},
+    fair,
+};
 
 /// How many more sequences than the least loaded one a worker may have, and still be chosen for its cache.
 const AFFINITY_SLACK: usize = 4;
@@ -67,8 +70,10 @@ impl Roster {
         max_seqs: usize,
         effects: &mut Vec<Effect>,
     ) -> Result<(), NoRoom> {
-        while let Some(&(_, id)) = self.queue.first().filter(|first| first.0 == rank) {
+        while let Some(&owner) = self.turns.order(&self.queue, rank).first() {
+            let id = fair::first_in(&self.queue, rank, owner, 0).expect("it waits");
             let worker = choose(self.requests[&id].demand, slots.iter(), max_seqs).ok_or(NoRoom)?;
+            self.turns.note(owner);
             self.put_on(id, worker, slots, effects);
         }
         Ok(())

@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Cut, Demand, Effect, Move, Outcome, Rank, RequestCommand, RequestId, Slot, Time, WorkerId};
-use crate::blame::{self, Strikes};
+use crate::{
+    blame::{self, Strikes},
+    fair::{Lines, Owner, Turns},
+};
 
 /// A request fails at this many crashes in a row at which it made no progress, if no other was struck at the last two,
 /// and no other was on the worker at the last.
@@ -12,13 +15,14 @@ const POISON: u32 = 3;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Roster {
     pub(super) requests: BTreeMap<RequestId, Admitted>,
-    /// Begun answers first, and then the oldest.
-    pub(super) queue: BTreeSet<(Rank, RequestId)>,
+    pub(super) queue: Lines<Rank>,
+    pub(super) turns: Turns,
     /// These wait for a trial, and not in the queue.
     pub(super) suspects: BTreeSet<RequestId>,
-    /// Of those that wait in either: how many sequences they have, and how many of them are begun.
+    /// Of those that wait in either: how many sequences they have, how many of them are begun, and how many each owner has.
     queued_width: usize,
     queued_begun: usize,
+    queued_by: BTreeMap<Owner, usize>,
     /// How many have been cut, and have only to tell their clients.
     cut: usize,
 }
@@ -126,7 +130,7 @@ impl Roster {
     }
 
     pub fn cut_queued(&mut self, why: Cut, slots: &mut [Slot], effects: &mut Vec<Effect>) {
-        while let Some(&id) = self.suspects.first().or(self.queue.first().map(|(_, id)| id)) {
+        while let Some(&id) = self.suspects.first().or(self.queue.first().map(|(.., id)| id)) {
             self.cut(id, why, slots, effects);
         }
     }
@@ -164,12 +168,12 @@ impl Roster {
         let old = *request;
         change(request);
         let new = *request;
-        self.queue.remove(&(old.demand.rank, id));
+        self.queue.remove(&(old.demand.rank, old.demand.owner, id));
         self.suspects.remove(&id);
         if new.state == RequestState::Queued && new.strikes.is_suspect() {
             self.suspects.insert(id);
         } else if new.state == RequestState::Queued {
-            self.queue.insert((new.demand.rank, id));
+            self.queue.insert((new.demand.rank, new.demand.owner, id));
         }
         self.count(old, slots, |total, part| *total -= part);
         self.count(new, slots, |total, part| *total += part);
@@ -181,6 +185,8 @@ impl Roster {
             RequestState::Queued => {
                 apply(&mut self.queued_width, width);
                 apply(&mut self.queued_begun, (request.demand.rank == Rank::Begun).into());
+                apply(self.queued_by.entry(request.demand.owner).or_default(), 1);
+                self.queued_by.retain(|_, count| *count > 0);
             }
             RequestState::On(worker) => {
                 apply(&mut slots[worker].load, width);
@@ -219,6 +225,10 @@ impl Roster {
 
     pub fn queued_begun(&self) -> usize {
         self.queued_begun
+    }
+
+    pub fn queued_by(&self) -> &BTreeMap<Owner, usize> {
+        &self.queued_by
     }
 
     pub fn queued_width(&self) -> usize {

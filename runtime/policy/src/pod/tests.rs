@@ -2,7 +2,7 @@
 
 use super::*;
 
-const ONE: Demand = Demand { width: 1, rank: Rank::New, prefers: None };
+const ONE: Demand = Demand { width: 1, rank: Rank::New, owner: 0, prefers: None };
 
 fn seconds(count: f64) -> Time {
     Time::from_secs_f64(count)

@@ -4,10 +4,11 @@ use lastword_protocol::Release;
 use strum::{IntoStaticStr, VariantArray};
 
 use super::Time;
-pub use crate::outcome::Outcome;
+pub use crate::{
+    fair::{Owner, RequestId},
+    outcome::Outcome,
+};
 
-/// Ids rise with arrival, which is the order of the queue.
-pub type RequestId = u64;
 pub type WorkerId = usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -91,6 +92,7 @@ pub struct Demand {
     /// How many sequences it runs.
     pub width: usize,
     pub rank: Rank,
+    pub owner: Owner,
     /// The worker that is likely to have its prompt cached.
     pub prefers: Option<WorkerId>,
 }

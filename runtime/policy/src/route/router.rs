@@ -11,7 +11,10 @@ use super::{
     moving::Pace,
     pacing::{BURST, Backlog},
 };
-use crate::blame;
+use crate::{
+    blame,
+    fair::{Lines, Owner, Turns},
+};
 
 /// How often `Event::Tick` is due: while a back-off may be about to end, and otherwise.
 const QUICK_TICK: Time = Time::from_millis(25);
@@ -30,11 +33,11 @@ pub struct Router {
     limits: Limits,
     fleet: Fleet,
     routes: BTreeMap<RequestId, Route>,
-    /// The oldest first, in each turn.
-    held: BTreeSet<(Turn, RequestId)>,
+    held: Lines<Turn>,
+    owners: Turns,
     /// Those that had a reason to move when they were last watched. Those that get no tokens go first.
     leaving: BTreeSet<(Pace, RequestId)>,
-    /// How many count toward `max_held`. Each model has its own count, so one that is away uses up no other's.
+    /// How many count toward `max_held`. Each model and each owner has its own count, so that none uses up another's.
     uncommitted: BTreeMap<Queue, usize>,
     moving: usize,
     watch_at: Time,
@@ -50,7 +53,11 @@ enum Turn {
     New,
 }
 
-type Queue = (Rank, Option<super::Key>);
+type Queue = (Rank, Option<super::Key>, Owner);
+
+fn queue_of(arrival: Arrival) -> Queue {
+    (arrival.rank, arrival.name, arrival.owner)
+}
 
 /// What a route counts for in the router's tables.
 #[derive(PartialEq)]
@@ -67,7 +74,8 @@ impl Router {
             limits,
             fleet: Fleet::new(),
             routes: BTreeMap::new(),
-            held: BTreeSet::new(),
+            held: Lines::new(),
+            owners: Turns::default(),
             leaving: BTreeSet::new(),
             uncommitted: BTreeMap::new(),
             moving: 0,
@@ -261,12 +269,12 @@ impl Router {
         change(route, &mut cx);
         if route.state == State::Held && !route.is_queued && !route.was_held {
             route.was_held = true;
-            let waiting = self.uncommitted.get(&(route.arrival.rank, route.arrival.name)).copied().unwrap_or(0);
+            let waiting = self.uncommitted.get(&queue_of(route.arrival)).copied().unwrap_or(0);
             if !route.committed && waiting >= self.limits.max_held {
                 route.end(Conclusion::TooManyHeld, &mut cx);
             }
         }
-        let new = Footprint::of(route);
+        let (new, owner) = (Footprint::of(route), route.arrival.owner);
         if route.state == State::Done {
             self.routes.remove(&id);
             self.stop_leaving(id);
@@ -281,9 +289,9 @@ impl Router {
             let filled = with_room.into_iter().filter(|id| self.fleet[id].usage.backlog.unread >= BURST);
             effects.extend(filled.map(Effect::Probe));
             if let Some(turn) = old.held {
-                self.held.remove(&(turn, id));
+                self.held.remove(&(turn, owner, id));
             }
-            self.held.extend(new.held.map(|turn| (turn, id)));
+            self.held.extend(new.held.map(|turn| (turn, owner, id)));
         }
     }
 
@@ -359,7 +367,7 @@ impl Footprint {
         };
         Self {
             held: (route.state == State::Held).then_some(turn),
-            uncommitted: is_uncommitted.then_some((route.arrival.rank, route.arrival.name)),
+            uncommitted: is_uncommitted.then_some(queue_of(route.arrival)),
             source: route.source().map(|source| source.usage(bytes)),
             target: if let State::Moving(_, planned) = &route.state { Some(planned.target.usage(bytes)) } else { None },
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use strum::{IntoStaticStr, VariantArray};
 
-pub use crate::pod::{Rank, RequestId, Time};
+pub use crate::pod::{Owner, Rank, RequestId, Time};
 
 pub type UpstreamId = u64;
 /// Counts a request's attempts. News comes with it, which is how that of an abandoned attempt is told apart.
@@ -51,6 +51,7 @@ pub struct Arrival {
     /// Whether somebody sees each token as it comes, and so would see a pause.
     pub streamed: bool,
     pub rank: Rank,
+    pub owner: Owner,
     pub kind: CallKind,
     /// The model that it asks for, if some upstream is known to have it or to have had it. With none, each is asked.
     pub name: Option<Key>,

@@ -10,6 +10,7 @@ pub const NATIVE: Capabilities = Capabilities { is_supervised: true, owns_tokens
 pub const STREAM: Arrival = Arrival {
     streamed: true,
     rank: Rank::New,
+    owner: 0,
     kind: CallKind::Resumable,
     name: None,
     conversation: None,

@@ -49,8 +49,10 @@ pub async fn open(
         asked.insert(resume::GATEWAY_HEADER, HeaderValue::from_static("1"));
     }
     let path = request.uri().path_and_query().map_or(request.path(), |path| path.as_str());
+    let identity = record.identity().clone();
     let connect = |endpoint: Arc<Endpoint>| {
-        let sent = endpoint.sockets.fresh.get(format!("{}{path}", endpoint.url)).headers(asked.clone()).send();
+        let headers = endpoint.headers_for(asked.clone(), &identity);
+        let sent = endpoint.sockets.fresh.get(endpoint.address.join(path)).headers(headers).send();
         async { sent.await.map_err(|error| sockets::end_of(&error)) }
     };
     let query = Query::<HashMap<String, String>>::from_query(request.query_string()).ok();

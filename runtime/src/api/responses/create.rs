@@ -9,10 +9,10 @@ use lastword_policy::{
     outcome::Recourse,
 };
 use serde_json::{Value, json};
-use tokio::{sync::mpsc, time::Instant};
+use tokio::time::Instant;
 
 use super::{
-    Events, Follower, Responses, follower,
+    Events, Follower, Responses, feed, follower,
     history::History,
     holder::{self, Holder},
     input, reasoning,
@@ -30,9 +30,14 @@ use crate::{
         },
     },
     base::{numbers, offload},
-    http::{body::Body, sse},
+    http::{body::Body, records::record_of, sse},
     store::{Entry, Key, PATIENCE, RETRY_EVERY, State},
 };
+
+/// About what a token takes in the store, with its part of the resume string.
+const TOKEN_BYTES: usize = 96;
+/// Room is kept for no more tokens than these, since most answers end long before their limit.
+const USUAL_TOKENS: usize = 2048;
 
 /// A request with its history filled in.
 struct Plan {
@@ -89,17 +94,20 @@ async fn plan(api: &Responses, http: &HttpRequest, body: Body, rules: Rules, tas
     let (mut history, own) = (History::new(api, http, size, &mut claim), given.len());
     let items = history.fill_in(request.previous.as_deref(), given).await?;
     let Request { is_streamed, is_stored, is_background, .. } = request;
+    let room = TOKEN_BYTES * request.max_tokens.unwrap_or(USUAL_TOKENS).min(USUAL_TOKENS);
     let write = move || {
         let (head, chat) = request.finish(&items, own)?;
         let input = || numbers::to_string(&items.into()).into();
-        let entry = is_stored.then(|| Entry { records: vec![head.encode()], input: input(), request: Bytes::new() });
+        let entry =
+            is_stored.then(|| Entry { records: vec![head.encode()], input: input(), request: Bytes::new(), room });
         Ok::<_, Failure>((head, entry, chat))
     };
     let (head, entry, chat) = offload::run_if_large(history.size, write).await??;
     if let Some(entry) = &entry {
         holder::check_size(api, size_of_entry(entry))?;
     }
-    Ok(Plan { key: api.key(head.id, http), head, entry, chat: api.chat.body(chat, claim)?, is_streamed, is_background })
+    let key = Key::all(head.id.0, record_of(http).identity())[0];
+    Ok(Plan { key, head, entry, chat: api.chat.body(chat, claim)?, is_streamed, is_background })
 }
 
 /// Nobody learns the id of such a response before its end, so it is stored once, whole.
@@ -152,7 +160,7 @@ async fn start(api: Rc<Responses>, plan: Plan, caller: Caller) -> Result<HttpRes
         answer.give_up(error);
     })?;
 
-    let (client, direct) = is_streamed.then(mpsc::unbounded_channel).unzip();
+    let (client, direct) = is_streamed.then(feed::pair).unzip();
     let holding =
         Holding { is_background, has_client: is_streamed, is_shared: api.store.is_shared, stage: Takeover::None };
     let (record, size) = (caller.record.clone(), size_of_entry(&entry));

@@ -5,15 +5,12 @@ use std::{cell::Cell, collections::VecDeque, rc::Rc, time::Duration};
 use actix_web::HttpResponse;
 use futures_util::{Stream, StreamExt, stream};
 use lastword_policy::pod::{Cut, Phase};
-use tokio::{
-    sync::mpsc,
-    time::{Instant, sleep},
-};
+use tokio::time::{Instant, sleep};
 
 use super::{
     Events, Responses, events,
-    holder::{self, Delivery},
-    not_found,
+    feed::{Feed, Next},
+    holder, not_found,
     stored::{self, Log, Metadata},
     takeover,
 };
@@ -26,6 +23,8 @@ use crate::{
 
 /// The store is asked again this soon after it has had news, and less often while it has none.
 const POLL: [Duration; 2] = [Duration::from_millis(40), Duration::from_millis(250)];
+/// The most records in one read, so that a client that has stopped reading holds little.
+const PAGE: usize = 32;
 const ASK_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Follower {
@@ -37,20 +36,16 @@ pub struct Follower {
     waiting: VecDeque<Change>,
     /// How many records have been read.
     length: usize,
-    holder: Option<mpsc::UnboundedReceiver<Delivery>>,
+    holder: Option<Feed>,
+    /// The store is known to have more.
+    is_behind: bool,
     asked_at: Option<Instant>,
 }
 
 impl Follower {
-    pub fn of_holder(
-        api: Rc<Responses>,
-        key: Key,
-        caller: Caller,
-        head: Metadata,
-        holder: mpsc::UnboundedReceiver<Delivery>,
-    ) -> Self {
+    pub fn of_holder(api: Rc<Responses>, key: Key, caller: Caller, head: Metadata, holder: Feed) -> Self {
         let (events, waiting) = (Events::new(head, 0), VecDeque::new());
-        Self { api, key, caller, events, waiting, length: 1, holder: Some(holder), asked_at: None }
+        Self { api, key, caller, events, waiting, length: 1, holder: Some(holder), is_behind: false, asked_at: None }
     }
 
     /// The client has the first `skipped` events.
@@ -64,7 +59,17 @@ impl Follower {
             let change = waiting.pop_front().ok_or_else(beyond)?;
             events.apply(change);
         }
-        let mut follower = Self { api, key, caller, events, waiting, length: log.length, holder: None, asked_at: None };
+        let mut follower = Self {
+            api,
+            key,
+            caller,
+            events,
+            waiting,
+            length: log.length,
+            holder: None,
+            is_behind: false,
+            asked_at: None,
+        };
         if needs_holder {
             follower.ask_for_holder();
         }
@@ -105,11 +110,14 @@ impl Follower {
                 Box::pin(self.poll_store()).await?;
                 continue;
             };
-            match holder.recv().await {
-                Some(changes) => {
-                    (self.waiting, self.length) = (changes.map_err(|error| *error)?.into(), self.length + 1)
+            match holder.next(self.length).await {
+                Next::Changes(changes) => (self.waiting, self.length) = (changes.into(), self.length + 1),
+                Next::InTheStore => {
+                    self.is_behind = true;
+                    Box::pin(self.poll_store()).await?;
                 }
-                None => self.holder = None,
+                Next::Stopped(None) => self.holder = None,
+                Next::Stopped(Some(failure)) => return Err(*failure),
             }
         }
     }
@@ -117,15 +125,18 @@ impl Follower {
     async fn poll_store(&mut self) -> Result<(), Failure> {
         let (mut answered_at, mut held_at, mut pause) = (Instant::now(), Instant::now(), POLL[0]);
         loop {
-            sleep(pause).await;
+            let is_behind = std::mem::take(&mut self.is_behind);
+            if !is_behind {
+                sleep(pause).await;
+            }
             pause = (pause * 3 / 2).min(POLL[1]);
             let board = &self.api.chat.core.board;
             let (phase, clock) = board.read(|pod| (pod.phase, pod.clock));
             let is_late = clock.is_some_and(|clock| board.now() >= clock.deadline());
-            if is_late || (phase != Phase::Serving && held_at.elapsed() > LEASE) {
+            if !is_behind && (is_late || (phase != Phase::Serving && held_at.elapsed() > LEASE)) {
                 return Err(Cut::Deadline.into());
             }
-            let page = match self.api.store.read(self.key, self.length).await {
+            let page = match self.api.store.read(self.key, self.length, PAGE).await {
                 Ok(page) => page.ok_or_else(not_found)?,
                 Err(fault) if answered_at.elapsed() > PATIENCE => return Err(fault.into()),
                 Err(_) => continue,
@@ -133,6 +144,7 @@ impl Follower {
             answered_at = Instant::now();
             self.waiting.extend(stored::decode(&page, self.length)?.into_iter().flat_map(|it| it.changes));
             self.length += page.records.len();
+            self.is_behind = self.length < page.length;
             if !page.records.is_empty() {
                 return Ok(());
             } else if page.is_held {

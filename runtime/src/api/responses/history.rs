@@ -49,7 +49,8 @@ impl<'a> History<'a> {
 
     async fn conversation(&mut self, id: &str) -> Result<Vec<Value>, Failure> {
         let id = Id::parse(id).ok_or_else(not_found)?;
-        let (mut items, size) = self.api.input(self.api.key(id, self.http), &mut budget::RESPONSES.claim()).await?;
+        let (mut items, size) =
+            self.api.input(self.api.find(id, self.http).await?, &mut budget::RESPONSES.claim()).await?;
         self.count(size)?;
         items.extend_from_slice(self.output(id).await?);
         Ok(items)
@@ -67,7 +68,7 @@ impl<'a> History<'a> {
         // The embedded store never waits, so a long list would otherwise keep the thread from probes and streams.
         tokio::task::yield_now().await;
         if !self.outputs.contains_key(&id) {
-            let log = Log::read(self.api, self.api.key(id, self.http)).await?;
+            let log = Log::read(self.api, self.api.find(id, self.http).await?).await?;
             if !log.has_ended() {
                 return Err(Failure::invalid("", "that response has not ended: wait for it, or cancel it"));
             }

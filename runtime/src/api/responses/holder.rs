@@ -8,10 +8,10 @@ use lastword_policy::{
     outcome::Fault,
     pod::Phase,
 };
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::OwnedSemaphorePermit;
 use tracing::{info, warn};
 
-use super::{Responses, stored};
+use super::{Responses, ahead::Ahead, feed::Feeder, stored};
 use crate::{
     answer::{
         Failure,
@@ -19,18 +19,15 @@ use crate::{
     },
     api::translate::{Change, Progress, Translation},
     base::telemetry::Record,
-    store::{self, Key, Lease, Lost},
+    store::{Key, Lease, Lost},
 };
-
-/// A record that is in the store, or why this process stops short.
-pub type Delivery = Result<Vec<Change>, Box<Failure>>;
 
 pub struct Holder {
     pub api: Rc<Responses>,
     pub record: Record,
     pub lease: Lease,
     /// The stream that made the response, for as long as it stays.
-    pub client: Option<mpsc::UnboundedSender<Delivery>>,
+    pub client: Option<Feeder>,
     pub holding: Holding,
     /// What it takes in the store.
     pub size: usize,
@@ -63,7 +60,7 @@ impl Holder {
 
     async fn write_all(&mut self, answer: &mut Translation) -> Stop {
         let board = self.api.chat.core.board.clone();
-        let mut leaving = pin!(board.reached(Phase::Withdraw));
+        let (mut leaving, mut ahead) = (pin!(board.reached(Phase::Withdraw)), Ahead::default());
         loop {
             let next = tokio::select! {
                 biased;
@@ -76,15 +73,18 @@ impl Holder {
                     self.client = None;
                     continue;
                 }
-                next = answer.next() => next,
+                next = ahead.next(answer) => next,
             };
             let progress = match next.and_then(|progress| check_size(&self.api, self.size).map(|()| progress)) {
                 Ok(progress) => progress,
                 Err(error) => return Box::pin(self.judge(error)).await,
             };
             self.holding.stage = Takeover::None;
-            if let Some(stop) = self.write(progress).await {
-                return stop;
+            let is_last = progress.is_last();
+            tokio::select! {
+                biased;
+                stop = self.write(progress) => if let Some(stop) = stop { return stop },
+                never = ahead.read_on(answer), if !is_last => match never {},
             }
         }
     }
@@ -96,7 +96,9 @@ impl Holder {
             return Some(Stop::Lost(lost));
         }
         self.size += record.len();
-        self.tell(Ok(progress.changes));
+        if let Some(client) = &self.client {
+            client.stored(self.lease.length() - 1, progress.changes);
+        }
         is_last.then_some(Stop::Ended)
     }
 
@@ -133,22 +135,17 @@ impl Holder {
                 info!(request_id = record.id(), "Response cancelled, taken over or gone from the store")
             }
             Stop::Lost(Lost::Damaged) => discard(&api, &record, lease.key, code::RESPONSE_DAMAGED).await,
-            // Running responses fill it, and none could go on while all of them stay.
-            Stop::Lost(Lost::Store(store::StoreError::Full)) if !api.store.is_shared => {
-                discard(&api, &record, lease.key, code::STORE_FULL).await;
-                let message = "running responses have filled the store, so this one was given up";
-                error = Some(Failure { status: 507, ..Failure::new(code::STORE_FULL, message) });
-            }
             Stop::Lost(Lost::Store(fault)) => {
                 warn!(request_id = record.id(), cause = %fault, "Response paused until the store is back");
                 error = Some(fault.into());
-                // Only the id is kept: the outage may be long, and the request's line is not to wait for it.
-                let id = record.id().to_owned();
+                // The record itself is not kept: the outage may be long, and the request's line is not to wait for it.
+                let (id, identity) = (record.id().to_owned(), record.identity().clone());
                 // A damaged log is discarded, or its rest would be made anew and could differ from what its client has.
                 actix::spawn(async move {
                     let key = lease.key;
                     if !lease.verify().await {
-                        let record = Record::of_background_work(id, super::PATH, api.chat.core.metrics.clone());
+                        let record =
+                            Record::of_background_work(id, super::PATH, identity, api.chat.core.metrics.clone());
                         discard(&api, &record, key, code::RESPONSE_DAMAGED).await;
                     }
                 });
@@ -156,15 +153,9 @@ impl Holder {
         }
         let is_cut_short = error.is_some();
         if let Some((client, error)) = client.zip(error) {
-            let _ = client.send(Err(Box::new(error)));
+            client.fail(error);
         }
         is_cut_short
-    }
-
-    fn tell(&self, delivery: Delivery) {
-        if let Some(client) = &self.client {
-            let _ = client.send(delivery);
-        }
     }
 }
 
@@ -179,7 +170,7 @@ fn note_failure(api: &Responses, record: &Record, fault: Fault, code: &str) {
     api.chat.core.metrics.store.failed.inc();
 }
 
-async fn left(client: Option<&mpsc::UnboundedSender<Delivery>>) {
+async fn left(client: Option<&Feeder>) {
     match client {
         Some(client) => client.closed().await,
         None => std::future::pending().await,

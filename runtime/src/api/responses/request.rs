@@ -66,6 +66,7 @@ pub struct Request {
     chat: Draft,
     task: Task,
     pub previous: Option<String>,
+    pub max_tokens: Option<usize>,
     pub is_streamed: bool,
     pub is_stored: bool,
     pub is_background: bool,
@@ -131,7 +132,8 @@ impl Request {
             chat.set("stream_options", json!({"include_usage": true}));
         }
         let previous = given.previous_response_id.clone().filter(|id| !id.is_empty());
-        Ok(Self { json, given, chat, task, previous, is_streamed, is_stored, is_background })
+        let max_tokens = json["max_output_tokens"].as_u64().map(|limit| limit as usize);
+        Ok(Self { json, given, chat, task, previous, max_tokens, is_streamed, is_stored, is_background })
     }
 
     /// Returns the response's head and its chat. The last `own` of the items are the request's own.

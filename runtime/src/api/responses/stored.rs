@@ -23,6 +23,8 @@ use crate::{
 
 const PLAIN: &[u8] = b"lwr1";
 const STYLED: &[u8] = b"lwr2";
+/// The most records in one read of a whole log.
+const PAGE: usize = 1024;
 
 /// 128 random bits. The id of each output item holds its response's, so that an `item_reference` can be followed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -117,7 +119,7 @@ impl Metadata {
 impl Log {
     pub async fn read(api: &Responses, key: Key) -> Result<Self, Failure> {
         let store = &api.store;
-        let mut page = store.read(key, 0).await?.ok_or_else(not_found)?;
+        let mut page = store.read(key, 0, PAGE).await?.ok_or_else(not_found)?;
         let first = page.records.remove(0);
         let (size, mut claim) = (first.len(), budget::RESPONSES.claim());
         api.resize(&mut claim, size)?;
@@ -135,7 +137,7 @@ impl Log {
                 return Ok(log);
             }
             tokio::task::yield_now().await;
-            page = store.read(key, log.length).await?.ok_or_else(not_found)?;
+            page = store.read(key, log.length, PAGE).await?.ok_or_else(not_found)?;
         }
     }
 

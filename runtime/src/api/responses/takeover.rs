@@ -1,6 +1,6 @@
 //! Continues a stored response that has no holder: one that a client asks for, or any in the background.
 
-use std::{cell::RefCell, collections::HashMap, rc::Rc, time::Duration};
+use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -19,7 +19,10 @@ use super::{
 use crate::{
     answer::{Caller, Failure, code},
     api::translate::{Change, Translator},
-    base::budget,
+    base::{
+        budget,
+        keys::{Account, Identity},
+    },
     http::{body::Body, sse},
     store::{Key, LEASE, Part},
 };
@@ -52,9 +55,11 @@ pub fn ask_for(api: &Rc<Responses>, key: Key, caller: Caller) {
 pub async fn sweep(api: Rc<Responses>) {
     let resting = Rc::new(RefCell::new(HashMap::new()));
     loop {
-        if api.store.check().await.is_err() {
+        // The embedded store has kept room for each response that it has, and only their ends can free any.
+        let is_down = async || api.store.check().await.is_err() && api.store.is_shared;
+        if is_down().await {
             // No lease could be renewed meanwhile, so their holders get time to.
-            while api.store.check().await.is_err() {
+            while is_down().await {
                 sleep(SWEEP_EVERY).await;
             }
             sleep(LEASE).await;
@@ -65,7 +70,7 @@ pub async fn sweep(api: Rc<Responses>) {
         keys.retain(|key| can_take(&api) && !resting.borrow().contains_key(key));
         keys.truncate(AT_ONCE);
         let mut has_taken = false;
-        let caller = |id, key| Caller::of_takeover(&api.chat.core, super::PATH, owners_key(&api, id, key));
+        let caller = |id, key| Caller::of_takeover(&api.chat.core, super::PATH, owner_of(&api, id, key));
         let takes = keys.into_iter().map(async |key| (key, take(&api, key, |id| caller(id, key)).await));
         for (key, taken) in join_all(takes).await {
             let resting = resting.clone();
@@ -91,9 +96,11 @@ fn can_take(api: &Responses) -> bool {
 }
 
 /// No key is stored. One of this process's is used only for a response that was made with it.
-fn owners_key(api: &Responses, id: Id, key: Key) -> Option<&str> {
-    let known = api.chat.core.options.api_keys.iter().map(String::as_str);
-    known.chain(api.chat.engine.api_key()).find(|api_key| Key::new(id.0, Some(api_key)) == key)
+fn owner_of(api: &Responses, id: Id, key: Key) -> Identity {
+    let of_account = |account: Arc<Account>| Identity::of(Some(account.keys[0].clone()), Some(account));
+    let engines = api.chat.engine.api_key().map(|key| Identity::of(Some(key.clone()), None));
+    let mut known = api.chat.core.keys.accounts().into_iter().map(of_account).chain(engines);
+    known.find(|identity| Key::all(id.0, identity).contains(&key)).unwrap_or_default()
 }
 
 /// After an error the lease is left to lapse.

@@ -6,6 +6,7 @@ use actix_web::http::{Method, header::HeaderName};
 use clap::{Args, ValueEnum};
 
 use super::values::{Allowed, at_least, duration, headers, methods, origins, secret, size};
+use crate::base::secret::Secret;
 
 /// The listener, grace and key flags.
 #[derive(Args, Clone)]
@@ -25,12 +26,11 @@ pub struct Common {
     /// How long to go on serving after readiness turns 503, while load balancers catch up
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = duration)]
     pub withdraw_delay: Duration,
-    /// The bearer tokens, of which API routes require one
-    #[arg(long = "api-key", value_name = "KEY...", value_parser = secret, hide_env_values = true)]
-    pub api_keys: Vec<String>,
+    #[command(flatten)]
+    pub keys: Keys,
     /// The bearer token that opens admin routes on the API port
     #[arg(long, value_name = "TOKEN", value_parser = secret, hide_env_values = true)]
-    pub admin_token: Option<String>,
+    pub admin_token: Option<Secret>,
     /// Open admin routes on the API port to loopback callers. A sidecar proxy makes every caller look like one
     #[arg(long)]
     pub trust_loopback: bool,
@@ -48,17 +48,34 @@ pub struct Common {
     pub store: StoreOptions,
 }
 
+/// Who may call the API.
+#[derive(Args, Clone)]
+pub struct Keys {
+    /// The bearer tokens, of which API routes require one
+    #[arg(long = "api-key", value_name = "KEY...", value_parser = secret, hide_env_values = true)]
+    pub api_keys: Vec<Secret>,
+    /// More of them, with a line `NAME KEY` for each. It is read again when it changes
+    #[arg(long, value_name = "FILE", hide_env_values = true)]
+    pub api_key_file: Option<PathBuf>,
+    /// Let all keys use one prefix cache. Each can then find out the others' prompts by guessing
+    #[arg(long)]
+    pub share_prefix_cache: bool,
+    /// A secret of a gateway and its pods. A pod then believes no other caller that says it is a gateway
+    #[arg(long, value_name = "TOKEN", value_parser = secret, hide_env_values = true)]
+    pub gateway_token: Option<Secret>,
+}
+
 /// Where the Responses API keeps prompts and answers.
 #[derive(Args, Clone)]
 pub struct StoreOptions {
-    /// A redis:// or rediss:// URL, for replicas to share stored responses [default: this process's memory]
+    /// The URL of a Redis, a Redis Cluster or Sentinels, for replicas to share stored responses [default: this process's memory]
     #[arg(long, value_name = "URL", value_parser = secret, hide_env_values = true)]
-    pub store: Option<String>,
+    pub store: Option<Secret>,
     /// How long a response and its prompt are kept after it last ran
     #[arg(long, value_name = "TIME", default_value = "24h", value_parser = at_least(Duration::from_secs(1)))]
     pub store_retention: Duration,
     /// With no --store, the memory for stored responses. The oldest that are not running make room
-    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = size)]
+    #[arg(long, value_name = "SIZE", default_value = "256MiB", value_parser = size)]
     pub store_size: usize,
     /// The most that one stored response may take, with its input
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = size)]

@@ -1,12 +1,11 @@
 //! Reads a server's command line, which may have been written for `vllm serve`.
 
-use std::{env, ffi::OsString, path::Path};
+use std::{env, ffi::OsString};
 
 use clap::{Error, FromArgMatches, error::ErrorKind};
-use lastword_protocol::Device;
 
 use super::{
-    Cli, Command, Serve,
+    Cli, Command,
     values::secret,
     vllm::{self, Verdict},
     words::{self, Flag, Takes, Word},
@@ -20,8 +19,6 @@ struct Line {
     flags: Vec<Flag>,
     /// If no flag gives it.
     model: Option<String>,
-    /// Whether that word stood after an API key, and so may be another.
-    model_may_be_key: bool,
 }
 
 pub fn parse(arguments: Vec<OsString>) -> Result<Cli, Error> {
@@ -33,6 +30,14 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Cli, Error> {
         Some([_, name, words @ ..]) if name == "wrap" || name == "gateway" => {
             let command = subcommand(&definition, name);
             let (line, rest) = words::split(words, |flag| takes(command, flag).unwrap_or(Takes::Nothing));
+            // clap would quote the word.
+            let is_astray =
+                |pair: &[Word]| matches!(pair, [Word::Flag(flag), Word::Lone(_)] if vllm::is_secret(&flag.name));
+            if line.windows(2).any(is_astray) {
+                return Err(refuse(
+                    "a flag that takes one value has several. Join a list's items with commas alone".into(),
+                ));
+            }
             let written = line.into_iter().flat_map(|word| match word {
                 Word::Flag(flag) => flag.for_clap(),
                 Word::Lone(word) => vec![word],
@@ -48,7 +53,7 @@ fn serve(words: &[String], definition: &clap::Command) -> Result<Cli, Error> {
     let (mut words, rest) = words::split(words, |flag| takes(command, flag).unwrap_or(vllm::takes(flag)));
     words.extend(rest.iter().skip(1).cloned().map(Word::Lone));
     let line = Line::new(words)?;
-    let model = line.model.as_ref().filter(|_| !line.model_may_be_key).or(flagged_model(&line.flags));
+    let model = line.model.as_ref().or(flagged_model(&line.flags));
     let model = model.cloned().or(variable("--model"));
     let wrap = subcommand(definition, "wrap");
     let wrap_line = vllm::wrap_line(model.as_deref().unwrap_or("MODEL"), &line.flags, wrap);
@@ -68,12 +73,9 @@ fn serve(words: &[String], definition: &clap::Command) -> Result<Cli, Error> {
     })?;
     if let Command::Serve(options) = &mut cli.command {
         options.model = options.positional_model.take().unwrap_or(options.model.clone()).trim().to_owned();
-        if line.model_may_be_key && !could_be_model(options) {
-            return Err(refuse(format!("name the model, so that the last word after {KEYS} is not taken for it")));
-        }
-        if options.common.api_keys.is_empty() {
+        if options.common.keys.api_keys.is_empty() {
             // As in vLLM, an empty one is none.
-            options.common.api_keys.extend(env::var("VLLM_API_KEY").ok().and_then(|key| secret(&key).ok()));
+            options.common.keys.api_keys.extend(env::var("VLLM_API_KEY").ok().and_then(|key| secret(&key).ok()));
         }
         (options.wrap_line, options.idle_flags) = (vllm::wrap_line(&options.model, &line.flags, wrap), idle_flags);
     }
@@ -137,7 +139,7 @@ impl Line {
         {
             return Err(refuse("the model is named twice, or a flag that takes one value has several".into()));
         }
-        let mut line = Self { flags, model: lone.pop(), model_may_be_key: false };
+        let mut line = Self { flags, model: lone.pop() };
         if line.model.is_some() || is_given("--model", &line.flags) {
             return Ok(line);
         }
@@ -147,14 +149,17 @@ impl Line {
             line.model = flag.values.pop();
             return Ok(line);
         }
-        // With the model named nowhere else, it is the one word that follows a list's first value.
-        let mut lists =
-            line.flags.iter_mut().filter(|flag| [KEYS, NAMES].contains(&&*flag.name) && flag.values.len() > 1);
+        if line.flags.iter().any(|flag| flag.name == KEYS && flag.values.len() > 1) {
+            return Err(refuse(format!(
+                "a word after {KEYS} could be a key or the model. Name the model first, or with --model: \
+                 `lastword serve MODEL {KEYS} KEY KEY`"
+            )));
+        }
+        // With the model named nowhere else, it is the one word that follows the first name.
+        let mut lists = line.flags.iter_mut().filter(|flag| flag.name == NAMES && flag.values.len() > 1);
         match (lists.next(), lists.next()) {
             (None, _) => {}
-            (Some(list), None) if list.values.len() == 2 => {
-                (line.model, line.model_may_be_key) = (list.values.pop(), list.name == KEYS);
-            }
+            (Some(list), None) if list.values.len() == 2 => line.model = list.values.pop(),
             (Some(list), _) => {
                 return Err(refuse(format!(
                     "name the model first, or with --model: any word after {} could be it",
@@ -168,12 +173,6 @@ impl Line {
 
 fn flagged_model(flags: &[Flag]) -> Option<&String> {
     flags.iter().rfind(|flag| flag.name == "--model").and_then(|flag| flag.values.first())
-}
-
-/// A key that was taken for the model would be logged, and sent to the hub.
-fn could_be_model(options: &Serve) -> bool {
-    let is_simulated = matches!(options.devices.0.first(), Some(Device::Sim(_)));
-    is_simulated || is_like_model(&options.model) || Path::new(&options.model).is_dir()
 }
 
 fn is_like_model(word: &str) -> bool {

@@ -70,7 +70,7 @@ pub struct Serve {
     /// The most prompt tokens in one step [default: 2048 on a GPU, by model size on a CPU]
     #[arg(long, value_name = "N", value_parser = count)]
     pub max_num_batched_tokens: Option<NonZeroUsize>,
-    /// The most requests that wait for a place; more get 429
+    /// The most requests of one key's name that wait for a place; more get 429
     #[arg(long, value_name = "N", default_value_t = 1024)]
     pub max_queue: usize,
     /// Each worker's KV cache, in tokens [default: from free memory]

@@ -1,12 +1,14 @@
 //! Reads the values of flags, as people write them.
 
-use std::{num::NonZeroUsize, time::Duration};
+use std::{ffi::OsStr, num::NonZeroUsize, time::Duration};
 
 use actix_web::http::{Method, header::HeaderName};
+use clap::{Arg, Command, Error, builder::TypedValueParser, error::ErrorKind};
 use lastword_protocol::Device;
 use serde_json::{Map, Value};
 
 use super::{DeviceGroups, Devices};
+use crate::base::secret::{Address, Secret};
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -22,19 +24,20 @@ pub fn at_least(least: Duration) -> impl Fn(&str) -> Result<Duration, String> + 
     move |text| Some(duration(text)?).filter(|time| *time >= least).ok_or(format!("it must be at least {least:?}"))
 }
 
-/// Takes a server's address as people write it: with or without the scheme, a last slash or `/v1`.
-pub fn base_url(text: &str) -> String {
-    let text = text.trim().trim_end_matches('/').trim_end_matches("/v1");
-    if text.contains("://") { text.into() } else { format!("http://{text}") }
-}
+/// Reads addresses with commas between them. Unlike clap's own, its error does not quote the value.
+#[derive(Clone)]
+pub struct Addresses;
 
-/// Empty after a last comma.
-pub fn backend(text: &str) -> Result<String, String> {
-    let url = base_url(text);
-    match reqwest::Url::parse(&url) {
-        _ if text.trim().is_empty() => Ok(String::new()),
-        Ok(parsed) if ["http", "https"].contains(&parsed.scheme()) => Ok(url),
-        _ => Err("expected an address such as http://10.0.0.7:8000".into()),
+impl TypedValueParser for Addresses {
+    type Value = Vec<Address>;
+
+    fn parse_ref(&self, _: &Command, arg: Option<&Arg>, text: &OsStr) -> Result<Self::Value, Error> {
+        let text = text.to_string_lossy();
+        let addresses = Vec::from_iter(text.split(',').filter(|it| !it.trim().is_empty()).map(Address::new));
+        let Some(at) = addresses.iter().position(|it| !it.is_valid()) else { return Ok(addresses) };
+        let flag = arg.and_then(Arg::get_long).unwrap_or_default();
+        let expected = "expected an address such as http://10.0.0.7:8000, with any password percent-encoded";
+        Err(Error::raw(ErrorKind::ValueValidation, format!("item {} of --{flag}: {expected}\n", at + 1)))
     }
 }
 
@@ -53,8 +56,11 @@ pub fn share(text: &str) -> Result<f64, String> {
 }
 
 /// A Secret made from a file usually ends in a newline.
-pub fn secret(text: &str) -> Result<String, String> {
-    Some(text.trim().to_owned()).filter(|text| !text.is_empty()).ok_or("it is empty; leave it out to have none".into())
+pub fn secret(text: &str) -> Result<Secret, String> {
+    Some(text.trim())
+        .filter(|text| !text.is_empty())
+        .map(Into::into)
+        .ok_or("it is empty; leave it out to have none".into())
 }
 
 pub fn devices(text: &str) -> Result<Devices, String> {

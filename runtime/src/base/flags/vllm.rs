@@ -183,8 +183,9 @@ pub fn wrap_line(model: &str, flags: &[Flag], wrap: &Command) -> String {
 }
 
 /// By its look, so that a misspelt flag's value is not printed either.
-fn is_secret(name: &str) -> bool {
-    name == "--store" || ["key", "keys", "token", "secret", "password"].iter().any(|ending| name.ends_with(ending))
+pub fn is_secret(name: &str) -> bool {
+    ["--store", "--backends"].contains(&name)
+        || ["key", "keys", "token", "secret", "password"].iter().any(|ending| name.ends_with(ending))
 }
 
 fn quote(word: &str) -> String {

@@ -15,6 +15,8 @@ use prometheus::{
 };
 use strum::VariantArray;
 
+use super::TokenCounts;
+
 pub const SHUTDOWN_DURATION: &str = "shutdown_duration_seconds";
 pub const SHUTDOWN_BUCKETS: &[f64] =
     &[0.1, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 30.0, 45.0, 60.0, 90.0, 120.0, 300.0, 600.0];
@@ -46,6 +48,14 @@ pub struct Metrics {
     pub pods_ready: Gauge,
     pub held: Gauge,
     pub store: StoreMetrics,
+    pub by_key: KeyMetrics,
+}
+
+/// By the names of API keys. The operator chooses those, so no client can add a series.
+pub struct KeyMetrics {
+    requests: IntCounterVec,
+    tokens: IntCounterVec,
+    lost: IntCounterVec,
 }
 
 #[derive(Clone)]
@@ -179,12 +189,19 @@ impl Metrics {
             taken_over: own.counter("lastword_responses_taken_over_total", "Responses taken up from the store."),
             failed: own.counter("lastword_responses_failed_total", "Stored responses that failed or were lost."),
         };
+        let by = |name, help, labels: &[&str]| own.add(IntCounterVec::new(own.opts(name, help), labels));
+        let by_key = KeyMetrics {
+            requests: by("lastword_key_requests_total", "Ended requests of an API key.", &["key_name", "outcome"]),
+            tokens: by("lastword_key_tokens_total", "Tokens of an API key's requests.", &["key_name", "kind"]),
+            lost: by("lastword_key_requests_lost_total", "Lost requests of an API key.", &["key_name"]),
+        };
         let outcomes = &names(Outcome::VARIANTS);
         let causes = &if model.is_some() { names(Move::VARIANTS) } else { names(route::Cause::VARIANTS) };
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         own.gauge("lastword_start_time_seconds", "When the process started, in Unix time.").set(now.as_secs_f64());
         Self {
             store,
+            by_key,
             lost: own.counter("lastword_requests_lost_total", "Requests that were taken and not seen through."),
             responses: own.counters("lastword_http_responses_total", "Responses of API routes.", "status", STATUSES),
             scraped: Mutex::new(scraped),
@@ -229,6 +246,32 @@ impl Metrics {
         scraped.log_lines_dropped.inc_by(super::log::dropped_lines() - scraped.log_lines_dropped.get());
         read(&scraped);
         self.registry.gather()
+    }
+}
+
+impl KeyMetrics {
+    /// Starts a name's series at 0.
+    pub fn add(&self, name: &str) {
+        Outcome::VARIANTS.iter().for_each(|it| drop(self.requests.with_label_values(&[name, it.into_str()])));
+        self.count_tokens(name, TokenCounts::default());
+        self.lost.with_label_values(&[name]);
+    }
+
+    pub(super) fn count(&self, name: &str, outcome: Outcome, tokens: TokenCounts) {
+        self.requests.with_label_values(&[name, outcome.into_str()]).inc();
+        if outcome != Outcome::Refused {
+            self.count_tokens(name, tokens);
+        }
+    }
+
+    pub(super) fn count_loss(&self, name: &str) {
+        self.lost.with_label_values(&[name]).inc();
+    }
+
+    fn count_tokens(&self, name: &str, tokens: TokenCounts) {
+        for (kind, count) in [("input", tokens.input), ("cached", tokens.cached), ("output", tokens.output)] {
+            self.tokens.with_label_values(&[name, kind]).inc_by(count.unwrap_or(0));
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tracing::{Level, Span, event, info};
 
 use super::{Metrics, SPANS_ONLY, spans};
+use crate::base::keys::Identity;
 
 const MAX_ID_BYTES: usize = 200;
 /// `RUST_LOG=lastword::requests=warn` keeps only the lines of losses.
@@ -36,7 +37,7 @@ pub struct Opening<'a> {
     pub method: Option<&'a str>,
     pub path: &'a str,
     pub span: Span,
-    pub is_from_gateway: bool,
+    pub identity: Identity,
 }
 
 /// Where a request runs.
@@ -59,6 +60,7 @@ struct Shared {
     method: Option<Box<str>>,
     path: Box<str>,
     span: Span,
+    identity: Identity,
     metrics: Arc<Metrics>,
     began: Instant,
     facts: Mutex<Facts>,
@@ -90,25 +92,30 @@ struct Facts {
 }
 
 impl Record {
-    pub fn open(Opening { id, method, path, span, is_from_gateway }: Opening, metrics: Arc<Metrics>) -> Self {
+    pub fn open(Opening { id, method, path, span, identity }: Opening, metrics: Arc<Metrics>) -> Self {
         span.record("lastword.request_id", &id);
-        let circumstances = Circumstances { is_from_gateway, ..Circumstances::default() };
+        let circumstances = Circumstances { is_from_gateway: identity.is_gateway, ..Circumstances::default() };
         let facts = Mutex::new(Facts { circumstances, ..Facts::default() });
         let (method, path, began) = (method.map(cut), cut(path), Instant::now());
-        let shared = Arc::new(Shared { id, method, path, span, metrics, began, facts });
+        let shared = Arc::new(Shared { id, method, path, span, identity, metrics, began, facts });
         OPEN.lock().insert(Arc::as_ptr(&shared).addr(), Arc::downgrade(&shared));
         Self(shared)
     }
 
     /// For a stored response that goes on with no request.
-    pub fn of_background_work(id: String, path: &str, metrics: Arc<Metrics>) -> Self {
+    pub fn of_background_work(id: String, path: &str, identity: Identity, metrics: Arc<Metrics>) -> Self {
         let span = spans::takeover_span(path);
-        Self::open(Opening { id, method: None, path, span, is_from_gateway: false }, metrics)
+        Self::open(Opening { id, method: None, path, span, identity }, metrics)
     }
 
-    pub fn of_grpc<'a>(path: &str, header: impl Fn(&str) -> Option<&'a str>, metrics: Arc<Metrics>) -> Self {
+    pub fn of_grpc<'a>(
+        path: &str,
+        header: impl Fn(&str) -> Option<&'a str>,
+        identity: Identity,
+        metrics: Arc<Metrics>,
+    ) -> Self {
         let (id, span) = (Self::id_from(header("x-request-id")), spans::grpc_span(path, header));
-        Self::open(Opening { id, method: Some("POST"), path, span, is_from_gateway: false }, metrics)
+        Self::open(Opening { id, method: Some("POST"), path, span, identity }, metrics)
     }
 
     /// The client's, if it will do.
@@ -128,6 +135,10 @@ impl Record {
 
     pub fn id(&self) -> &str {
         &self.0.id
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.0.identity
     }
 
     pub fn span(&self) -> &Span {
@@ -224,6 +235,7 @@ impl Record {
         let (outcome, is_lost) = outcome::judge(ending, facts.circumstances);
         if is_lost && !std::mem::replace(&mut facts.is_lost, true) {
             self.0.metrics.lost.inc();
+            self.0.identity.name().inspect(|name| self.0.metrics.by_key.count_loss(name));
         }
         facts.given_up.unwrap_or(outcome)
     }
@@ -265,6 +277,9 @@ impl Shared {
         if self.method.is_some() && facts.status.is_none() {
             self.metrics.count_response(CLIENT_LEFT);
         }
+        if let Some(name) = self.identity.name().filter(|_| !facts.circumstances.is_warm_up) {
+            self.metrics.by_key.count(name, facts.outcome(), facts.tokens);
+        }
         if !self.span.is_disabled() {
             self.fill_in_span(&facts);
         }
@@ -285,6 +300,7 @@ impl Shared {
                     method = self.method.as_deref(),
                     route = &*self.path,
                     status = self.method.as_ref().map(|_| facts.status.unwrap_or(CLIENT_LEFT)),
+                    key_name = self.identity.name(),
                     model = facts.model.as_deref(),
                     outcome = facts.outcome().into_str(),
                     error = facts.error.as_deref(),

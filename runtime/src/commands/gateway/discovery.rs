@@ -16,7 +16,10 @@ use tokio::{sync::oneshot, time::timeout};
 use tracing::{error, warn};
 
 use super::ports::{self, Choice};
-use crate::{base::flags, relay::Dispatcher};
+use crate::{
+    base::{flags, secret::Address},
+    relay::Dispatcher,
+};
 
 /// And how long after a failure it is read again.
 const READ_SERVICE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -155,10 +158,10 @@ fn pod_of(endpoint: &Endpoint, port: u16) -> Option<Pod> {
 }
 
 /// A Service with both families lists each pod twice. A server that listens on one only is more likely on IPv4.
-fn one_for_each_pod(mut all: Vec<Pod>) -> BTreeMap<String, bool> {
+fn one_for_each_pod(mut all: Vec<Pod>) -> Vec<(Address, bool)> {
     all.sort();
     all.dedup_by(|(pod, address, _), (earlier, kept, _)| {
         pod.is_some() && pod == earlier && address.port() == kept.port()
     });
-    all.into_iter().map(|(_, address, is_ready)| (format!("http://{address}"), is_ready)).collect()
+    all.into_iter().map(|(_, address, is_ready)| (Address::new(&address.to_string()), is_ready)).collect()
 }

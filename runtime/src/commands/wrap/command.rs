@@ -3,7 +3,10 @@
 use std::{env, fs, io, path::Path};
 
 use super::port::Port;
-use crate::{base::flags, native::actors::card_name};
+use crate::{
+    base::{flags, secret::Secret},
+    native::actors::card_name,
+};
 
 const PORT: &str = "{port}";
 const METRICS_PORT: &str = "{metrics_port}";
@@ -95,9 +98,10 @@ impl Command {
         self.flag("--revision")
     }
 
-    pub fn api_key(&self) -> Option<String> {
+    pub fn api_key(&self) -> Option<Secret> {
         let from_environment = || ["VLLM_API_KEY", "LLAMA_API_KEY"].into_iter().find_map(|name| env::var(name).ok());
-        self.flag("--api-key").or(self.flag("--api_key")).map(String::from).or_else(from_environment)
+        let key = self.flag("--api-key").or(self.flag("--api_key")).map(String::from).or_else(from_environment);
+        key.filter(|key| !key.is_empty()).map(Into::into)
     }
 
     /// TensorFlow Serving has a status only for each model, by name. Every other known engine can be asked as it is.

@@ -25,6 +25,7 @@ use super::{
     port::Port,
 };
 use crate::{
+    base::secret::Address,
     http::Core,
     process::{
         board::Process,
@@ -62,7 +63,7 @@ impl EngineActor {
         let (launch, dispatcher) = (self.wrapper.command.launch(self.id)?, &self.wrapper.dispatcher);
         let (keeper, news) = Keeper::start(&launch, !self.wrapper.options.no_plugin)?;
         let upstream = dispatcher
-            .add(format!("http://127.0.0.1:{}", launch.port), launch.grpc_port)
+            .add(Address::new(&format!("127.0.0.1:{}", launch.port)), launch.grpc_port)
             .inspect_err(|_| keeper.kill())?;
         let endpoint = dispatcher.endpoint(upstream).expect("it is listed");
         ctx.add_stream(news);

@@ -52,6 +52,7 @@ impl Placement {
             tokens: [answer.prompt(), answer.tokens()].concat(),
             prompt_len: answer.prompt().len(),
             sampling: answer.sampling().clone(),
+            salt: job.salt,
             warm_up: false,
         };
         let unfinished = (0..).zip(&job.answers).filter(|(_, answer)| answer.finish().is_none());

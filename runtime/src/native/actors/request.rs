@@ -15,7 +15,7 @@ use lastword_policy::{
     pod::{Cut, Event, RequestCommand, RequestId, WorkerId},
     warm_up::Round,
 };
-use lastword_protocol::{Emitted, Logprobs, SeqId, grammar::GrammarError};
+use lastword_protocol::{Emitted, Logprobs, Salt, SeqId, grammar::GrammarError};
 use tokio::sync::{mpsc, oneshot};
 use tracing::warn;
 
@@ -56,6 +56,7 @@ pub struct Request {
 pub struct Job {
     pub answers: Vec<Answer>,
     pub grammar: Option<Arc<str>>,
+    pub salt: Salt,
     /// The answers to one prompt stand together.
     pub choices_per_prompt: usize,
     /// A gateway is about to move the answer here, and wants no more than its context cached.

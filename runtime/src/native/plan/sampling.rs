@@ -31,7 +31,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("audio", &[]),
     ("bad_words", &[]),
     ("best_of", &["1"]),
-    ("cache_salt", &[]),
     ("chat_template", &[]),
     ("documents", &[]),
     ("function_call", &["\"none\""]),

@@ -13,6 +13,7 @@ use crate::answer::Failure;
 pub struct Options {
     pub model: Option<String>,
     pub resume: Option<String>,
+    pub cache_salt: Option<String>,
     pub stream: Option<bool>,
     pub stream_options: Option<StreamOptions>,
     pub n: Option<Whole>,

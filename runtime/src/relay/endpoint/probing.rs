@@ -132,7 +132,7 @@ impl Endpoint {
 
     async fn read_page(&self, Unread { path, is_optional }: &Unread) -> reqwest::Result<Response> {
         self.found.lock().asked_at = Some(Instant::now());
-        let request = self.with_key(self.prober.get(format!("{}{path}", self.url)), None);
+        let request = self.with_key(self.prober.get(self.address.join(path)), None);
         if !is_optional {
             return self.fetch(request, LATE_PROBE_TIMEOUTS * self.probe_timeout).await;
         }

@@ -15,13 +15,18 @@ use reqwest::{Method, header::HeaderMap};
 use serde_json::{Value, value::RawValue};
 pub use tools::Tools;
 
-use crate::base::numbers::{self, Keep};
+use crate::base::{
+    keys::Identity,
+    numbers::{self, Keep},
+};
 
 /// New values for members of the body. Of two for one member, the later wins. A null adds no member.
 pub type Edits = Vec<(&'static str, Value)>;
 pub type Fields<'a> = HashMap<String, &'a RawValue>;
 
+#[derive(Clone)]
 pub struct Call {
+    pub identity: Identity,
     pub method: Method,
     /// With the query.
     pub path: String,
@@ -38,9 +43,11 @@ pub struct Call {
 }
 
 /// A body exactly as the client wrote it, and where in it its members are.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct CallBody {
     pub bytes: Bytes,
+    /// An edit that every request to another engine has.
+    pub(super) standing: Option<(&'static str, Value)>,
     values: Vec<(CompactString, Range<usize>)>,
     /// The whole of the `resume` member, with one comma.
     resume: Option<Range<usize>>,
@@ -56,6 +63,7 @@ impl Call {
         let (index, features) = (CallBody::index(text.as_bytes(), &fields), RequestFeatures::of(path, &fields, None));
         let (method, headers, body) = (Method::POST, HeaderMap::new(), CallBody { bytes: text.into(), ..index });
         Self {
+            identity: Identity::default(),
             method,
             path: path.into(),
             headers,
@@ -86,7 +94,7 @@ impl CallBody {
             }
         });
         let values = fields.iter().map(|(name, value)| (name.into(), place(value))).collect();
-        Self { bytes: Bytes::new(), values, resume, has_others }
+        Self { bytes: Bytes::new(), standing: None, values, resume, has_others }
     }
 
     /// Null if it is missing.
@@ -101,7 +109,16 @@ impl CallBody {
 
     /// With no `resume`, since some engines refuse a field that they do not know.
     pub(super) fn for_another_engine(&self, edits: Edits) -> Vec<Bytes> {
-        self.edited(edits, self.resume.clone())
+        self.edited(self.standing.clone().into_iter().chain(edits).collect(), self.resume.clone())
+    }
+
+    /// For a call that is passed on.
+    pub fn as_passed(&self) -> Vec<Bytes> {
+        self.standing.clone().map_or_else(|| vec![self.bytes.clone()], |edit| self.edited(vec![edit], None))
+    }
+
+    pub(super) fn is_indexed(&self) -> bool {
+        !self.values.is_empty()
     }
 
     fn place(&self, name: &str) -> Option<Range<usize>> {

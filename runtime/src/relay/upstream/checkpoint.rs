@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Increment;
-use crate::base::resume::ChecksumVerifier;
+use crate::base::resume::{ChecksumVerifier, Digest, Reader, transcript::Transcript};
 
 const PAGE_BYTES: usize = 1024;
 
@@ -29,6 +29,16 @@ impl Checkpoint {
 
     pub fn resume(&self) -> String {
         self.pages.concat()
+    }
+
+    /// Whether a client's string is whole, and holds a part of an answer to this request. Only our own engine can tell
+    /// which request a string of its own is for, and it refuses one of another.
+    pub fn has_begun(&self, request: Digest) -> bool {
+        let text = self.resume();
+        let has_token = |(_, mut reader): (_, Reader)| reader.entry().is_ok_and(|entry| entry.is_some());
+        let is_ours =
+            matches!(self.verifier, ChecksumVerifier::Checking(_)) && Reader::open(&text).is_ok_and(has_token);
+        is_ours || Transcript::read(&text).is_ok_and(|it| it.origin.request == request && !it.is_empty())
     }
 
     pub fn len(&self) -> usize {

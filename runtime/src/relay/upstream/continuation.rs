@@ -20,11 +20,12 @@ pub use sample::Sample;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Call, Checkpoint, Prepared, Profile, Request, Server, Way,
+    Call, Checkpoint, Isolation, Prepared, Profile, Request, Server, Way,
     additions::{Added, Additions, Names, STREAMING},
     call::Edits,
     chunks::{Check, Chunks, Leg, Options, PromptCheck, WarmUp, Whole},
     dialogue::{Dialogue, Line},
+    isolation::SALT,
     remainder::Grammar,
 };
 use crate::{
@@ -102,6 +103,10 @@ pub struct Continuation {
     pub additions: Arc<Additions>,
     /// Fields that are not to be added to the request.
     pub left_out: Names,
+    /// Whether the salt is such a field.
+    pub may_drop_salt: bool,
+    /// Its response is not to be built from a stream.
+    pub is_whole: bool,
     /// A request with other such fields got a stream, which began with an error.
     pub has_streamed: bool,
 }
@@ -111,12 +116,18 @@ pub fn request(upstream: &Server, call: &Arc<Call>, from: &Checkpoint, purpose: 
     let (opened, is_warm_up) = (opening::open(server, call, from), purpose == Purpose::WarmUp);
     let is_worth_a_stream = call.features.max_tokens.is_none_or(|limit| limit >= SHORTEST_ASSEMBLED);
     let is_assembled = is_worth_a_stream && call.features.has_plain_response && server.blank_for(call).is_some();
+    let may_drop_salt = upstream.kind.isolation() == Isolation::SaltIfTaken && call.body.standing.is_some();
+    let mut is_whole = false;
     let transcript = match opened {
         Ok(Transcript { end: Some(tail), .. }) if call.streamed => return Prepared::AlreadyComplete(tail),
         Ok(transcript) if call.streamed || (is_assembled && transcript.end.is_none()) => transcript,
         Err(failure) if call.streamed => return Prepared::Refuse(failure.into()),
         // The client has nothing yet, so it may start over, even on other weights.
-        _ => return start_over(call, is_warm_up),
+        _ if is_warm_up || !may_drop_salt => return start_over(call, is_warm_up),
+        _ => {
+            is_whole = true;
+            Transcript::default()
+        }
     };
     let answer = Continuation {
         line: Line::default(),
@@ -130,6 +141,8 @@ pub fn request(upstream: &Server, call: &Arc<Call>, from: &Checkpoint, purpose: 
         has_streamed: false,
         additions: upstream.additions.clone(),
         left_out: upstream.additions.refused(),
+        may_drop_salt,
+        is_whole,
     };
     if answer.transcript.is_empty() {
         return answer.start();
@@ -153,10 +166,15 @@ fn stay() -> Prepared {
 
 impl Continuation {
     /// No seed is added where none is needed, because one turns off vLLM's fastest sampler for the whole batch.
-    pub(super) fn start(self) -> Prepared {
-        if !self.call.streamed && STREAMING.iter().any(|name| self.left_out.contains(name)) && !self.is_warm_up {
+    pub(super) fn start(mut self) -> Prepared {
+        if self.may_drop_salt && self.left_out.contains(SALT) {
+            (Arc::make_mut(&mut self.call).body.standing, self.may_drop_salt) = (None, false);
+        }
+        let salt = self.may_drop_salt.then_some(SALT);
+        let cannot_stream = STREAMING.iter().any(|name| self.left_out.contains(name));
+        if self.is_whole || (!self.call.streamed && cannot_stream && !self.is_warm_up) {
             let body = self.call.body.for_another_engine(Edits::new());
-            return Prepared::Send(Request::json(None, body, Added::new(Whole, Names::new(), self)));
+            return Prepared::Send(Request::json(None, body, Added::new(Whole, salt.into_iter().collect(), self)));
         }
         let is_covered =
             (self.server.may(Way::Output) && self.has_ids()) || self.engine.covers(&self.server, &self.call);
@@ -164,7 +182,7 @@ impl Continuation {
         if self.is_warm_up {
             return Prepared::Send(Request::json(None, self.body(self.call.features.limit_to(1)), WarmUp));
         }
-        let added = self.own_edits().iter().chain(&seed).map(|(name, _)| *name).collect();
+        let added = self.own_edits().iter().chain(&seed).map(|(name, _)| *name).chain(salt).collect();
         let (body, chunks) = (self.body(seed), self.chunks(PromptCheck::None));
         Prepared::Send(Request::json(None, body, Added::new(chunks, added, self)))
     }

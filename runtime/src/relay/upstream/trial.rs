@@ -242,6 +242,8 @@ impl Examiner {
             has_run_a_leg: false,
             has_streamed: false,
             additions: Default::default(),
+            may_drop_salt: false,
+            is_whole: false,
             left_out: Default::default(),
         }
     }

@@ -164,6 +164,7 @@ fn answers(backend: impl Backend) -> (BTreeMap<u64, Vec<Token>>, Vec<f32>) {
             prompt_len: tokens.len(),
             tokens,
             sampling,
+            salt: 0,
             warm_up: false,
         });
     }

@@ -1,11 +1,12 @@
 //! The order in which requests that wait, for an upstream or for a move, are given what has become free.
 
-use std::ops::Bound;
+use std::{collections::VecDeque, ops::Bound};
 
 use super::{Router, Turn};
 use crate::{
     blame::{self, Strikes},
-    route::{Effect, Need, RequestId, Route, State, Time, backoff},
+    fair,
+    route::{Effect, Need, Route, State, Time, backoff},
 };
 
 impl Router {
@@ -19,21 +20,27 @@ impl Router {
     }
 
     fn start_held(&mut self, turn: Turn, mut misses_left: usize, now: Time, effects: &mut Vec<Effect>) {
-        let mut last = Bound::Included((turn, 0));
-        while let Some(&(_, id)) = self.held.range((last, Bound::Included((turn, RequestId::MAX)))).next() {
+        // Each owner, with how far its line has been looked through.
+        let mut lines: VecDeque<_> = self.owners.order(&self.held, turn).into_iter().map(|owner| (owner, 0)).collect();
+        while let Some((owner, from)) = lines.pop_front() {
+            let Some(id) = fair::first_in(&self.held, turn, owner, from) else { continue };
             if misses_left == 0 || !self.fleet.values().any(|it| it.is_open_to(Need::Server, now) && it.has_room()) {
                 return;
             }
             if now >= self.routes[&id].trouble.retry_at {
                 self.change(id, now, effects, Route::find);
             }
-            misses_left -= usize::from(self.held.contains(&(turn, id)));
-            last = Bound::Excluded((turn, id));
+            if self.held.contains(&(turn, owner, id)) {
+                misses_left -= 1;
+            } else {
+                self.owners.note(owner);
+            }
+            lines.push_back((owner, id + 1));
         }
     }
 
     fn start_trials(&mut self, now: Time, effects: &mut Vec<Effect>) {
-        let suspects = self.held.range(..(Turn::Begun, 0)).map(|(_, id)| *id);
+        let suspects = self.held.range(..(Turn::Begun, 0, 0)).map(|(.., id)| *id);
         let suspects: Vec<_> = suspects.filter(|id| now >= self.routes[id].trouble.retry_at).collect();
         if suspects.is_empty() {
             return;

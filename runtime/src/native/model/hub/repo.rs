@@ -11,14 +11,15 @@ use reqwest::{Client, RequestBuilder, Url, header, redirect::Policy};
 use serde::Deserialize;
 
 use super::retry::{Patience, Tries, checked};
+use crate::base::secret::{ExposeSecret, Secret};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_REDIRECTS: usize = 10;
 
 pub struct Repo {
     pub id: String,
-    endpoint: String,
-    token: Option<String>,
+    endpoint: Secret,
+    token: Option<Secret>,
     pub cache: PathBuf,
 }
 
@@ -53,7 +54,7 @@ impl Repo {
         Self {
             id: id.into(),
             endpoint: setting("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()).trim_end_matches('/').into(),
-            token: token.filter(|_| !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
+            token: token.filter(|_| !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")).map(Into::into),
             cache: cache.unwrap_or(home.join("hub")),
         }
     }
@@ -71,7 +72,12 @@ impl Repo {
     }
 
     pub async fn list(&self, revision: &str, patience: Patience) -> Result<Listing> {
-        let url = format!("{}/api/models/{}/revision/{}", self.endpoint, self.id, revision.replace('/', "%2F"));
+        let url = format!(
+            "{}/api/models/{}/revision/{}",
+            self.endpoint.expose_secret(),
+            self.id,
+            revision.replace('/', "%2F")
+        );
         let ask = async || -> Result<Listing> {
             let request = self.authorised(Client::builder().timeout(ANSWER_TIMEOUT).build()?.get(&url));
             Ok(checked(request.send().await?)?.json().await?)
@@ -126,7 +132,7 @@ impl Repo {
     }
 
     fn url(&self, commit: &str, name: &str) -> String {
-        format!("{}/{}/resolve/{commit}/{name}", self.endpoint, self.id)
+        format!("{}/{}/resolve/{commit}/{name}", self.endpoint.expose_secret(), self.id)
     }
 
     fn folder_name(&self) -> String {
@@ -135,7 +141,7 @@ impl Repo {
 
     fn authorised(&self, request: RequestBuilder) -> RequestBuilder {
         match &self.token {
-            Some(token) => request.bearer_auth(token),
+            Some(token) => request.bearer_auth(token.expose_secret()),
             None => request,
         }
     }

@@ -57,7 +57,7 @@ const UNSET: [&str; 9] = ["null", "false", "0", "0.0", "[]", "{}", r#""""#, r#""
 const MAX_CHOICES: u32 = 1 << 16;
 const DEFAULT_COMPLETION_TOKENS: u64 = 16;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RequestFeatures {
     pub model: Option<String>,
     pub conversation: Option<Key>,

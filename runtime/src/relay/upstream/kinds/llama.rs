@@ -8,7 +8,7 @@ use super::openai;
 use crate::{
     base::resume::transcript::Part,
     relay::upstream::{
-        Finding, Hints, Kind, Pages, Unread, Way,
+        Finding, Hints, Isolation, Kind, Pages, Unread, Way,
         call::Edits,
         continuation::{Continuation, Continuer, ids_in},
         models::{self, Models},
@@ -20,6 +20,10 @@ use crate::{
 pub struct Llama;
 
 impl Kind for Llama {
+    fn isolation(&self) -> Isolation {
+        Isolation::Switch("cache_prompt")
+    }
+
     fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
         let models = Models::read(pages.get(models::PATH)?).filter(|it| it.owner.as_deref() == Some("llamacpp"));
         let Some(models) = models else { return Ok(None) };

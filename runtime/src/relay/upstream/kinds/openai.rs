@@ -4,7 +4,7 @@ use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 
 use super::http;
 use crate::relay::upstream::{
-    Finding, Hints, Kind, Pages, Unread,
+    Finding, Hints, Isolation, Kind, Pages, Unread,
     continuation::Continuer,
     models::{self, Models},
 };
@@ -14,6 +14,10 @@ const HEALTH_PATHS: [&str; 2] = ["/ready", "/health"];
 pub struct OpenAi;
 
 impl Kind for OpenAi {
+    fn isolation(&self) -> Isolation {
+        Isolation::SaltIfTaken
+    }
+
     fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
         let Some(models) = Models::read(pages.get(models::PATH)?) else { return Ok(None) };
         Ok(Some(if is_ready(pages, hints, &HEALTH_PATHS)? {

@@ -8,7 +8,7 @@ use super::openai;
 use crate::{
     base::resume::transcript::Part,
     relay::upstream::{
-        Call, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Unread, Way,
+        Call, Finding, Hints, Isolation, Kind, PLUGIN_PROTOCOL, Pages, Profile, Unread, Way,
         call::Edits,
         continuation::{Continuation, Continuer, ids_in},
         models::{self, Models},
@@ -27,6 +27,10 @@ const TURN_TOKENS: usize = 48;
 pub struct Sglang;
 
 impl Kind for Sglang {
+    fn isolation(&self) -> Isolation {
+        Isolation::Salt
+    }
+
     fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
         let models = Models::read(pages.get(models::PATH)?).filter(|it| it.owner.as_deref() == Some("sglang"));
         let Some(models) = models else { return Ok(None) };

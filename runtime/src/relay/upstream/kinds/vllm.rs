@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{http, openai::OpenAi};
 use crate::relay::upstream::{
-    Call, Finding, Hints, Kind, PLUGIN_PROTOCOL, Pages, Profile, Promise, Unread, Way,
+    Call, Finding, Hints, Isolation, Kind, PLUGIN_PROTOCOL, Pages, Profile, Promise, Unread, Way,
     continuation::{Continuation, Continuer, ids_in},
     models::{self, Models},
     pages::label,
@@ -33,6 +33,10 @@ const IS_PAUSED: &str = "/is_paused";
 pub struct Vllm;
 
 impl Kind for Vllm {
+    fn isolation(&self) -> Isolation {
+        Isolation::Salt
+    }
+
     fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
         let Some(mut models) = Models::read(pages.get(models::PATH)?) else { return Ok(None) };
         if !models.is_hidden() && !OWNERS.contains(&models.owner.as_deref().unwrap_or_default()) {

@@ -1,0 +1,1 @@
+"""API keys are strangers to each other, and no secret is printed."""
