@@ -6,7 +6,7 @@ image:
   repository: lastword
   # The chart's appVersion if empty.
   tag: ""
-  # Always, IfNotPresent or Never, for every image.
+  # Always, IfNotPresent or Never, for every image but Valkey's.
   pullPolicy: IfNotPresent
 # Secrets for a private registry, as [{name: NAME}].
 imagePullSecrets: []
@@ -86,12 +86,23 @@ secrets:
     name: ""
     # The key in it.
     key: api-key
+  # More of them, with a line `NAME KEY` for each. The pods take up a change with no restart.
+  apiKeys:
+    # An existing Secret.
+    name: ""
+    # The key in it.
+    key: keys
   # The bearer token that opens admin routes on the API port.
   adminToken:
     # An existing Secret. Empty leaves them to `kubectl exec` and `kubectl port-forward`.
     name: ""
     # The key in it.
     key: admin-token
+  # The keys `store-password`, of letters and digits, and `gateway-token`, by which servers know their gateway.
+  internal:
+    # An existing Secret. If empty, the chart makes one, and keeps it through upgrades. With `helm template`, as in Argo CD,
+    # it cannot see the last one, so give your own.
+    name: ""
   # The Hugging Face token, for a gated or private model.
   hfToken:
     # An existing Secret.
@@ -99,24 +110,43 @@ secrets:
     # The key in it.
     key: token
 
-# Where the Responses API keeps prompts and answers. The gateway's pods and the server's all get these.
+# Where the Responses API keeps prompts and answers. Only the pods that clients call get these.
 store:
-  # The URL of a Redis or Valkey that every replica shares, as redis://:PASSWORD@HOST:6379 or rediss://...
+  # The URL of your own Redis, Valkey, Redis Cluster or Sentinels, such as redis://:PASSWORD@HOST:6379.
   url:
-    # An existing Secret. If empty, each pod has a store in its own memory, which no other sees and which ends with it.
+    # An existing Secret.
     name: ""
     # The key in it.
     key: url
+  valkey:
+    # With no URL, run a Valkey that only those pods can reach. If false, each has a store in its own memory, which no
+    # other sees and which ends with it.
+    enabled: true
+    # Any image that has valkey-server. It is pulled if the node lacks it.
+    image: docker.io/valkey/valkey:9.1
+    # The oldest responses make room past this.
+    maxMemory: 1gb
+    # A volume source, such as {persistentVolumeClaim: {claimName: responses}}. If empty, an emptyDir, so that the
+    # responses end with Valkey's pod. No rollout of lastword replaces that pod.
+    volume: {}
+    # The container's requests and limits. If empty, it requests 100m of CPU and 256Mi of memory, and has no limit.
+    resources: {}
+    # As in a pod's spec.
+    nodeSelector: {}
+    # As in a pod's spec.
+    tolerations: []
+    # As in a pod's spec.
+    affinity: {}
   # How long a response is kept after its last activity, such as 1h. 24h if empty.
   retention: ""
-  # With no URL: the most that a pod's own store holds, such as 256MiB. 64MiB if empty. Add it to any memory limit.
+  # With neither: the most that a pod's own store holds, such as 1GiB. 256MiB if empty. Add it to any memory limit.
   size: ""
   # The most that one response may take in the store, such as 4MiB. 16MiB if empty.
   maxResponse: ""
 
 # The most sequences on one worker. An engine takes this in its command.
 maxNumSeqs: 256
-# The most requests that wait in one pod. More get 429.
+# The most requests of one key's name that wait in one pod. More get 429.
 maxQueue: 1024
 # More words for `lastword serve` or `lastword wrap`. They come last, so they win.
 extraArgs: []
@@ -175,7 +205,7 @@ gateway:
   # An existing Service, as NAME or NAMESPACE/NAME. The chart then installs only the gateway, in front of its pods.
   # Add :PORT, a port's name or number, to choose among several.
   service: ""
-  # Replicas share nothing but the store at store.url.
+  # Replicas share nothing but the store.
   replicaCount: 2
   autoscaling:
     # Make a HorizontalPodAutoscaler, which replaces replicaCount. It needs metrics-server.

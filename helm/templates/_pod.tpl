@@ -136,6 +136,13 @@ spec:
 {{- else if eq .component "server" -}}
   {{- $storage = include "lastword.serverStorage" .root.Values | fromYaml -}}
 {{- end -}}
+{{- $keys := .root.Values.secrets.apiKeys -}}
+{{- if $keys.name -}}
+  {{- /* The whole folder, since the kubelet never updates a subPath. */ -}}
+  {{- $_ := dict "name" "api-keys" "mountPath" "/api-keys" "readOnly" true | append $storage.mounts | set $storage "mounts" -}}
+  {{- $secret := dict "secretName" $keys.name "items" (list (dict "key" $keys.key "path" "keys")) -}}
+  {{- $_ := dict "name" "api-keys" "secret" $secret | append $storage.volumes | set $storage "volumes" -}}
+{{- end -}}
 {{- $mounts := concat $storage.mounts (.own.extraVolumeMounts | default list) -}}
 {{- $volumes := concat $storage.volumes (.own.extraVolumes | default list) -}}
 {{- $names := list -}}
@@ -177,19 +184,18 @@ volumes:
 - {name: LASTWORD_LOG_FORMAT, value: json}
 - {name: LASTWORD_GRACE_PERIOD, value: {{ int .grace }}s}
 - {name: LASTWORD_WITHDRAW_DELAY, value: {{ int $values.withdrawDelaySeconds }}s}
-{{- $store := $values.store }}
-{{- $secrets := dict "LASTWORD_API_KEY" $values.secrets.apiKey "LASTWORD_ADMIN_TOKEN" $values.secrets.adminToken "LASTWORD_STORE" $store.url }}
+- {{ include "lastword.internalVariable" (list .root "LASTWORD_GATEWAY_TOKEN" "gateway-token") }}
+{{- if $values.secrets.apiKeys.name }}
+- {name: LASTWORD_API_KEY_FILE, value: /api-keys/keys}
+{{- end }}
+{{- $secrets := dict "LASTWORD_API_KEY" $values.secrets.apiKey "LASTWORD_ADMIN_TOKEN" $values.secrets.adminToken }}
 {{- if $isServer }}{{ $_ := set $secrets "HF_TOKEN" $values.secrets.hfToken }}{{ end }}
 {{- range $name, $secret := $secrets }}
 {{- if $secret.name }}
 - {name: {{ $name }}, valueFrom: {secretKeyRef: {{ toJson $secret }}}}
 {{- end }}
 {{- end }}
-{{- range $name, $value := dict "LASTWORD_STORE_RETENTION" $store.retention "LASTWORD_STORE_SIZE" $store.size "LASTWORD_MAX_STORED_RESPONSE" $store.maxResponse }}
-{{- if $value }}
-- {name: {{ $name }}, value: {{ quote $value }}}
-{{- end }}
-{{- end }}
+{{- if eq .component (include "lastword.frontComponent" .root) }}{{ include "lastword.storeEnv" .root }}{{ end }}
 {{- $ownNames := list }}
 {{- range $values.extraEnv }}{{ $ownNames = append $ownNames .name }}{{ end }}
 {{- if and $isServer (not .engine) (eq $values.mode "gpu") (not (has "LD_LIBRARY_PATH" $ownNames)) }}

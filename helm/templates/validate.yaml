@@ -3,7 +3,7 @@
 value that the templates need and that is missing, where they would fail with a nil pointer or render a zero. Helm
 renders templates in reverse order of name, so this one comes first.
 */ -}}
-{{- range list "engine" "kvCache" "store.url.key" "serviceAccount.create" "gateway.serviceAccount.create"
+{{- range list "engine" "kvCache" "store.url.key" "store.valkey" "secrets.apiKeys" "secrets.internal" "serviceAccount.create" "gateway.serviceAccount.create"
   "gateway.autoscaling.enabled" "gateway.autoscaling.minReplicas" "gateway.autoscaling.maxReplicas"
   "gateway.autoscaling.targetCPUUtilization" "ingress.exposeMetrics" "httpRoute.timeout" "networkPolicy"
   "scaleToZero.idleSeconds" "scaleToZero.prometheus" -}}

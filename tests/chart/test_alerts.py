@@ -62,6 +62,8 @@ def test_the_rules_select_the_job_that_scrapes_every_pod(layout: str) -> None:
     (endpoint,) = monitor["podMetricsEndpoints"]
     # Either would give the series another job than NAMESPACE/NAME.
     assert ("jobLabel" in monitor, "relabelings" in endpoint) == (False, False)
+    (valkey,) = objects.pop("Deployment/lastword-store")["spec"]["template"]["spec"]["containers"]
+    assert endpoint["port"] not in [port["name"] for port in valkey["ports"]]
     pods = [it["spec"]["template"] for it in objects.values() if it["kind"] == "Deployment"]
     assert len(pods) == (2 if layout == "both" else 1)
     for pod in pods:

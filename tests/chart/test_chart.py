@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from support import ROOT, Json, Serve, Server
-from support.chart import ON, ROUTE, SCALES_TO_ZERO, helm, render
+from support.chart import NO_VALKEY, ON, ROUTE, SCALES_TO_ZERO, helm, render
 
 MODES: dict[str, Json] = {
     "default": {},
@@ -88,10 +88,10 @@ def test_the_smallest_grace_that_the_chart_names_fits_by_the_servers_own_clock(s
 
 def test_the_server_takes_the_rendered_arguments_and_environment() -> None:
     name = 'a "model": {{ x }} #1'
-    values = {"mode": "sim", "workersPerPod": 2, "gracePeriodSeconds": 120, "maxQueue": 2_000_000}
+    values = {"mode": "sim", "workersPerPod": 2, "gracePeriodSeconds": 120, "maxQueue": 2_000_000, "store": NO_VALKEY}
     spec = pod(**values, model={"servedName": name}, extraArgs=["--max-num-seqs", 7])
     (container,) = spec["containers"]
-    env = {it["name"]: it["value"] for it in container["env"]} | {"LASTWORD_HOST": "127.0.0.1"}
+    env = {it["name"]: it.get("value", "a secret") for it in container["env"]} | {"LASTWORD_HOST": "127.0.0.1"}
     through = [
         "sh",
         "-c",
@@ -121,4 +121,10 @@ def test_the_gateway_takes_the_traffic_and_may_only_watch_endpoint_slices_and_re
 def test_keys_come_from_secrets() -> None:
     (container,) = pod(secrets={kind: {"name": "keys"} for kind in ("apiKey", "adminToken", "hfToken")})["containers"]
     found = {it["name"]: it["valueFrom"]["secretKeyRef"]["key"] for it in container["env"] if "valueFrom" in it}
-    assert found == {"LASTWORD_API_KEY": "api-key", "LASTWORD_ADMIN_TOKEN": "admin-token", "HF_TOKEN": "token"}
+    assert found == {
+        "LASTWORD_API_KEY": "api-key",
+        "LASTWORD_ADMIN_TOKEN": "admin-token",
+        "HF_TOKEN": "token",
+        "LASTWORD_GATEWAY_TOKEN": "gateway-token",
+        "VALKEY_PASSWORD": "store-password",
+    }

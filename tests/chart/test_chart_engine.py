@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from support import Front, Json, Server
-from support.chart import ON, VLLM, helm, pod_of, render, render_notes
+from support.chart import NO_VALKEY, ON, VLLM, helm, pod_of, render, render_notes
 
 CLAIM = {"persistentVolumeClaim": {"claimName": "models"}}
 
@@ -162,7 +162,8 @@ def test_the_gateway_alone_makes_no_server() -> None:
     values = dict.fromkeys(["ingress", "autoscaling", "podMonitor", "alerts"], ON)
     objects = render(**values, gateway={"service": "vllm"}, gracePeriodSeconds=3, workload="StatefulSet")
     kinds = ["Deployment", "Service", "PodDisruptionBudget", "ServiceAccount", "Role", "RoleBinding"]
-    others = {"Ingress/lastword", "PodMonitor/lastword", "PrometheusRule/lastword"}
+    others = {"Ingress/lastword", "PodMonitor/lastword", "PrometheusRule/lastword", "Secret/lastword-internal"}
+    others |= {f"{kind}/lastword-store" for kind in ("Deployment", "Service", "NetworkPolicy")}
     assert objects.keys() == {f"{kind}/lastword-gateway" for kind in kinds} | others
     template = objects["Deployment/lastword-gateway"]["spec"]["template"]
     assert template["spec"]["containers"][0]["args"] == ["gateway", "--service=default/vllm"]
@@ -175,7 +176,8 @@ def test_the_gateway_alone_makes_no_server() -> None:
 def test_the_role_goes_beside_the_service_under_a_name_of_its_own() -> None:
     names = set()
     for namespace in ("models", "team-a", "team-b"):
-        text = helm("template", {"gateway": {"service": "models/vllm"}}, "lastword", f"--namespace={namespace}").stdout
+        values = {"gateway": {"service": "models/vllm"}, "store": NO_VALKEY}
+        text = helm("template", values, "lastword", f"--namespace={namespace}").stdout
         objects = {it["kind"]: it for it in yaml.safe_load_all(text) if it}
         role, binding = objects["Role"]["metadata"], objects["RoleBinding"]
         assert (binding["metadata"], role.get("namespace", namespace)) == (role, "models")

@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterator
 
 import pytest
-import yaml
 
 from support import Json
-from support.chart import ON, ROUTE, VLLM, ZERO, helm, pod_of, refusal, render
+from support.chart import ON, ROUTE, VLLM, ZERO, helm, objects_in, pod_of, refusal, render, steady
 
 GATEWAY = "lastword-gateway"
 BIG = 20261231
@@ -28,9 +27,9 @@ def settings(value: object, path: str = "") -> Iterator[str]:
 def render_both_ways(**values: object) -> dict[str, Json]:
     from_file, from_flags = helm("template", values, "lastword"), helm("template", {}, "lastword", *settings(values))
     assert (from_file.stderr, from_flags.stderr) == ("", "")
-    assert from_file.stdout == from_flags.stdout
+    assert steady(from_file.stdout) == steady(from_flags.stdout)
     assert not re.findall(r".*(?:\de[-+]\d\d\b|%!).*", from_file.stdout)
-    return {f"{it['kind']}/{it['metadata']['name']}": it for it in yaml.safe_load_all(from_file.stdout) if it}
+    return objects_in(from_file.stdout)
 
 
 @pytest.mark.parametrize("tag", [0, 7, BIG, 20261231155312])

@@ -148,10 +148,11 @@ def admitted(**values: object) -> dict[str, set[str]]:
 
 def test_the_policies_admit_clients_at_the_front_and_only_the_gateway_and_prometheus_behind_it() -> None:
     app = [{"podSelector": {"matchLabels": {"app": "chat"}}}]
-    assert admitted(networkPolicy=ON) == {"lastword": {"app", "stranger", "prometheus"}}
+    assert admitted(networkPolicy=ON) == {"lastword": {"app", "stranger", "prometheus"}, "lastword-store": set()}
     assert admitted(networkPolicy=ON | {"clients": app}, gateway=ON) == {
         "lastword-gateway": {"app", "prometheus"},
         "lastword": {"gateway", "prometheus"},
+        "lastword-store": {"gateway"},
     }
     assert admitted(networkPolicy=ON | {"scrapers": app}, gateway=ON)["lastword"] == {"gateway", "app"}
-    assert admitted(networkPolicy=ON, gateway={"service": "vllm"}).keys() == {"lastword-gateway"}
+    assert admitted(networkPolicy=ON, gateway={"service": "vllm"}).keys() == {"lastword-gateway", "lastword-store"}

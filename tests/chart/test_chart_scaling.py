@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support import Json, Serve, Server, completion, text_of
-from support.chart import ON, SCALES_TO_ZERO, ZERO, pod_of, refusal, render
+from support.chart import NO_VALKEY, ON, SCALES_TO_ZERO, ZERO, pod_of, refusal, render
 from support.prometheus import Pods, check_with_promtool
 
 HELD, IN_FLIGHT, ENDED = "lastword_gateway_requests_held", "lastword_requests_in_flight", "lastword_requests_total"
@@ -29,7 +29,7 @@ def triggers(**values: object) -> dict[str, Json]:
 )
 def test_one_thing_sets_each_workloads_replicas(values: Json, server: str, gateway: str) -> None:
     setters = []
-    for name, it in render(**values).items():
+    for name, it in render(**values, store=NO_VALKEY).items():
         if "replicas" in it.get("spec", {}):
             setters.append((name, "replicas"))
         if target := it.get("spec", {}).get("scaleTargetRef"):

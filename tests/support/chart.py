@@ -1,6 +1,7 @@
 """Renders the Helm chart."""
 
 import json
+import re
 import shutil
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ from support import ROOT, Json
 from support.needs import tool
 
 ON = {"enabled": True}
+NO_VALKEY = {"valkey": {"enabled": False}}
 VLLM: Json = {"image": "vllm/vllm-openai:v0.35.0", "command": ["vllm", "serve", "Qwen/Qwen3-8B"]}
 ROUTE: Json = ON | {"parentRefs": [{"name": "public", "namespace": "gateways"}]}
 ZERO: Json = ON | {"prometheus": {"url": "http://prometheus:9090"}}
@@ -23,11 +25,20 @@ def helm(command: str, values: Json, *words: str) -> subprocess.CompletedProcess
     return subprocess.run(line, input=json.dumps(values), capture_output=True, text=True)
 
 
+def steady(rendered: str) -> str:
+    """Without the passwords that each render draws."""
+    return re.sub(r'(?m)^(  (?:gateway-token|store-password)): ".*"$', r"\1: drawn", rendered)
+
+
+def objects_in(rendered: str) -> dict[str, Json]:
+    """Each as `Kind/name`."""
+    return {f"{it['kind']}/{it['metadata']['name']}": it for it in yaml.safe_load_all(rendered) if it}
+
+
 def render(**values: object) -> dict[str, Json]:
-    """Each object, as `Kind/name`."""
     result = helm("template", values, "lastword", "--namespace=default")
     assert result.returncode == 0, result.stderr
-    return {f"{it['kind']}/{it['metadata']['name']}": it for it in yaml.safe_load_all(result.stdout) if it}
+    return objects_in(steady(result.stdout))
 
 
 def refusal(**values: object) -> str:
