@@ -111,6 +111,10 @@ bench-continue *flags: build
 bench-conversation *flags: build
     {{ module }} bench.conversation --bin {{ bin }} "$@"
 
+# Time a light API key's first tokens beside one that floods the server
+bench-fairness *flags: build
+    {{ module }} bench.fairness --bin {{ bin }} "$@"
+
 # Time shutdowns, and the pause of a stream that moves
 bench-shutdown *flags: build
     {{ module }} bench.shutdown --bin {{ bin }} "$@"
@@ -131,6 +135,10 @@ upgrade-drill release="c59279e" *flags: build (install "check")
 # Have the real Codex, Claude Code and opencode do tasks while their engines are killed. It needs npm and bubblewrap
 agent-drill *flags: build
     {{ module }} drills.agents --bin {{ bin }} --cache "$DEV_CACHE/agents" "$@"
+
+# Keep 200 conversations going by previous_response_id, while the gateways and servers on that cluster are replaced
+conversation-drill *flags:
+    {{ module }} drills.conversations "$@"
 
 # Kill a pod of a real engine and then roll them all, on that cluster
 engine-drill *flags:

@@ -137,7 +137,10 @@ def takeover(binaries: Path, add: Add) -> None:
 def footprint(binaries: Path, add: Add) -> None:
     """Ten times as many responses as are retained: by size in the embedded store, and by time in Redis."""
     with running_redis(locked=True) as store:
-        for name, flags in {"Embedded": [], "Redis": [f"--store={store.url}", "--store-retention=5s"]}.items():
+        for name, flags in {
+            "Embedded": ["--store-size=64MiB"],
+            "Redis": [f"--store={store.url}", "--store-retention=5s"],
+        }.items():
             with (
                 started("serve", "--devices=sim:0ms", *flags, programs=binaries) as server,
                 ThreadPoolExecutor(16) as pool,

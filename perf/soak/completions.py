@@ -23,6 +23,7 @@ from soak.pods import Pod, draw_fault, own_pod, scaled
 from soak.responses import soak_responses
 from support import Json, fronting, memory
 from support.faults import ENDINGS, OwnPod
+from support.redis_groups import GROUPS
 
 SIM = ["--model=sim", "--devices=sim:1ms,sim:1ms", "--stall-timeout=1s"]
 REAL = ["--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--devices=cpu,cpu", "--threads=1", "--dtype=float32"]
@@ -124,14 +125,17 @@ def main() -> int:
     parser.add_argument("--bin", type=Path, required=True, help="the folder that holds lastword's programs")
     parser.add_argument("--model", choices=DEFAULT_REQUESTS, default="sim", help="real is SmolLM2-135M on the CPU")
     parser.add_argument("--responses", action="store_true", help="soak the Responses API. It needs redis-server")
+    parser.add_argument("--store", choices=GROUPS, help="with --responses: a Redis that fails over now and then")
+    parser.add_argument("--store-delay", type=float, default=0, metavar="SECONDS", help="added to each round trip")
     parser.add_argument("--requests", type=int, help=f"default: {DEFAULT_REQUESTS}, or {DEFAULT_RESPONSES} responses")
     parser.add_argument("--fault-every", type=float, default=1, metavar="SECONDS", help="on average")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    if args.responses and args.model != "sim":
-        parser.error("--responses runs only on sim")
+    if args.responses and args.model not in ("sim", "fake-vllm"):
+        parser.error("--responses runs only on sim and fake-vllm")
     if args.responses:
-        report = soak_responses(args.bin.resolve(), args.requests or DEFAULT_RESPONSES, args.fault_every, args.seed)
+        count, store = args.requests or DEFAULT_RESPONSES, (args.store or "", args.store_delay)
+        report = soak_responses(args.bin.resolve(), count, args.fault_every, args.seed, args.model, *store)
     else:
         requests = args.requests or DEFAULT_REQUESTS[args.model]
         report = soak(args.bin.resolve(), args.model, requests, args.fault_every, args.seed)

@@ -1,4 +1,4 @@
-"""The soak of stored responses: gateways and pods share a real Redis, and suffer one fault after another."""
+"""The soak of stored responses: gateways share a real Redis, and they and their pods suffer one fault after another."""
 
 import asyncio
 import random
@@ -12,12 +12,15 @@ from pathlib import Path
 
 from soak.pods import draw_fault, own_pod, scaled
 from soak.responses_load import KEY, Load
-from support import Json, metric, serving, wait_until
+from support import Json, fake_vllm, metric, serving, wait_until
+from support.fakes.distance import distant
 from support.faults import ENDINGS, OwnPod
-from support.redis import running_redis
+from support.redis import Redis, running_redis
+from support.redis_groups import Group, running_group
 
 LEASE = 2
 SIM = ["--model=sim", "--devices=sim:20ms,sim:20ms", "--stall-timeout=1s"]
+WRAP = ["--devices=cpu,cpu", "--stall-timeout=2s"]
 # Dealt in a new order each round, so that a short run has every kind. Each is what one gateway and one pod suffer,
 # where "any" is one of the other soak's faults.
 ROUND = [("", "any")] * 4 + [("kill", ""), ("terminate", ""), ("freeze", ""), ("kill", "kill")] * 2
@@ -84,36 +87,65 @@ def wait_until_idle(replicas: list[Replica]) -> None:
     wait_until(is_idle, "every response to finish")
 
 
-def soak_responses(binaries: Path, responses: int, fault_every: float, seed: int) -> Json:
+def fail_over(store: Group, every: float, end: threading.Event) -> int:
+    """Returns how often it has."""
+    count = 0
+    while not end.wait(every):
+        store.replace(store.kill_a_primary())
+        count += 1
+    return count
+
+
+def start_store(stack: ExitStack, group: str, delay: float) -> tuple[Group | Redis, str]:
+    """With the URL to call it by."""
+    if group:
+        servers = stack.enter_context(running_group(group, delay))
+        return servers, servers.url
+    redis = stack.enter_context(running_redis(locked=True))
+    port = stack.enter_context(distant(redis.port, delay)).port if delay else redis.port
+    return redis, redis.url.replace(f":{redis.port}", f":{port}")
+
+
+def soak_responses(
+    binaries: Path, responses: int, fault_every: float, seed: int, model: str = "sim", group: str = "", delay: float = 0
+) -> Json:
+    """`group` is a kind of Redis that fails over. `delay` is added to each round trip to the store, in seconds."""
     with ExitStack() as stack:
-        store = stack.enter_context(running_redis(locked=True))
-        # The pods have the store too, as they do under the chart, so they also take responses over.
-        shared = [f"--store={store.url}", f"--api-key={KEY}"]
+        store, url = start_store(stack, group, delay)
 
-        def start(command: str, *flags: str) -> Replica:
-            return stack.enter_context(own_pod(Replica, binaries, command, *shared, *flags))
+        def start(command: str, *words: str, **flags: object) -> Replica:
+            return stack.enter_context(own_pod(Replica, binaries, command, f"--api-key={KEY}", *words, **flags))
 
-        pods = [start("serve", *SIM) for _ in range(3)]
+        def start_pod(plugin: str) -> Replica:
+            engine = fake_vllm("--step=0.02", f"--plugin={plugin}")
+            return start("serve", *SIM) if model == "sim" else start("wrap", *WRAP, engine=engine)
+
+        pods = [start_pod(plugin) for plugin in ("on", "off", "off")]
         backends = f"--backends={','.join(pod.api for pod in pods)}"
-        gateways = [start("gateway", backends, "--silence-timeout=1s") for _ in range(3)]
+        gateways = [start("gateway", backends, f"--store={url}", "--silence-timeout=1s") for _ in range(3)]
 
         load = Load(lambda: random.choice([it for it in gateways if it.is_listed] or gateways).api, seed)
-        with serving(programs=binaries) as reference:
-            asyncio.run(load.draw_cases(reference.api, min(responses // 5 + 1, 5000)))
-        print(f"Got the undisturbed answers to {len(load.cases)} conversations", file=sys.stderr)
+        if model == "sim":
+            with serving(programs=binaries) as reference:
+                asyncio.run(load.draw_cases(reference.api, min(responses // 5 + 1, 5000)))
+            print(f"Got the undisturbed answers to {len(load.cases)} conversations", file=sys.stderr)
+        else:
+            load.draw_cases_for_fakes(1000)
 
-        began, end = time.monotonic(), threading.Event()
-        striking = stack.enter_context(ThreadPoolExecutor(1)).submit(strike, gateways, pods, fault_every, seed, end)
+        began, end, pool = time.monotonic(), threading.Event(), stack.enter_context(ThreadPoolExecutor(2))
+        striking = pool.submit(strike, gateways, pods, fault_every, seed, end)
+        failing = pool.submit(fail_over, store, 10 * fault_every, end) if isinstance(store, Group) else None
         stack.callback(end.set)
         asyncio.run(load.send(responses, until=striking.done))
         end.set()
-        faults = striking.result()
-        wait_until_idle(gateways + pods)
+        faults, failovers = striking.result(), failing.result() if failing else 0
+        wait_until_idle(gateways)
         asyncio.run(load.check_unasked())
         return load.report() | {
             "seconds": round(time.monotonic() - began),
             "faults": dict(sorted(faults.items())),
+            "failovers": failovers,
             # A little low, since a count is read just before its process is ended.
-            "takeovers": {"gateways": sum(map(Replica.takeovers, gateways)), "pods": sum(map(Replica.takeovers, pods))},
+            "takeovers": sum(map(Replica.takeovers, gateways)),
             "redis_peak_mib": round(store.peak_memory(), 1),
         }

@@ -1,11 +1,14 @@
 """Judges responses: against their own events, against what the store kept, and against an undisturbed server's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from soak.responses_client import ENDS, Client, Lost
 from support import Json
+
+# The `essence` of an undisturbed run. Where no run repeats, it is a function that says what is wrong with a response.
+Expected = Json | Callable[[Json], str | None]
 
 
 class Repeated(Exception):
@@ -67,13 +70,16 @@ def text_of(item: Json) -> str:
     return str(item["arguments"]) if "arguments" in item else "".join(part["text"] for part in item["content"])
 
 
-async def check(client: Client, response: Json, events: list[Json] | None, expected: Json) -> None:
+async def check(client: Client, response: Json, events: list[Json] | None, expected: Expected) -> None:
     """Checks what the client got, with its events if it streamed, and then that the store holds just that."""
     if response["status"] not in ENDS[:2]:
         raise Lost(f"{response['id']} is {response['status']}: {response['error']}")
     if events:
         check_events(events)
-    if essence(response) != expected:
+    if callable(expected):
+        if fault := expected(response):
+            raise Corrupt(f"{fault}: {response}")
+    elif essence(response) != expected:
         raise Corrupt(f"{response['id']} is {essence(response)}, and undisturbed it is {expected}")
     # An old holder that could still write, or that sent an event which the store refused, would show here.
     stored = await client.replay(response["id"])

@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
-from soak.responses_check import Verdicts, check, essence
+from soak.responses_check import Expected, Verdicts, check, essence, text_of
 from soak.responses_client import Client, NotFound
 from support import Json
+from support.fakes.fake_vllm.oracle import fault_of
 
 KEY = "soak"
 CLIENTS = 320
@@ -21,7 +23,8 @@ SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "add
 @dataclass(frozen=True)
 class Turn:
     body: Json
-    expected: Json
+    expected: Json | None
+    """`None` on an engine that never repeats itself."""
 
 
 def draw_body(rng: random.Random) -> Json:
@@ -48,6 +51,14 @@ def following(previous: Json | None, body: Json) -> Json:
     return body | {"previous_response_id": previous["id"], "input": results or body["input"]}
 
 
+def fault_on_a_fake(messages: list[Json], limit: int, response: Json) -> str | None:
+    """Each token must follow from the whole conversation before it."""
+    delta = {"role": "assistant", "content": "".join(map(text_of, response["output"]))}
+    choice = {"delta": delta, "finish_reason": "stop" if response["status"] == "completed" else "length"}
+    usage = [response["usage"][f"{name}_tokens"] for name in ("input", "output", "total")]
+    return fault_of({"messages": messages, "max_tokens": limit}, {"ids": {"a"}, "choices": {0: choice}, "usage": usage})
+
+
 async def in_parallel(count: int, job: Callable[[int], Awaitable[None]], clients: int = CLIENTS) -> None:
     """Runs the job for each number below the count, with one at a time for each client."""
     numbers = iter(range(count))
@@ -63,7 +74,7 @@ class Load:
     def __init__(self, pick: Callable[[], str], seed: int) -> None:
         self.pick, self.rng = pick, random.Random(seed)
         self.cases: list[list[Turn]] = []
-        self.unasked: list[tuple[str, Json]] = []
+        self.unasked: list[tuple[str, Expected]] = []
         self.verdicts = Verdicts()
         self.ways, self.kinds, self.disturbed = Counter[str](), Counter[str](), Counter[str]()
         self.reconnects, self.resends = Counter[str](), Counter[str]()
@@ -81,9 +92,17 @@ class Load:
 
         await in_parallel(count, answer)
 
+    def draw_cases_for_fakes(self, count: int) -> None:
+        def turn() -> Turn:
+            body = draw_body(self.rng)
+            return Turn({"input": body["input"], "max_output_tokens": min(body["max_output_tokens"], 60)}, None)
+
+        self.cases = [[turn() for _ in range(self.rng.choice([1, 1, 2, 3]))] for _ in range(count)]
+
     async def send(self, responses: int, until: Callable[[], bool]) -> None:
         async def converse(at: int) -> None:
             made: list[Json] = []
+            messages: list[Json] = []
             turns = self.cases[at % len(self.cases)]
             for turn in turns:
                 if self.ways.total() >= responses or until():
@@ -91,9 +110,12 @@ class Load:
                 # The next turn would have to ask whether this one has finished.
                 ways = [way for way in WAYS if way != "background unasked" or turn is turns[-1]]
                 [way] = self.rng.choices(ways, [WAYS[way] for way in ways])
-                response = await self.take_turn(way, following(made[-1] if made else None, turn.body), turn.expected)
+                messages = [*messages, {"role": "user", "content": turn.body["input"]}]
+                expected = turn.expected or partial(fault_on_a_fake, messages, turn.body["max_output_tokens"])
+                response = await self.take_turn(way, following(made[-1] if made else None, turn.body), expected)
                 if response is None:
                     break
+                messages = [*messages, *({"role": "assistant", "content": text_of(it)} for it in response["output"])]
                 made.append(response)
             for response in made:
                 await self.delete(response["id"])
@@ -101,7 +123,7 @@ class Load:
         # A short run has fewer clients, or it could be over before the first fault.
         await in_parallel(responses, converse, clients=min(CLIENTS, responses // 10 + 1))
 
-    async def take_turn(self, way: str, body: Json, expected: Json) -> Json | None:
+    async def take_turn(self, way: str, body: Json, expected: Expected) -> Json | None:
         """Gives the response if it has finished and is whole."""
         self.ways[way] += 1
         self.kinds.update(name for name in ("tools", "text", "previous_response_id") if name in body)

@@ -39,7 +39,7 @@ def test_no_stored_response_is_lost_repeated_or_corrupt_when_gateways_and_connec
     assert report["ways"].keys() == WAYS.keys()
     assert report["with"].keys() == {"tools", "text", "previous_response_id"}
     assert report["reconnects"].keys() >= {"hung up", "broken"}
-    assert sum(report["takeovers"].values()) > 0
+    assert report["takeovers"] > 0
 
 
 def test_the_check_of_a_response_tells_each_kind_of_damage(sim: Server) -> None:
