@@ -12,14 +12,18 @@ from pathlib import Path
 from statistics import median
 
 from bench.figures import Figures
-from support import Call, completion, fronting, require, serving
+from support import Call, Json, completion, fronting, require, serving
 
-PLACES, QUEUE, TOKENS, LIGHT_REQUESTS = 8, 32, 100, 12
+CAPACITY, PROMPT, TOKENS = 8, 1900, 50
 HEAVY, LIGHT = "heavy-key", "light-key"
+# How many requests the light client sends with each. With the heavy key it has no line of its own.
+TRIES = {"With a key of its own": (LIGHT, 12), "With the heavy key": (HEAVY, 2)}
+WAYS = ["Places", "Places, through a gateway", "KV cache", "KV cache, through a gateway"]
 
 
 def send(address: str, key: str, tokens: int) -> Call:
-    return Call(address, "POST", "/v1/completions", completion(tokens), {"Authorization": f"Bearer {key}"})
+    body = completion(tokens) | {"prompt": [100] * PROMPT}
+    return Call(address, "POST", "/v1/completions", body, {"Authorization": f"Bearer {key}"})
 
 
 def first_token(address: str, key: str) -> float | None:
@@ -33,13 +37,14 @@ def first_token(address: str, key: str) -> float | None:
 
 
 @contextmanager
-def server(programs: Path, keys: Path, places: int, has_gateway: bool) -> Iterator[str]:
+def server(programs: Path, keys: Path, capacity: int, way: str) -> Iterator[str]:
+    common: Json = {"programs": programs, "api_key_file": keys}
+    limit: Json = {"max_num_seqs": capacity} if "Places" in way else {"kv_cache_tokens": capacity * 2048}
+    limit |= {"max_queue": 32, "max_model_len": 2048, "no_prefix_cache": True}
     with ExitStack() as stack:
-        front = stack.enter_context(
-            serving("sim", "sim:10ms", max_num_seqs=places, max_queue=QUEUE, programs=programs, api_key_file=keys)
-        )
-        if has_gateway:
-            front = stack.enter_context(fronting([front.api], ready=1, programs=programs, api_key_file=keys))
+        front = stack.enter_context(serving("sim", "sim:10ms", **limit, **common))
+        if "gateway" in way:
+            front = stack.enter_context(fronting([front.api], ready=1, **common))
         yield front.api
 
 
@@ -51,7 +56,8 @@ def behind_one_request(address: str) -> float:
     return wait or 0
 
 
-def beside_a_flood(address: str, key: str) -> list[float | None]:
+@contextmanager
+def flooded(address: str) -> Iterator[None]:
     done = threading.Event()
 
     def flood() -> None:
@@ -60,16 +66,21 @@ def beside_a_flood(address: str, key: str) -> list[float | None]:
                 if call.reply().status == 429:
                     time.sleep(0.05)
 
-    with ThreadPoolExecutor(10 * PLACES) as pool:
-        floods = [pool.submit(flood) for _ in range(10 * PLACES)]
-        waits = []
-        for _ in range(LIGHT_REQUESTS):
-            time.sleep(0.3)
-            waits.append(first_token(address, key))
-        done.set()
+    with ThreadPoolExecutor(10 * CAPACITY) as pool:
+        floods = [pool.submit(flood) for _ in range(10 * CAPACITY)]
+        try:
+            yield
+        finally:
+            done.set()
     for it in floods:
         it.result()
-    return waits
+
+
+def first_tokens(address: str, key: str, count: int) -> Iterator[float | None]:
+    """The pauses differ, so that the requests come at every moment of the others' answers."""
+    for at in range(count):
+        time.sleep(0.5 - 0.04 * at)
+        yield first_token(address, key)
 
 
 def main() -> None:
@@ -79,18 +90,17 @@ def main() -> None:
     args, figures, is_met = parser.parse_args(), Figures(), True
     with tempfile.NamedTemporaryFile("w") as keys:
         print(f"heavy {HEAVY}\nlight {LIGHT}", file=keys, flush=True)
-        for way in ["Direct", "Through a gateway"] * args.repeats:
-            with server(args.bin, Path(keys.name), 1, way != "Direct") as address:
+        for way in WAYS * args.repeats:
+            with server(args.bin, Path(keys.name), 1, way) as address:
                 figures.add("Behind one request, s", way, alone := behind_one_request(address))
-            with server(args.bin, Path(keys.name), PLACES, way != "Direct") as address:
-                for label, key in {"With a key of its own": LIGHT, "With the heavy key": HEAVY}.items():
-                    waits = beside_a_flood(address, key)
-                    served = [wait for wait in waits if wait is not None]
-                    figures.add(f"{label}: 429s of {LIGHT_REQUESTS}", way, waits.count(None))
+            with server(args.bin, Path(keys.name), CAPACITY, way) as address, flooded(address):
+                for label, (key, count) in TRIES.items():
+                    served = [wait for wait in first_tokens(address, key, count) if wait is not None]
+                    figures.add(f"{label}: 429s of {count}", way, count - len(served))
                     if served:
                         figures.add(f"{label}: median wait, s", way, median(served))
                         figures.add(f"{label}: longest wait, s", way, max(served))
-                    is_met &= key == HEAVY or (served == waits and max(served) <= 2 * alone)
+                    is_met &= key == HEAVY or (len(served) == count and max(served) <= 2 * alone)
     print(figures.table())
     sys.exit(not is_met)
 

@@ -46,7 +46,7 @@ mod tests {
         fn a_frame_reads_back_whole_and_never_when_cut(tokens in vec(any::<u32>(), 0..50), seed: u64, cut: usize) {
             let sampling = Sampling { seed, ..Sampling::greedy(9) };
             let id = SeqId { lease: seed, choice: 1 };
-            let message = ToWorker::Start(Sequence { id, prompt_len: tokens.len(), tokens, sampling, salt: 0, warm_up: false });
+            let message = ToWorker::Start(Sequence { id, prompt_len: tokens.len(), tokens, sampling, salt: 0, owner: 0, warm_up: false });
             let frame = encode(&message);
             prop_assert_eq!(read::<ToWorker>(&mut &frame[..]).unwrap(), message);
             prop_assert!(read::<ToWorker>(&mut &frame[..cut % frame.len()]).is_err());

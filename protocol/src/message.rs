@@ -89,6 +89,8 @@ pub struct Sequence {
     pub prompt_len: usize,
     pub sampling: Sampling,
     pub salt: Salt,
+    /// Those of different owners take turns while they wait.
+    pub owner: u64,
     /// It runs only to fill the prefix cache ahead of a move, so nobody is waiting for its token.
     pub warm_up: bool,
 }

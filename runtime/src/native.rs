@@ -142,6 +142,7 @@ impl FrontEnd {
             answers,
             grammar,
             salt,
+            owner: record.identity().owner,
             choices_per_prompt: writer.choices_per_prompt,
             only_warm_up,
             has_prefix_cache: self.has_prefix_cache,

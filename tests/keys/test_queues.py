@@ -48,6 +48,17 @@ def test_names_take_turns_and_each_has_a_limit_of_its_own(serve: Serve, front: F
     assert order_served(pod, blocker, 5) == ["b1", "a1", "b2", "a2", "a3"]
 
 
+def test_they_take_turns_for_the_kv_cache_too(serve: Serve, keys: Path) -> None:
+    pod = serve(devices="sim:20ms", max_model_len=2048, kv_cache_tokens=2048, no_prefix_cache=True, api_key_file=keys)
+    blocker = pod.send(COMPLETIONS, completion(900) | {"prompt": [100] * 1100}, bearer(ANN))
+    next(blocker.events())
+    for count, name in enumerate(["a1", "a2", "a3", "b1", "b2", "a4"], 1):
+        headers = bearer(ANN if name[0] == "a" else BOB) | {"X-Request-Id": name}
+        pod.send(COMPLETIONS, completion(3) | {"prompt": [100] * 1100}, headers)
+        pod.wait_for_metric("vllm:num_requests_waiting", count)
+    assert order_served(pod, blocker, 6) == ["a1", "b1", "a2", "b2", "a3", "a4"]
+
+
 def test_so_they_have_among_the_requests_that_a_gateway_holds(
     serve: Serve, front: Front, keys: Path, vacant: int
 ) -> None:
@@ -114,6 +125,13 @@ def test_so_does_a_pod(serve: Serve, keys: Path) -> None:
     next(pod.send(COMPLETIONS, completion(8000), bearer(BOB) | AS_A_GATEWAY).events())
     pod.process.terminate()
     assert pod.wait_for_log("Request ended", key_name="bob")["lost"] is True
+
+
+def test_a_prefill_that_a_client_calls_a_warm_up_counts_for_its_name(serve: Serve, keys: Path) -> None:
+    pod = serve(api_key_file=keys)
+    body, headers = completion(1) | {"prompt": [100] * 40}, bearer(BOB) | {"Lastword-Move": "warm-up"}
+    assert pod.request("POST", COMPLETIONS, body, headers).status == 200
+    wait_until(lambda: pod.metric("lastword_key_tokens_total", key_name="bob", kind="input") == 40, "its tokens")
 
 
 @pytest.mark.parametrize("secret", ["api_key_file", "gateway_token"])

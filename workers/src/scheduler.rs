@@ -3,7 +3,7 @@
 mod speculation;
 mod step;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use lastword_protocol::{Gauges, SeqId, StepReport};
 
@@ -19,7 +19,7 @@ use crate::{
 pub struct Scheduler {
     /// Oldest first. The youngest is preempted first, so the oldest always finishes.
     running: Vec<Seq>,
-    /// Begun answers first.
+    /// Begun answers first, and then each owner in turn.
     waiting: VecDeque<Seq>,
     pub blocks: Blocks,
     max_running: usize,
@@ -47,9 +47,24 @@ impl Scheduler {
     pub fn add(&mut self, mut seq: Seq) {
         match seq.fault.take() {
             None if seq.is_begun() => self.waiting.insert(self.begun_waiting(), seq),
-            None => self.waiting.push_back(seq),
+            None => self.waiting.insert(self.next_turn_of(seq.owner), seq),
             Some(fault) => self.news.failed.push((seq.id, fault)),
         }
+    }
+
+    /// The place behind this owner's last, and behind as many of each other owner's as this one then has.
+    fn next_turn_of(&self, owner: u64) -> usize {
+        let (begun, mut counts) = (self.begun_waiting(), BTreeMap::new());
+        let own = self.waiting.range(begun..).filter(|seq| seq.owner == owner).count();
+        let mut own_left = own;
+        let goes_before = |seq: &&Seq| {
+            let count = counts.entry(seq.owner).or_insert(0);
+            *count += 1;
+            let is_before_own = own_left > 0;
+            own_left -= usize::from(seq.owner == owner);
+            is_before_own || *count <= own + 1
+        };
+        begun + self.waiting.range(begun..).take_while(goes_before).count()
     }
 
     fn begun_waiting(&self) -> usize {

@@ -20,6 +20,7 @@ pub struct Seq {
     prompt_len: usize,
     sampling: Sampling,
     pub salt: Salt,
+    pub owner: u64,
     /// How often each token was generated; prompt tokens count 0. Kept only when a penalty needs it.
     seen: Option<BTreeMap<Token, u32>>,
     guide: Option<Guide>,
@@ -44,7 +45,7 @@ pub struct Seq {
 
 /// Its grammar, if it has one, is not followed until `guided` is called.
 impl From<Sequence> for Seq {
-    fn from(Sequence { id, mut tokens, prompt_len, sampling, salt, warm_up }: Sequence) -> Self {
+    fn from(Sequence { id, mut tokens, prompt_len, sampling, salt, owner, warm_up }: Sequence) -> Self {
         let generated = tokens.split_off(prompt_len);
         let repeats = sampling.repetition_penalty != 1.0;
         let penalised = repeats || sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0;
@@ -56,6 +57,7 @@ impl From<Sequence> for Seq {
             prompt_len,
             sampling,
             salt,
+            owner,
             seen,
             guide: None,
             fault: None,

@@ -26,6 +26,7 @@ fn sequence(lease: u64, prompt: Vec<Token>, sampling: Sampling) -> Sequence {
         tokens: prompt,
         sampling,
         salt: 0,
+        owner: 0,
         warm_up: false,
     }
 }

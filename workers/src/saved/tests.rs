@@ -38,6 +38,7 @@ impl Worker {
             tokens,
             sampling: Sampling::greedy(4),
             salt: 0,
+            owner: 0,
             warm_up: false,
         });
         let emitted: Vec<_> = (0..4).flat_map(|_| self.engine.step().emitted).collect();

@@ -118,6 +118,7 @@ impl<U: User> Loader<'_, U> {
                 tokens,
                 sampling,
                 salt: 0,
+                owner: 0,
                 warm_up: false,
             });
             while !engine.is_idle() {

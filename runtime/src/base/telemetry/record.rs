@@ -277,7 +277,8 @@ impl Shared {
         if self.method.is_some() && facts.status.is_none() {
             self.metrics.count_response(CLIENT_LEFT);
         }
-        if let Some(name) = self.identity.name().filter(|_| !facts.circumstances.is_warm_up) {
+        let is_own_work = facts.circumstances.is_warm_up && self.identity.is_trusted;
+        if let Some(name) = self.identity.name().filter(|_| !is_own_work) {
             self.metrics.by_key.count(name, facts.outcome(), facts.tokens);
         }
         if !self.span.is_disabled() {

@@ -53,6 +53,7 @@ impl Placement {
             prompt_len: answer.prompt().len(),
             sampling: answer.sampling().clone(),
             salt: job.salt,
+            owner: job.owner,
             warm_up: false,
         };
         let unfinished = (0..).zip(&job.answers).filter(|(_, answer)| answer.finish().is_none());

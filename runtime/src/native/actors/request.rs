@@ -12,7 +12,7 @@ use actix::{
 use futures_util::stream;
 use lastword_policy::{
     outcome::{Ending, Outcome},
-    pod::{Cut, Event, RequestCommand, RequestId, WorkerId},
+    pod::{Cut, Event, Owner, RequestCommand, RequestId, WorkerId},
     warm_up::Round,
 };
 use lastword_protocol::{Emitted, Logprobs, Salt, SeqId, grammar::GrammarError};
@@ -57,6 +57,7 @@ pub struct Job {
     pub answers: Vec<Answer>,
     pub grammar: Option<Arc<str>>,
     pub salt: Salt,
+    pub owner: Owner,
     /// The answers to one prompt stand together.
     pub choices_per_prompt: usize,
     /// A gateway is about to move the answer here, and wants no more than its context cached.

@@ -165,6 +165,7 @@ fn answers(backend: impl Backend) -> (BTreeMap<u64, Vec<Token>>, Vec<f32>) {
             tokens,
             sampling,
             salt: 0,
+            owner: 0,
             warm_up: false,
         });
     }
