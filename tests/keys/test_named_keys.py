@@ -45,14 +45,23 @@ def test_a_server_does_not_start_on_a_file_that_it_cannot_use(tmp_path: Path, te
     assert (refused.returncode, cause in refused.stderr, ANN in refused.stderr) == (2, True, False), refused.stderr
 
 
-def test_a_stream_moves_after_its_key_has_been_replaced(serve: Serve, front: Front, keys: Path) -> None:
-    pods = [serve(devices="sim:20ms", api_key_file=keys) for _ in range(2)]
-    gateway = front(*pods, api_key_file=keys)
+@pytest.mark.parametrize("first", ["gateway", "pods"])
+def test_a_stream_moves_while_its_key_is_being_replaced(
+    serve: Serve, front: Front, tmp_path_factory: pytest.TempPathFactory, first: str
+) -> None:
+    """Each kubelet updates its copy of a Secret in its own time."""
+    files = {reader: key_file(tmp_path_factory.mktemp(reader)) for reader in ("gateway", "pods")}
+    pods = [serve(devices="sim:20ms", api_key_file=files["pods"]) for _ in range(2)]
+    gateway = front(*pods, api_key_file=files["gateway"])
     events = gateway.send(COMPLETIONS, completion(200), bearer(ANN)).events()
     next(events)
-    key_file(keys.parent, f"ann {NEW}\n")
-    wait_until(lambda: {status(it, ANN) for it in (gateway, *pods)} == {401}, "the old key to be refused")
-    holder(pods).process.kill()
+    running = holder(pods)
+    (other,) = (pod for pod in pods if pod is not running)
+    key_file(files.pop(first).parent, f"ann {NEW}\n")
+    (gateway if first == "gateway" else other).wait_for_log("API keys read")
+    running.process.kill()
+    other.wait_for_log("Request ended", route=COMPLETIONS, status=401)
+    key_file(files.popitem()[1].parent, f"ann {NEW}\n")
     assert list(events)[-1] == "[DONE]"
 
 

@@ -80,7 +80,7 @@ def test_damage_costs_only_what_comes_after_it_and_is_mended_by_the_next_save(se
     files[3].write_bytes(files[3].read_bytes()[:-100] + bytes(100))
     files[5].write_bytes(files[5].read_bytes()[:2000])
     (tmp_path / "a.lwkv-partial").write_bytes(files[0].read_bytes()[:999])
-    (tmp_path / "later.lwkv").write_bytes(b"lwkv\2\0\0\0" + bytes(99))
+    (tmp_path / "later.lwkv").write_bytes(b"lwkv\3\0\0\0" + bytes(99))
     os.mkfifo(tmp_path / "pipe.lwkv")
 
     second = serve(kv_cache_dir=tmp_path)

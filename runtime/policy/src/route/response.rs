@@ -54,6 +54,8 @@ impl ResponseEnd {
             Self::ErrorEvent(_) if attempt.is_accepted => News::Aborted,
             // A proxy's refusal of what a pod has taken before may pass, unless it is of the size.
             Self::ProxyError(status) if attempt.was_committed && status != 413 => News::Refused(Refusal::ServerError),
+            // Each process hears of a key's rotation in its own time.
+            Self::ErrorStatus(401) if attempt.was_committed => News::Refused(Refusal::ServerError),
             Self::ErrorStatus(status) | Self::ErrorEvent(status) | Self::ProxyError(status) => {
                 News::Refused(match status {
                     404 | 409 => Refusal::OtherModel,
@@ -91,6 +93,7 @@ mod tests {
         for (end, wanted) in [
             (Whole, [&News::Finished, &News::Finished, &refused]),
             (ErrorStatus(400), [&invalid, &invalid, &refused]),
+            (ErrorStatus(401), [&invalid, &News::Refused(Refusal::ServerError), &refused]),
             (ErrorEvent(400), [&invalid, &invalid, &News::Aborted]),
             (ProxyError(403), [&invalid, &News::Refused(Refusal::ServerError), &refused]),
             (ProxyError(413), [&invalid, &invalid, &refused]),
