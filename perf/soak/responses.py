@@ -74,17 +74,22 @@ def strike(gateways: list[Replica], pods: list[Replica], every: float, seed: int
     return faults
 
 
-def wait_until_idle(replicas: list[Replica]) -> None:
-    """A dead holder's responses are held by nobody until its lease lapses, so the calm must outlast that."""
-    last_busy = time.monotonic()
+def wait_until_idle(replicas: list[Replica], store: Group | Redis) -> float:
+    """Returns the longest time, in seconds, for which the store had unfinished responses and no gateway ran one."""
+    servers, database = (store.primaries(), store.database) if isinstance(store, Group) else ([store], 0)
+    last_busy, longest = time.monotonic(), 0.0
 
     def is_idle() -> bool:
-        nonlocal last_busy
+        nonlocal last_busy, longest
         if any(metric(it.api, "lastword_responses_held") for it in replicas):
             last_busy = time.monotonic()
-        return time.monotonic() - last_busy > 2 * LEASE
+            return False
+        is_waiting = any(it.command("-n", database, "keys", "lastword:*background") for it in servers)
+        longest = max(longest, (time.monotonic() - last_busy) * is_waiting)
+        return not is_waiting
 
     wait_until(is_idle, "every response to finish")
+    return longest
 
 
 def fail_over(store: Group, every: float, end: threading.Event) -> int:
@@ -139,12 +144,13 @@ def soak_responses(
         asyncio.run(load.send(responses, until=striking.done))
         end.set()
         faults, failovers = striking.result(), failing.result() if failing else 0
-        wait_until_idle(gateways)
+        unattended = wait_until_idle(gateways, store)
         asyncio.run(load.check_unasked())
         return load.report() | {
             "seconds": round(time.monotonic() - began),
             "faults": dict(sorted(faults.items())),
             "failovers": failovers,
+            "seconds_unattended_at_the_end": round(unattended, 1),
             # A little low, since a count is read just before its process is ended.
             "takeovers": sum(map(Replica.takeovers, gateways)),
             "redis_peak_mib": round(store.peak_memory(), 1),

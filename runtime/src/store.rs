@@ -30,6 +30,7 @@ pub const LEASE: Duration = Duration::from_secs(2);
 const RENEW_EVERY: Duration = Duration::from_millis(500);
 /// A store that takes longer over one call counts as down.
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+const UNCONFIRMED: Duration = Duration::from_secs(20);
 /// How long an answer that has begun waits for a store that is down or full.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 pub const RETRY_EVERY: Duration = Duration::from_millis(200);
@@ -98,14 +99,17 @@ trait Backend {
     async fn check(&self) -> Result<()>;
     /// Does nothing if the key exists.
     async fn create(&self, key: Key, token: FencingToken, state: State, entry: &Entry) -> Result<()>;
-    async fn put_in_background(&self, key: Key) -> Result<()>;
+    /// Lets a sweep find a new background response as soon as its lease lapses, and not only after `UNCONFIRMED`.
+    async fn confirm(&self, _: Key) -> Result<()> {
+        Ok(())
+    }
     /// It is added only if the log has `index` records. This and `claim` return its length, or `None` if they are refused.
     async fn append(&self, key: Key, token: FencingToken, index: usize, record: &[u8]) -> Result<Option<usize>>;
     async fn claim(&self, key: Key, token: FencingToken, claim: LeaseRequest) -> Result<Option<usize>>;
     /// Returns the tokens that hold nothing any more.
     async fn renew(&self, leases: &[(Key, FencingToken)]) -> Result<Vec<FencingToken>>;
-    /// `None` leaves it in the foreground or the background.
-    async fn release(&self, key: Key, token: FencingToken, state: Option<State>) -> Result<()>;
+    /// `None` leaves it in the foreground or the background. So does a log that has lost some of its `length`.
+    async fn release(&self, key: Key, token: FencingToken, state: Option<State>, length: usize) -> Result<()>;
     /// Those that have waited longest come first.
     async fn lapsed(&self, most: usize) -> Result<Vec<Key>>;
     async fn read(&self, key: Key, from: usize, most: usize) -> Result<Option<Page>>;
@@ -200,27 +204,33 @@ impl Store {
             self.call(backend.lapsed(1)),
             self.call(backend.read(key, 0, 1)),
             self.call(backend.part(key, Part::Input)),
-            self.call(backend.release(key, second, Some(State::Finished))),
+            self.call(backend.release(key, second, Some(State::Finished), 0)),
         )?;
         self.call(backend.delete(key)).await.map(drop)
     }
 
-    /// After an error the response may be there all the same. So it is put in the background only in a second step,
-    /// or another process would run what its client was refused.
+    /// After an error the response may be there all the same, and must not run, since its client was refused. So no
+    /// sweep finds it until it is confirmed, or until there has been time to delete it.
     pub async fn create(self: &Rc<Self>, key: Key, state: State, entry: &Entry) -> Result<Lease> {
         let (token, is_background) = (rand::random(), state == State::Background);
-        self.call(self.backend.create(key, token, if is_background { State::Foreground } else { state }, entry))
-            .await?;
-        let lease = Lease::new(self.clone(), key, token, entry.records.len());
-        if is_background && self.call(self.backend.put_in_background(key)).await.is_err() {
-            let store = self.clone();
-            tokio::task::spawn_local(async move {
-                while store.call(store.backend.put_in_background(key)).await.is_err() {
-                    tokio::time::sleep(RETRY_EVERY).await;
-                }
-            });
+        let created = self.call(self.backend.create(key, token, state, entry)).await;
+        if is_background && created.as_ref().is_err_and(|error| matches!(error, StoreError::Unavailable(_))) {
+            tokio::task::spawn_local(self.clone().withdraw(key));
+        }
+        let lease = created.map(|()| Lease::new(self.clone(), key, token, entry.records.len()))?;
+        if is_background {
+            // The lease's first renewal confirms it too.
+            let _ = self.call(self.backend.confirm(key)).await;
         }
         Ok(lease)
+    }
+
+    /// The write may still be on its way.
+    async fn withdraw(self: Rc<Self>, key: Key) {
+        let began = tokio::time::Instant::now();
+        while !self.delete(key).await.is_ok_and(|was_there| was_there || began.elapsed() > UNCONFIRMED) {
+            tokio::time::sleep(RENEW_EVERY).await;
+        }
     }
 
     /// Where a caller's response is, if it is anywhere. It may be from before its key had a name.

@@ -62,11 +62,17 @@ def test_a_response_that_was_refused_does_not_run(serve: Serve, front: Front) ->
         call = gateway.send(RESPONSES, asking(3000, background=True))
         # It has passed its check of the store. Its write will arrive, and the answer to that will be too late.
         gateway.wait_for_status(held=1)
-        far.seconds = 3
+        gateway.wait_for_metric("lastword_store_up", 1)
+
+        def hashes_written() -> int:
+            return int(redis.command("info", "commandstats").split("cmdstat_hset:calls=")[1].split(",")[0])
+
+        wait_until(lambda: redis.command("dbsize") == "0", "the store's own trial to end")
+        before, far.seconds = hashes_written(), 3
         pod.ask("DELETE", "/v1/drain", admin=True)
         assert call.reply().json()["error"]["code"] == "store_unavailable"
         far.seconds = 0
-        wait_until(lambda: int(redis.command("dbsize")) >= 2, "the write to arrive")
+        wait_until(lambda: hashes_written() > before and redis.command("dbsize") == "0", "the write to come and go")
         gateway.wait_for_metric("lastword_store_up", 1)
         time.sleep(5)
         assert (gateway.metric("lastword_responses_taken_over_total"), pod.status()["in_flight"]) == (0, 0)
@@ -122,3 +128,20 @@ def test_what_the_last_release_stored_in_a_cluster_of_one_shard_opens(serve: Ser
             listed = server.request("GET", f"{RESPONSES}/{response['id']}/input_items", headers=key)
             assert listed.json() == stored["input_items"]
             assert wait_for_end(server, response, key)["output"] == response["output"]
+
+
+@pytest.mark.slow
+def test_a_response_goes_on_though_the_write_that_confirms_it_is_lost(serve: Serve, front: Front) -> None:
+    """As in a failover. Its gateway dies before it can say so again, and no client asks for it."""
+    with running_redis() as redis, distant(redis.port, 0.4) as far:
+        pod = serve(devices="sim:10ms")
+        first = front(pod, store=f"redis://127.0.0.1:{far.port}")
+        first.send(RESPONSES, asking(3000, background=True))
+        wait_until(lambda: redis.command("zcard", "lastword:background") == "1", "the first write")
+        first.process.kill()
+        (key,) = redis.command("zrange", "lastword:background", 0, -1).split()
+        assert int(redis.command("zscore", "lastword:background", key)) > int(
+            redis.command("hget", f"lastword:{key}", "lease")
+        )
+        second = front(pod, store=redis.url)
+        wait_until(lambda: second.metric("lastword_responses_taken_over_total") == 1, "the takeover", 60)

@@ -18,6 +18,7 @@ REPLICATING = ("--masterauth", PASSWORD, "--repl-diskless-sync-delay", "0")
 
 class Group(ABC):
     url: str
+    database = 0
 
     def __init__(self, stack: ExitStack, delay: float) -> None:
         self.servers: list[Redis] = []
@@ -98,6 +99,8 @@ class Cluster(Group):
 
 
 class Sentinels(Group):
+    database = 2
+
     def __init__(self, stack: ExitStack, delay: float) -> None:
         super().__init__(stack, delay)
         primary, replica = (self._start("--replica-announce-port") for _ in range(2))
@@ -110,7 +113,7 @@ class Sentinels(Group):
             require(sentinel.command("sentinel", "set", "main", *settings) == "OK", "a Sentinel was not set up")
         self._wait_until_all_agree()
         hosts = ",".join(f"127.0.0.1:{it.port}" for it in self.sentinels)
-        self.url = f"redis+sentinel://:{PASSWORD}@{hosts}/main/2"
+        self.url = f"redis+sentinel://:{PASSWORD}@{hosts}/main/{self.database}"
 
     def _wait_until_all_agree(self) -> None:
         def is_settled(sentinel: Redis) -> bool:

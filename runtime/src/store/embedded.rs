@@ -89,14 +89,6 @@ impl Backend for Arc<Embedded> {
         Ok(())
     }
 
-    async fn put_in_background(&self, key: Key) -> Result<()> {
-        let mut tables = self.tables();
-        if tables.responses.get(&key).is_some_and(|response| response.lease_ends.is_some()) {
-            tables.background.insert(key);
-        }
-        Ok(())
-    }
-
     async fn append(&self, key: Key, token: FencingToken, index: usize, record: &[u8]) -> Result<Option<usize>> {
         let mut tables = self.tables();
         if !tables.is_holder(key, token) {
@@ -142,7 +134,7 @@ impl Backend for Arc<Embedded> {
         Ok(lost)
     }
 
-    async fn release(&self, key: Key, token: FencingToken, state: Option<State>) -> Result<()> {
+    async fn release(&self, key: Key, token: FencingToken, state: Option<State>, _: usize) -> Result<()> {
         let mut tables = self.tables();
         if !tables.is_holder(key, token) {
             return Ok(());

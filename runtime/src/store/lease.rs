@@ -94,7 +94,7 @@ impl Lease {
 
     async fn end(self, state: Option<State>) {
         self.unregister();
-        let _ = self.store.call(self.store.backend.release(self.key, self.token, state)).await;
+        let _ = self.store.call(self.store.backend.release(self.key, self.token, state, self.length)).await;
     }
 
     /// An append that failed may still be on its way. With a new token it is shut out, and the length that this returns

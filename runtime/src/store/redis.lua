@@ -75,21 +75,23 @@ if operation == 'check' then
   return
 
 elseif operation == 'create' then
-  local state, input, request = ARGV[6], ARGV[7], ARGV[8]
+  local state, unconfirmed, input, request = ARGV[6], tonumber(ARGV[7]), ARGV[8], ARGV[9]
   if it.current then return end
   redis.call('HSET', it.hash, 'token', it.token, 'input', input, 'request', request)
-  for at = 9, #ARGV do redis.call('RPUSH', it.log, ARGV[at]) end
-  if state == 'background' then redis.call('ZADD', background, now, it.key) end
+  for at = 10, #ARGV do redis.call('RPUSH', it.log, ARGV[at]) end
   if state == 'finished' then finish(it) else set_lease(it, held) end
+  if state == 'background' then redis.call('ZADD', background, times(unconfirmed).ends, it.key) end
   return
 
-elseif operation == 'background' then
-  if it.ends then redis.call('ZADD', background, string.format('%d', it.ends), it.key) end
+elseif operation == 'confirm' then
+  if it.ends then redis.call('ZADD', background, 'XX', string.format('%d', it.ends), it.key) end
   return
 
 elseif operation == 'release' or operation == 'park' or operation == 'finish' then
   if not it.is_held_by_caller then return end
-  if operation == 'finish' then finish(it) else set_lease(it, free) end
+  -- After a failover the log may lack its end. Somebody must then take over, or it would be in progress for ever.
+  local is_whole = operation == 'finish' and redis.call('LLEN', it.log) >= tonumber(ARGV[6])
+  if is_whole then finish(it) else set_lease(it, free) end
   if operation == 'park' then redis.call('ZREM', background, it.key) end
   return
 end

@@ -24,6 +24,7 @@ use tokio::{sync::oneshot, time::timeout};
 
 use super::{
     Backend, CALL_TIMEOUT, Entry, FencingToken, Key, LEASE, LeaseRequest, Page, Part, Result, State, StoreError,
+    UNCONFIRMED,
 };
 use crate::base::secret::Secret;
 
@@ -77,10 +78,10 @@ impl Redis {
         Operation { name, lease, retention, responses, new_token: None }
     }
 
-    async fn tell(&self, link: &Link, name: &str, key: Key, token: FencingToken) -> Result<()> {
+    async fn tell(&self, link: &Link, name: &str, key: Key, token: FencingToken, more: impl ToRedisArgs) -> Result<()> {
         self.on(link, async |connection| {
             let group = Group::of(key, connection);
-            self.operation(name, &[(key, token)]).run(connection, group, NOTHING).await
+            self.operation(name, &[(key, token)]).run(connection, group, &more).await
         })
         .await
     }
@@ -135,7 +136,10 @@ impl Redis {
             State::Background => "background",
         };
         let records = Vec::from_iter(entry.records.iter().map(|record| &record[..]));
-        let (group, more) = (Group::of(key, connection), (state, &entry.input[..], &entry.request[..], records));
+        let (group, more) = (
+            Group::of(key, connection),
+            (state, UNCONFIRMED.as_millis() as u64, &entry.input[..], &entry.request[..], records),
+        );
         self.operation("create", &[(key, self.remember(key, token))]).run(connection, group, more).await
     }
 
@@ -164,15 +168,15 @@ impl Redis {
 impl Backend for Rc<Redis> {
     /// In a cluster, of any one group.
     async fn check(&self) -> Result<()> {
-        self.tell(&self.bulk, "check", Key(rand::random()), 0).await
+        self.tell(&self.bulk, "check", Key(rand::random()), 0, NOTHING).await
     }
 
     async fn create(&self, key: Key, token: FencingToken, state: State, entry: &Entry) -> Result<()> {
         self.on(&self.bulk, async |connection| self.create_on(connection, key, token, state, entry).await).await
     }
 
-    async fn put_in_background(&self, key: Key) -> Result<()> {
-        self.tell(&self.quick, "background", key, 0).await
+    async fn confirm(&self, key: Key) -> Result<()> {
+        self.tell(&self.quick, "confirm", key, 0, NOTHING).await
     }
 
     async fn append(&self, key: Key, token: FencingToken, index: usize, record: &[u8]) -> Result<Option<usize>> {
@@ -208,13 +212,13 @@ impl Backend for Rc<Redis> {
         .await
     }
 
-    async fn release(&self, key: Key, token: FencingToken, state: Option<State>) -> Result<()> {
+    async fn release(&self, key: Key, token: FencingToken, state: Option<State>, length: usize) -> Result<()> {
         let operation = match state {
             Some(State::Finished) => "finish",
             Some(State::Foreground) => "park",
             Some(State::Background) | None => "release",
         };
-        self.tell(&self.quick, operation, key, token).await
+        self.tell(&self.quick, operation, key, token, length).await
     }
 
     /// On the quick link, which is thus tried often, and so is sound when an answer needs it.

@@ -62,9 +62,9 @@ impl Backend for Flaky {
         self.send(async move { inner.renew(&leases).await }).await
     }
 
-    async fn release(&self, key: Key, token: FencingToken, state: Option<State>) -> Result<()> {
+    async fn release(&self, key: Key, token: FencingToken, state: Option<State>, length: usize) -> Result<()> {
         let inner = self.inner.clone();
-        self.send(async move { inner.release(key, token, state).await }).await
+        self.send(async move { inner.release(key, token, state, length).await }).await
     }
 
     async fn check(&self) -> Result<()> {
@@ -73,10 +73,6 @@ impl Backend for Flaky {
 
     async fn create(&self, key: Key, token: FencingToken, state: State, entry: &Entry) -> Result<()> {
         self.inner.create(key, token, state, entry).await
-    }
-
-    async fn put_in_background(&self, key: Key) -> Result<()> {
-        self.inner.put_in_background(key).await
     }
 
     async fn lapsed(&self, most: usize) -> Result<Vec<Key>> {
@@ -157,7 +153,7 @@ async fn schedule(backend: Rc<dyn Backend>, seed: u64) -> [usize; 2] {
     let (key, mut dice) = (Key::new(seed.into(), ""), StdRng::seed_from_u64(seed));
     let (tally, faults) = (Tally::default(), Rc::new(Cell::new(0)));
     backend.create(key, 1, State::Background, &entry(1)).await.unwrap();
-    backend.release(key, 1, None).await.unwrap();
+    backend.release(key, 1, None, 0).await.unwrap();
     let replicas = (0..3).map(|_| {
         let network =
             Flaky { inner: backend.clone(), dice: StdRng::from_rng(&mut dice).into(), faults: faults.clone() };
@@ -205,6 +201,11 @@ async fn each_record_is_stored_once_and_in_its_place_in_redis() {
     while backend.check().await.is_err() {
         sleep(RETRY_EVERY).await;
     }
+    // As if a failover had lost its last record.
+    let short = Key::new(u128::MAX, "");
+    backend.create(short, 1, State::Background, &entry(1)).await.unwrap();
+    backend.release(short, 1, Some(State::Finished), 2).await.unwrap();
+    assert_eq!(backend.lapsed(1).await.unwrap(), [short]);
     run_schedules(backend, 200).await;
 }
 
@@ -228,7 +229,7 @@ async fn a_full_embedded_store_drops_the_oldest_that_do_not_run_and_refuses_only
     assert_eq!(store.append(key(4), 1, 1, &[0; 20_000]).await, Ok(Some(2)));
     assert_eq!(create(6, State::Finished).await, Ok(()));
     assert_eq!(store.check().await, Err(StoreError::Full));
-    store.release(key(4), 1, Some(State::Finished)).await.unwrap();
+    store.release(key(4), 1, Some(State::Finished), 0).await.unwrap();
     assert_eq!(store.check().await, Ok(()));
     assert!(has(4).await && has(6).await);
 }
@@ -237,7 +238,7 @@ async fn a_full_embedded_store_drops_the_oldest_that_do_not_run_and_refuses_only
 async fn what_has_expired_is_gone_and_frees_its_room() {
     let (store, keys) = (embedded(Duration::from_millis(1), 15_000), [0, 1].map(|id| Key::new(id, "")));
     store.create(keys[0], 1, State::Background, &entry(10_000)).await.unwrap();
-    store.release(keys[0], 1, None).await.unwrap();
+    store.release(keys[0], 1, None, 0).await.unwrap();
     sleep(Duration::from_millis(2)).await;
     assert!(store.lapsed(1).await.unwrap().is_empty());
     store.create(keys[1], 1, State::Background, &entry(10_000)).await.unwrap();
