@@ -12,9 +12,9 @@ import sys
 import time
 from collections import Counter
 
-from drills.rollouts import GATEWAY, ROOT, Drill, output, release
+from drills.rollouts import GATEWAY, ROOT, Drill, output, release, url_of
 from soak.responses_client import Client, Lost
-from support import address, require, wait_until
+from support import require, wait_until
 
 VALUES = GATEWAY | {"mode": "sim"}
 
@@ -75,8 +75,7 @@ def main() -> None:
     parser.add_argument("--conversations", type=int, default=200)
     args = parser.parse_args()
     with release(Drill(VALUES, []), args.image, []) as namespace:
-        ip = output("kubectl", "get", "service/lastword-gateway", "-n", namespace, "-o=jsonpath={.spec.clusterIP}")
-        counts = asyncio.run(drill(address(ip, 8000), namespace, args.conversations))
+        counts = asyncio.run(drill(url_of("lastword-gateway", namespace), namespace, args.conversations))
     print(json.dumps(counts))
     require(counts["went_on"] == args.conversations, "not every conversation went on")
 

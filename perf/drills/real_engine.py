@@ -14,10 +14,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from drills.rollouts import A_REAL_VLLM, VLLM, Drill, output, release
+from drills.rollouts import A_REAL_VLLM, VLLM, Drill, output, release, url_of
 from lastword_check import CASES, NEED_A_SPECIAL_SERVER, chunks_of, fault_in, gather, stream
 from store_drill import addresses, pods
-from support import Json, address, metric, wait_until
+from support import Json, metric, wait_until
 
 CLIENTS = 8
 # So that most of the time goes to answers that have begun.
@@ -66,10 +66,10 @@ def main() -> int:
     kinds = {name: body | {"model": args.model} for name, body in CASES.items() if name not in NEED_A_SPECIAL_SERVER}
     bodies = itertools.cycle(kinds.items())
     with release(Drill(VLLM | {"replicaCount": 2}, []), args.image, args.values) as namespace:
-        ip = output("kubectl", "get", "service", "lastword-gateway", "-n", namespace, "-o=jsonpath={.spec.clusterIP}")
+        url = url_of("lastword-gateway", namespace)
         time.sleep(LEAD_SECONDS)
         with ThreadPoolExecutor(CLIENTS) as pool:
-            clients = [pool.submit(keep_asking, address(ip, 8000), bodies, done) for _ in range(CLIENTS)]
+            clients = [pool.submit(keep_asking, url, bodies, done) for _ in range(CLIENTS)]
             try:
                 for disturb in (kill_one, roll):
                     time.sleep(LEAD_SECONDS)

@@ -121,6 +121,10 @@ def output(*line: str, given: str = "") -> str:
     return subprocess.run(line, input=given, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def url_of(service: str, namespace: str) -> str:
+    return address(output("kubectl", "get", "service", service, "-n", namespace, "-o=jsonpath={.spec.clusterIP}"), 8000)
+
+
 def bare_vllm(value_files: list[Path]) -> str:
     """A Service and a Deployment of two pods with 3 s of grace. The last file of values must be JSON."""
     engine = json.loads(value_files[-1].read_text())["engine"]
@@ -200,8 +204,7 @@ def run(name: str, drill: Drill, args: argparse.Namespace) -> Json:
         if drill.chaos:
             # Chaos Mesh can be set to leave a namespace alone unless it opts in. This one is the drill's own.
             output("kubectl", "annotate", "namespace", namespace, "chaos-mesh.org/inject=enabled")
-        ip = output("kubectl", "get", "service", service, "-n", namespace, "-o=jsonpath={.spec.clusterIP}")
-        url = address(ip, 8000)
+        url = url_of(service, namespace)
         url = stack.enter_context(nginx(url)) if drill.behind_nginx else url
         line = ["env", f"CHART={ROOT / 'helm'}", f"NAMESPACE={namespace}", str(args.bin / "lastword-perf"), "drill"]
         line += [f"--namespace={namespace}", f"--workload={drill.workload}", f"--url={url}", "--timeout=15m"]
