@@ -130,8 +130,11 @@ impl Relay {
             };
             tokio::select! {
                 biased;
-                Some(command) = self.registration.commands.recv() => if let Some(end) = self.carry_out(command) {
-                    break end;
+                Some(command) = self.registration.commands.recv() => match self.carry_out(command) {
+                    // `wrap` stops its engine right after the cut, so a failure from then on is the shutdown's.
+                    Some(Err(_)) if deadline.try_recv().is_ok() => break Err(self.shutdown()),
+                    Some(end) => break end,
+                    None => {}
                 },
                 _ = deadline.recv() => break Err(self.shutdown()),
                 is_there = client_ready => if !is_there { return self.note_hang_up() },

@@ -196,10 +196,13 @@ def test_an_engine_that_dies_under_a_session_is_a_loss(chained: Callable[..., Ch
 
 
 @pytest.mark.parametrize("way", WAYS[:2])
-def test_the_deadline_cuts_a_session_with_an_error(chained: Callable[..., Chain], way: str) -> None:
+def test_the_deadline_cuts_sessions_with_an_error(chained: Callable[..., Chain], way: str) -> None:
+    """With many, a wrapped engine is gone before the last has been cut. That is still the shutdown's doing."""
     server = chained(way, grace_period=3).front
-    with session(server) as (client, _):
+    with ExitStack() as stack:
+        clients = [stack.enter_context(session(server))[0] for _ in range(200)]
         server.process.terminate()
-        with pytest.raises(ConnectionClosedError):
-            client.recv(PATIENCE)
-    assert (server.wait_exit(), server.logs("Shutdown complete")[0]["dropped"]) == (3, 1)
+        for client in clients:
+            with pytest.raises(ConnectionClosedError):
+                client.recv(PATIENCE)
+    assert (server.wait_exit(), server.logs("Shutdown complete")[0]["dropped"]) == (3, len(clients))

@@ -71,8 +71,9 @@ impl Tunnel {
     async fn next_upstream(&mut self) -> Result<Arc<Endpoint>, Failure> {
         loop {
             let command = tokio::select! {
-                Some(command) = self.registration.commands.recv() => command,
+                biased;
                 _ = self.deadline.recv() => return Err(Cut::Deadline.into()),
+                Some(command) = self.registration.commands.recv() => command,
             };
             let dispatcher = &self.registration.dispatcher;
             match command {
@@ -88,10 +89,12 @@ impl Tunnel {
 
     /// Waits for something that belongs to the call.
     pub async fn unless_cut<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Failure> {
-        match future::select(std::pin::pin!(work), std::pin::pin!(self.next_upstream())).await {
+        let result = match future::select(std::pin::pin!(work), std::pin::pin!(self.next_upstream())).await {
             Either::Left((done, _)) => Ok(done),
             Either::Right((next, _)) => Err(next.err().unwrap_or_else(upstream::pod_lost)),
-        }
+        };
+        // `wrap` stops its engine right after the cut, so news of that can be here as soon as the cut is.
+        if self.deadline.try_recv().is_ok() { Err(Cut::Deadline.into()) } else { result }
     }
 
     /// A ping shows that the upstream lives, and not that it works.
