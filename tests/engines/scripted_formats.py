@@ -34,6 +34,14 @@ CASES = {
     "required call": case("call", tools=[TOOL], tool_choice="required"),
     "named tool": case("call", tools=[TOOL], tool_choice=NAMED),
 }
+# What these clients have been given, token by token, must be the start of the whole.
+WITH_TOKENS = {
+    "logprobs": case("prose", logprobs=True),
+    "ids and a seed": case("prose", return_token_ids=True, seed=1),
+    "logprobs and stop strings": case("prose", logprobs=True, stop=["If not", "\n\n\n"]),
+    "ids and a schema": case("json", return_token_ids=True, response_format=SCHEMA),
+    "ids and strict calls": case("calls", return_token_ids=True, tools=[TOOL]),
+}
 
 
 def server(name: str, folder: Path) -> tuple[list[str], dict[str, str]]:

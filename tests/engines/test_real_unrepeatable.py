@@ -41,6 +41,14 @@ class TestStockVllmInQwensFormat:
         body, address = scripted_formats.CASES[case], stock_vllm.api
         assert set(cut_everywhere(address, address, body, 8, oracle=scripted_formats.fault_of)) <= VALID
 
+    @pytest.mark.parametrize("case", scripted_formats.WITH_TOKENS)
+    def test_a_client_that_sees_each_token_goes_on_from_half_a_character_and_from_held_text(
+        self, stock_vllm: Server, case: str
+    ) -> None:
+        wait_for_trials(stock_vllm)
+        body, address = scripted_formats.WITH_TOKENS[case], stock_vllm.api
+        assert set(cut_everywhere(address, address, body, oracle=scripted_formats.fault_of)) <= VALID
+
 
 class TestSglang:
     def test_it_passes_its_trial_with_the_plug_in_and_without(self, sglang: Server) -> None:

@@ -28,6 +28,8 @@ use crate::{
 
 /// For a leg that depends on what the model happens to draw.
 const TRIES: usize = 3;
+/// For a leg that must draw the client's last tokens again. A miss shows at once, so each costs only a few steps.
+const REDRAWS: i64 = 32;
 /// The most tokens that the marker at the end of the reasoning may have.
 const MARKER_TOKENS: usize = 4;
 /// So much of the prompt's end and of the answer's start decide a reasoning parser's state.
@@ -41,6 +43,8 @@ pub struct Legs<'a> {
     pub spelling: Spelling,
     pub tools: Tools,
     pub grammar: Option<Grammar>,
+    /// The first leg that was passed over because it needs luck, and whether it is checked.
+    last_resort: Option<(Carrier, Plan, bool)>,
 }
 
 /// One try at the rest of a choice.
@@ -48,7 +52,8 @@ pub struct Legs<'a> {
 pub struct Plan {
     /// The ids before this go in the prompt.
     pub split: usize,
-    /// Those from there to this are forced. Any later ones are drawn again.
+    /// Those from there to this are forced. Any later ones are drawn again, and if the client has seen them, they must
+    /// come out the same.
     pub kept: usize,
     /// The text that the client has, and the engine will give again.
     pub repeats: Vec<(Field, String)>,
@@ -67,7 +72,7 @@ impl<'a> Legs<'a> {
         let choice = Some(answer.choice(index)).filter(|_| !answer.transcript.lacks_ids)?;
         let (prompt, spelling) = (Prompt::find(answer, index, &choice).await?, Spelling::of(&choice.ids));
         let (tools, grammar) = (Tools::of(&answer.call), Grammar::of(&answer.call.body));
-        Some(Self { answer, index, choice, prompt, spelling, tools, grammar })
+        Some(Self { answer, index, choice, prompt, spelling, tools, grammar, last_resort: None })
     }
 
     pub async fn run_any(mut self) -> Option<()> {
@@ -100,7 +105,36 @@ impl<'a> Legs<'a> {
                 return Some(());
             }
         }
-        self.all_forced(unchanged).await
+        let from_the_start = if self.is_about_to_reason().await {
+            self.run(unchanged, Plan::default(), None).await
+        } else {
+            self.all_forced(unchanged).await
+        };
+        if from_the_start.is_some() { from_the_start } else { self.redrawn().await }
+    }
+
+    /// Whether the ids so far, which gave no text, open the reasoning. Forced, they would come a second time after it.
+    async fn is_about_to_reason(&self) -> bool {
+        let may_be = self.choice.part == Part::Start && self.answer.call.features.is_chat;
+        may_be
+            && self.answer.sample(Edits::new(), OPENING_TOKENS as u64).await.is_some_and(|it| !it.reasoning.is_empty())
+    }
+
+    /// For a client that has seen tokens which can be neither carried nor forced, such as half a character in the
+    /// reasoning. The model drew them once, so it soon does again.
+    async fn redrawn(&mut self) -> Option<()> {
+        let (carrier, plan, is_checked) = self.last_resort.take().filter(|_| !self.answer.is_warm_up)?;
+        let (seed, choices) = (self.answer.call.body.get("seed").as_i64(), self.answer.call.features.choices);
+        for round in 0..REDRAWS {
+            // With one seed, each draw would be the same miss.
+            let (mut plan, step) = (plan.clone(), round * i64::from(choices) + i64::from(self.index));
+            plan.edits.extend(seed.filter(|seed| *seed != -1).map(|seed| ("seed", seed.wrapping_add(step).into())));
+            let check = self.check().filter(|_| is_checked);
+            if self.run_with(carrier, plan, check, PlainText::on(carrier)).await.is_some() {
+                return Some(());
+            }
+        }
+        None
     }
 
     /// Returns whether a leg has run.
@@ -108,7 +142,8 @@ impl<'a> Legs<'a> {
         // Nothing can be forced in the reasoning, and elsewhere a grammar of ours would displace the tools' own.
         let prefers_forcing = match self.choice.part {
             Part::Prose => !self.tools.are_constrained() || self.grammar.is_some(),
-            Part::Reasoning => self.kept() > self.choice.ids_with_text,
+            // Ids that gave no text are its end marker, unless their text is being held for a stop string.
+            Part::Reasoning => self.kept() > self.choice.ids_with_text && self.answer.stops().is_empty(),
             part => part == Part::Calls,
         };
         (prefers_forcing && self.forced(carrier).await.is_some())
@@ -207,11 +242,16 @@ impl<'a> Legs<'a> {
         // The engine would not see a stop string that begins in the prompt. If it held nothing back, it seeks none here.
         let seeks_stops = end < self.spelling.up_to(self.answer, mark.ids).await?.len();
         let is_safe = |spelled: &str| !(seeks_stops && ends_in_start_of(spelled, &stops));
-        let (below, spelled) =
-            self.spelling.back_from(self.answer, mark.ids, |it| it.len() <= end && is_safe(it)).await?;
+        // White space that is trimmed off the prompt would come again, in ids that the client has.
+        let shows_tokens = self.answer.shows_tokens();
+        let may_end_on = |text: &str| !(shows_tokens && carrier.trims()) || text.trim_end() == text;
+        let fits = |text: &str| text.len() <= end && is_safe(text) && may_end_on(text);
+        let (below, spelled) = self.spelling.back_from(self.answer, mark.ids, fits).await?;
         let (mut plan, mut spelled) = (Plan { split: below, ..Plan::default() }, spelled);
-        let last = if spelled.len() < end { mark.ids } else { below };
-        for split in below + 1..=last {
+        // A client that sees each token needs them all in the prompt.
+        let first = if shows_tokens { self.kept().max(below + 1) } else { below + 1 };
+        let last = if shows_tokens || spelled.len() < end { mark.ids } else { below };
+        for split in first..=last {
             let longer = self.spelling.up_to(self.answer, split).await?;
             // The parser has to see the whole of a marker.
             let Some(lead) = longer.get(end..).filter(|lead| !lead.contains(['<', '['])) else { continue };
@@ -265,8 +305,11 @@ impl<'a> Legs<'a> {
     }
 
     async fn run(&mut self, carrier: Carrier, plan: Plan, check: Option<Check>) -> Option<()> {
-        let parser = || (carrier == Carrier::Completion).then(|| Box::new(PlainText) as Box<dyn Parser>);
-        self.run_with(carrier, plan, check, parser()).await
+        if plan.kept < self.choice.ids.len() && self.answer.shows_tokens() {
+            self.last_resort.get_or_insert((carrier, plan, check.is_some()));
+            return None;
+        }
+        self.run_with(carrier, plan, check, PlainText::on(carrier)).await
     }
 
     pub async fn run_with(
@@ -278,8 +321,7 @@ impl<'a> Legs<'a> {
     ) -> Option<()> {
         let Plan { split, kept, repeats, lead, rest, edits, is_held } = plan;
         let (given, forced, count) = (&self.choice.ids[..split], &self.choice.ids[split..kept], self.choice.ids.len());
-        // A client that sees each token has these too.
-        (kept == count || !self.answer.shows_tokens()).then_some(())?;
+        let stays = if self.answer.shows_tokens() { count } else { kept };
         let carried = carrier.carry(self.answer, &self.prompt, given).await?;
         let mut edits = [carried.edits, edits].concat();
         if !forced.is_empty() || rest.is_some() {
@@ -299,11 +341,11 @@ impl<'a> Legs<'a> {
         let leg = Leg {
             index: self.index,
             prompt: Some(resume::digest_of(&carried.prompt)),
-            kept_ids: (kept < count).then_some(kept),
+            kept_ids: (stays < count).then_some(stays),
             repeats: Choice {
-                ids: forced.into(),
+                ids: self.choice.ids[split..stays].into(),
                 texts: repeats.into_iter().collect(),
-                logprobs: forced.len(),
+                logprobs: stays - split,
                 ..Choice::default()
             },
             finishes_with_stop: self.tools.named().is_some(),
@@ -327,6 +369,12 @@ impl<'a> Legs<'a> {
         Some(Box::new(move |choice, is_whole| {
             content.as_ref().is_none_or(|check| check(choice, is_whole)) && calls::are_valid(&tools, choice, is_whole)
         }))
+    }
+}
+
+impl PlainText {
+    fn on(carrier: Carrier) -> Option<Box<dyn Parser>> {
+        (carrier == Carrier::Completion).then(|| Box::new(Self) as Box<dyn Parser>)
     }
 }
 
