@@ -290,6 +290,12 @@ impl Continuation {
         vec![("logit_bias", bias.into())]
     }
 
+    /// Moves the client's seed on, if it has given one.
+    pub fn seed_plus(&self, step: i64) -> Edits {
+        let seed = self.call.body.get("seed").as_i64().filter(|seed| *seed != -1);
+        Vec::from_iter(seed.map(|seed| ("seed", seed.wrapping_add(step).into())))
+    }
+
     /// The strings that end the answer.
     pub fn stops(&self) -> Vec<String> {
         match self.call.body.get("stop") {
@@ -318,8 +324,7 @@ impl Continuation {
             edits.push(("n", 1.into()));
             // As vLLM does. With one seed the choices would all be alike.
             let step = i64::from(index % (features.choices / features.prompts).max(1));
-            let seed = self.call.body.get("seed").as_i64().filter(|seed| *seed != -1);
-            edits.extend(seed.map(|seed| ("seed", seed.wrapping_add(step).into())));
+            edits.extend(self.seed_plus(step));
         }
         edits
     }

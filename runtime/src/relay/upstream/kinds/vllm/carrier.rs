@@ -113,6 +113,11 @@ impl Carrier {
         matches!(self, Self::Text { trims: true, .. } | Self::Appended { .. })
     }
 
+    /// Whether all of this text would reach the prompt.
+    pub fn keeps_all_of(self, text: &str) -> bool {
+        !self.trims() || text.trim_end() == text
+    }
+
     pub fn path(self) -> Option<&'static str> {
         (self == Self::Completion).then_some(COMPLETIONS)
     }

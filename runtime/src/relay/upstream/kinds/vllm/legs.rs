@@ -124,11 +124,11 @@ impl<'a> Legs<'a> {
     /// reasoning. The model drew them once, so it soon does again.
     async fn redrawn(&mut self) -> Option<()> {
         let (carrier, plan, is_checked) = self.last_resort.take().filter(|_| !self.answer.is_warm_up)?;
-        let (seed, choices) = (self.answer.call.body.get("seed").as_i64(), self.answer.call.features.choices);
+        let choices = self.answer.call.features.choices;
         for round in 0..REDRAWS {
             // With one seed, each draw would be the same miss.
             let (mut plan, step) = (plan.clone(), round * i64::from(choices) + i64::from(self.index));
-            plan.edits.extend(seed.filter(|seed| *seed != -1).map(|seed| ("seed", seed.wrapping_add(step).into())));
+            plan.edits.extend(self.answer.seed_plus(step));
             let check = self.check().filter(|_| is_checked);
             if self.run_with(carrier, plan, check, PlainText::on(carrier)).await.is_some() {
                 return Some(());
@@ -167,11 +167,10 @@ impl<'a> Legs<'a> {
         let (content, mark) = (self.choice.text(&Field::Text).to_owned(), self.choice.prose_end.clone());
         let calls: Vec<_> = self.choice.texts.clone().into_iter().filter(|(field, _)| field.is_of_a_call()).collect();
         let from = |start: usize| [calls.clone(), vec![(Field::Text, content[start..].into())]].concat();
-        let may_end_on = |text: &str| !carrier.trims() || text.trim_end() == text;
         if !content[..mark.bytes.end].trim().is_empty() {
             let end = self.spelling.end_of(self.answer, &content, &mark).await?;
-            let (split, text) =
-                self.spelling.back_from(self.answer, mark.ids, |it| it.len() <= end && may_end_on(it)).await?;
+            let fits = |text: &str| text.len() <= end && carrier.keeps_all_of(text);
+            let (split, text) = self.spelling.back_from(self.answer, mark.ids, fits).await?;
             let start = content.floor_char_boundary(mark.bytes.end.saturating_sub(end - text.len()));
             return self.force_from(carrier, split, from(start)).await;
         }
@@ -244,8 +243,7 @@ impl<'a> Legs<'a> {
         let is_safe = |spelled: &str| !(seeks_stops && ends_in_start_of(spelled, &stops));
         // White space that is trimmed off the prompt would come again, in ids that the client has.
         let shows_tokens = self.answer.shows_tokens();
-        let may_end_on = |text: &str| !(shows_tokens && carrier.trims()) || text.trim_end() == text;
-        let fits = |text: &str| text.len() <= end && is_safe(text) && may_end_on(text);
+        let fits = |text: &str| text.len() <= end && is_safe(text) && (!shows_tokens || carrier.keeps_all_of(text));
         let (below, spelled) = self.spelling.back_from(self.answer, mark.ids, fits).await?;
         let (mut plan, mut spelled) = (Plan { split: below, ..Plan::default() }, spelled);
         // A client that sees each token needs them all in the prompt.
