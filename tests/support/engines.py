@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lastword_check import chat, gather, path_of, same, without_call_ids
-from support import ROOT, Engine, Json, Reply, Server, descendants, wait_until
+from support import ROOT, Engine, Json, Reply, Server, descendants, fronting, wait_until
 from support.fakes.fake_vllm.oracle import fault_of
 
 FAKE_TENSORFLOW = [sys.executable, str(ROOT / "tests/support/fakes/fake_tensorflow.py"), "tensorflow"]
@@ -99,3 +99,11 @@ def wait_for_trials(server: Server) -> list[Json]:
 def assert_undisturbed(answer: Answer, reference: Server | Engine, body: Json) -> None:
     got, expected = answer.finish(), Answer(reference, body, 0).finish()
     assert same(got, expected), f"{got}\nis not\n{expected}"
+
+
+def assert_weights_are_known(wrapped: Server) -> None:
+    """For SmolLM2-135M-Instruct. A gateway that calls the engine itself has only the plug-in's word for the files."""
+    own = wrapped.ask("GET", "/health/ready")["trial"]["weights"]
+    assert len(own["signature"]["surprises"]) == 22
+    with fronting([wrapped.status()["pods"][0]["url"]]) as gateway:
+        assert wait_until(lambda: gateway.status()["pods"][0]["files"], "a fingerprint") == bytes(own["files"]).hex()

@@ -14,6 +14,7 @@ from support.threads import in_thread
 
 def endpoint_slice(pod: str, ports: Mapping[str, int], **conditions: bool) -> Json:
     """One pod on loopback. A port whose name begins with `udp` is of that protocol."""
+    whereabouts = {"targetRef": {"uid": pod, "name": pod}, "nodeName": f"node-of-{pod}"}
     return {
         "apiVersion": "discovery.k8s.io/v1",
         "kind": "EndpointSlice",
@@ -23,7 +24,7 @@ def endpoint_slice(pod: str, ports: Mapping[str, int], **conditions: bool) -> Js
             {"name": name, "port": port, "protocol": "UDP" if name.startswith("udp") else "TCP"}
             for name, port in ports.items()
         ],
-        "endpoints": [{"addresses": ["127.0.0.1"], "conditions": conditions, "targetRef": {"uid": pod}}],
+        "endpoints": [{"addresses": ["127.0.0.1"], "conditions": conditions} | whereabouts],
     }
 
 

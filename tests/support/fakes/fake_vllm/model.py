@@ -46,6 +46,7 @@ NAMES = {TURN: "<|turn|>", ASSISTANT: "<|assistant|>", EOS: "<|eos|>", THINK: "<
 NAMES |= {CALL: "<tool_call>", CALL_NAME: "<|name|>", END_CALL: "</tool_call>", TOOLS: "<|tools|>"}
 WITH_NAMES = [NAMES.get(token, "").encode() or piece for token, piece in enumerate(VOCABULARY)]
 MASK = 2**64 - 1
+JITTER = 0.02
 
 
 class Tokenizer:
@@ -112,6 +113,13 @@ class Context:
             return TOOL_CALL[min(self.call_position, len(TOOL_CALL) - 1)]
         return (CALL,) if self.has_tools and self.has_said_enough() else DRAWN
 
+    def score(self, token: int) -> float:
+        """The log-probability of a token here."""
+        return (
+            -0.25
+            - zlib.crc32(f"{self.hash} {token}".encode(), zlib.crc32(self.weights.encode())) * 2654435761 % 4093 / 1024
+        )
+
     def take(self, token: int) -> int:
         """Puts the token in the hash, and says how long it is."""
         raise NotImplementedError
@@ -162,4 +170,8 @@ class Unrepeatable(Context):
         return {candidates[(mixed >> shift & 0xFFFF) % len(candidates)] for shift in (16, 32, 48)}
 
     def draw(self, candidates: tuple[int, ...], key: int) -> tuple[int, float]:
-        return random.choice([*self.allowed(candidates)]), -random.random()
+        token = random.choice([*self.allowed(candidates)])
+        return token, self.score(token)
+
+    def score(self, token: int) -> float:
+        return super().score(token) + random.gauss(0, JITTER)

@@ -13,6 +13,7 @@ from support.fakes.fake_vllm.chat import ChatAnswer
 from support.fakes.fake_vllm.engine import Engine
 from support.fakes.fake_vllm.faults import Faults
 from support.fakes.fake_vllm.jobs import Embedding, Generation, NamedEvents
+from support.fakes.fake_vllm.scoring import Scoring
 from support.fakes.fake_vllm.shapes import (
     DONE,
     SERVER_ERROR,
@@ -26,6 +27,7 @@ from support.fakes.fake_vllm.shapes import (
 )
 from support.fakes.fake_vllm.wire import Connection, Request
 
+BAD_KERNEL = Refusal(500, "CUDA error: no kernel image is available for execution on the device")
 PROMETHEUS = "text/plain; version=1.0.0; charset=utf-8"
 ALLOWED = {"create_engine": False, "sampling": True, "logprobs": True, "search_indices": False, "view": True}
 
@@ -49,6 +51,7 @@ class Routes:
             "/v1/responses": self.responses,
             "/tokenize": self.tokenize,
             "/detokenize": self.detokenize,
+            "/flaw": self.set_flaw,
             "/sleep": lambda connection, _: connection.respond(200),
             "/v1/load_lora_adapter": lambda connection, _: connection.respond(200),
         }
@@ -101,8 +104,13 @@ class Routes:
         asked = params.parse(body, chat, weights, self.flags)
         # Read from the ids, so that a continuation by ids fails as its original did.
         text = b"".join(map(model.spell, asked.prompts))
-        if b"!error!" in text:
-            refuse(connection, SERVER_ERROR, asked.stream)
+        if b"!error!" in text or self.flags.flaw == "errors":
+            refuse(connection, SERVER_ERROR if b"!error!" in text else BAD_KERNEL, asked.stream)
+            return
+        if not chat and not asked.stream and body.get("echo") and asked.top_logprobs is not None:
+            if self.flags.flaw == "nan":
+                raise Refusal(400, "Out of range float values are not JSON compliant: nan")
+            self.engine.add(Scoring(connection, TextAnswer(asked, name), self.flags.flaw == "shuffled"))
             return
         extra = (body.get("vllm_xargs" if is_vllm else "custom_params") or {}) if has_plugin else {}
         given = params.given_tokens(extra, len(asked.prompts) * asked.n)
@@ -116,7 +124,14 @@ class Routes:
             if b"!poison!" in text:
                 self.faults.kill_core()
 
+    def set_flaw(self, connection: Connection, body: Json) -> None:
+        """No real engine has this route. Its GPU goes bad by itself."""
+        self.flags.flaw = body["flaw"]
+        connection.respond(200)
+
     def embed(self, connection: Connection, body: Json) -> None:
+        if self.flags.flaw == "errors":
+            raise BAD_KERNEL
         inputs = [body["input"]] if isinstance(body["input"], str) else body["input"]
         self.engine.add(Embedding(connection, inputs, *self.find_model(body)))
 
@@ -145,7 +160,7 @@ class Routes:
             return name, self.loras[name]
         if name not in self.names and self.flags.dialect == "vllm":
             raise Refusal(404, f"The model `{name}` does not exist. Valid aliases: {', '.join(self.names)}.", "model")
-        return self.names[0], self.flags.root
+        return self.names[0], (self.flags.weights or self.flags.root) + self.flags.flaw
 
     def models(self, connection: Connection) -> None:
         is_vllm = self.flags.dialect == "vllm"

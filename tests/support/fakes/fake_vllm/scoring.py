@@ -1,0 +1,40 @@
+"""A completion with `echo`, which scores its prompt. Like a real model, this one expects a text to repeat itself."""
+
+from support.fakes.fake_vllm import model
+from support.fakes.fake_vllm.answer import TextAnswer, token_text, usage
+from support.fakes.fake_vllm.engine import Job
+from support.fakes.fake_vllm.shapes import marked
+from support.fakes.fake_vllm.wire import Connection
+
+# So many tokens must have come before in the same order for the next to be expected.
+MATCH = 8
+SURE, GARBAGE = -0.01, -10.0
+
+
+class Scoring(Job):
+    """It takes one step. With shuffled weights it expects nothing."""
+
+    def __init__(self, connection: Connection, answer: TextAnswer, is_shuffled: bool) -> None:
+        asked = answer.params
+        tokens, given = list(asked.prompts[0]), len(asked.prompts[0])
+        super().__init__(connection, stream=False, prompt_tokens=given, prefill=0)
+        context, scores = asked.context([], asked.reasons, asked.weights), []
+        followers: dict[tuple[int, ...], int] = {}
+        for at in range(given + asked.max_tokens):
+            before = tuple(tokens[max(at - MATCH, 0) : at])
+            expected = None if is_shuffled else followers.get(before)
+            if at >= given:
+                tokens.append(model.WORDS[at % len(model.WORDS)] if expected is None else expected)
+            scores.append(SURE if tokens[at] == expected else context.score(tokens[at]) + GARBAGE * is_shuffled)
+            followers[before] = tokens[at]
+            context.append(tokens[at])
+        logprobs = {"tokens": [*map(token_text, tokens)], "token_logprobs": [None, *scores[1:]]}
+        text = model.spell(tokens).decode(errors="replace")
+        choice = {"index": 0, "text": text, "logprobs": logprobs, "finish_reason": "length"}
+        self.response = answer.head | {"choices": [choice], "usage": usage(given, asked.max_tokens)}
+        self.new_tokens = asked.max_tokens
+
+    def step(self) -> int:
+        self.sequences = 0
+        self.connection.respond(200, marked(self.response))
+        return self.new_tokens
