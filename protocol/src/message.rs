@@ -80,6 +80,11 @@ pub struct SeqId {
     pub choice: u32,
 }
 
+impl SeqId {
+    /// A trial generation, which leaves no trace in the prefix cache.
+    pub const TRIAL: Self = Self { lease: u64::MAX, choice: 0 };
+}
+
 /// All that a worker needs to produce the next token, wherever the earlier ones were produced.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sequence {

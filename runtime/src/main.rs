@@ -13,7 +13,10 @@ mod store;
 use std::{io::Write, process::ExitCode};
 
 use base::flags::{Cli, Command};
-use commands::{control, demo, gateway, serve, wrap};
+use commands::{
+    control::{self, Part},
+    demo, gateway, serve, wrap,
+};
 use native::grammar_check;
 
 fn main() -> ExitCode {
@@ -27,8 +30,12 @@ fn main() -> ExitCode {
         Command::Demo(options) => demo::run(options),
         Command::Status { server, json } => control::run(&server, async |it| it.status(json).await),
         Command::Drain { server, terminating: true, .. } => control::run(&server, async |it| it.terminate().await),
-        Command::Drain { server, worker, wait, .. } => control::run(&server, async |it| it.drain(worker, wait).await),
-        Command::Undrain { server, worker } => control::run(&server, async |it| it.undrain(worker).await),
+        Command::Drain { server, worker, pod, wait, .. } => {
+            control::run(&server, async |it| it.drain(&Part { worker, pod }, wait).await)
+        }
+        Command::Undrain { server, worker, pod } => {
+            control::run(&server, async |it| it.undrain(&Part { worker, pod }).await)
+        }
         Command::Shutdown { server } => control::run(&server, async |it| it.shut_down().await),
         Command::VllmPlugin { folder } => wrap::plugin::write(&folder),
         Command::Keep { with_plugin, command } => wrap::keeper::run(&command, with_plugin == "true"),

@@ -108,15 +108,17 @@ impl FrontEnd {
         body: Body,
         caller: Caller,
     ) -> Result<Answer, Failure> {
-        let Caller { record, rank, only_warm_up, .. } = caller;
+        let Caller { record, rank, only_warm_up, allows_new_weights, .. } = caller;
         let arrived = Instant::now();
-        record.model(self.name());
+        record.answered_by(self.name());
         // Under overload most requests end here. Only one that may resume an answer is worth parsing first.
         if body.bytes.len() <= offload::SMALL && memchr::memmem::find(&body.bytes, RESUME_KEY).is_none() {
             core.may_admit(rank, record.identity().owner)?;
         }
         let (size, this, shared, identity) = (body.bytes.len(), self.clone(), core.clone(), record.identity().clone());
-        let (plan, claim) = offload::run(size, move || this.prepare(&shared, route, body, rank, &identity)).await??;
+        let (plan, claim) =
+            offload::run(size, move || this.prepare(&shared, route, body, rank, &identity, allows_new_weights))
+                .await??;
         let Plan { answers, mut writer, streamed, grammar, cache_salt, .. } = plan;
         let salt = core.keys.salt(record.identity(), false).unwrap_or(0);
         let salt = cache_salt.map_or(salt, |own| keys::salted(salt, own.as_bytes()));
@@ -169,6 +171,7 @@ impl FrontEnd {
         body: Body,
         rank: Rank,
         caller: &Identity,
+        allows_new_weights: bool,
     ) -> Result<(Plan, Claim), Failure> {
         let mut json = body.parse()?;
         let resumes = json["resume"].as_str().is_some_and(|resume| !resume.trim().is_empty());
@@ -176,7 +179,7 @@ impl FrontEnd {
         core.may_admit(if resumes && caller.may_resume_first { Rank::Begun } else { rank }, caller.owner)?;
         let identity = plan::resuming::identity(route, &json);
         body.restore_numbers(&mut json);
-        let (plan, mut claim) = (Plan::new(route, &json, identity, self)?, body.claim);
+        let (plan, mut claim) = (Plan::new(route, &json, identity, self, allows_new_weights)?, body.claim);
         claim.resize(plan.bytes).map_err(|_| core.refuse_for_lack_of(body::MEMORY))?;
         Ok((plan, claim))
     }

@@ -4,6 +4,7 @@
 mod affinity;
 pub mod board;
 pub mod recorder;
+pub mod status;
 pub mod supervisor;
 pub mod system;
 pub mod ticket;

@@ -3,7 +3,9 @@
 //!
 //! Each relay is a task of its own, so a client that stops reading holds up no move and no deadline.
 
+mod candidate;
 mod catalog;
+mod checkup;
 mod dispatcher;
 mod endpoint;
 mod exchange;
@@ -21,8 +23,8 @@ use std::{
     task::{Context, Poll},
 };
 
-pub use dispatcher::Dispatcher;
 use dispatcher::Registration;
+pub use dispatcher::{Dispatcher, Listing};
 pub use endpoint::Endpoint;
 use exchange::{AttemptReport, Payload};
 pub use front::{FrontEnd, Handling};
@@ -36,6 +38,7 @@ use lastword_policy::{
     route::{AttemptId, CallKind, Command, Conclusion, Event, News, Purpose, Rank, Refusal, UpstreamId},
 };
 use tokio::sync::mpsc;
+use tracing::warn;
 pub use tunnel::Tunnel;
 use upstream::{Call, Checkpoint, Increment};
 
@@ -84,7 +87,7 @@ struct Relay {
 struct Attempt {
     id: AttemptId,
     upstream: UpstreamId,
-    pod: Arc<str>,
+    endpoint: Arc<Endpoint>,
     reports: LocalBoxStream<'static, AttemptReport>,
     /// What the router has been told of and has yet to decide on. Nothing more is read meanwhile.
     pending: Option<Payload>,
@@ -95,7 +98,7 @@ struct Attempt {
 /// Dropping the receiver before the last frame cancels the request.
 fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> mpsc::Receiver<Vec<Frame>> {
     let ((ticket, deadline), (client, outputs)) = (admitted, mpsc::channel(1));
-    let arrival = dispatcher.arrival(&job.call, job.rank, job.goes_by_name);
+    let arrival = dispatcher.arrival(&job);
     let relay = Relay {
         registration: dispatcher.register(ticket.id, arrival),
         job,
@@ -153,7 +156,7 @@ impl Relay {
     fn report(&mut self, at: usize, (mut news, payload): AttemptReport) {
         let attempt = &mut self.attempts[at];
         if news == News::Finished {
-            self.registration.dispatcher.note_success(attempt.upstream, &self.job.call);
+            self.registration.dispatcher.note_success(attempt.upstream, &attempt.endpoint, &self.job.call);
         }
         match payload {
             Some(Payload::Head(head)) => self.head = Some(head).filter(|_| !self.committed),
@@ -173,17 +176,16 @@ impl Relay {
             Command::Open(id, upstream, purpose) => {
                 let endpoint = self.registration.dispatcher.endpoint(upstream)?;
                 let purpose = if self.job.only_warm_up { Purpose::WarmUp } else { purpose };
-                let pod = endpoint.url.clone();
                 let reports = if self.cannot_move() {
                     stream::iter([(News::Refused(Refusal::Diverged), Some(Payload::Failed(too_long())))]).boxed_local()
                 } else {
-                    exchange::open(endpoint, &self.job.call, &self.job.checkpoint, purpose, self.committed)
+                    exchange::open(endpoint.clone(), &self.job.call, &self.job.checkpoint, purpose, self.committed)
                         .boxed_local()
                 };
                 self.attempts.push(Attempt {
                     id,
                     upstream,
-                    pod,
+                    endpoint,
                     reports,
                     pending: None,
                     has_delivered: false,
@@ -206,6 +208,15 @@ impl Relay {
             Command::Deliver(id) => self.deliver(id),
             Command::KeepRefusal(id) => self.refusal = self.take_end(id).err(),
             Command::NoteMove(cause) => self.ticket.record.moved(cause.into_str()),
+            Command::StartOver => {
+                (self.job.checkpoint, self.resume_claim) = (Checkpoint::default(), budget::CHECKPOINTS.claim());
+                (self.checkpoint_is_full, self.past_checkpoint) = (false, 0);
+                self.ticket.record.tokens(TokenCounts { output: Some(0), ..TokenCounts::default() });
+            }
+            Command::AllowNewWeights => {
+                warn!(request_id = self.ticket.record.id(), "An answer goes on with other weights than began it");
+                self.job.checkpoint.allows_new_weights = true;
+            }
             Command::End(conclusion) => return Some(self.conclude(conclusion)),
         }
         None
@@ -242,6 +253,9 @@ impl Relay {
     }
 
     fn advance(&mut self, id: AttemptId, tokens: &[Increment]) {
+        if self.job.checkpoint.is_empty() {
+            self.job.checkpoint.author = Some(self.attempt(id).endpoint.weights().cell);
+        }
         let length = self.job.checkpoint.len() + tokens.iter().map(|it| it.resume.len()).sum::<usize>();
         self.checkpoint_is_full =
             self.checkpoint_is_full || length > resume::MAX_BYTES || self.resume_claim.resize(length).is_err();
@@ -279,7 +293,7 @@ impl Relay {
 
     /// The oldest attempt is the source, and any other a move's target.
     fn note_place(&self) {
-        self.ticket.record.runs_on(self.attempts.first().map(|attempt| Place::Pod(attempt.pod.clone())));
+        self.ticket.record.runs_on(self.attempts.first().map(|attempt| Place::Pod(attempt.endpoint.url.clone())));
     }
 
     fn note_token(&self, token: &Increment) {

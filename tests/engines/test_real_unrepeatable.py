@@ -7,7 +7,7 @@ import pytest
 from engines import scripted_formats
 from lastword_check import CASES, chunks_of, cut_everywhere, gather, stream
 from support import Server, wrapping
-from support.engines import BAD_TOKENS, PATIENT, SMOL, real, wait_for_trials
+from support.engines import BAD_TOKENS, PATIENT, SMOL, assert_weights_are_known, real, wait_for_trials
 
 pytestmark = pytest.mark.real_engines
 
@@ -53,6 +53,9 @@ class TestStockVllmInQwensFormat:
 class TestSglang:
     def test_it_passes_its_trial_with_the_plug_in_and_without(self, sglang: Server) -> None:
         assert wait_for_trials(sglang)[0]["passed"][:2] == ["output", "prompt_text"]
+
+    def test_its_weights_are_known_by_their_files_and_their_scores(self, sglang: Server) -> None:
+        assert_weights_are_known(sglang)
 
     @pytest.mark.parametrize("case", ["n=3", "chat logprobs", "two prompts", "tool call"])
     def test_a_cut_answer_goes_on(self, sglang: Server, case: str) -> None:

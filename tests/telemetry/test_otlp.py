@@ -112,3 +112,17 @@ def test_the_span_is_an_http_servers(serve: Serve, front: Front, collector: Coll
     assert [span.status.code for span in spans] == [Status.STATUS_CODE_UNSET] * 2 + [Status.STATUS_CODE_ERROR]
     assert {span.kind for span in spans} == {Span.SPAN_KIND_SERVER}
     assert all(len(span.attributes) == len(attributes(span.attributes)) for span in spans)
+
+
+def test_a_generation_has_a_span_by_the_conventions_for_generative_ai(
+    serve: Serve, front: Front, collector: Collector
+) -> None:
+    gateway = front(serve(), env=collector.env)
+    assert gateway.request("GET", "/v1/models", headers={"X-Forwarded-Proto": "https"}).status == 200
+    one_request_and_exit(gateway)
+    (listing, request), (inference,) = collector.spans("request"), collector.spans("text_completion sim")
+    assert [attributes(span.attributes)["url.scheme"] for span in (listing, request)] == ["https", "http"]
+    assert (inference.parent_span_id, inference.kind) == (request.span_id, Span.SPAN_KIND_CLIENT)
+    wanted = {"operation.name": "text_completion", "provider.name": "lastword", "request.model": "sim"}
+    wanted |= {"response.model": "sim", "usage.output_tokens": 2}
+    assert {name: attributes(inference.attributes)[f"gen_ai.{name}"] for name in wanted} == wanted

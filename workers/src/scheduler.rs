@@ -189,8 +189,10 @@ impl Scheduler {
         seq.computed = shared * BLOCK;
         seq.cached.get_or_insert(seq.computed);
         seq.published = (shared, prefix);
-        self.news.prefix_queries += seq.tokens.len() as u64;
-        self.news.prefix_hits += seq.computed as u64;
+        if seq.id != SeqId::TRIAL {
+            self.news.prefix_queries += seq.tokens.len() as u64;
+            self.news.prefix_hits += seq.computed as u64;
+        }
         self.running.extend(self.waiting.pop_front());
     }
 

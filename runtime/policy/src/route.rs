@@ -1,7 +1,7 @@
 //! The gateway's policy: which upstream a request goes to, when it leaves, and when it is given up.
 //!
 //! Like `pod`, it takes an event and the time, and returns effects. It parses nothing and calls nothing. This file
-//! has the states of one request, and `finding`, `moving`, `racing` and `faults` the ways between them. `router` has
+//! has the states of one request, and `finding`, `moving`, `racing`, `faults` and `hope` the ways between them. `router` has
 //! what requests must share.
 
 mod affinity;
@@ -11,16 +11,20 @@ mod faults;
 mod finding;
 mod fleet;
 mod hearing;
+mod hope;
 mod moving;
 mod own_time;
 mod pacing;
 mod racing;
 mod response;
 mod router;
+mod standing;
 mod vocabulary;
 
+use affinity::Homes;
 use attempt::{Attempt, AttemptStage, Signs};
 use fleet::{Fleet, PendingStrike, Upstream};
+use hope::Author;
 use moving::{FailedMoves, Move};
 pub use own_time::OwnTime;
 pub use response::{AttemptSoFar, ResponseEnd};
@@ -52,15 +56,14 @@ struct Route {
     was_held: bool,
     /// It is held only until an upstream has room for it, which counts toward no limit.
     is_queued: bool,
-    /// The model that gave the tokens so far.
-    model: Option<Model>,
+    author: Option<Author>,
     delivered: u64,
     attempts: AttemptId,
     client_paused: bool,
     /// When it left an upstream, until its next token.
     moved_at: Option<Time>,
     /// Upstreams that turned it down for a reason that cannot change until they restart, and when.
-    refused_by: Vec<(UpstreamId, Time)>,
+    refused_by: Vec<(UpstreamId, Refusal, Time)>,
     trouble: Trouble,
     failed_moves: FailedMoves,
 }
@@ -90,6 +93,7 @@ struct Context<'a> {
     now: Time,
     limits: &'a Limits,
     fleet: &'a mut Fleet,
+    homes: &'a Homes,
     effects: &'a mut Vec<Effect>,
 }
 
@@ -207,7 +211,8 @@ impl Route {
         if is_first {
             upstream.succeed();
         }
-        self.model = self.model.take().or(model);
+        let author = |model| Author { model, names: upstream.names.clone(), tokenizer: upstream.tokenizer };
+        self.author = self.author.take().or_else(|| model.map(author));
         self.delivered += count;
         self.command(Command::Deliver(id), cx);
         if let Some(moved_at) = self.moved_at.take() {

@@ -1,12 +1,15 @@
 //! When one process of a wrapped engine counts as ready, as hung and as drained.
 
-use crate::route::{Health, Time, View};
+use crate::route::{Fitness, Health, Time, View};
 
 pub const TICK: Time = Time::from_millis(50);
 /// An engine that has closed its port is on its way out, and some hang there.
 const CLOSED_PORT: Time = Time::from_secs(3);
 /// An engine may answer nothing while it prefills, so it then gets this many stall timeouts more.
 const DEAF_PREFILL: u32 = 3;
+/// One that is broken from the start is kept this long, so that a gateway can read why.
+const BROKEN_START: Time = Time::from_secs(3);
+pub const UNFIT: &str = "it failed its trial";
 
 pub struct Watchdog {
     pub stage: Stage,
@@ -14,6 +17,7 @@ pub struct Watchdog {
     stall_timeout: Time,
     /// Counted in ticks, so that a pause of this process is not blamed on the engine.
     unready_for: Time,
+    unfit_for: Time,
     responded_at: Time,
     is_cordoned: bool,
     in_use: bool,
@@ -62,6 +66,7 @@ impl Watchdog {
             start_timeout,
             stall_timeout,
             unready_for,
+            unfit_for: Time::ZERO,
             responded_at: Time::ZERO,
             is_cordoned: false,
             in_use: false,
@@ -81,6 +86,12 @@ impl Watchdog {
         // Whatever its probes say, it is left to finish what it is answering.
         let has_responded = std::mem::replace(&mut self.responded_at, view.responded_at) != view.responded_at;
         self.unready_for = if is_ready || has_responded { Time::ZERO } else { self.unready_for + TICK };
+        self.unfit_for = if view.fitness >= Fitness::Failing { self.unfit_for + TICK } else { Time::ZERO };
+        let may_be_unfit_for = match (view.fitness, self.stage) {
+            (Fitness::Broken, Stage::Starting) => BROKEN_START.min(self.stall_timeout),
+            (Fitness::Broken, _) => TICK,
+            _ => self.stall_timeout,
+        };
         // It has been silent for one stall timeout when its health says so.
         let patience = match view.health {
             _ if has_closed && view.attempts == 0 => CLOSED_PORT,
@@ -92,7 +103,9 @@ impl Watchdog {
         // A drained worker gets no new request, and the pod releases it once its own have moved or ended.
         let in_use = !(is_drained && view.attempts == 0);
         Some(match self.stage {
-            Stage::Starting if is_ready => {
+            Stage::Starting | Stage::Serving if self.unfit_for >= may_be_unfit_for => Action::Lose(UNFIT),
+            // A paused engine cannot be tried.
+            Stage::Starting if is_ready && (view.fitness == Fitness::Sound || view.health == Health::Paused) => {
                 (self.stage, self.in_use) = (Stage::Serving, true);
                 Action::Ready
             }
@@ -102,6 +115,7 @@ impl Watchdog {
             Stage::Starting | Stage::Releasing { .. } | Stage::Dying => return None,
             _ if view.health == Health::NoWorker => Action::Lose("its health check says that it is dead"),
             _ if has_closed && self.unready_for >= patience => Action::Lose("it closed its port"),
+            _ if self.unready_for >= patience && view.health == Health::Out => Action::Lose(UNFIT),
             _ if self.unready_for >= patience => Action::Lose("it was not ready for the stall timeout"),
             // A quiet engine may only be holding a long tool call back, so it must fail a new request too.
             _ if is_stuck && self.canary.is_none() && !matches!(view.health, Health::Paused | Health::Silent) => {

@@ -21,6 +21,8 @@ pub struct Caller {
     pub rank: Rank,
     /// A gateway is about to move the answer here, and wants only its context computed.
     pub only_warm_up: bool,
+    /// The answer may go on here though other weights began it.
+    pub allows_new_weights: bool,
     /// It wants the resume string piece by piece.
     pub wants_resume: bool,
     /// It takes events for that, even when the answer itself is to come whole.

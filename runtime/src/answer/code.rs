@@ -15,6 +15,7 @@ pub const ADMIN_ONLY: Code = Code("admin_only", 403, Client);
 pub const FOREIGN_REQUEST: Code = Code("foreign_request", 403, Client);
 pub const NO_SUCH_ROUTE: Code = Code("no_such_route", 404, Client);
 pub const NO_SUCH_WORKER: Code = Code("no_such_worker", 404, Client);
+pub const NO_SUCH_POD: Code = Code("no_such_pod", 404, Client);
 pub const MODEL_NOT_FOUND: Code = Code("model_not_found", 404, Client);
 pub const RESPONSE_NOT_FOUND: Code = Code("response_not_found", 404, Client);
 pub const WRONG_METHOD: Code = Code("wrong_method", 405, Client);
@@ -48,6 +49,8 @@ pub const ABORTED: Code = Code("aborted", 500, Engine);
 pub const WORKER_CRASHED: Code = Code("worker_crashed", 500, Engine);
 pub const TOO_MANY_MOVES: Code = Code("too_many_moves", 500, Engine);
 pub const CANNOT_CONTINUE: Code = Code("cannot_continue", 500, Engine);
+pub const MODEL_REPLACED: Code = Code("model_replaced", 500, Engine);
+pub const TRIAL_FAILED: Code = Code("trial_failed", 503, Engine);
 pub const BAD_UPSTREAM: Code = Code("bad_upstream", 502, Engine);
 pub const POD_LOST: Code = Code("pod_lost", 502, Engine);
 

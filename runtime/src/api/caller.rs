@@ -27,6 +27,7 @@ impl Caller {
             headers,
             rank,
             only_warm_up: false,
+            allows_new_weights: false,
             wants_resume: false,
             takes_events: false,
             translates: false,
@@ -49,7 +50,8 @@ impl Caller {
         let is_moving = only_warm_up || step == Some(resume::BEGUN);
         let rank = if is_moving && record.identity().is_trusted { Rank::Begun } else { Rank::New };
         let takes_events = wants_resume && text("accept") == Some(sse::TYPE);
-        Self { rank, only_warm_up, wants_resume, takes_events, ..Self::new(record) }
+        let allows_new_weights = record.identity().is_gateway && text(resume::NEW_WEIGHTS_HEADER).is_some();
+        Self { rank, only_warm_up, allows_new_weights, wants_resume, takes_events, ..Self::new(record) }
     }
 
     pub(super) fn translating(core: &Core, request: &HttpRequest) -> Self {

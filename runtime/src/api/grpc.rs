@@ -67,7 +67,13 @@ impl Proxy {
         let text = |name: &str| request.headers().get(name)?.to_str().ok();
         // No gateway passes gRPC on.
         let identity = self.core.keys.identify(text, false);
-        let record = Record::of_grpc(request.uri().path(), text, identity, self.core.metrics.clone());
+        let record = Record::of_grpc(
+            request.uri().path(),
+            text,
+            identity,
+            self.core.options.tls.ssl_certfile.is_some(),
+            self.core.metrics.clone(),
+        );
         let passed = match self.core.let_in(record.identity()) {
             Ok(()) => self.pass(request, &record).await,
             Err(failure) => Err(failure),

@@ -3,6 +3,7 @@
 mod common;
 mod porting;
 mod serve;
+mod trials;
 mod values;
 mod vllm;
 mod words;
@@ -13,6 +14,7 @@ use clap::{Arg, ArgAction, ArgGroup, Args, CommandFactory, Parser, Subcommand, b
 pub use common::{ClientCertificates, Common, Cors, Keys, LogFormat, StoreOptions, Tls};
 use lastword_protocol::Device;
 pub use serve::{LoadFormat, Quantization, ReasoningParser, Serve, ToolCallParser};
+pub use trials::{Strictness, Trials};
 pub use values::Allowed;
 use values::{Addresses, at_least, device_groups, duration, name, path, route, secret};
 
@@ -44,18 +46,21 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Take the server, or one worker, out of service without losing a request
+    /// Take the server, one worker or one of a gateway's pods out of service without losing a request
     Drain {
         #[command(flatten)]
         server: Remote,
         /// Drain only this worker, and move its requests to the others
         #[arg(long, value_name = "N")]
         worker: Option<usize>,
+        /// At a gateway: take this pod out, by its name or address, and move its requests to the others
+        #[arg(long, value_name = "POD", conflicts_with = "worker")]
+        pod: Option<String>,
         /// Show progress until the drain is over
         #[arg(long)]
         wait: bool,
         /// For a preStop hook: begin a shutdown, and return when admission has closed
-        #[arg(long, conflicts_with_all = ["worker", "wait"])]
+        #[arg(long, conflicts_with_all = ["worker", "pod", "wait"])]
         terminating: bool,
     },
     /// Undo a drain
@@ -65,6 +70,9 @@ pub enum Command {
         /// Bring this worker back
         #[arg(long, value_name = "N")]
         worker: Option<usize>,
+        /// At a gateway: put this pod back
+        #[arg(long, value_name = "POD", conflicts_with = "worker")]
+        pod: Option<String>,
     },
     /// Begin a shutdown, as SIGTERM does
     Shutdown {
@@ -116,6 +124,11 @@ pub struct Gateway {
     /// An answer that gets no token for this long is offered to another pod. A first token may take four times that
     #[arg(long, value_name = "TIME", default_value = "15s", value_parser = at_least(Duration::from_millis(100)))]
     pub token_timeout: Duration,
+    /// Let a begun answer whose weights are gone for good go on with their successor, if that has the same tokenizer
+    #[arg(long)]
+    pub continue_on_new_weights: bool,
+    #[command(flatten)]
+    pub trials: Trials,
     #[command(flatten)]
     pub other_servers: OtherServers,
     #[command(flatten)]
@@ -129,9 +142,12 @@ pub struct Wrap {
     /// there is one process, which sees every GPU
     #[arg(long, default_value = "auto", value_parser = device_groups)]
     pub devices: DeviceGroups,
-    /// Any text that changes with the weights. An answer moves only between servers where it is the same
+    /// Any text. An answer moves only between servers where it is the same. Weights are told apart without it too
     #[arg(long, value_name = "TEXT")]
     pub model_version: Option<String>,
+    /// The model's version in words, for status [default: its source and version]
+    #[arg(long, value_name = "TEXT")]
+    pub model_label: Option<String>,
     /// Serve gRPC here, and pass its calls to the engine's {grpc_port}
     #[arg(long, value_name = "PORT")]
     pub grpc_port: Option<u16>,
@@ -153,6 +169,8 @@ pub struct Wrap {
     /// How long an engine with no request left has from SIGTERM to SIGKILL, if the grace allows
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub stop_timeout: Duration,
+    #[command(flatten)]
+    pub trials: Trials,
     #[command(flatten)]
     pub other_servers: OtherServers,
     #[command(flatten)]

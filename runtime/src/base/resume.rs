@@ -9,6 +9,7 @@
 
 pub mod transcript;
 pub mod ways;
+pub mod weights;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use lastword_protocol::{Logprobs, Token, mix};
@@ -30,6 +31,8 @@ pub const PROOF_HEADER: &str = "lastword-proof";
 /// From a gateway that has checked a key, for a pod that has none: the key's salt and its owner, in hex.
 pub const SALT_HEADER: &str = "lastword-salt";
 pub const OWNER_HEADER: &str = "lastword-owner";
+/// From a gateway: its operator lets this answer go on with other weights than began it.
+pub const NEW_WEIGHTS_HEADER: &str = "lastword-new-weights";
 /// From a gateway: `BEGUN` or `WARM_UP`.
 pub const MOVE_HEADER: &str = "lastword-move";
 /// Another pod had taken the request, so it goes before new ones even if it has no token yet.

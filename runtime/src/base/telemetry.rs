@@ -11,7 +11,7 @@ mod spans;
 
 pub use metrics::{Metrics, StoreMetrics};
 pub use otlp::Otlp;
-pub use record::{Opening, Place, Record, TokenCounts};
+pub use record::{OpenRequest, Opening, Place, Record, TokenCounts};
 pub use scrapes::Scrapes;
 pub use spans::{request_span, trace_headers};
 use tracing::level_filters::LevelFilter;

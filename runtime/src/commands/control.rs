@@ -1,10 +1,14 @@
 //! `lastword status`, `drain`, `undrain` and `shutdown`: a client of the admin routes.
 
+mod tables;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::Method;
 use serde_json::Value;
+use tables::summary;
 
 use crate::{
     base::{
@@ -12,8 +16,7 @@ use crate::{
         flags::Remote,
         secret::{Address, ExposeSecret, Secret},
     },
-    process::board::Status,
-    relay::upstream::Way,
+    process::status::Status,
 };
 
 const POLL: Duration = Duration::from_millis(200);
@@ -23,6 +26,12 @@ pub struct Control {
     client: reqwest::Client,
     base: Address,
     token: Option<Secret>,
+}
+
+/// What is to be drained: a worker, a gateway's pod, or with neither the whole server.
+pub struct Part {
+    pub worker: Option<usize>,
+    pub pod: Option<String>,
 }
 
 pub fn run(server: &Remote, command: impl AsyncFnOnce(&Control) -> Result<()>) -> Result<()> {
@@ -39,43 +48,15 @@ impl Control {
             println!("{}", serde_json::to_string_pretty(&status)?);
             return Ok(());
         }
-        println!("{}", summary(&status));
-        let workers = status.workers.iter().map(|it| {
-            let [uuid, kernels] = [&it.uuid, &it.kernels].map(|text| text.clone().unwrap_or_default());
-            let pid = it.pid.map(|pid| pid.to_string()).unwrap_or_default();
-            let [id, running, restarts] = [it.id, it.running, it.restarts as usize].map(|it| it.to_string());
-            [id, it.device.clone(), it.state.clone(), pid, running, restarts, uuid, kernels]
-        });
-        print_table(["WORKER", "DEVICE", "STATE", "PID", "RUNNING", "RESTARTS", "UUID", "KERNELS"], workers);
-        let pods = status.pods.iter().cloned().map(|it| {
-            let [running, load] = [it.running, it.load].map(|it| it.to_string());
-            let promise = it.promise.map(|promise| promise.into_str().into());
-            let [engine, promise, model] = [it.engine, promise, it.model].map(Option::unwrap_or_default);
-            let (passed, names) = (Way::list(&it.passed), it.names.join(","));
-            [it.url, it.health, running, load, engine, promise, passed, model, names, it.reason]
-        });
-        let header = ["POD", "HEALTH", "RUNNING", "LOAD", "ENGINE", "PROMISE", "PASSED", "MODEL", "NAMES", "REASON"];
-        print_table(header, pods);
-        for it in status.pods.iter().filter(|it| !it.closed.is_empty()) {
-            println!("\n{} has failed its trial of: {}", it.url.replace(char::is_control, "?"), Way::list(&it.closed));
-        }
-        let is_served = |name: &&String| status.pods.iter().any(|it| it.health == "ready" && it.names.contains(name));
-        for name in status.models.iter().filter(|name| status.held.is_some() && !is_served(name)) {
-            println!("\nNo ready pod has the model {name:?}.");
-        }
-        for it in &status.workers {
-            if let Some(reason) = &it.step_down {
-                println!("\nWorker {} stepped down: {reason}", it.id);
-            }
-        }
+        tables::print(&status);
         Ok(())
     }
 
-    pub async fn drain(&self, worker: Option<usize>, wait: bool) -> Result<()> {
-        let mut status = self.call(Method::POST, &drain_path(worker), Some(TIMEOUT)).await?;
+    pub async fn drain(&self, part: &Part, wait: bool) -> Result<()> {
+        let mut status = self.call(Method::POST, &part.drain_path(), Some(TIMEOUT)).await?;
         let mut shown = String::new();
         loop {
-            let (line, state) = describe(&status, worker);
+            let (line, state) = part.describe(&status);
             if line != shown {
                 println!("{line}");
             }
@@ -90,9 +71,9 @@ impl Control {
         }
     }
 
-    pub async fn undrain(&self, worker: Option<usize>) -> Result<()> {
-        let status = self.call(Method::DELETE, &drain_path(worker), Some(TIMEOUT)).await?;
-        println!("{}", describe(&status, worker).0);
+    pub async fn undrain(&self, part: &Part) -> Result<()> {
+        let status = self.call(Method::DELETE, &part.drain_path(), Some(TIMEOUT)).await?;
+        println!("{}", part.describe(&status).0);
         Ok(())
     }
 
@@ -126,40 +107,26 @@ impl Control {
     }
 }
 
-fn drain_path(worker: Option<usize>) -> String {
-    worker.map_or("/v1/drain".into(), |worker| format!("/v1/drain?worker={worker}"))
-}
-
-/// A line about the worker or else the whole server, and its state.
-fn describe(status: &Status, worker: Option<usize>) -> (String, &str) {
-    match worker.and_then(|worker| status.workers.get(worker)) {
-        Some(it) => (format!("worker {} ({}): {}", it.id, it.uuid.as_ref().unwrap_or(&it.device), it.state), &it.state),
-        None => (summary(status), &status.phase),
+impl Part {
+    fn drain_path(&self) -> String {
+        let pod = self.pod.as_deref().map(|pod| format!("?pod={}", utf8_percent_encode(pod, NON_ALPHANUMERIC)));
+        format!("/v1/drain{}", pod.or(self.worker.map(|worker| format!("?worker={worker}"))).unwrap_or_default())
     }
-}
 
-fn summary(status: &Status) -> String {
-    let ready = if status.ready { "ready" } else { "not ready" };
-    let clock = status.shutdown.as_ref().map_or(String::new(), |clock| {
-        format!(", {:.1} s into a shutdown whose deadline is {:.1} s", clock.elapsed_seconds, clock.deadline_seconds)
-    });
-    let pods =
-        status.held.map_or(String::new(), |held| match status.pods.iter().filter(|it| it.health == "ready").count() {
-            0 => format!(", {held} held. NO POD IS READY"),
-            ready => format!(", {held} held, {ready} of {} pods ready", status.pods.len()),
-        });
-    format!("{}: {ready}, {} in flight, {} queued{clock}{pods}", status.phase, status.in_flight, status.queued)
-}
-
-/// A pod chooses its own names, so nothing in a cell may steer the terminal.
-fn print_table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) {
-    let shown = |cell: String| if cell.is_empty() { "-".into() } else { cell.replace(char::is_control, "?") };
-    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).map(|row| row.map(shown)).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0) + 2;
-    let widths: [usize; N] = std::array::from_fn(width);
-    let line =
-        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect::<String>();
-    if rows.len() > 1 {
-        println!("\n{}", rows.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n"));
+    /// A line about it, and its state.
+    fn describe<'a>(&self, status: &'a Status) -> (String, &'a str) {
+        if let Some(name) = &self.pod {
+            return match status.pods.iter().find(|it| it.is_called(name)) {
+                Some(it) if !it.taken_out => (format!("{name}: put back"), "ready"),
+                Some(it) if it.running > 0 => (format!("{name}: taken out, {} still running", it.running), "draining"),
+                _ => (format!("{name}: taken out"), "drained"),
+            };
+        }
+        match self.worker.and_then(|worker| status.workers.get(worker)) {
+            Some(it) => {
+                (format!("worker {} ({}): {}", it.id, it.uuid.as_ref().unwrap_or(&it.device), it.state), &it.state)
+            }
+            None => (summary(status), &status.phase),
+        }
     }
 }

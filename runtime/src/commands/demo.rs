@@ -20,7 +20,7 @@ use tokio::{
 
 use crate::{
     base::{client, flags},
-    process::board::Status,
+    process::status::Status,
 };
 
 const TOKENS: usize = 200;

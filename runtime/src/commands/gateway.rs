@@ -37,6 +37,8 @@ pub fn run(options: flags::Gateway) -> ! {
             max_moves: options.max_moves,
             moves_at_once: options.moves_at_once.into(),
             max_moving: core.connections.spare,
+            trial_patience: options.silence_timeout,
+            continues_on_new_weights: options.continue_on_new_weights,
         };
         let ready_paths = options.other_servers.ready_path.clone();
         let hints = Hints {
@@ -48,6 +50,8 @@ pub fn run(options: flags::Gateway) -> ! {
             no_affinity: options.other_servers.no_affinity,
             keys: core.keys.clone(),
             engine_key: None,
+            trials: options.trials.clone(),
+            fingerprinter: None,
         };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
         let passed_routes = options.other_servers.pass_route.clone();
@@ -59,7 +63,7 @@ pub fn run(options: flags::Gateway) -> ! {
 /// It is ready with no pod, because it then holds requests.
 async fn start(options: flags::Gateway, dispatcher: Arc<Dispatcher>, core: Data<Core>) -> Result<()> {
     if options.service.is_empty() {
-        dispatcher.list(options.backends.into_iter().flatten().map(|address| (address, true)));
+        dispatcher.list(options.backends.into_iter().flatten().map(Into::into));
     } else {
         anyhow::ensure!(cfg!(feature = "kubernetes"), "this quick build has no --service: run `./dev build`");
         #[cfg(feature = "kubernetes")]

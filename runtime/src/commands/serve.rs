@@ -15,7 +15,7 @@ use tracing::info;
 use super::lifecycle;
 use crate::{
     api::Engine,
-    base::flags::{LoadFormat, Quantization, Serve},
+    base::flags::{LoadFormat, Quantization, Serve, Strictness},
     http::Core,
     native::{
         self,
@@ -25,6 +25,7 @@ use crate::{
         },
     },
     process::supervisor::Loaded,
+    relay::upstream::label,
 };
 
 pub fn run(options: Serve) -> ! {
@@ -40,6 +41,8 @@ pub fn run(options: Serve) -> ! {
     let names = names.unwrap_or(vec![options.model.clone()]);
     lifecycle::run(&options.common.clone(), Role::Engine(limits), Some(&names[0].clone()), |core| {
         *core.board.model_names.lock() = names.clone();
+        let revision = if options.revision == "main" { "" } else { &options.revision };
+        *core.board.label.lock() = options.model_label.clone().or_else(|| Some(label(Some(&options.model), revision)));
         if !options.idle_flags.is_empty() {
             info!(flags = options.idle_flags.join(" "), "These flags of vLLM's change nothing here");
         }
@@ -70,12 +73,18 @@ async fn start(options: Arc<Serve>, front: Arc<native::FrontEnd>, core: Data<Cor
     info!(model = options.model, context, fingerprint, "Model found");
     let model = front.model.get_or_init(|| Arc::new(model)).clone();
 
+    let mut trials = options.trials.clone().allowing_garbage_if(options.load_format == LoadFormat::Dummy);
+    if matches!(devices[0], Device::Sim(_)) {
+        // It has no weights that could be wrong.
+        trials.trial = Strictness::Off;
+    }
     let shared = Shared {
         supervisor: core.supervisor.clone(),
         board: core.board.clone(),
         metrics: core.metrics.clone(),
         model,
         stall_timeout: options.stall_timeout,
+        trials,
     };
     let worker = |&device: &Device| {
         let spec = LoadSpec {

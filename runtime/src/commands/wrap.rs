@@ -5,6 +5,7 @@
 mod child;
 mod command;
 mod engine;
+mod files;
 pub mod keeper;
 pub mod plugin;
 mod port;
@@ -52,7 +53,10 @@ pub fn run(options: flags::Wrap) -> ! {
             max_moves: 2,
             moves_at_once: 4,
             max_moving: core.connections.spare,
+            trial_patience: options.start_timeout,
+            continues_on_new_weights: false,
         };
+        let command = Arc::new(command);
         let given_paths = Some(options.other_servers.ready_path.clone()).filter(|paths| !paths.is_empty());
         let version = [options.model_version.as_deref().map(str::trim), command.revision()];
         let hints = Hints {
@@ -64,12 +68,14 @@ pub fn run(options: flags::Wrap) -> ! {
             no_affinity: options.other_servers.no_affinity,
             keys: core.keys.clone(),
             engine_key: command.api_key(),
+            trials: options.trials.clone().allowing_garbage_if(command.has_random_weights()),
+            fingerprinter: Some(files::fingerprinter(command.clone())),
         };
         let dispatcher = Dispatcher::start(limits, hints, core.metrics.clone(), core.board.clone());
         let passed_routes = options.other_servers.pass_route.clone();
         let front =
             FrontEnd { dispatcher: dispatcher.clone(), is_wrap: true, passed_routes, grpc_port: options.grpc_port };
-        let wrapper = Wrapper { options: Arc::new(options), command: Arc::new(command), dispatcher };
+        let wrapper = Wrapper { options: Arc::new(options), command, dispatcher };
         (api::Engine::Relayed(Arc::new(front)), async move {
             let start = |_| EngineActor::new(wrapper.clone(), core.clone()).start().recipient();
             core.supervisor.do_send(Loaded((0..wrapper.command.processes()).map(start).collect()));

@@ -9,6 +9,7 @@ use actix_web::{
 use lastword_policy::pod::{Cause, Event, Phase, Refusal, WorkerId};
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::sync::oneshot;
+use tracing::info;
 
 use super::{
     Core,
@@ -17,7 +18,7 @@ use super::{
 };
 use crate::{
     answer::{Failure, code},
-    process::{board::Status, supervisor::Ask},
+    process::{status::Status, supervisor::Ask},
 };
 
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; frame-ancestors 'none'";
@@ -27,6 +28,7 @@ const PAGE_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style
 #[serde(deny_unknown_fields)]
 struct DrainQuery {
     worker: Option<WorkerId>,
+    pod: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -40,7 +42,7 @@ type StatusResult = Result<Json<Status>, Failure>;
 
 pub fn routes(config: &mut ServiceConfig, door: Door) {
     let resources = [
-        resource("/v1/status", "GET").get(async |core: Data<Core>| Json(core.board.status())),
+        resource("/v1/status", "GET").get(async |core: Data<Core>| status(&core)),
         resource("/v1/drain", "POST, DELETE").post(drain).delete(undrain),
         resource("/shutdown", "GET, POST").get(shut_down).post(shut_down),
         resource("/v1/shutdown", "POST").post(shut_down),
@@ -62,19 +64,43 @@ pub fn page(config: &mut ServiceConfig) {
 }
 
 async fn drain(core: Data<Core>, request: HttpRequest) -> StatusResult {
-    let DrainQuery { worker } = query(&request)?;
+    let DrainQuery { worker, pod } = query(&request)?;
+    if let Some(pod) = pod {
+        return take_out(&core, &pod, worker, true);
+    }
     match ask(&core, Event::Drain(worker)).await {
         // A hook may come twice, or after the signal, and what it asks for is then already so.
         Err(Refusal::ShuttingDown) if worker.is_none() => {}
         other => other.map_err(conflict)?,
     }
-    Ok(Json(core.board.status()))
+    Ok(status(&core))
 }
 
 async fn undrain(core: Data<Core>, request: HttpRequest) -> StatusResult {
-    let DrainQuery { worker } = query(&request)?;
+    let DrainQuery { worker, pod } = query(&request)?;
+    if let Some(pod) = pod {
+        return take_out(&core, &pod, worker, false);
+    }
     ask(&core, Event::Undrain(worker)).await.map_err(conflict)?;
-    Ok(Json(core.board.status()))
+    Ok(status(&core))
+}
+
+fn take_out(core: &Core, name: &str, worker: Option<WorkerId>, is_out: bool) -> StatusResult {
+    let fleet = core.board.fleet.get().filter(|_| !core.is_pod && worker.is_none());
+    let fleet = fleet.ok_or_else(|| Failure::invalid("pod", "only a gateway has pods, and it has no workers"))?;
+    let pods: Vec<_> = core.board.upstreams().into_iter().filter(|pod| pod.is_called(name)).collect();
+    if pods.is_empty() {
+        return Err(Failure::new(code::NO_SUCH_POD, "no pod has that name or address: see `lastword status`"));
+    }
+    for pod in pods {
+        info!(pod = pod.url, name = pod.name, "Pod {} by hand", if is_out { "taken out" } else { "put back" });
+        fleet.take_out(&pod.url, is_out);
+    }
+    Ok(status(core))
+}
+
+fn status(core: &Core) -> Json<Status> {
+    Json(Status::of(&core.board, &core.metrics))
 }
 
 async fn shut_down(core: Data<Core>, request: HttpRequest) -> StatusResult {
@@ -83,7 +109,7 @@ async fn shut_down(core: Data<Core>, request: HttpRequest) -> StatusResult {
     if terminating {
         core.board.reached(Phase::CloseAdmission).await;
     }
-    Ok(Json(core.board.status()))
+    Ok(status(&core))
 }
 
 async fn ask(core: &Core, event: Event) -> Result<(), Refusal> {

@@ -5,6 +5,7 @@ use actix_web::{
     http::header,
     web::{self, Data, ServiceConfig},
 };
+use lastword_policy::pod::Refusal;
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -13,6 +14,7 @@ use super::{Core, error::resource};
 use crate::{
     answer::{Failure, code},
     base::{
+        fitness::Report,
         resume::ways::{Promise, Ways},
         telemetry::engines,
     },
@@ -24,6 +26,12 @@ pub struct Readiness {
     pub status: String,
     /// The model's fingerprint.
     pub model: String,
+    /// The model's version in words.
+    #[serde(default)]
+    pub label: String,
+    /// What its trial generations have shown.
+    #[schema(value_type = Option<Object>)]
+    pub trial: Option<Report>,
     /// What requests may call it, and its adapters.
     pub names: Vec<String>,
     /// Sequences that have places or wait for them.
@@ -58,11 +66,17 @@ pub fn routes(config: &mut ServiceConfig) {
 }
 
 pub async fn ready(core: Data<Core>) -> Result<HttpResponse, Failure> {
-    let (load, capacity) = core.board.read(|pod| pod.unready.map_or(Ok((pod.load, pod.capacity)), Err))?;
+    let places = core.board.read(|pod| pod.unready.map_or(Ok((pod.load, pod.capacity)), Err));
+    let (load, capacity) = places.map_err(|refusal| match (refusal, core.board.failed_trial()) {
+        (Refusal::Loading | Refusal::NoWorker, Some(cause)) => Failure::new(code::TRIAL_FAILED, cause),
+        _ => refusal.into(),
+    })?;
     let (promise, passed) = core.engine.get().map(|_| core.board.engine_promise()).unzip();
     Ok(HttpResponse::Ok().json(Readiness {
         status: "ready".into(),
         model: core.fingerprint.get().cloned().unwrap_or_default(),
+        label: core.board.label.lock().clone().unwrap_or_default(),
+        trial: core.board.report(),
         names: core.board.model_names.lock().clone(),
         load,
         capacity,

@@ -1,7 +1,7 @@
 //! What the runtime knows of a model: its tokenizer, chat template, limits and defaults. Weights are the workers'.
 
 mod defaults;
-mod fingerprint;
+pub mod fingerprint;
 pub mod hub;
 mod sim;
 mod template;

@@ -53,11 +53,17 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(route: Route, json: &Value, identity: Digest, front: &FrontEnd) -> Result<Self, Failure> {
+    pub fn new(
+        route: Route,
+        json: &Value,
+        identity: Digest,
+        front: &FrontEnd,
+        allows_new_weights: bool,
+    ) -> Result<Self, Failure> {
         let model = front.model()?;
         let mut options: Options = fields(json)?;
         // First, so that another model is a 409 whatever it is called.
-        let (head, resumed) = resuming::open(options.resume.as_deref(), identity, model)?;
+        let (head, resumed) = resuming::open(options.resume.as_deref(), identity, model, allows_new_weights)?;
         front.check_name(options.model.as_deref())?;
         sampling::refuse_unsupported(json)?;
         let mut sampling = sampling::sampling(&options, model, head.seed)?;

@@ -1,11 +1,15 @@
 //! What the actors publish, so that probes, status and metrics never wait on a mailbox.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
 
 use bytes::Bytes;
 use lastword_policy::{
-    pod::{Clock, Demand, Outcome, Owner, Phase, Pod, Rank, Refusal, Slot, State, Time, WorkerId},
-    route::Health,
+    pod::{Clock, Demand, Outcome, Owner, Phase, Pod, Rank, Refusal, RequestId, Slot, Time, WorkerId},
+    route::{Health, Wait},
 };
 use lastword_protocol::{Gauges, KV_BLOCK, KernelLevel};
 use parking_lot::{Mutex, RwLock};
@@ -13,7 +17,9 @@ use prometheus::proto::MetricFamily;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use super::status::PodStatus;
 use crate::base::{
+    fitness::Report,
     resume::ways::{Promise, Ways},
     telemetry::Metrics,
 };
@@ -25,8 +31,20 @@ pub struct Board {
     upstreams: Mutex<BTreeMap<u64, PodStatus>>,
     /// The names that it serves, or holds requests for.
     pub model_names: Mutex<Vec<String>>,
+    /// The version of its own model, in words.
+    pub label: Mutex<Option<String>>,
     pub held: Mutex<Option<usize>>,
+    /// `serve` has none.
+    pub fleet: OnceLock<Arc<dyn Fleet>>,
     phase: watch::Sender<Phase>,
+}
+
+/// The upstreams of a gateway or of `wrap`, as the admin routes see them.
+pub trait Fleet: Send + Sync {
+    /// `None` unless it is held.
+    fn waits_for(&self, request: RequestId) -> Option<Wait>;
+
+    fn take_out(&self, url: &str, is_out: bool);
 }
 
 #[derive(Clone)]
@@ -60,6 +78,10 @@ pub struct Process {
     pub steps: u64,
     /// Why it last could not load the model.
     pub refusal: Option<String>,
+    /// Why it failed the trial of its last start.
+    pub failed_trial: Option<String>,
+    /// While it serves.
+    pub report: Option<Report>,
     pub kernels: Option<KernelLevel>,
     /// Why those are plainer than it was allowed.
     pub step_down: Option<String>,
@@ -76,65 +98,6 @@ pub struct Outcomes {
     pub dropped: u64,
     pub failed: u64,
     pub refused: u64,
-}
-
-/// The body of `GET /v1/status`.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Status {
-    pub phase: String,
-    pub ready: bool,
-    pub in_flight: usize,
-    pub queued: usize,
-    pub outcomes: Outcomes,
-    pub shutdown: Option<ShutdownStatus>,
-    pub workers: Vec<WorkerStatus>,
-    /// A gateway's pods, or the processes of a wrapped engine.
-    pub pods: Vec<PodStatus>,
-    /// Requests that wait for one of those. `serve` has none.
-    pub held: Option<usize>,
-    /// The names that it serves, or holds requests for.
-    pub models: Vec<String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PodStatus {
-    pub url: String,
-    pub health: String,
-    /// Why it has that health.
-    pub reason: String,
-    /// This process's requests.
-    pub running: usize,
-    /// Everybody's, as of the last probe.
-    pub load: usize,
-    /// The rest are known once it has been ready.
-    pub names: Vec<String>,
-    pub engine: Option<String>,
-    pub promise: Option<Promise>,
-    /// The ways of continuing an answer that it has passed a trial of.
-    pub passed: Ways,
-    /// Those that it should have, and has failed.
-    pub closed: Ways,
-    pub model: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ShutdownStatus {
-    pub elapsed_seconds: f64,
-    pub deadline_seconds: f64,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct WorkerStatus {
-    pub id: WorkerId,
-    pub device: String,
-    pub uuid: Option<String>,
-    pub pid: Option<u32>,
-    pub state: String,
-    pub running: usize,
-    pub restarts: u32,
-    pub kv_cache_usage: f64,
-    pub kernels: Option<String>,
-    pub step_down: Option<String>,
 }
 
 impl Snapshot {
@@ -166,7 +129,9 @@ impl Board {
             processes: Mutex::default(),
             upstreams: Mutex::default(),
             model_names: Mutex::default(),
+            label: Mutex::default(),
             held: Mutex::default(),
+            fleet: OnceLock::new(),
             phase: watch::Sender::new(pod.phase()),
         }
     }
@@ -213,10 +178,22 @@ impl Board {
         };
     }
 
-    pub fn set_health(&self, id: u64, health: Health, reason: String) {
-        if let Some(status) = self.upstreams.lock().get_mut(&id) {
-            (status.health, status.reason) = (health.into_str().into(), reason);
-        }
+    pub fn update_upstream(&self, id: u64, change: impl FnOnce(&mut PodStatus)) {
+        self.upstreams.lock().get_mut(&id).map(change);
+    }
+
+    pub fn upstreams(&self) -> Vec<PodStatus> {
+        self.upstreams.lock().values().cloned().collect()
+    }
+
+    /// That of its fittest worker.
+    pub fn report(&self) -> Option<Report> {
+        self.processes.lock().iter().filter_map(|it| it.report.as_ref()).min_by_key(|it| it.fitness).cloned()
+    }
+
+    /// The cause, if every worker has failed a trial as it last started.
+    pub fn failed_trial(&self) -> Option<String> {
+        self.processes.lock().iter().map(|it| it.failed_trial.clone()).min()?
     }
 
     /// Whether some upstream is paused, and none is ready.
@@ -255,7 +232,17 @@ impl Board {
         // From 0.0, because the sum of no floats is -0.0.
         let total = |of: fn(&Process) -> f64| processes.iter().map(of).fold(0.0, |sum, it| sum + it);
         let workers_ready = pod.slots.iter().filter(|slot| slot.is_ready()).count() as f64;
+        let has_failed =
+            |it: &&Process| it.failed_trial.is_some() || it.report.as_ref().is_some_and(|it| it.cause.is_some());
+        let unfit = self
+            .upstreams
+            .lock()
+            .values()
+            .filter(|it| it.is_unfit())
+            .count()
+            .max(processes.iter().filter(has_failed).count());
         metrics.gather(|now| {
+            now.unfit.set(unfit as f64);
             now.in_progress.set(pod.clock.is_some().into());
             now.elapsed.set(pod.clock.map_or(0.0, |clock| (self.now() - clock.began).as_secs_f64()));
             now.deadline.set(pod.clock.map_or(0.0, |clock| (clock.deadline() - clock.began).as_secs_f64()));
@@ -274,49 +261,6 @@ impl Board {
             now.cache_config.reset();
             now.cache_config.with_label_values(&[KV_BLOCK, blocks].map(|it| it.to_string())).set(1.0);
         })
-    }
-
-    pub fn status(&self) -> Status {
-        let snapshot = self.read(Snapshot::clone);
-        let worker = |(slot, process): (&Slot, Process)| WorkerStatus {
-            id: slot.id,
-            device: process.device,
-            uuid: process.uuid,
-            pid: process.pid,
-            state: state_name(slot, snapshot.phase).into(),
-            running: slot.load + process.relayed,
-            restarts: slot.restarts,
-            kv_cache_usage: process.gauges.kv_usage,
-            kernels: process.kernels.map(|level| level.name().into()),
-            step_down: process.step_down,
-        };
-        Status {
-            phase: if snapshot.unready == Some(Refusal::Loading) { "loading" } else { snapshot.phase.into_str() }
-                .into(),
-            ready: snapshot.unready.is_none(),
-            in_flight: snapshot.in_flight,
-            queued: snapshot.queued,
-            outcomes: snapshot.outcomes,
-            shutdown: snapshot.clock.map(|clock| ShutdownStatus {
-                elapsed_seconds: (self.now() - clock.began).as_secs_f64(),
-                deadline_seconds: (clock.deadline() - clock.began).as_secs_f64(),
-            }),
-            workers: snapshot.slots.iter().zip(self.processes()).map(worker).collect(),
-            pods: self.upstreams.lock().values().cloned().collect(),
-            held: *self.held.lock(),
-            models: self.model_names.lock().clone(),
-        }
-    }
-}
-
-fn state_name(slot: &Slot, phase: Phase) -> &'static str {
-    match slot.state {
-        State::Ready { .. } if !slot.drained => "ready",
-        State::Down { .. } if slot.drained => "drained",
-        State::Down { .. } if phase >= Phase::Release => "stopped",
-        _ if slot.drained || phase >= Phase::Release => "releasing",
-        _ if slot.is_recovering() => "restarting",
-        _ => "starting",
     }
 }
 

@@ -210,7 +210,7 @@ impl Handler<Arrive> for Supervisor {
         if admitted.is_err() {
             self.requests.remove(&id);
         } else {
-            record.runs_on(None);
+            record.admitted(id);
             if let Some(earlier) = replaces.and_then(|id| self.requests.get_mut(&id)) {
                 earlier.is_replaced = true;
             }

@@ -1,4 +1,9 @@
-//! Feeds events to the router, from every thread, and passes its effects on. It also owns the probes and the ticks.
+//! Feeds events to the router, from every thread, and passes its effects on. `upstreams` has the probes, `fitness` the
+//! trial generations, and `status` what an operator sees and does.
+
+mod fitness;
+mod status;
+mod upstreams;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -9,23 +14,25 @@ use std::{
 use lastword_policy::{
     pod::Refusal,
     route::{
-        Arrival, Command, Conclusion, Effect, Event, Health, Key, Limits, Need, OwnTime, Probe, Rank, RequestId,
-        Router, UpstreamId, View,
+        Arrival, Command, Conclusion, Effect, Event, Health, Key, Limits, Need, OwnTime, Probe, RequestId, Router,
+        UpstreamId, View,
     },
 };
 use parking_lot::Mutex;
-use tokio::{sync::mpsc, time::timeout};
-use tracing::{info, warn};
+use tokio::sync::mpsc;
+use tracing::info;
+pub use upstreams::Listing;
 
 use super::{
+    Job,
     catalog::Catalog,
     endpoint::Endpoint,
-    upstream::{self, Call, Hints, Server, key_of, sorted_keys},
+    upstream::{self, Call, Hints, Server, key_of},
 };
 use crate::{
     answer::{Failure, code},
-    base::{secret::Address, telemetry::Metrics},
-    process::board::{Board, PodStatus},
+    base::telemetry::Metrics,
+    process::board::Board,
 };
 
 pub struct Dispatcher {
@@ -43,7 +50,9 @@ struct Shared {
     clock: OwnTime,
     relays: HashMap<RequestId, mpsc::UnboundedSender<Command>>,
     endpoints: HashMap<UpstreamId, Arc<Endpoint>>,
-    listed: HashMap<Arc<str>, (UpstreamId, bool)>,
+    listed: HashMap<Arc<str>, UpstreamId>,
+    /// The last that was said of each upstream, until it is forgotten.
+    listings: HashMap<UpstreamId, Listing>,
     catalog: Catalog,
     /// Upstreams that the router has found stuck, until somebody asks.
     stuck: BTreeSet<UpstreamId>,
@@ -66,6 +75,7 @@ impl Dispatcher {
             relays: HashMap::new(),
             endpoints: HashMap::new(),
             listed: HashMap::new(),
+            listings: HashMap::new(),
             catalog: Catalog::new(&hints.model_names),
             stuck: BTreeSet::new(),
             has_only_other_engines: false,
@@ -75,6 +85,7 @@ impl Dispatcher {
         *board.model_names.lock() = shared.catalog.names();
         let (hints, shared) = (Arc::new(hints), Mutex::new(shared));
         let dispatcher = Arc::new(Self { limits, metrics, board, hints, epoch: Instant::now(), shared });
+        dispatcher.board.fleet.get_or_init(|| dispatcher.clone());
         actix::spawn(dispatcher.clone().keep_ticking());
         dispatcher
     }
@@ -90,8 +101,9 @@ impl Dispatcher {
                 Effect::Request(id, command) => drop(shared.relays[&id].send(command)),
                 Effect::Probe(id) => shared.endpoints[&id].probe_now.notify_one(),
                 Effect::HealthChanged(id, health) => {
-                    info!(pod = &*shared.endpoints[&id].url, ?health, reason = shared.reason(id), "Pod changed");
-                    self.board.set_health(id, health, shared.reason(id));
+                    let reason = shared.reason(id);
+                    info!(pod = &*shared.endpoints[&id].url, ?health, reason, "Pod changed");
+                    self.board.update_upstream(id, |it| (it.health, it.reason) = (health.into_str().into(), reason));
                     self.metrics.pods_ready.set(shared.router.ready_upstreams() as f64);
                 }
                 Effect::Stuck(id) => drop(shared.stuck.insert(id)),
@@ -102,9 +114,9 @@ impl Dispatcher {
         *self.board.held.lock() = Some(shared.router.held());
     }
 
-    /// With `goes_by_name`, only upstreams that have the model that it names are asked.
-    pub fn arrival(&self, call: &Call, rank: Rank, goes_by_name: bool) -> Arrival {
-        let Call { streamed, kind, ref features, .. } = *call;
+    pub fn arrival(&self, job: &Job) -> Arrival {
+        let Job { ref call, rank, goes_by_name, .. } = *job;
+        let Call { streamed, kind, ref features, .. } = **call;
         let name = features.model.as_ref().filter(|_| goes_by_name).and_then(|name| self.key_if_known(name));
         let conversation = features.conversation.filter(|_| !self.hints.no_affinity);
         let need = match upstream::pause_of(&call.path) {
@@ -114,6 +126,7 @@ impl Dispatcher {
         };
         Arrival {
             streamed,
+            may_start_over: !job.takes_tokens && job.checkpoint.is_empty(),
             rank,
             owner: call.identity.owner,
             kind,
@@ -126,11 +139,14 @@ impl Dispatcher {
 
     /// For a call that has succeeded. Some engines do not say that they are paused, but where every call comes through
     /// us, we know. The router must too, before the caller can send another.
-    pub fn note_success(&self, id: UpstreamId, call: &Call) {
+    pub fn note_success(&self, id: UpstreamId, endpoint: &Endpoint, call: &Call) {
+        if call.needs_model {
+            endpoint.note_success();
+        }
         let Some((route, begins)) = upstream::pause_of(&call.path).filter(|_| self.hints.is_only_caller) else {
             return;
         };
-        self.endpoint(id).inspect(|endpoint| endpoint.note_pause(route, begins));
+        endpoint.note_pause(route, begins);
         if begins {
             self.feed(Event::Probed(id, Probe::Paused));
         }
@@ -148,6 +164,14 @@ impl Dispatcher {
                 let wanted = if has_begun { "with this answer's model " } else { "" };
                 let patience = self.limits.hold_timeout;
                 Failure::new(code::NO_POD, format!("no pod {wanted}took the request within {patience:?}"))
+            }
+            Conclusion::ModelGone => {
+                let message = "the weights that began this answer have been replaced, so it cannot go on: ask again";
+                Failure::new(code::MODEL_REPLACED, message)
+            }
+            Conclusion::Unfit(id) => {
+                let cause = self.endpoint(id).and_then(|it| it.report().cause).unwrap_or_default();
+                Failure::new(code::TRIAL_FAILED, format!("no pod is fit to serve: {cause}"))
             }
             Conclusion::Poison(deaths) => {
                 let message = format!("{deaths} pods in a row died as they ran this request, so it is given up");
@@ -205,119 +229,6 @@ impl Dispatcher {
         self.shared.lock().has_only_other_engines
     }
 
-    fn note_engines(&self) {
-        let mut shared = self.shared.lock();
-        let servers = shared.endpoints.values().filter_map(|endpoint| endpoint.server());
-        let only_others = servers.map(|server| !server.profile.has_our_routes).min();
-        shared.has_only_other_engines = only_others.unwrap_or(shared.has_only_other_engines);
-    }
-
-    /// Replaces the list of upstreams. Each comes with whether it may be given requests.
-    pub fn list(self: &Arc<Self>, addresses: impl IntoIterator<Item = (Address, bool)>) {
-        let urls: BTreeMap<_, _> = addresses.into_iter().map(|it| (it.0.shown.clone(), it)).collect();
-        let known = self.shared.lock().listed.clone();
-        for (url, &(id, _)) in known.iter().filter(|(url, _)| !urls.contains_key(*url)) {
-            self.shared.lock().listed.remove(url);
-            self.feed(Event::Unlisted(id));
-        }
-        for (url, (address, is_ready)) in urls {
-            let added = || self.add(address, None).inspect_err(|error| warn!(%error, "A pod cannot be called")).ok();
-            let Some((id, was_ready)) = known.get(&url).copied().or_else(|| Some((added()?, true))) else { continue };
-            if is_ready != was_ready {
-                self.feed(Event::Cordoned(id, !is_ready));
-            }
-            self.shared.lock().listed.insert(url, (id, is_ready));
-        }
-    }
-
-    /// It is probed until it has been unlisted and has no request left.
-    pub fn add(self: &Arc<Self>, address: Address, grpc_port: Option<u16>) -> reqwest::Result<UpstreamId> {
-        // Not under the lock, since it may read certificates from a disk.
-        let endpoint = Arc::new(Endpoint::new(address, grpc_port, self.hints.clone(), self.limits.silence_timeout)?);
-        let mut shared = self.shared.lock();
-        shared.next_upstream += 1;
-        let id = shared.next_upstream;
-        shared.endpoints.insert(id, endpoint.clone());
-        self.feed_locked(&mut shared, Event::Listed(id, key_of(&*endpoint.url)));
-        actix::spawn(self.clone().keep_probing(id, endpoint));
-        Ok(id)
-    }
-
-    async fn keep_probing(self: Arc<Self>, id: UpstreamId, endpoint: Arc<Endpoint>) {
-        let (mut had, tried) = (Vec::new(), endpoint.clone());
-        let trials = actix::spawn(async move { tried.keep_trying().await });
-        loop {
-            let (was_known, is_busy) = (endpoint.server().is_some(), self.view(id).is_some_and(|it| it.attempts > 0));
-            let mut probe = endpoint.probe(is_busy, |late| self.feed(Event::Probed(id, late))).await;
-            if !was_known {
-                self.note_engines();
-            }
-            let server = endpoint.server();
-            let profile = server.as_ref().map(|server| &server.profile);
-            let mut names = profile.map(|it| it.names.clone()).unwrap_or_default();
-            if let Probe::Ready { names: keys, .. } = &mut probe {
-                self.note_names(&std::mem::replace(&mut had, names.clone()), &names);
-                if profile.is_some_and(|it| it.takes_any_name && !it.names.is_empty()) {
-                    names.extend(self.other_names_for(&had));
-                    *keys = sorted_keys(&names);
-                }
-            } else if probe == Probe::Paused {
-                self.note_names(&std::mem::replace(&mut had, names.clone()), &names);
-            } else if !matches!(probe, Probe::Late | Probe::Unsent) {
-                had.clear();
-            }
-            self.feed(Event::Probed(id, probe));
-            let Some(view) = self.view(id) else { break };
-            let status = PodStatus {
-                url: endpoint.url.to_string(),
-                health: view.health.into_str().into(),
-                reason: self.shared.lock().reason(id),
-                running: view.attempts,
-                load: view.load,
-                names,
-                engine: profile.map(|it| it.engine.clone()),
-                promise: profile.map(|it| it.promise),
-                passed: profile.map(|it| it.trial.passed.clone()).unwrap_or_default(),
-                closed: profile.map(|it| it.trial.closed.clone()).unwrap_or_default(),
-                model: profile.map(|it| it.model.to_string()),
-            };
-            self.show(id, Some(status));
-            let _ = timeout(endpoint.probe_interval(), endpoint.probe_now.notified()).await;
-        }
-        info!(pod = &*endpoint.url, "Pod removed");
-        trials.abort();
-        self.show(id, None);
-        let mut shared = self.shared.lock();
-        shared.endpoints.remove(&id);
-        shared.stuck.remove(&id);
-        drop(shared);
-        self.note_engines();
-    }
-
-    fn show(&self, id: UpstreamId, status: Option<PodStatus>) {
-        self.board.set_upstream(id, status);
-        self.metrics.pods_with_closed_ways.set(self.board.upstreams_with_closed_ways() as f64);
-    }
-
-    fn note_names(&self, had: &[String], names: &[String]) {
-        let catalog = &mut self.shared.lock().catalog;
-        catalog.note(had, names, self.epoch.elapsed());
-        *self.board.model_names.lock() = catalog.names();
-    }
-
-    /// The known names that no listed upstream has, which an engine that takes any name then serves: an alias, or its
-    /// name before an upgrade. There are none if the operator has shown that they are other models.
-    fn other_names_for(&self, own: &[String]) -> Vec<String> {
-        if self.hints.has_several_services || own.iter().any(|name| self.hints.model_names.contains(name)) {
-            return Vec::new();
-        }
-        let shared = self.shared.lock();
-        let servers: Vec<_> = shared.endpoints.values().filter_map(|endpoint| endpoint.server()).collect();
-        let mut names = shared.catalog.names();
-        names.retain(|name| !servers.iter().any(|server| server.profile.names.contains(name)));
-        names
-    }
-
     async fn keep_ticking(self: Arc<Self>) {
         loop {
             self.feed(Event::Tick);
@@ -331,20 +242,6 @@ impl Shared {
     fn ready(&self) -> impl Iterator<Item = (&Arc<Endpoint>, Arc<Server>)> {
         let is_ready = |id: &UpstreamId| self.router.view(*id).is_some_and(|view| view.health == Health::Ready);
         self.endpoints.iter().filter(move |(id, _)| is_ready(id)).filter_map(|(_, it)| Some((it, it.server()?)))
-    }
-
-    /// Why an upstream has the health that it has.
-    fn reason(&self, id: UpstreamId) -> String {
-        match self.router.view(id) {
-            Some(View { health: Health::Leaving, is_withdrawn: true, .. }) => {
-                "it is terminating, is not ready in Kubernetes, or has been taken out of service".into()
-            }
-            Some(View { health: Health::Ready, .. }) if self.endpoints[&id].is_late() => {
-                "it is responding, though late for its probes".into()
-            }
-            Some(View { health: Health::Paused, .. }) => "it has been paused, or put to sleep".into(),
-            _ => self.endpoints[&id].reason(),
-        }
     }
 }
 

@@ -1,9 +1,14 @@
 //! The way to one upstream: its address, the clients that call and probe it, and what the probes have found.
 
+mod examining;
 mod probing;
 mod trying;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -14,6 +19,7 @@ use reqwest::{
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
+    checkup::Checkup,
     headers,
     sockets::{self, Sockets},
     upstream::{Call, Finding, Hints, Pages, Response, Server, Trial},
@@ -41,6 +47,8 @@ pub struct Endpoint {
     /// Cuts the wait for the next probe short.
     pub probe_now: Notify,
     trial_is_due: Notify,
+    /// It has had a request for its model since the last probe.
+    is_used: AtomicBool,
     prober: reqwest::Client,
     probe_timeout: Duration,
     pub(super) hints: Arc<Hints>,
@@ -56,6 +64,13 @@ struct Found {
     on_trial: Option<Arc<Server>>,
     trial: Option<Trial>,
     is_trial_due: bool,
+    checkup: Checkup,
+    /// Counts the servers that have been at this address.
+    life: u64,
+    /// That of a client whose request has failed, until a trial has shown whether every request does.
+    borrowed_key: Option<HeaderValue>,
+    errors: u64,
+    last_error: Option<(String, Instant)>,
     refuses_connections: bool,
     is_unknown: bool,
     /// What the last probe found, in words.
@@ -79,8 +94,20 @@ impl Endpoint {
         // A busy server's kernel still takes connections and bytes, so these two limits find only one that is cut off.
         let prober = sockets::builder(&url).connect_timeout(probe_timeout * 2 / 3).tcp_user_timeout(probe_timeout);
         let (prober, probe_now, trial_is_due) = (prober.build()?, Notify::new(), Notify::new());
-        let found = Mutex::default();
-        Ok(Self { url, address, grpc_port, sockets, probe_now, trial_is_due, prober, probe_timeout, hints, found })
+        let (found, is_used) = Default::default();
+        Ok(Self {
+            url,
+            address,
+            grpc_port,
+            sockets,
+            probe_now,
+            trial_is_due,
+            is_used,
+            prober,
+            probe_timeout,
+            hints,
+            found,
+        })
     }
 
     pub fn server(&self) -> Option<Arc<Server>> {
@@ -154,7 +181,7 @@ impl Endpoint {
     }
 
     /// A page that is too long counts as empty.
-    async fn fetch(&self, mut request: RequestBuilder, patience: Duration) -> reqwest::Result<Response> {
+    pub(super) async fn fetch(&self, mut request: RequestBuilder, patience: Duration) -> reqwest::Result<Response> {
         // An idle connection holds up Triton's exit, and gets 200 from it all the while.
         if self.same_server().is_none_or(|server| !server.profile.capabilities.is_supervised) {
             request = request.header(header::CONNECTION, "close");

@@ -84,7 +84,9 @@ pub fn open(
 ) -> impl Stream<Item = AttemptReport> + use<> {
     let server = endpoint.server().expect("the router opens only upstreams that have been ready");
     let call = &server.isolated(call, &endpoint.hints);
-    let (prepared, is_supervised) = (server.request(call, from, purpose), server.profile.capabilities.is_supervised);
+    let (prepared, is_supervised) =
+        (server.request(&endpoint.weights(), call, from, purpose), server.profile.capabilities.is_supervised);
+    endpoint.note_call(call);
     let mut exchange = Box::new(Exchange {
         server,
         endpoint,
@@ -286,7 +288,16 @@ impl Exchange {
             }
         };
         let passed_canary = end.needs_canary(self.so_far) && self.endpoint.is_sound(Some(&self.call)).await;
-        self.reports.push_back((end.news(self.so_far, passed_canary), Some(payload)));
+        let is_its_engines = self.so_far.is_supervised
+            && matches!(end, ResponseEnd::ErrorStatus(500) | ResponseEnd::ErrorEvent(500))
+            && self.endpoint.says_that_it_fails().await;
+        let news = if is_its_engines { ResponseEnd::Interrupted } else { end }.news(self.so_far, passed_canary);
+        if let Payload::Failed(failure) = &payload
+            && news.is_an_error()
+        {
+            self.endpoint.note_error(&self.call, failure);
+        }
+        self.reports.push_back((news, Some(payload)));
         Step::Over
     }
 

@@ -95,7 +95,8 @@ impl FrontEnd {
             Handling::Unknown if !method.is_idempotent() && !headers.contains_key("idempotency-key") => CallKind::Once,
             Handling::Pure | Handling::Inference | Handling::Unknown => CallKind::Repeatable,
         };
-        let Contents { body, checkpoint, streamed, features, has_begun, .. } = contents;
+        let Contents { body, mut checkpoint, streamed, features, has_begun, .. } = contents;
+        checkpoint.allows_new_weights = caller.allows_new_weights;
         let identity = record.identity().clone();
         let rank = if has_begun && identity.may_resume_first { Rank::Begun } else { rank };
         features.model.as_ref().inspect(|name| record.model(name));

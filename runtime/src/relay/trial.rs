@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use lastword_protocol::sse;
-use reqwest::header;
+use reqwest::{
+    RequestBuilder,
+    header::{self, HeaderValue},
+};
 
 use super::{
     Endpoint, headers,
@@ -11,7 +14,7 @@ use super::{
 };
 
 /// A trial's request may stand in a long queue.
-const PATIENCE: Duration = Duration::from_secs(300);
+pub const PATIENCE: Duration = Duration::from_secs(300);
 /// The longest is a list of a few hundred token ids.
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
@@ -28,11 +31,16 @@ pub async fn run(endpoint: &Endpoint, mut trial: Dialogue<TrialResult>) -> Trial
     }
 }
 
+/// With our own key, unless a client's is given.
+pub fn request(endpoint: &Endpoint, path: &str, body: Vec<u8>, key: Option<&HeaderValue>) -> RequestBuilder {
+    let request = endpoint.sockets.fresh.post(endpoint.address.join(path)).body(body);
+    let request = request.header(header::CONTENT_TYPE, "application/json").header(header::USER_AGENT, "lastword-trial");
+    endpoint.with_key(request, key)
+}
+
 /// The item that ended the response.
 async fn send(endpoint: &Endpoint, Request { path, body, mut decoder, .. }: Request) -> Option<Decoded> {
-    let mut request = endpoint.sockets.fresh.post(endpoint.address.join(path?)).timeout(PATIENCE).body(body.concat());
-    request = request.header(header::CONTENT_TYPE, "application/json").header(header::USER_AGENT, "lastword-trial");
-    let mut response = endpoint.with_key(request, None).send().await.ok()?;
+    let mut response = request(endpoint, path?, body.concat(), None).timeout(PATIENCE).send().await.ok()?;
     let (status, is_stream) = (response.status(), headers::has_type(response.headers(), "text/event-stream"));
     let (mut reader, mut whole) = (sse::Reader::default(), Vec::new());
     while let Some(bytes) = response.chunk().await.ok()?.filter(|_| whole.len() < MAX_RESPONSE_BYTES) {

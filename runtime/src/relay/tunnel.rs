@@ -36,8 +36,17 @@ impl Tunnel {
     ) -> Result<(Self, T), Failure> {
         let (rank, kind, name) = (Rank::New, CallKind::Once, model.and_then(|name| dispatcher.key_if_known(name)));
         let owner = record.identity().owner;
-        let arrival =
-            Arrival { streamed: false, rank, owner, kind, name, conversation: None, bytes: 0, need: Need::Model };
+        let arrival = Arrival {
+            streamed: false,
+            may_start_over: false,
+            rank,
+            owner,
+            kind,
+            name,
+            conversation: None,
+            bytes: 0,
+            need: Need::Model,
+        };
         let (ticket, deadline) = core.admit(None, record, None).await?;
         let registration = dispatcher.clone().register(ticket.id, arrival);
         let mut this = Self { ticket, deadline, registration, attempt: 0 };

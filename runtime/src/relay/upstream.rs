@@ -22,7 +22,7 @@ mod profile;
 mod remainder;
 mod trial;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use additions::Additions;
 use bytes::Bytes;
@@ -34,6 +34,7 @@ pub use dialogue::{Dialogue, Turn};
 pub use isolation::Isolation;
 pub use kinds::KINDS;
 use lastword_policy::route::{CallKind, Key, Model, Purpose};
+pub use models::label;
 pub use pages::{Pages, Unread};
 pub use passing::read_passed;
 pub use profile::{Finding, Profile, sorted_keys};
@@ -45,7 +46,12 @@ pub use trial::{Trial, TrialResult};
 pub use crate::base::resume::ways::{Promise, Way, Ways};
 use crate::{
     answer::Failure,
-    base::{keys::Keyring, secret::Secret},
+    base::{
+        flags::Trials,
+        keys::Keyring,
+        resume::{Digest, weights::Weights},
+        secret::Secret,
+    },
 };
 
 /// The plug-ins' way of taking tokens. One that speaks another is passed over.
@@ -88,6 +94,17 @@ pub struct Server {
     pub additions: Arc<Additions>,
 }
 
+/// What a server's trial has shown of its weights.
+pub struct KnownWeights {
+    /// Other weights get another cell.
+    pub cell: Arc<OnceLock<Weights>>,
+    /// If the cell is empty, it is about to be filled.
+    pub is_on_trial: bool,
+}
+
+/// Fingerprints the files of a wrapped engine, given where it says that they came from. It blocks its thread.
+pub type Fingerprinter = Box<dyn Fn(Option<&str>) -> Option<Digest> + Send + Sync>;
+
 /// What the operator has said about the servers.
 pub struct Hints {
     /// Each must answer 2xx, in place of the kind's own test of readiness.
@@ -105,6 +122,8 @@ pub struct Hints {
     pub keys: Arc<Keyring>,
     /// That of the engine that this process runs.
     pub engine_key: Option<Secret>,
+    pub trials: Trials,
+    pub fingerprinter: Option<Fingerprinter>,
 }
 
 pub enum Prepared {
@@ -126,12 +145,18 @@ pub struct Request {
 
 impl Server {
     /// The request that goes on from a checkpoint. `None` if the call is passed on as it is.
-    pub fn request(&self, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Option<Prepared> {
+    pub fn request(
+        &self,
+        weights: &KnownWeights,
+        call: &Arc<Call>,
+        from: &Checkpoint,
+        purpose: Purpose,
+    ) -> Option<Prepared> {
         (call.kind == CallKind::Resumable || self.profile.has_our_routes).then(|| {
             if self.profile.capabilities.is_supervised {
                 Prepared::Send(kinds::lastword::request(&self.profile, call, from, purpose))
             } else {
-                continuation::request(self, call, from, purpose)
+                continuation::request(self, weights, call, from, purpose)
             }
         })
     }

@@ -134,6 +134,9 @@ fn accept(seq: &mut Seq, drawn: Vec<Sampled>, guesses: &[Guess], news: &mut Step
 
 /// Steps run in the order launched, so a block may be shared as soon as the step that fills it is launched.
 fn publish(seq: &mut Seq, blocks: &mut Blocks) {
+    if seq.id == SeqId::TRIAL {
+        return;
+    }
     let full = seq.tokens[..seq.computed.min(seq.tokens.len())].as_chunks::<BLOCK>().0;
     let (published, prefix) = &mut seq.published;
     while let Some(tokens) = full.get(*published) {

@@ -15,6 +15,8 @@ const LIMITS: Limits = Limits {
     max_moves: 1,
     moves_at_once: 1,
     max_moving: 2,
+    trial_patience: Time::from_secs(3),
+    continues_on_new_weights: false,
 };
 const SERVERS: usize = 2;
 const LENGTH: u64 = 2;

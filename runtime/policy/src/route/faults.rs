@@ -1,8 +1,8 @@
 //! What a request does when its upstream fails it or goes quiet, and what is then held against it.
 
 use super::{
-    Attempt, AttemptStage, CallKind, Cause, Command, Conclusion, Context, Effect, Health, PendingStrike, Refusal,
-    Route, State, UpstreamId,
+    Attempt, AttemptStage, CallKind, Cause, Command, Conclusion, Context, Effect, Fitness, Health, PendingStrike,
+    Refusal, Route, State, UpstreamId,
 };
 
 /// After this many faults, return the error to the client. One may be chance, or from a dying pod behind a balancer.
@@ -12,6 +12,11 @@ impl Route {
     /// The upstream that it was on, or was asking, has failed it.
     pub(super) fn lose_source(&mut self, cause: Cause, cx: &mut Context) {
         let Some(source) = self.source().cloned() else { return };
+        let upstream = cx.upstream(&source);
+        if cause == Cause::Aborted && upstream.standing.fitness == Fitness::Failing && upstream.is_ready() {
+            // There is no better one, or it would have been set aside.
+            return self.end(Conclusion::As(source.id), cx);
+        }
         if !cause.is_ours() {
             cx.fail(&source);
         }
@@ -67,8 +72,14 @@ impl Route {
         self.watch_backlog(cx);
         self.watch_target(cx);
         self.watch_queue(cx);
+        self.watch_hope(cx);
         if self.state == State::Held && self.has_waited_too_long(cx) {
             return self.end(Conclusion::NoUpstream, cx);
+        }
+        let is_broken = |source: &&Attempt| cx.fleet[&source.upstream].standing.fitness == Fitness::Broken;
+        if let Some(source) = self.source().filter(is_broken).filter(|_| self.may_repeat()).cloned() {
+            // With or without somewhere to go, since its next tokens would be wrong.
+            return self.leave(&source, Cause::Unfit, cx);
         }
         let (is_reading, kind) = (self.is_reading_source(), self.arrival.kind);
         let is_moving = matches!(self.state, State::Moving(..));

@@ -2,7 +2,7 @@
 
 use super::{
     Attempt, Command, Conclusion, Context, Need, Purpose, Rank, Refusal, Route, Signs, State, Upstream, UpstreamId,
-    affinity, backoff, pacing::Backlog,
+    backoff, pacing::Backlog,
 };
 
 impl Route {
@@ -15,7 +15,7 @@ impl Route {
         }
         let may_ask = cx.now >= self.trouble.retry_at && !self.trouble.strikes.is_suspect() && !self.awaits_verdict(cx);
         let fit = self.fit(cx, |_| may_ask);
-        let (chosen, has_any) = (self.pick(&fit), !fit.is_empty());
+        let (chosen, has_any) = (self.pick(&fit, cx), !fit.is_empty());
         self.was_held |= was_queued && !has_any;
         match chosen {
             Some(upstream) => self.ask(upstream, cx),
@@ -58,7 +58,7 @@ impl Route {
     }
 
     pub(super) fn choose(&self, cx: &Context, passes: impl Fn(&Upstream) -> bool) -> Option<UpstreamId> {
-        self.pick(&self.fit(cx, passes))
+        self.pick(&self.fit(cx, passes), cx)
     }
 
     /// The upstreams that may have this request and pass the test. For a begun answer, only those on the highest rung.
@@ -79,19 +79,23 @@ impl Route {
     }
 
     /// Of those that have room, its conversation's own, or else the least full.
-    fn pick(&self, fit: &[(UpstreamId, &Upstream)]) -> Option<UpstreamId> {
+    fn pick(&self, fit: &[(UpstreamId, &Upstream)], cx: &Context) -> Option<UpstreamId> {
         let with_room: Vec<_> = fit.iter().copied().filter(|(_, upstream)| upstream.has_room()).collect();
         let least_full =
             || with_room.iter().min_by(|(_, a), (_, b)| a.fullness().total_cmp(&b.fullness())).map(|it| it.0);
-        self.arrival.conversation.and_then(|key| affinity::home(key, &with_room)).or_else(least_full)
+        cx.homes.choose(self.arrival, &with_room).or_else(least_full)
     }
 
     pub(super) fn may_use(&self, id: UpstreamId, upstream: &Upstream) -> bool {
-        let has_refused = self.refused_by.iter().any(|&(by, at)| by == id && at >= upstream.ready_since);
+        let has_refused = self.refusal_by(id, upstream).is_some();
         let is_source = self.source().is_some_and(|source| source.upstream == id);
-        let has_model = self.model.is_none() || self.model == upstream.model;
+        let has_model = self.author.as_ref().is_none_or(|author| Some(&author.model) == upstream.model.as_ref());
         let has_name = self.arrival.name.is_none_or(|name| upstream.may_have(name));
         has_model && has_name && !has_refused && !is_source && !self.trouble.tried.contains(&id)
+    }
+
+    pub(super) fn refusal_by(&self, id: UpstreamId, upstream: &Upstream) -> Option<Refusal> {
+        self.refused_by.iter().find(|&&(by, _, at)| by == id && at >= upstream.ready_since).map(|it| it.1)
     }
 
     pub(super) fn ask(&mut self, upstream: UpstreamId, cx: &mut Context) {
@@ -113,8 +117,8 @@ impl Route {
                 self.trouble.tried.push(upstream)
             }
             Refusal::Invalid | Refusal::OtherModel => {
-                self.refused_by.retain(|(id, _)| *id != upstream && cx.fleet.contains_key(id));
-                self.refused_by.push((upstream, cx.now));
+                self.refused_by.retain(|(id, ..)| *id != upstream && cx.fleet.contains_key(id));
+                self.refused_by.push((upstream, refusal, cx.now));
             }
         }
     }

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
-    Capabilities, Effect, Health, Key, Limits, Model, Need, Probe, RequestId, Rung, Time, UpstreamId, backoff,
-    hearing::Hearing, pacing::Backlog,
+    Capabilities, Effect, Fitness, Health, Key, Limits, Model, Need, Probe, RequestId, Rung, Time, UpstreamId, backoff,
+    hearing::Hearing, pacing::Backlog, standing::Standing,
 };
 
 pub type Fleet = BTreeMap<UpstreamId, Upstream>;
@@ -14,6 +14,12 @@ pub struct Upstream {
     pub address: Key,
     pub listed: bool,
     pub cordoned: bool,
+    pub is_taken_out: bool,
+    /// When it was listed, or last uncordoned.
+    pub joined_at: Time,
+    pub cohort: Option<Key>,
+    pub standing: Standing,
+    pub tokenizer: Option<Key>,
     pub capabilities: Capabilities,
     pub rung: Rung,
     pub hides_tokens: bool,
@@ -26,7 +32,7 @@ pub struct Upstream {
     /// When it last became ready or changed its model. It may be another process than before then.
     pub ready_since: Time,
     pub model: Option<Model>,
-    names: Arc<[Key]>,
+    pub names: Arc<[Key]>,
     pub usage: Occupancy,
     /// Requests whose connections broke here before their first token. The next probe shows whether that was a death.
     pub pending_strikes: Vec<PendingStrike>,
@@ -81,6 +87,11 @@ impl Upstream {
             address,
             listed: true,
             cordoned: false,
+            is_taken_out: false,
+            joined_at: now,
+            cohort: None,
+            standing: Standing::default(),
+            tokenizer: None,
             capabilities: Capabilities::default(),
             rung: Rung::default(),
             hides_tokens: false,
@@ -129,7 +140,7 @@ impl Upstream {
                 (self.names, self.hides_tokens) = (names, hides_tokens);
                 self.others_load = load.saturating_sub(self.usage.attempts);
                 // vLLM passes its probes all through a drain.
-                if self.listed && !self.cordoned { Health::Ready } else { Health::Leaving }
+                if self.is_in_service() { Health::Ready } else { Health::Leaving }
             }
             // It reports no steps, and its own deadline or its operator ends a drain.
             Probe::Leaving => {
@@ -138,7 +149,7 @@ impl Upstream {
             }
             Probe::Paused => {
                 self.worked_at = now;
-                if self.listed && !self.cordoned { Health::Paused } else { Health::Leaving }
+                if self.is_in_service() { Health::Paused } else { Health::Leaving }
             }
             Probe::NoWorker => Health::NoWorker,
             Probe::Loading | Probe::Unreachable | Probe::Unclear => Health::Unready,
@@ -147,6 +158,7 @@ impl Upstream {
         if self.said != Health::Ready {
             // Its health now keeps requests away, and explains the failures.
             (self.failures, self.retry_at) = (0, now);
+            self.standing.forgive();
         }
         if !matches!(self.said, Health::Ready | Health::Leaving) {
             self.others_load = 0;
@@ -172,7 +184,12 @@ impl Upstream {
     pub fn review(&mut self, limits: &Limits, now: Time) -> bool {
         let engine_has = (!self.capabilities.is_supervised).then_some(self.usage.prompt_bytes);
         let is_silent = self.hearing.is_silent(engine_has, limits, now);
-        let health = if is_silent { Health::Silent } else { self.said };
+        let health = match self.said {
+            _ if is_silent => Health::Silent,
+            Health::Ready if self.standing.is_set_aside && self.standing.at(now) == Fitness::Untried => Health::Unready,
+            Health::Ready if self.standing.is_set_aside => Health::Out,
+            said => said,
+        };
         let has_changed = health != self.health;
         if has_changed {
             (self.health, self.changed_at) = (health, now);
@@ -194,6 +211,17 @@ impl Upstream {
 
     pub fn succeed(&mut self) {
         self.failures = 0;
+    }
+
+    pub fn judge(&mut self, fitness: Fitness, now: Time) {
+        if self.standing.judge(fitness, now) {
+            // Its fitness now explains the failures.
+            (self.failures, self.retry_at) = (0, now);
+        }
+    }
+
+    pub fn is_in_service(&self) -> bool {
+        self.listed && !self.cordoned && !self.is_taken_out
     }
 
     pub fn is_ready(&self) -> bool {
@@ -231,6 +259,11 @@ impl Upstream {
 
     pub fn may_have(&self, name: Key) -> bool {
         self.tells_no_names() || self.names.binary_search(&name).is_ok()
+    }
+
+    /// Whether it serves one of these models. Two that tell no names are taken to be alike.
+    pub fn shares(&self, names: &[Key]) -> bool {
+        *self.names == *names || names.iter().any(|name| self.names.binary_search(name).is_ok())
     }
 
     pub fn tells_no_names(&self) -> bool {

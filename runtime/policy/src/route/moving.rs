@@ -59,6 +59,7 @@ impl Route {
             _ if cx.now < self.failed_moves.retry_at => None,
             _ if !can_go_on || source.on_trial => self.suspicion(cx),
             Health::NoWorker => Some((Cause::NoWorker, Pace::AtOnce)),
+            Health::Out => Some((Cause::Unfit, Pace::AtOnce)),
             // With no tokens it would start over, and may well finish where it is.
             Health::Leaving if source.signs.tokens && cx.limits.moves_at_once > 0 => {
                 Some((Cause::Draining, Pace::Paced))

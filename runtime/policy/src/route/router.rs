@@ -1,20 +1,16 @@
 //! What requests share: the upstreams, the order in which held requests get them, and the blame for a death.
 
 mod dispatch;
+mod upstreams;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    Arrival, Attempt, AttemptId, Cause, Conclusion, Context, Effect, Event, Fleet, Health, Limits, News, PendingStrike,
-    Probe, Rank, RequestId, Route, State, Time, Trouble, Upstream, UpstreamId, View,
-    fleet::Occupancy,
-    moving::Pace,
-    pacing::{BURST, Backlog},
+    Arrival, AttemptId, Cause, Conclusion, Context, Effect, Event, Fitness, Fleet, Health, Homes, Limits, News, Rank,
+    RequestId, Route, State, Time, Trouble, Upstream, UpstreamId, View, Wait, fleet::Occupancy, moving::Pace,
+    pacing::BURST,
 };
-use crate::{
-    blame,
-    fair::{Lines, Owner, Turns},
-};
+use crate::fair::{Lines, Owner, Turns};
 
 /// How often `Event::Tick` is due: while a back-off may be about to end, and otherwise.
 const QUICK_TICK: Time = Time::from_millis(25);
@@ -26,12 +22,11 @@ const WATCH_EVERY: Time = Time::from_millis(250);
 /// would otherwise have every event walk them all.
 const MISSES: usize = 64;
 
-const SERVING_LATELY: Time = Time::from_secs(5);
-
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Router {
     limits: Limits,
     fleet: Fleet,
+    homes: Homes,
     routes: BTreeMap<RequestId, Route>,
     held: Lines<Turn>,
     owners: Turns,
@@ -73,6 +68,7 @@ impl Router {
         Self {
             limits,
             fleet: Fleet::new(),
+            homes: Homes::default(),
             routes: BTreeMap::new(),
             held: Lines::new(),
             owners: Turns::default(),
@@ -93,7 +89,11 @@ impl Router {
                 self.fleet.insert(id, Upstream::new(address, now));
             }
             Event::Unlisted(id) => self.mark(id, now, out, |upstream| upstream.listed = false),
-            Event::Cordoned(id, cordoned) => self.mark(id, now, out, |upstream| upstream.cordoned = cordoned),
+            Event::Cordoned(id, true) => self.mark(id, now, out, |upstream| upstream.cordoned = true),
+            Event::Cordoned(id, false) => self.mark(id, now, out, |it| (it.cordoned, it.joined_at) = (false, now)),
+            Event::TakenOut(id, is_out) => self.mark(id, now, out, |upstream| upstream.is_taken_out = is_out),
+            Event::InCohort(id, cohort) => self.fleet.get_mut(&id).into_iter().for_each(|it| it.cohort = Some(cohort)),
+            Event::Judged(id, fitness, tokenizer) => self.judged(id, fitness, tokenizer, now, out),
             Event::Probed(id, probe) => self.probed(id, probe, now, out),
             Event::Arrive(id, arrival) => self.arrive(id, arrival, now, out),
             Event::Attempt(id, attempt, news) => self.hear(id, attempt, news, now, out),
@@ -115,7 +115,7 @@ impl Router {
             committed: false,
             was_held: false,
             is_queued: false,
-            model: None,
+            author: None,
             delivered: 0,
             attempts: 0,
             client_paused: false,
@@ -125,6 +125,7 @@ impl Router {
             failed_moves: Default::default(),
         };
         self.routes.insert(id, route);
+        self.homes.remember(arrival, &self.fleet, now);
         self.change(id, now, effects, Route::find);
     }
 
@@ -139,18 +140,16 @@ impl Router {
                     upstream.responded_at = now;
                 }
                 woken = (upstream.health == Health::Silent).then_some(id);
+                if news == News::Finished {
+                    upstream.standing.succeed();
+                } else if news.is_an_error() {
+                    let another_serves = cx.fleet[&id].has_a_peer_that_serves(cx.fleet, now);
+                    cx.fleet.entry(id).and_modify(|it| it.standing.fail(another_serves, now));
+                }
             }
             route.hear(attempt, news, cx);
         });
         woken.into_iter().for_each(|id| self.review(id, now, effects));
-    }
-
-    fn review(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>) {
-        let Some(upstream) = self.fleet.get_mut(&id) else { return };
-        if upstream.review(&self.limits, now) {
-            effects.push(Effect::HealthChanged(id, upstream.health));
-            self.watch_all_on(id, now, effects);
-        }
     }
 
     fn tick(&mut self, now: Time, effects: &mut Vec<Effect>) {
@@ -158,8 +157,11 @@ impl Router {
         for upstream in self.fleet.values_mut().filter(|it| it.usage.backlog.recovering == 0) {
             upstream.recovered = 0;
         }
-        let quiet = self.fleet.iter().filter(|(_, it)| !it.hearing.answers_probes());
-        quiet.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.review(id, now, effects));
+        let is_in_question = |it: &Upstream| {
+            !it.hearing.answers_probes() || it.standing.is_set_aside || it.standing.at(now) != Fitness::Sound
+        };
+        let in_question = self.fleet.iter().filter(|(_, it)| is_in_question(it));
+        in_question.map(|(id, _)| *id).collect::<Vec<_>>().into_iter().for_each(|id| self.review(id, now, effects));
         if now >= self.watch_at {
             self.watch_at = now + WATCH_EVERY;
             self.watch(self.routes.keys().copied().collect(), now, effects);
@@ -184,76 +186,6 @@ impl Router {
         self.leaving.remove(&(Pace::Paced, id));
     }
 
-    /// An upstream leaves at once, and comes back only with a probe.
-    fn mark(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>, mark: impl FnOnce(&mut Upstream)) {
-        let Some(upstream) = self.fleet.get_mut(&id) else { return };
-        mark(upstream);
-        if upstream.listed && !upstream.cordoned {
-            effects.push(Effect::Probe(id));
-        } else if matches!(upstream.said, Health::Ready | Health::Paused) {
-            upstream.said = Health::Leaving;
-            self.review(id, now, effects);
-        }
-    }
-
-    fn watch_all_on(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>) {
-        self.watch(self.requests_on(id, |_| true), now, effects);
-        self.dispatch_due = true;
-    }
-
-    fn requests_on(&self, id: UpstreamId, passes: impl Fn(&Attempt) -> bool) -> Vec<RequestId> {
-        let is_there = |route: &&Route| route.open_attempts().any(|attempt| attempt.upstream == id && passes(attempt));
-        self.routes.values().filter(is_there).map(|route| route.id).collect()
-    }
-
-    fn probed(&mut self, id: UpstreamId, probe: Probe, now: Time, effects: &mut Vec<Effect>) {
-        let Some(upstream) = self.fleet.get_mut(&id) else { return };
-        let was_open = upstream.is_open(now);
-        let died = upstream.probed(probe, &self.limits, now);
-        let mut pending_strikes = std::mem::take(&mut upstream.pending_strikes);
-        let has_changed = upstream.review(&self.limits, now);
-        self.dispatch_due |= !was_open && upstream.is_open(now);
-        let (serves_others, has_room) =
-            (upstream.token_at.is_some_and(|at| now < at + SERVING_LATELY), upstream.has_room());
-        if has_changed {
-            effects.push(Effect::HealthChanged(id, upstream.health));
-        }
-        pending_strikes.retain(|it| self.routes.get(&it.request).is_some_and(|route| route.delivered == it.delivered));
-        if died {
-            self.blame(id, pending_strikes, now, effects);
-        } else if serves_others {
-            for witness in pending_strikes.into_iter().filter(|witness| witness.was_broken_off) {
-                self.change(witness.request, now, effects, Route::note_break);
-            }
-        }
-        if has_changed {
-            self.watch_all_on(id, now, effects);
-        } else if !has_room {
-            for request in self.requests_on(id, |attempt| attempt.backlog != Backlog::default()) {
-                self.change(request, now, effects, |route, cx| route.watch_backlog(cx));
-            }
-        }
-        let upstream = &self.fleet[&id];
-        if upstream.usage.backlog.unread >= BURST && upstream.is_ready() && upstream.hearing.answers_probes() {
-            effects.push(Effect::Probe(id));
-        }
-    }
-
-    fn blame(&mut self, dead: UpstreamId, pending_strikes: Vec<PendingStrike>, now: Time, effects: &mut Vec<Effect>) {
-        let mut stuck: BTreeMap<_, _> = pending_strikes.into_iter().map(|it| (it.request, it.on_trial)).collect();
-        let waiting = self.sources_on(dead).filter(|(_, it)| it.awaits_first_token() && !it.struck);
-        stuck.extend(waiting.map(|(request, source)| (request, source.on_trial)));
-        let struck = blame::struck(stuck.into_iter().collect());
-        for &request in &struck {
-            self.change(request, now, effects, |route, cx| route.strike(dead, struck.len() == 1, cx));
-        }
-    }
-
-    fn sources_on(&self, upstream: UpstreamId) -> impl Iterator<Item = (RequestId, &Attempt)> {
-        let sources = self.routes.values().filter_map(|route| Some((route.id, route.source()?)));
-        sources.filter(move |(_, source)| source.upstream == upstream)
-    }
-
     /// The only place where a route changes, so that the queues and counts cannot disagree with it.
     fn change(
         &mut self,
@@ -265,7 +197,7 @@ impl Router {
         let Some(route) = self.routes.get_mut(&id) else { return };
         let old = Footprint::of(route);
         let full = old.upstreams().find(|id| !self.fleet[id].has_room());
-        let mut cx = Context { now, limits: &self.limits, fleet: &mut self.fleet, effects };
+        let mut cx = Context { now, limits: &self.limits, fleet: &mut self.fleet, homes: &self.homes, effects };
         change(route, &mut cx);
         if route.state == State::Held && !route.is_queued && !route.was_held {
             route.was_held = true;
@@ -322,13 +254,22 @@ impl Router {
         let upstream = self.fleet.get(&id)?;
         Some(View {
             health: upstream.health,
-            is_withdrawn: !upstream.listed || upstream.cordoned,
+            is_withdrawn: !upstream.is_in_service(),
+            is_taken_out: upstream.is_taken_out,
+            fitness: upstream.standing.fitness,
+            keeps_failing: upstream.standing.keeps_failing(self.watch_at),
             attempts: upstream.usage.attempts,
             load: upstream.load(),
             worked_at: upstream.worked_at,
             responded_at: upstream.responded_at,
+            token_at: upstream.token_at,
             is_prefilling: upstream.usage.prefilling > 0,
         })
+    }
+
+    /// `None` unless it is held.
+    pub fn waits_for(&self, id: RequestId) -> Option<Wait> {
+        self.routes.get(&id)?.waits_for()
     }
 
     pub fn ready_upstreams(&self) -> usize {

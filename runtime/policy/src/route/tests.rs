@@ -1,8 +1,10 @@
 //! The router's choices and times, on a virtual clock.
 
 mod choosing;
+mod fitness;
 mod other_engines;
 mod pacing;
+mod rollouts;
 mod slowness;
 
 use super::{
@@ -18,6 +20,8 @@ const LIMITS: Limits = Limits {
     max_moves: 3,
     moves_at_once: 4,
     max_moving: 512,
+    trial_patience: Time::from_secs(3),
+    continues_on_new_weights: false,
 };
 const STEP: Time = Time::from_millis(50);
 
@@ -180,7 +184,8 @@ fn a_begun_answer_backs_off_from_a_full_upstream_and_never_returns_to_one_that_r
         let mut world = streaming(2, 1, 20);
         world.set(1, Server::Refusing(refusal));
         world.set(0, Server::Dead);
-        run(&mut world, 1200);
+        // Beside a successor, a closed port is not waited for as long.
+        run(&mut world, if refusal == Refusal::OtherModel { 100 } else { 1200 });
         assert!(calls.contains(&world.relays[0].asked_since), "{refusal:?}: {:?}", world.relays[0]);
         // A restart may have changed its mind.
         world.set(1, Server::Dead);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use strum::{IntoStaticStr, VariantArray};
+use strum::{EnumString, IntoStaticStr, VariantArray};
 
 pub use crate::pod::{Owner, Rank, RequestId, Time};
 
@@ -25,6 +25,10 @@ pub struct Limits {
     pub moves_at_once: usize,
     /// In all. Each takes a second connection.
     pub max_moving: usize,
+    /// How long an upstream whose trial has not ended gets no request, even if there is no other.
+    pub trial_patience: Time,
+    /// A begun answer whose model is gone may go on with its successor, if that has the same tokenizer.
+    pub continues_on_new_weights: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -36,7 +40,13 @@ pub enum Event {
     Unlisted(UpstreamId),
     /// Whether it counts as leaving, whatever its probes say.
     Cordoned(UpstreamId, bool),
+    /// The same, by its operator's word.
+    TakenOut(UpstreamId, bool),
+    /// Upstreams of one cohort were made from one template, as the pods of a ReplicaSet are.
+    InCohort(UpstreamId, Key),
     Probed(UpstreamId, Probe),
+    /// With a digest of its tokenizer, if that is known.
+    Judged(UpstreamId, Fitness, Option<Key>),
     Arrive(RequestId, Arrival),
     Attempt(RequestId, AttemptId, News),
     /// The relay has stopped reading, until its client catches up.
@@ -50,6 +60,8 @@ pub enum Event {
 pub struct Arrival {
     /// Whether somebody sees each token as it comes, and so would see a pause.
     pub streamed: bool,
+    /// Its client gets nothing before the end.
+    pub may_start_over: bool,
     pub rank: Rank,
     pub owner: Owner,
     pub kind: CallKind,
@@ -105,6 +117,21 @@ pub enum Rung {
     Output,
 }
 
+/// What trials have shown of an upstream, from the best. One gets no request while a better one is ready.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, EnumString, IntoStaticStr)]
+#[strum(const_into_str, serialize_all = "snake_case")]
+pub enum Fitness {
+    #[default]
+    Sound,
+    Untried,
+    /// Its answers may be wrong.
+    Doubted,
+    /// It passes its probes, and answers with errors.
+    Failing,
+    /// Its answers are wrong, so it gets no request even if it is the last.
+    Broken,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Probe {
     /// Load and capacity are in sequences, from every gateway.
@@ -155,6 +182,13 @@ pub enum News {
     Failed(Cause),
 }
 
+impl News {
+    /// Whether the upstream has answered with an error that is not the client's.
+    pub fn is_an_error(&self) -> bool {
+        matches!(self, Self::Refused(Refusal::Faulty | Refusal::ServerError) | Self::Failed(Cause::Aborted))
+    }
+}
+
 /// A response with an error's status, in place of a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Refusal {
@@ -193,6 +227,8 @@ pub enum Cause {
     Silent,
     #[strum(serialize = "pod_garbled")]
     Garbled,
+    #[strum(serialize = "pod_unfit")]
+    Unfit,
     /// The gateway had no memory left for what the upstream was sending.
     #[strum(serialize = "gateway_memory")]
     OverBudget,
@@ -234,6 +270,10 @@ pub enum Command {
     KeepRefusal(AttemptId),
     /// For logs, metrics and traces. It comes before the `Close` of the attempt that is left.
     NoteMove(Cause),
+    /// Forget the tokens so far. The client has none of them.
+    StartOver,
+    /// From now on, let an upstream go on with the answer whatever its weights.
+    AllowNewWeights,
     /// The last command, always.
     End(Conclusion),
 }
@@ -253,6 +293,10 @@ pub enum Conclusion {
     TooManyHeld,
     /// It has waited for the hold timeout.
     NoUpstream,
+    /// The model that began its answer is not coming back.
+    ModelGone,
+    /// Every upstream that could have it is broken, as this one is.
+    Unfit(UpstreamId),
     /// This many upstreams in a row died under it.
     Poison(u32),
     /// Its upstream went away, and it may not be sent again.
@@ -269,6 +313,22 @@ pub enum Health {
     Unready,
     /// It has given no sign of life for the silence timeout.
     Silent,
+    /// It passes its probes, and is kept from requests for its `Fitness`.
+    Out,
+}
+
+/// What a held request waits for.
+#[derive(Clone, Copy, Debug, PartialEq, IntoStaticStr)]
+#[strum(const_into_str)]
+pub enum Wait {
+    #[strum(serialize = "a ready pod")]
+    Upstream,
+    #[strum(serialize = "a pod with the weights that began it")]
+    Weights,
+    #[strum(serialize = "room on a pod")]
+    Room,
+    #[strum(serialize = "a pod to itself, since it may crash them")]
+    Trial,
 }
 
 /// What the router knows of an upstream, for those who show it or own it.
@@ -277,11 +337,16 @@ pub struct View {
     pub health: Health,
     /// It has been unlisted or cordoned, whatever its probes say.
     pub is_withdrawn: bool,
+    pub is_taken_out: bool,
+    pub fitness: Fitness,
+    /// It fails one request after another, while others serve theirs.
+    pub keeps_failing: bool,
     pub attempts: usize,
     pub load: usize,
     pub worked_at: Time,
     /// When any response last came from it, keep-alives aside.
     pub responded_at: Time,
+    pub token_at: Option<Time>,
     /// It has a request that has yet to get a token.
     pub is_prefilling: bool,
 }

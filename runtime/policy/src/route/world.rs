@@ -9,6 +9,7 @@ pub const NATIVE: Capabilities = Capabilities { is_supervised: true, owns_tokens
 
 pub const STREAM: Arrival = Arrival {
     streamed: true,
+    may_start_over: false,
     rank: Rank::New,
     owner: 0,
     kind: CallKind::Resumable,
@@ -33,6 +34,8 @@ pub struct World {
     pub capabilities: Capabilities,
     /// Of each server's model, if they say.
     pub names: Vec<Key>,
+    /// The servers from this one on have new weights.
+    pub new_from: usize,
 }
 
 /// What an upstream truly does, whatever the router believes.
@@ -91,11 +94,10 @@ pub struct Call {
 
 impl World {
     pub fn new(limits: Limits, servers: usize, length: u64) -> Self {
-        let (router, servers) = (Router::new(limits), vec![Server::Serving; servers]);
         let mut world = Self {
-            router,
+            router: Router::new(limits),
             now: Time::ZERO,
-            servers,
+            servers: Vec::new(),
             relays: Vec::new(),
             length,
             capacity: 256,
@@ -103,11 +105,9 @@ impl World {
             hides_tokens: false,
             capabilities: NATIVE,
             names: Vec::new(),
+            new_from: usize::MAX,
         };
-        for server in 0..world.servers.len() {
-            world.feed(Event::Listed(server as UpstreamId, lastword_protocol::mix(server as Key)));
-            world.probe(server);
-        }
+        (0..servers).for_each(|_| _ = world.add(Server::Serving));
         world
     }
 
@@ -153,7 +153,7 @@ impl World {
             Server::Late | Server::Deaf => Probe::Late,
             Server::Paused => Probe::Paused,
             _ => Probe::Ready {
-                model: "model".into(),
+                model: self.model_of(server),
                 names: self.names.get(server).copied().into_iter().collect(),
                 load: 0,
                 capacity: self.capacity,
@@ -164,6 +164,19 @@ impl World {
             },
         };
         self.feed(Event::Probed(server as UpstreamId, probe));
+    }
+
+    fn model_of(&self, server: usize) -> Model {
+        if server < self.new_from { "model" } else { "successor" }.into()
+    }
+
+    /// Lists one more, and returns its number.
+    pub fn add(&mut self, state: Server) -> usize {
+        let server = self.servers.len();
+        self.servers.push(state);
+        self.feed(Event::Listed(server as UpstreamId, lastword_protocol::mix(server as Key)));
+        self.probe(server);
+        server
     }
 
     pub fn wait(&mut self, time: Time) {
@@ -199,7 +212,8 @@ impl World {
                     call.has_delivered = true;
                 }
                 Command::NoteMove(cause) => relay.moves.push(cause),
-                Command::Commit | Command::KeepRefusal(_) => {}
+                Command::StartOver => relay.client.clear(),
+                Command::Commit | Command::KeepRefusal(_) | Command::AllowNewWeights => {}
                 Command::End(ending) => {
                     let is_last =
                         |call: &Call| ending == Conclusion::As(call.id) && call.pending == Some(News::Finished);
@@ -219,7 +233,7 @@ impl World {
             (Server::Dead, _) | (Server::Finishing, false) => News::Failed(Cause::Refused),
             (Server::Closing, false) => News::Failed(Cause::Lost),
             (Server::Refusing(refusal), false) => News::Refused(refusal),
-            (_, false) => News::Accepted(Some("model".into())),
+            (_, false) => News::Accepted(Some(self.model_of(call.server))),
             (Server::NoWorker | Server::Wedged, true) => News::KeepAlive,
             _ if call.purpose == Purpose::WarmUp || call.next >= self.length => News::Finished,
             _ => News::Tokens(1),

@@ -7,9 +7,13 @@ fn seen(health: Health) -> Observation {
     let view = View {
         health,
         is_withdrawn: false,
+        is_taken_out: false,
+        fitness: Fitness::Sound,
+        keeps_failing: false,
         attempts: 0,
         load: 0,
         worked_at: Time::ZERO,
+        token_at: None,
         responded_at: Time::ZERO,
         is_prefilling: false,
     };
@@ -43,6 +47,22 @@ fn each_sign_of_death_has_its_own_patience() {
         assert!(matches!(first_action(&mut watchdog, seen), Some((at, Action::Lose(_))) if at == patience));
     }
     assert_eq!(first_action(&mut serving(), seen(Health::Ready)), None);
+}
+
+#[test]
+fn an_engine_is_ready_only_once_it_has_passed_its_trial_and_is_not_restarted_on_a_doubt() {
+    let judged = |health, fitness| Observation { view: View { fitness, ..seen(health).view }, ..seen(health) };
+    let (failing, broken) = (judged(Health::Ready, Fitness::Failing), judged(Health::Out, Fitness::Broken));
+    for (mut watchdog, seen, patience) in [
+        (Watchdog::new(START, STALL), failing, Some(STALL)),
+        (Watchdog::new(START, STALL), broken, Some(BROKEN_START)),
+        (serving(), failing, Some(STALL)),
+        (serving(), broken, Some(TICK)),
+        (serving(), judged(Health::Out, Fitness::Doubted), Some(STALL)),
+        (serving(), judged(Health::Ready, Fitness::Doubted), None),
+    ] {
+        assert_eq!(first_action(&mut watchdog, seen), patience.map(|at| (at, Action::Lose(UNFIT))));
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use lastword_protocol::{DType, Device, KernelLevel};
 use serde_json::{Map, Value};
 
 use super::{
-    Common, Devices,
+    Common, Devices, Trials,
     values::{at_least, count, devices, json_object, share, size},
 };
 
@@ -34,6 +34,9 @@ pub struct Serve {
     /// The names that requests give as `model`. Responses have the first [default: --model]
     #[arg(long, value_name = "NAME...")]
     pub served_model_name: Vec<String>,
+    /// The model's version in words, for status [default: its id and revision]
+    #[arg(long, value_name = "TEXT")]
+    pub model_label: Option<String>,
     /// Fields to replace in the model's config.json
     #[arg(long, value_name = "JSON", value_parser = json_object)]
     pub hf_overrides: Vec<Map<String, Value>>,
@@ -103,6 +106,8 @@ pub struct Serve {
     /// A worker that is silent for this long is killed and restarted
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = at_least(Duration::from_millis(100)))]
     pub stall_timeout: Duration,
+    #[command(flatten)]
+    pub trials: Trials,
     #[command(flatten)]
     pub common: Common,
     /// The `lastword wrap` command that runs the same model with vLLM.

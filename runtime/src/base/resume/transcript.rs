@@ -6,9 +6,9 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Check, Digest, Reader, Unreadable};
+use super::{Check, Digest, Reader, Unreadable, weights::Weights};
 
 pub(super) const VERSION: &str = "lw2";
 /// Not that of `lw1`, so that neither string passes for the other.
@@ -23,6 +23,13 @@ pub struct Origin {
     /// The response's `id` and `created`, as JSON.
     pub id: Option<String>,
     pub created: Option<String>,
+    /// A string may end before this, and is then known by `model` alone.
+    #[serde(deserialize_with = "if_there")]
+    pub weights: Option<Box<Weights>>,
+}
+
+fn if_there<'de, D: Deserializer<'de>>(record: D) -> Result<Option<Box<Weights>>, D::Error> {
+    Ok(Deserialize::deserialize(record).unwrap_or_default())
 }
 
 /// A part of a choice that grows by appending.

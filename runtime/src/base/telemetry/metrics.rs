@@ -32,6 +32,8 @@ const REFUSALS: &[&str] = &["loading", "no_worker", "queue_full", "admission_clo
 
 pub struct Metrics {
     registry: Registry,
+    /// If not, this process asks another for its answers.
+    pub(super) runs_a_model: bool,
     /// The lock keeps two scrapes from mixing their readings.
     scraped: Mutex<Scraped>,
     pub shutdown_duration: Histogram,
@@ -44,6 +46,8 @@ pub struct Metrics {
     pub moves: IntCounterVec,
     pub move_pause: Histogram,
     pub pods_with_closed_ways: Gauge,
+    pub trials_failed: IntCounter,
+    pub trial_tokens: IntCounter,
     pub serving: Serving,
     pub pods_ready: Gauge,
     pub held: Gauge,
@@ -101,6 +105,7 @@ pub struct Scraped {
     pub deadline: Gauge,
     pub draining: Gauge,
     pub in_flight: Gauge,
+    pub unfit: Gauge,
     pub workers_ready: Gauge,
     pub stepped_down: GaugeVec,
     pub running: Gauge,
@@ -130,6 +135,7 @@ impl Metrics {
             deadline: own.gauge("shutdown_deadline_seconds", "Time from the shutdown's start to its deadline, or 0."),
             draining: own.gauge("lastword_draining", "1 during a drain by hand or a shutdown."),
             in_flight: own.gauge("lastword_requests_in_flight", "Admitted requests that have not ended."),
+            unfit: own.gauge("lastword_unfit", "Pods or workers that fail their trial generations, or their requests."),
             workers_ready: workers.gauge("lastword_workers_ready", "Workers that can serve."),
             stepped_down: workers.gauges(
                 "lastword_workers_stepped_down",
@@ -200,6 +206,7 @@ impl Metrics {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         own.gauge("lastword_start_time_seconds", "When the process started, in Unix time.").set(now.as_secs_f64());
         Self {
+            runs_a_model: model.is_some(),
             store,
             by_key,
             lost: own.counter("lastword_requests_lost_total", "Requests that were taken and not seen through."),
@@ -216,6 +223,8 @@ impl Metrics {
                 "lastword_pods_with_closed_ways",
                 "Pods that have failed their trial of a way of continuing answers.",
             ),
+            trials_failed: own.counter("lastword_trials_failed_total", "Times that a pod or worker was found unfit."),
+            trial_tokens: own.counter("lastword_trial_tokens_total", "Tokens read and made in trial generations."),
             serving,
             pods_ready: gateways.gauge("lastword_gateway_pods_ready", "Pods that the gateway can send requests to."),
             held: gateways.gauge("lastword_gateway_requests_held", "Requests that wait for a pod."),
@@ -225,6 +234,15 @@ impl Metrics {
 
     pub(super) fn count_response(&self, status: u16) {
         self.responses.with_label_values(&[status.to_string()]).inc();
+    }
+
+    pub fn all_moves(&self) -> u64 {
+        self.moves
+            .collect()
+            .iter()
+            .flat_map(MetricFamily::get_metric)
+            .map(|it| it.get_counter().get_value() as u64)
+            .sum()
     }
 
     /// A count that rises with anything that a scraper must see before the exit.

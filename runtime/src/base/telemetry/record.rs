@@ -8,7 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use lastword_policy::outcome::{self, Circumstances, Ending, Fault, Outcome, Recourse};
+use lastword_policy::{
+    outcome::{self, Circumstances, Ending, Fault, Outcome, Recourse},
+    pod::RequestId,
+};
 use parking_lot::Mutex;
 use tracing::{Level, Span, event, info};
 
@@ -55,11 +58,26 @@ pub struct TokenCounts {
     pub reasoning: Option<u64>,
 }
 
+/// A request in flight, as status shows it.
+pub struct OpenRequest {
+    pub ticket: RequestId,
+    pub id: String,
+    pub route: String,
+    pub key_name: Option<String>,
+    pub model: Option<String>,
+    pub age: Duration,
+    pub output_tokens: u64,
+    pub moves: u32,
+    pub place: Option<Place>,
+}
+
 struct Shared {
     id: String,
     method: Option<Box<str>>,
     path: Box<str>,
     span: Span,
+    /// Its child, on a route that runs a model.
+    inference: Span,
     identity: Identity,
     metrics: Arc<Metrics>,
     began: Instant,
@@ -70,6 +88,10 @@ struct Shared {
 struct Facts {
     response_id: Option<Box<str>>,
     model: Option<Box<str>>,
+    /// As the answer names it.
+    answering_model: Option<Box<str>>,
+    /// Its number with the supervisor, while it is in flight.
+    ticket: Option<RequestId>,
     status: Option<u16>,
     is_sent: bool,
     /// As the supervisor has counted it. `None` if it was not admitted.
@@ -97,7 +119,8 @@ impl Record {
         let circumstances = Circumstances { is_from_gateway: identity.is_gateway, ..Circumstances::default() };
         let facts = Mutex::new(Facts { circumstances, ..Facts::default() });
         let (method, path, began) = (method.map(cut), cut(path), Instant::now());
-        let shared = Arc::new(Shared { id, method, path, span, identity, metrics, began, facts });
+        let inference = spans::inference_span(&span, method.as_deref(), &path, metrics.runs_a_model);
+        let shared = Arc::new(Shared { id, method, path, span, inference, identity, metrics, began, facts });
         OPEN.lock().insert(Arc::as_ptr(&shared).addr(), Arc::downgrade(&shared));
         Self(shared)
     }
@@ -112,9 +135,10 @@ impl Record {
         path: &str,
         header: impl Fn(&str) -> Option<&'a str>,
         identity: Identity,
+        has_tls: bool,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let (id, span) = (Self::id_from(header("x-request-id")), spans::grpc_span(path, header));
+        let (id, span) = (Self::id_from(header("x-request-id")), spans::grpc_span(path, has_tls, header));
         Self::open(Opening { id, method: Some("POST"), path, span, identity }, metrics)
     }
 
@@ -131,6 +155,13 @@ impl Record {
     pub fn write_all_open() {
         let open: Vec<_> = OPEN.lock().values().filter_map(Weak::upgrade).collect();
         open.iter().for_each(|shared| shared.write());
+    }
+
+    /// The oldest of those that wait for a place, and then of those that run.
+    pub fn in_flight(most: usize) -> Vec<OpenRequest> {
+        let mut open: Vec<_> = OPEN.lock().values().filter_map(Weak::upgrade).collect();
+        open.sort_by_cached_key(|it| (it.facts.lock().place.is_some(), it.began));
+        open.iter().filter_map(|it| it.if_in_flight()).take(most).collect()
     }
 
     pub fn id(&self) -> &str {
@@ -153,6 +184,16 @@ impl Record {
     /// The first stands.
     pub fn model(&self, name: &str) {
         self.0.facts.lock().model.get_or_insert_with(|| cut(name));
+    }
+
+    pub fn answered_by(&self, name: &str) {
+        self.model(name);
+        self.0.facts.lock().answering_model = Some(cut(name));
+    }
+
+    pub fn admitted(&self, ticket: RequestId) {
+        self.runs_on(None);
+        self.0.facts.lock().ticket = Some(ticket);
     }
 
     pub fn warm_up(&self) {
@@ -250,7 +291,7 @@ impl Record {
     pub fn counted(&self, outcome: Outcome) {
         let mut facts = self.0.facts.lock();
         facts.stop_waiting();
-        facts.outcome = Some(outcome);
+        (facts.outcome, facts.ticket) = (Some(outcome), None);
     }
 }
 
@@ -269,6 +310,21 @@ impl Facts {
 }
 
 impl Shared {
+    fn if_in_flight(&self) -> Option<OpenRequest> {
+        let facts = self.facts.lock();
+        Some(OpenRequest {
+            ticket: facts.ticket?,
+            id: self.id.clone(),
+            route: self.path.to_string(),
+            key_name: self.identity.name().map(String::from),
+            model: facts.model.as_deref().map(String::from),
+            age: self.began.elapsed(),
+            output_tokens: facts.tokens.output.unwrap_or(0),
+            moves: facts.moves,
+            place: facts.place.clone(),
+        })
+    }
+
     fn write(&self) {
         let mut facts = self.facts.lock();
         if std::mem::replace(&mut facts.is_written, true) {
@@ -334,6 +390,15 @@ impl Shared {
             .record("gen_ai.response.id", facts.response_id.as_deref())
             .record("gen_ai.usage.input_tokens", count(facts.tokens.input))
             .record("gen_ai.usage.output_tokens", count(facts.tokens.output));
+        let inference = spans::Inference {
+            model: facts.model.as_deref(),
+            answering_model: facts.answering_model.as_deref(),
+            response_id: facts.response_id.as_deref(),
+            tokens: facts.tokens,
+            first_token: facts.first_token,
+            error: facts.error.as_deref(),
+        };
+        inference.fill_in(&self.inference, &self.path);
         // By OpenTelemetry's rules a 4xx is no error of a server's.
         if let Some(status @ 500..) = facts.status {
             span.record("otel.status_code", "error").record("error.type", status.to_string());

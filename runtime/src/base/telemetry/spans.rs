@@ -1,6 +1,6 @@
-//! A request's span, with the attributes that OpenTelemetry's conventions ask of an HTTP server.
+//! A request's span, by OpenTelemetry's conventions for an HTTP server, and its child, by those for generative AI.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 use actix_web::{
     HttpRequest,
@@ -11,7 +11,7 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tracing::{Span, field::Empty};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use super::SPANS_ONLY;
+use super::{SPANS_ONLY, TokenCounts};
 
 const KNOWN_METHODS: [&str; 9] = ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "TRACE"];
 
@@ -46,12 +46,14 @@ pub fn request_span(request: &HttpRequest) -> Span {
     let is_known = KNOWN_METHODS.contains(&method);
     let host = header("host").and_then(|host| host.parse::<Authority>().ok());
     let peer = request.peer_addr().map(|peer| peer.ip().to_canonical().to_string());
+    // The client's own, where a proxy has passed it on.
+    let scheme = if request.connection_info().scheme().eq_ignore_ascii_case("https") { "https" } else { "http" };
     // The query is left out, since an engine's own route may take a prompt there.
     span.record("http.request.method", if is_known { method } else { "_OTHER" })
         .record("http.request.method_original", (!is_known).then_some(method))
         .record("http.route", request.match_pattern())
         .record("url.path", request.path())
-        .record("url.scheme", "http")
+        .record("url.scheme", scheme)
         .record("network.protocol.version", if request.version() == Version::HTTP_10 { "1.0" } else { "1.1" })
         .record("server.address", host.as_ref().map(|host| host.host().trim_matches(['[', ']'])))
         .record("server.port", host.as_ref().and_then(Authority::port_u16).map(i64::from))
@@ -62,11 +64,73 @@ pub fn request_span(request: &HttpRequest) -> Span {
     span
 }
 
-pub(super) fn grpc_span<'a>(path: &str, header: impl Fn(&str) -> Option<&'a str>) -> Span {
+pub(super) fn grpc_span<'a>(path: &str, has_tls: bool, header: impl Fn(&str) -> Option<&'a str>) -> Span {
     let span = new_span("server");
     span.record("http.request.method", "POST").record("url.path", path).record("network.protocol.version", "2");
+    span.record("url.scheme", if has_tls { "https" } else { "http" });
     join(&span, header);
     span
+}
+
+/// What the inference span is told at the end.
+pub(super) struct Inference<'a> {
+    pub model: Option<&'a str>,
+    pub answering_model: Option<&'a str>,
+    pub response_id: Option<&'a str>,
+    pub tokens: TokenCounts,
+    pub first_token: Option<Duration>,
+    pub error: Option<&'a str>,
+}
+
+pub(super) fn inference_span(request: &Span, method: Option<&str>, path: &str, runs_a_model: bool) -> Span {
+    let asks = !request.is_disabled() && method.is_none_or(|it| it == "POST");
+    let Some(operation) = operation(path).filter(|_| asks) else { return Span::none() };
+    tracing::info_span!(
+        target: SPANS_ONLY,
+        parent: request,
+        "inference",
+        otel.kind = if runs_a_model { "internal" } else { "client" },
+        otel.name = operation,
+        otel.status_code = Empty,
+        "error.type" = Empty,
+        gen_ai.operation.name = operation,
+        gen_ai.provider.name = "lastword",
+        gen_ai.request.model = Empty,
+        gen_ai.response.model = Empty,
+        gen_ai.response.id = Empty,
+        gen_ai.response.time_to_first_chunk = Empty,
+        gen_ai.usage.input_tokens = Empty,
+        gen_ai.usage.cache_read.input_tokens = Empty,
+        gen_ai.usage.output_tokens = Empty,
+    )
+}
+
+impl Inference<'_> {
+    pub fn fill_in(self, span: &Span, path: &str) {
+        let count = |tokens: Option<u64>| tokens.map(|tokens| tokens as i64);
+        span.record(
+            "otel.name",
+            operation(path).zip(self.model).map(|(operation, model)| format!("{operation} {model}")),
+        )
+        .record("otel.status_code", self.error.map(|_| "error"))
+        .record("error.type", self.error)
+        .record("gen_ai.request.model", self.model)
+        .record("gen_ai.response.model", self.answering_model)
+        .record("gen_ai.response.id", self.response_id)
+        .record("gen_ai.response.time_to_first_chunk", self.first_token.map(|it| it.as_secs_f64()))
+        .record("gen_ai.usage.input_tokens", count(self.tokens.input))
+        .record("gen_ai.usage.cache_read.input_tokens", count(self.tokens.cached))
+        .record("gen_ai.usage.output_tokens", count(self.tokens.output));
+    }
+}
+
+fn operation(path: &str) -> Option<&'static str> {
+    match path.trim_end_matches('/') {
+        "/v1/chat/completions" | "/v1/responses" | "/v1/messages" => Some("chat"),
+        "/v1/completions" | "/generate" => Some("text_completion"),
+        "/v1/embeddings" => Some("embeddings"),
+        _ => None,
+    }
 }
 
 fn join<'a>(span: &Span, header: impl Fn(&str) -> Option<&'a str>) {

@@ -18,7 +18,7 @@ use tracing::{error, warn};
 use super::ports::{self, Choice};
 use crate::{
     base::{flags, secret::Address},
-    relay::Dispatcher,
+    relay::{Dispatcher, Listing, upstream::key_of},
 };
 
 /// And how long after a failure it is read again.
@@ -36,8 +36,8 @@ struct Source {
     ports_seen: Vec<String>,
 }
 
-/// A pod's uid, its address, and whether it is ready.
-type Pod = (Option<String>, SocketAddr, bool);
+/// With its uid and its address.
+type Pod = (Option<String>, SocketAddr, Listing);
 
 /// Returns once the first list is in.
 pub async fn start(options: &flags::Gateway, dispatcher: Arc<Dispatcher>) -> Result<()> {
@@ -154,14 +154,27 @@ fn pod_of(endpoint: &Endpoint, port: u16) -> Option<Pod> {
     let conditions = endpoint.conditions.clone().unwrap_or_default();
     let address = SocketAddr::new(endpoint.addresses.first()?.parse().ok()?, port);
     let uid = endpoint.target_ref.as_ref().and_then(|it| it.uid.clone());
-    (conditions.terminating != Some(true)).then_some((uid, address, conditions.ready != Some(false)))
+    let name = endpoint.target_ref.as_ref().and_then(|it| it.name.clone());
+    let listing = Listing {
+        address: Address::new(&address.to_string()),
+        is_ready: conditions.ready != Some(false),
+        cohort: Some(key_of(name.as_deref().map_or(address.to_string(), |name| template_of(name).into()))),
+        name,
+        node: endpoint.node_name.clone(),
+    };
+    (conditions.terminating != Some(true)).then_some((uid, address, listing))
+}
+
+/// A ReplicaSet names its pods by its own name and five random characters. Any other pod stands alone.
+fn template_of(pod: &str) -> &str {
+    pod.rsplit_once('-').filter(|(_, random)| random.len() == 5).map_or(pod, |(template, _)| template)
 }
 
 /// A Service with both families lists each pod twice. A server that listens on one only is more likely on IPv4.
-fn one_for_each_pod(mut all: Vec<Pod>) -> Vec<(Address, bool)> {
-    all.sort();
+fn one_for_each_pod(mut all: Vec<Pod>) -> Vec<Listing> {
+    all.sort_by_key(|(uid, address, _)| (uid.clone(), *address));
     all.dedup_by(|(pod, address, _), (earlier, kept, _)| {
         pod.is_some() && pod == earlier && address.port() == kept.port()
     });
-    all.into_iter().map(|(_, address, is_ready)| (Address::new(&address.to_string()), is_ready)).collect()
+    all.into_iter().map(|(.., listing)| listing).collect()
 }

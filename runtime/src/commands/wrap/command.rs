@@ -98,6 +98,10 @@ impl Command {
         self.flag("--revision")
     }
 
+    pub fn has_random_weights(&self) -> bool {
+        self.flag("--load-format").or(self.flag("--load_format")).is_some_and(|it| it.eq_ignore_ascii_case("dummy"))
+    }
+
     pub fn api_key(&self) -> Option<Secret> {
         let from_environment = || ["VLLM_API_KEY", "LLAMA_API_KEY"].into_iter().find_map(|name| env::var(name).ok());
         let key = self.flag("--api-key").or(self.flag("--api_key")).map(String::from).or_else(from_environment);
@@ -132,7 +136,7 @@ impl Command {
     }
 
     /// The last value of a flag, written either way.
-    fn flag(&self, name: &str) -> Option<&str> {
+    pub fn flag(&self, name: &str) -> Option<&str> {
         self.words.iter().enumerate().rev().find_map(|(at, word)| match word.strip_prefix(name)? {
             "" => self.words.get(at + 1).map(String::as_str),
             rest => rest.strip_prefix('='),

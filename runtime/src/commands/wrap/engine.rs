@@ -106,7 +106,7 @@ impl EngineActor {
         for task in [life.metrics].into_iter().chain(life.canary) {
             ctx.cancel_future(task);
         }
-        self.update(|process| (process.pid, process.relayed, process.metrics) = (None, 0, Bytes::new()));
+        self.update(|it| (it.pid, it.relayed, it.metrics, it.report) = (None, 0, Bytes::new(), None));
         if let Stage::Releasing { .. } = life.watchdog.stage {
             // With no process left, the driver holds nothing for it.
             self.report(Report::Released(Release { bytes_freed: 0, bytes_held: 0 }));

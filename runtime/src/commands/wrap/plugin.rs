@@ -10,7 +10,8 @@ macro_rules! modules {
     };
 }
 
-const MODULES: [(&str, &str); 9] = modules!(
+const MODULES: [(&str, &str); 10] = modules!(
+    "lastword_files.py",
     "lastword_patches.py",
     "lastword_sglang/__init__.py",
     "lastword_sglang/front_end.py",

@@ -1,5 +1,7 @@
 //! The worker actor owns one child process: it routes the child's tokens, watches its progress and reports its fate.
 
+mod trying;
+
 use std::{collections::HashMap, io, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, StreamHandler, WrapFuture};
@@ -11,13 +13,14 @@ use lastword_protocol::{
 use nix::libc::SIGKILL;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{error, info, warn};
+use trying::Checkup;
 
 use super::{
     child::{Program, Started},
     request::{Drawn, GrammarFailed, PromptScored, Request},
 };
 use crate::{
-    base::telemetry::Metrics,
+    base::{flags::Trials, telemetry::Metrics},
     native::model::Model,
     process::{
         board::{Board, Process},
@@ -53,6 +56,7 @@ pub struct Shared {
     pub metrics: Arc<Metrics>,
     pub model: Arc<Model>,
     pub stall_timeout: Duration,
+    pub trials: Trials,
 }
 
 struct Link {
@@ -64,6 +68,7 @@ struct Link {
     quiet_ticks: u32,
     deaf_ticks: u32,
     leases: HashMap<u64, Tenant>,
+    checkup: Checkup,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -122,8 +127,8 @@ impl Worker {
         let lexicon = self.shared.model.lexicon();
         let _ = commands.send(ToWorker::Load { release: RELEASE.into(), spec: self.spec.clone(), lexicon });
         let (alive, doomed) = oneshot::channel();
-        let (state, leases) = (LinkState::Spawned, HashMap::new());
-        self.link = Some(Link { commands, _alive: alive, state, quiet_ticks: 0, deaf_ticks: 0, leases });
+        let (state, leases, checkup) = (LinkState::Spawned, HashMap::new(), Checkup::default());
+        self.link = Some(Link { commands, _alive: alive, state, quiet_ticks: 0, deaf_ticks: 0, leases, checkup });
         ctx.add_stream(reports.map(Some).chain(stream::iter([None])).map(move |frame| Heard(life, frame)));
 
         // The link ends only after the socket has been read out, so no last word is overtaken by the exit.
@@ -167,7 +172,7 @@ impl Worker {
         }
     }
 
-    fn hear(&mut self, frame: Option<io::Result<FromWorker>>) {
+    fn hear(&mut self, frame: Option<io::Result<FromWorker>>, ctx: &mut Context<Self>) {
         let Some(link) = &mut self.link else { return };
         match frame {
             Some(Ok(FromWorker::Listening)) => link.deaf_ticks = 0,
@@ -182,7 +187,7 @@ impl Worker {
             (Some(Ok(FromWorker::Prefixes(news))), _) => super::prefix_log::write(self.id, news),
             (Some(Ok(FromWorker::Ready(info))), _) => {
                 link.state = LinkState::Serving;
-                self.ready(info);
+                self.try_out(Some(info), ctx);
             }
             (Some(Ok(FromWorker::Released(release))), LinkState::Releasing) => {
                 link.state = LinkState::Released;
@@ -232,6 +237,7 @@ impl Worker {
             process.steps += u64::from(step.gauges.running > 0 || !step.emitted.is_empty());
         });
         let Some(link) = &self.link else { return };
+        link.checkup.hear(&step);
         for (id, logprobs) in step.scored {
             if let Some(lease) = link.leases.get(&id.lease) {
                 lease.request.do_send(PromptScored(id, logprobs));
@@ -279,7 +285,7 @@ impl Worker {
 
     fn unlink(&mut self) {
         self.link = None;
-        self.update(|process| (process.gauges, process.kv_cache_tokens) = Default::default());
+        self.update(|process| (process.gauges, process.kv_cache_tokens, process.report) = Default::default());
     }
 
     fn tick(&self) -> Duration {
@@ -296,6 +302,10 @@ impl Worker {
 }
 
 impl Link {
+    fn is_serving(&self) -> bool {
+        self.state == LinkState::Serving
+    }
+
     fn send(&self, command: ToWorker) {
         let _ = self.commands.send(command);
     }
@@ -311,7 +321,10 @@ impl Actor for Worker {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.run_interval(self.tick(), |this, _| this.watch());
+        ctx.run_interval(self.tick(), |this, ctx| {
+            this.watch();
+            this.try_if_due(ctx);
+        });
     }
 }
 
@@ -329,6 +342,7 @@ impl Handler<Order> for Worker {
             (WorkerCommand::Release { within }, Some(link)) => {
                 // Requests that were told to leave may not have said so yet.
                 link.leases.keys().copied().collect::<Vec<_>>().into_iter().for_each(|lease| link.end_lease(lease));
+                link.send(ToWorker::Cancel(SeqId::TRIAL));
                 link.state = LinkState::Releasing;
                 link.send(ToWorker::Release { within });
             }
@@ -342,7 +356,8 @@ impl Handler<Start> for Worker {
 
     fn handle(&mut self, Start { lease, sequences, request }: Start, _: &mut Context<Self>) {
         // Otherwise the supervisor is about to tell the request to move.
-        if let Some(link) = self.link.as_mut().filter(|link| link.state == LinkState::Serving) {
+        if let Some(link) = self.link.as_mut().filter(|link| link.is_serving()) {
+            link.checkup.is_used = true;
             let choices = sequences.iter().map(|sequence| sequence.id.choice).collect();
             link.leases.insert(lease, Tenant { request, choices });
             sequences.into_iter().for_each(|sequence| link.send(ToWorker::Start(sequence)));
@@ -368,9 +383,9 @@ impl Handler<Stop> for Worker {
 }
 
 impl StreamHandler<Heard> for Worker {
-    fn handle(&mut self, Heard(life, frame): Heard, _: &mut Context<Self>) {
+    fn handle(&mut self, Heard(life, frame): Heard, ctx: &mut Context<Self>) {
         if life == self.lives {
-            self.hear(frame);
+            self.hear(frame, ctx);
         }
     }
 

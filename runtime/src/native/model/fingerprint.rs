@@ -1,6 +1,6 @@
 //! Tells one model from another, wherever its files lie. Resume strings hold the result, so it must never change.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{collections::BTreeMap, fs, os::unix::fs::FileExt, path::Path};
 
 use anyhow::{Context, Result};
 use sha2::{Digest as _, Sha256};
@@ -14,6 +14,7 @@ use crate::base::resume::{Digest, digest, digest_of};
 /// Hashing every weight would add seconds to each start. Training changes a tensor all over, so a sample tells.
 const SAMPLE: u64 = 16 << 10;
 
+/// `lastword_files.py` in the plug-ins must give the same.
 pub fn of_folder(folder: &Path, with_weights: bool) -> Result<Digest> {
     let mut hasher = Sha256::new();
     for path in TEXT_FILES.map(|name| folder.join(name)).iter().filter(|path| path.exists()) {
@@ -24,6 +25,18 @@ pub fn of_folder(folder: &Path, with_weights: bool) -> Result<Digest> {
         tensors.extend(samples(&path).with_context(|| format!("cannot read {}", path.display()))?);
     }
     tensors.values().for_each(|sample| hasher.update(sample));
+    Ok(digest(hasher))
+}
+
+/// For weights in a format that is not read here. The samples are spread evenly.
+pub fn of_file(path: &Path) -> Result<Digest> {
+    const SAMPLES: u64 = 1024;
+    let (file, mut sample) = (fs::File::open(path)?, [0; SAMPLE as usize]);
+    let (length, mut hasher) = (file.metadata()?.len(), Sha256::new());
+    for at in 0..SAMPLES {
+        let count = file.read_at(&mut sample, length / SAMPLES * at)?;
+        hasher.update(&sample[..count]);
+    }
     Ok(digest(hasher))
 }
 

@@ -43,8 +43,7 @@ pub async fn resolve<T>(wanted: &Wanted<'_>, load: impl Fn(&Path) -> Result<T>) 
         "--model {model:?} is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct"
     );
     let repo = Repo::from_env(id, wanted.cache);
-    let known = fs::read_to_string(repo.path("refs").join(revision)).unwrap_or(revision.into());
-    let cached = Some(repo.snapshot(known.trim())).filter(|folder| has_all(folder, wanted.with_weights));
+    let cached = Some(cached(id, revision, wanted.cache)).filter(|folder| has_all(folder, wanted.with_weights));
     if repo::is_on("HF_HUB_OFFLINE") {
         let cache = repo.cache.display();
         return from(cached.with_context(|| format!("HF_HUB_OFFLINE is set, and {id} is not whole in {cache}"))?);
@@ -59,6 +58,12 @@ pub async fn resolve<T>(wanted: &Wanted<'_>, load: impl Fn(&Path) -> Result<T>) 
         }
         (updated, _) => updated,
     }
+}
+
+/// Where the cache has a revision, if it has it.
+pub fn cached(id: &str, revision: &str, cache: Option<&Path>) -> PathBuf {
+    let repo = Repo::from_env(id, cache);
+    repo.snapshot(fs::read_to_string(repo.path("refs").join(revision)).unwrap_or(revision.into()).trim())
 }
 
 async fn update<T>(

@@ -28,6 +28,7 @@ pub fn open<'a>(
     resume: Option<&'a str>,
     request: Digest,
     model: &Model,
+    allows_new_weights: bool,
 ) -> Result<(Head, Option<Reader<'a>>), Failure> {
     let Some(text) = resume.map(str::trim).filter(|text| !text.is_empty()) else {
         let now = jiff::Zoned::now();
@@ -36,7 +37,7 @@ pub fn open<'a>(
         return Ok((Head { model: model.fingerprint, request, seed, id, created, utc_offset }, None));
     };
     let (head, reader) = Reader::open(text)?;
-    if head.model != model.fingerprint {
+    if head.model != model.fingerprint && !allows_new_weights {
         let message = "resume is from a model with other weights, tokenizer or template";
         return Err(Failure::new(code::MODEL_MISMATCH, message).about("resume"));
     }

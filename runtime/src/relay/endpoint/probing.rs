@@ -69,9 +69,10 @@ impl Endpoint {
             }
             self.note_trial(&mut found, *kind, finding);
         }
+        self.note_fitness(&mut found, examined.as_ref().ok().and_then(|it| Some(&it.as_ref()?.1)));
         found.reason = describe(&examined, was.is_some());
         let probe = match examined {
-            Ok(Some((kind, Finding { probe, profile: Some(profile) }))) => {
+            Ok(Some((kind, Finding { probe, profile: Some(profile), .. }))) => {
                 if found.server.as_ref().is_none_or(|server| server.profile != profile) {
                     let was =
                         found.server.as_ref().map(|it| (&it.profile.engine, &it.profile.model, &it.profile.names));

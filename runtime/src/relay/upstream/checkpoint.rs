@@ -1,9 +1,12 @@
 //! How far an answer has been delivered.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, OnceLock},
+};
 
 use super::Increment;
-use crate::base::resume::{ChecksumVerifier, Digest, Reader, transcript::Transcript};
+use crate::base::resume::{ChecksumVerifier, Digest, Reader, transcript::Transcript, weights::Weights};
 
 const PAGE_BYTES: usize = 1024;
 
@@ -17,6 +20,9 @@ pub struct Checkpoint {
     pub(super) verifier: ChecksumVerifier,
     /// Choices of which the client has a part.
     pub(super) unfinished: BTreeSet<usize>,
+    /// Those of the upstream that began it, which may have been found only after the string's start was written.
+    pub author: Option<Arc<OnceLock<Weights>>>,
+    pub allows_new_weights: bool,
 }
 
 impl Checkpoint {
@@ -24,7 +30,7 @@ impl Checkpoint {
         let mut verifier = ChecksumVerifier::default();
         // A damaged string is refused where it is read, with the cause.
         let _ = verifier.follow(&resume);
-        Self { length: resume.len(), pages: vec![resume], verifier, unfinished: BTreeSet::new() }
+        Self { length: resume.len(), pages: vec![resume], verifier, ..Self::default() }
     }
 
     pub fn resume(&self) -> String {

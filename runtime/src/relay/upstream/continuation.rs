@@ -20,7 +20,7 @@ pub use sample::Sample;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Call, Checkpoint, Isolation, Prepared, Profile, Request, Server, Way,
+    Call, Checkpoint, Isolation, KnownWeights, Prepared, Profile, Request, Server, Way,
     additions::{Added, Additions, Names, STREAMING},
     call::Edits,
     chunks::{Check, Chunks, Leg, Options, PromptCheck, WarmUp, Whole},
@@ -111,9 +111,15 @@ pub struct Continuation {
     pub has_streamed: bool,
 }
 
-pub fn request(upstream: &Server, call: &Arc<Call>, from: &Checkpoint, purpose: Purpose) -> Prepared {
+pub fn request(
+    upstream: &Server,
+    weights: &KnownWeights,
+    call: &Arc<Call>,
+    from: &Checkpoint,
+    purpose: Purpose,
+) -> Prepared {
     let server = &upstream.profile;
-    let (opened, is_warm_up) = (opening::open(server, call, from), purpose == Purpose::WarmUp);
+    let (opened, is_warm_up) = (opening::open(server, weights, call, from), purpose == Purpose::WarmUp);
     let is_worth_a_stream = call.features.max_tokens.is_none_or(|limit| limit >= SHORTEST_ASSEMBLED);
     let is_assembled = is_worth_a_stream && call.features.has_plain_response && server.blank_for(call).is_some();
     let may_drop_salt = upstream.kind.isolation() == Isolation::SaltIfTaken && call.body.standing.is_some();

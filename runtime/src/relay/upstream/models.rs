@@ -20,6 +20,7 @@ pub struct Models {
     pub names: BTreeSet<String>,
     /// Those of them that a request may give.
     pub served_as: BTreeSet<String>,
+    root: Option<String>,
     adapters: BTreeMap<String, String>,
     is_hidden: bool,
 }
@@ -56,6 +57,7 @@ impl Models {
                 continue;
             }
             models.served_as.extend(card.aliases.iter().flatten().chain([&card.id]).cloned());
+            models.root = models.root.or_else(|| card.root.clone());
             let sizes = ["n_params", "size"].into_iter().filter_map(|name| Some(card.meta.get(name)?.to_string()));
             models.names.extend(sizes.chain(card.aliases.unwrap_or_default()).chain(card.root).chain([card.id]));
         }
@@ -72,19 +74,31 @@ impl Models {
 
     /// With more that is known of where the weights came from.
     pub fn profile_from<'a>(self, source: impl IntoIterator<Item = &'a str>, engine: &str, version: &str) -> Profile {
-        let all_names = self.names.iter().cloned().chain(source.into_iter().map(String::from)).collect();
+        let source: Vec<_> = source.into_iter().map(String::from).collect();
+        let all_names = self.names.iter().chain(&source).cloned().collect();
+        let source = source.into_iter().next().or(self.root);
         Profile {
             engine: engine.into(),
             promise: Promise::Replay,
             takes_any_name: true,
             model: digest(version, &all_names),
             listed_model: digest(version, &self.names),
+            label: label(source.as_deref(), version),
+            source,
             names: self.served_as.into_iter().chain(self.adapters.keys().cloned()).collect(),
             adapters: self.adapters,
             hides_models: self.is_hidden,
             ..Profile::default()
         }
     }
+}
+
+/// Only the end of a path or a URL, since anyone may read a pod's readiness.
+pub fn label(source: Option<&str>, version: &str) -> String {
+    let parts = source.and_then(|it| it.split('?').next()).unwrap_or_default().rsplit('/');
+    let mut parts: Vec<_> = parts.filter(|it| !it.is_empty() && !it.contains('@')).take(2).collect();
+    parts.reverse();
+    format!("{} {version}", parts.join("/")).trim().into()
 }
 
 fn digest(version: &str, names: &BTreeSet<String>) -> Model {

@@ -45,7 +45,7 @@ impl Summary {
 
     pub fn note(&self, record: &Record) {
         self.id.as_ref().inspect(|id| record.response_id(id));
-        self.model.as_ref().inspect(|model| record.model(model));
+        self.model.as_ref().inspect(|model| record.answered_by(model));
         record.tokens(self.usage.unwrap_or_default());
     }
 }

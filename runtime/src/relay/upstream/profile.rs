@@ -6,11 +6,14 @@ use lastword_policy::route::{Capabilities, Key, Model, Probe, Rung};
 use serde_json::Value;
 
 use super::{Call, Promise, Trial, Way, Ways, key_of};
+use crate::base::{fitness::Report, resume::Digest};
 
 pub struct Finding {
     pub probe: Probe,
     /// Of a server that is ready, or paused.
     pub profile: Option<Profile>,
+    /// What a server of ours says of a trial that has kept it from starting.
+    pub failed_trial: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,6 +28,14 @@ pub struct Profile {
     pub model: Model,
     /// By its list of models alone. Resume strings that users have stored may know it so.
     pub listed_model: Model,
+    /// The hub id, folder or file that it says its weights came from.
+    pub source: Option<String>,
+    /// The model's version in words.
+    pub label: String,
+    /// Its plug-in's fingerprint of them.
+    pub files: Option<Digest>,
+    /// A server of ours tries itself.
+    pub report: Option<Arc<Report>>,
     /// What requests may call it, and its adapters. Empty if it does not say.
     pub names: Vec<String>,
     /// Where each LoRA adapter was loaded from, by its name.
@@ -43,6 +54,11 @@ impl Profile {
     /// A way that has not been tried yet may be taken, since each continuation is checked as it begins.
     pub fn may(&self, way: Way) -> bool {
         self.claims.contains(&way) && !self.trial.failed.contains(&way)
+    }
+
+    /// What a request gives to get the model itself, and no adapter.
+    pub fn base_name(&self) -> Option<&str> {
+        self.names.iter().find(|name| !self.adapters.contains_key(*name)).map(String::as_str)
     }
 
     pub(super) fn claim(&mut self, ways: impl IntoIterator<Item = Way>) {
@@ -67,7 +83,7 @@ impl Profile {
 
 impl Finding {
     pub(super) fn unready(probe: Probe) -> Self {
-        Self { probe, profile: None }
+        Self { probe, profile: None, failed_trial: None }
     }
 
     pub(super) fn ready(profile: Profile, load: usize, capacity: usize, steps: u64) -> Self {
@@ -81,7 +97,7 @@ impl Finding {
             rung: profile.rung(),
             hides_tokens: profile.hides_tokens,
         };
-        Self { probe, profile: Some(profile) }
+        Self { probe, profile: Some(profile), failed_trial: None }
     }
 
     pub(super) fn paused_if(self, is_paused: bool) -> Self {

@@ -5,6 +5,7 @@ mod whole;
 
 use std::sync::Arc;
 
+use lastword_policy::route::Key;
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
@@ -14,7 +15,10 @@ use super::{
     continuation::{Continuation, Continuer},
     dialogue::{Dialogue, Line},
 };
-use crate::base::resume::transcript::{Choice, Delta, Entry, Field, Part, Transcript};
+use crate::base::{
+    fitness::{TOKENIZER_SAMPLE, tokenizer_digest},
+    resume::transcript::{Choice, Delta, Entry, Field, Part, Transcript},
+};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
@@ -39,6 +43,7 @@ pub struct Trial {
     pub completion_blank: Option<Arc<Value>>,
     /// vLLM does under speculative decoding.
     pub refuses_logit_bias: bool,
+    pub tokenizer: Option<Key>,
 }
 
 pub enum TrialResult {
@@ -91,7 +96,8 @@ impl Examiner {
             400..=499 | 501 => return TrialResult::Tried(Trial::default()),
             _ => return TrialResult::Later,
         }
-        let mut trial = Trial::default();
+        let ids = self.engine.tokenize(&self.answer(&self.body(json!({})), Way::Whole), TOKENIZER_SAMPLE).await;
+        let mut trial = Trial { tokenizer: ids.as_deref().map(tokenizer_digest), ..Trial::default() };
         let is_of_chats = |way: &Way| matches!(way, Way::PromptIds | Way::Completion | Way::Harmony | Way::Calls);
         for &way in self.server.claims.iter().filter(|way| self.path == CHAT || !is_of_chats(way)) {
             let mut result = self.try_way(way, &mut trial).await;
@@ -250,8 +256,8 @@ impl Examiner {
 
     fn body(&self, fields: Value) -> Value {
         let mut body = json!({"temperature": 0});
-        if let Some(name) = self.server.names.iter().find(|name| !self.server.adapters.contains_key(*name)) {
-            body["model"] = name.as_str().into();
+        if let Some(name) = self.server.base_name() {
+            body["model"] = name.into();
         }
         if self.path == CHAT {
             body["messages"] = json!([{"role": "user", "content": "Tell a long story."}]);

@@ -6,8 +6,8 @@ use actix::{ActorFutureExt, AsyncContext, Context};
 use actix_web::web::Data;
 use lastword_policy::{
     pod::{Event, Report, WorkerId},
-    route,
-    watchdog::{Action, Observation},
+    route::{self, Fitness},
+    watchdog::{Action, Observation, Stage, UNFIT},
 };
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
@@ -26,7 +26,14 @@ impl EngineActor {
             is_stuck: dispatcher.take_stuck(life.upstream),
             is_drained: self.core.board.read(|pod| pod.slots[self.id].drained),
         });
+        let (report, stage) = (life.endpoint.report(), life.watchdog.stage);
         let action = life.watchdog.tick(seen, self.core.board.now());
+        self.update(|process| match stage {
+            Stage::Starting if report.fitness > Fitness::Untried => process.failed_trial = report.cause,
+            Stage::Starting if action != Some(Action::Ready) => {}
+            Stage::Starting | Stage::Serving => process.report = Some(report),
+            Stage::Releasing { .. } | Stage::Dying => process.report = None,
+        });
         self.carry_out(action, ctx);
         if let Some(Observation { view, .. }) = seen {
             self.update(|process| {
@@ -39,6 +46,10 @@ impl EngineActor {
         let Some((life, action)) = self.life.as_mut().zip(action) else { return };
         match action {
             Action::Ready => self.ready(),
+            Action::Lose(UNFIT) => {
+                let cause = life.endpoint.report().cause;
+                self.lose(cause.as_deref().unwrap_or(UNFIT));
+            }
             Action::Lose(reason) => self.lose(reason),
             Action::Kill => {
                 warn!(worker = self.id, "The engine has not obeyed SIGTERM, so it is killed");
@@ -66,6 +77,8 @@ impl EngineActor {
         let (engine, promise) = (&server.profile.engine, server.profile.promise.into_str());
         self.core.fingerprint.get_or_init(|| server.profile.model.to_string());
         self.core.engine.get_or_init(|| engine.clone());
+        *self.core.board.label.lock() = self.wrapper.options.model_label.clone().or(Some(server.profile.label.clone()));
+        self.update(|process| process.failed_trial = None);
         info!(worker = self.id, device = self.wrapper.command.device_name(self.id), engine, promise, "Worker ready");
         // Another address of this machine has the port free, unless the engine listens on them all.
         if TcpListener::bind(("127.0.0.2", life.port)).is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse) {

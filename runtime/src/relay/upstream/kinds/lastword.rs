@@ -44,9 +44,10 @@ struct ResumeDecoder {
 impl Kind for Lastword {
     fn examine(&self, pages: &Pages, _: &Hints) -> Result<Option<Finding>, Unread> {
         let page = pages.get("/health/ready")?;
-        if let Some(Readiness { model, names, load, capacity, steps, engine, promise, passed, paused, .. }) =
-            page.json()
-        {
+        if let Some(readiness) = page.json::<Readiness>() {
+            let Readiness {
+                model, label, trial, names, load, capacity, steps, engine, promise, passed, paused, ..
+            } = readiness;
             // A `wrap` that lists none is sure only to replay.
             let passed = if engine.is_some() { passed.unwrap_or_default() } else { [Way::Output].into() };
             let is_serve = engine.is_none();
@@ -57,6 +58,8 @@ impl Kind for Lastword {
                 engine: engine.map_or("lastword".into(), |engine| format!("{engine:.40} (wrapped)")),
                 promise: promise.unwrap_or(Promise::Continue),
                 model: model.into(),
+                label,
+                report: trial.map(Into::into),
                 names,
                 // `wrap` finds its own engine's hangs.
                 hides_tokens: !passed.contains(&Way::Output),
@@ -67,6 +70,9 @@ impl Kind for Lastword {
             return Ok(Some(Finding::ready(profile, load, capacity, steps).paused_if(paused)));
         }
         let error = Failure::of_upstream(page.status.as_u16(), HeaderMap::new(), page.body.clone());
+        if error.is(code::TRIAL_FAILED) {
+            return Ok(Some(Finding { failed_trial: Some(error.message), ..Finding::unready(Probe::NoWorker) }));
+        }
         Ok(Some(Finding::unready(if error.is(code::DRAINING) || error.is(code::SHUTTING_DOWN) {
             Probe::Leaving
         } else if error.is(code::NO_WORKER) {
@@ -95,6 +101,7 @@ pub fn request(server: &Profile, call: &Call, from: &Checkpoint, purpose: Purpos
         Purpose::Answer(Rank::Begun) => headers.push((resume::MOVE_HEADER, resume::BEGUN)),
         Purpose::Answer(Rank::New) => {}
     }
+    headers.extend(from.allows_new_weights.then_some((resume::NEW_WEIGHTS_HEADER, "1")));
     let answers = purpose != Purpose::WarmUp;
     let events = ResumeDecoder {
         verifier: from.verifier,

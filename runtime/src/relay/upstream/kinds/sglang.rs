@@ -1,6 +1,7 @@
 //! SGLang, with or without our plug-in.
 
 use async_trait::async_trait;
+use hex::FromHex;
 use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use serde_json::{Map, Value, json};
 
@@ -44,6 +45,7 @@ impl Kind for Sglang {
         // Its list of models has only the served name.
         let source = [&info["model_path"], &info["weight_version"]].into_iter().filter_map(Value::as_str);
         let mut profile = models.profile_from(source, "sglang", version.unwrap_or_default());
+        profile.files = plugin["files"].as_str().and_then(|it| FromHex::from_hex(it).ok());
         profile.claim([Way::PromptText, Way::Whole]);
         profile.claim((plugin["protocol"] == PLUGIN_PROTOCOL).then_some(Way::Output));
         profile.hides_tokens = !profile.claims.contains(&Way::Output);

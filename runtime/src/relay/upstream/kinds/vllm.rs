@@ -8,6 +8,7 @@ mod spelling;
 
 use async_trait::async_trait;
 use carrier::Carrier;
+use hex::FromHex;
 use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use legs::Legs;
 use serde_json::{Value, json};
@@ -58,13 +59,14 @@ impl Kind for Vllm {
         }
         let of_plugin = |name| plugin.as_ref().and_then(|sample| label(sample, name)).unwrap_or_default();
         let version = if hints.model_version.is_empty() { &of_plugin("model_version") } else { &hints.model_version };
+        let files = FromHex::from_hex(of_plugin("files")).ok();
         let total =
             |names: [&str; 2]| names.iter().flat_map(|name| metrics.samples(name)).map(|it| it.number()).sum::<f64>();
         let load = total([RUNNING, "vllm:num_requests_waiting"]);
         // With `--disable-log-stats` there are no counts.
         let has_counts = !metrics.samples(RUNNING).is_empty();
         let steps = total(["vllm:prompt_tokens_total", "vllm:generation_tokens_total"]) as u64 + u64::from(has_counts);
-        let mut profile = Profile { takes_any_name: false, ..models.profile(NAME, version) };
+        let mut profile = Profile { takes_any_name: false, files, ..models.profile(NAME, version) };
         profile.claim(STOCK_WAYS.into_iter().chain((of_plugin("protocol") == PLUGIN_PROTOCOL).then_some(Way::Output)));
         let mut states = metrics.samples("vllm:engine_sleep_state").into_iter();
         let is_asleep = states.any(|it| label(&it, "sleep_state").as_deref() == Some("awake") && it.number() == 0.0);

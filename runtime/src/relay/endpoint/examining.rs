@@ -1,0 +1,173 @@
+//! Keeps an upstream's checkup up to date: with what its probes, its requests and its trial generations show.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use lastword_policy::route::{Fitness, Probe, Time};
+use prometheus::IntCounter;
+use reqwest::header::AUTHORIZATION;
+
+use super::{Endpoint, Found};
+use crate::{
+    answer::Failure,
+    base::{
+        fitness::{self, Flaw, Outcome, Report},
+        flags::Strictness,
+        resume::{Digest, weights::Signature},
+    },
+    process::status::LastError,
+    relay::{
+        candidate,
+        checkup::{Checkup, Circumstances},
+        upstream::{Call, Finding, KnownWeights, Profile, Promise},
+    },
+};
+
+/// A trial generation that has ended, and that has yet to be judged.
+pub struct Examined {
+    pub outcome: Outcome,
+    pub files: Option<Digest>,
+    life: u64,
+}
+
+impl Endpoint {
+    /// Comes before the finding is stored, so that it can tell a server that is new here.
+    pub(super) fn note_fitness(&self, found: &mut Found, finding: Option<&Finding>) {
+        let is_another_engine = found.server.as_ref().is_some_and(|it| !it.profile.capabilities.is_supervised);
+        match finding {
+            Some(Finding { failed_trial: Some(cause), .. }) => {
+                found.checkup.adopt(&Report {
+                    fitness: Fitness::Broken,
+                    cause: Some(cause.clone()),
+                    ..Report::default()
+                });
+            }
+            Some(Finding { profile: Some(profile), .. }) if profile.capabilities.is_supervised => {
+                found.checkup.adopt(profile.report.as_deref().unwrap_or(&Report::default()));
+            }
+            Some(Finding { profile: Some(profile), probe, .. }) => {
+                let was =
+                    found.server.as_ref().filter(|_| found.is_same).map(|it| (&it.profile.model, it.profile.files));
+                if was != Some((&profile.model, profile.files)) {
+                    found.life += 1;
+                    found.checkup = if self.tries_first(profile) { Checkup::untried() } else { Checkup::on_trust() };
+                }
+                found.checkup.was_paused |= *probe == Probe::Paused;
+            }
+            // It may be restarting, which is reason enough to wait for it.
+            None if found.refuses_connections && is_another_engine && found.checkup.verdict().0 > Fitness::Doubted => {
+                found.checkup = Checkup::on_trust();
+            }
+            _ => {}
+        }
+    }
+
+    /// A server of no known kind may load a model for any request, or charge for it.
+    fn tries_first(&self, profile: &Profile) -> bool {
+        self.hints.fingerprinter.is_some() || (self.may_try(profile) && !profile.claims.is_empty())
+    }
+
+    fn may_try(&self, profile: &Profile) -> bool {
+        let has_one_model = !profile.claims.is_empty() || profile.names.len() <= 1;
+        self.hints.trials.trial != Strictness::Off && profile.promise != Promise::Drain && has_one_model
+    }
+
+    pub fn is_due(&self, has_streamed: bool, now: Time) -> bool {
+        let Some(server) = self.same_server().filter(|it| !it.profile.capabilities.is_supervised) else { return false };
+        let every = Some(self.hints.trials.trial_every).filter(|_| !server.profile.claims.is_empty());
+        let checkup = &mut self.found.lock().checkup;
+        checkup.is_used |= self.is_used.swap(false, Relaxed) || has_streamed;
+        checkup.is_due(every, now)
+    }
+
+    pub async fn examine_fitness(&self, tokens: &IntCounter) -> Option<Examined> {
+        let server = self.same_server()?;
+        let (life, passed, key, known) = {
+            let found = self.found.lock();
+            (found.life, found.checkup.passed(), found.borrowed_key.clone(), found.checkup.weights().cell)
+        };
+        let engine = candidate::Engine { endpoint: self, model: server.profile.base_name(), key, tokens };
+        let outcome = match self.may_try(&server.profile) {
+            true => fitness::examine(&engine, &self.hints.trials, passed.as_ref().map(Option::as_ref)).await,
+            false => Outcome { signature: None, flaw: Some(Flaw::Untriable) },
+        };
+        let mut files = known.get().map_or(server.profile.files, |weights| weights.files);
+        if known.get().is_none() && files.is_none() && outcome.flaw.as_ref().is_none_or(|it| *it == Flaw::Untriable) {
+            let hints = self.hints.clone();
+            let fingerprint = move || hints.fingerprinter.as_ref()?(server.profile.source.as_deref());
+            files = tokio::task::spawn_blocking(fingerprint).await.ok().flatten();
+        }
+        Some(Examined { outcome, files, life })
+    }
+
+    /// A result is dropped if another server has come here since its trial began.
+    pub fn judge(&self, examined: Examined, circumstances: &Circumstances) {
+        let mut found = self.found.lock();
+        if found.life == examined.life {
+            found.borrowed_key.take_if(|_| !matches!(examined.outcome.flaw, Some(Flaw::Error(_) | Flaw::Inconclusive)));
+            found.checkup.take(examined.outcome, circumstances);
+        }
+        self.probe_now.notify_one();
+    }
+
+    pub fn report(&self) -> Report {
+        let found = self.found.lock();
+        let ((fitness, cause), profile) = (found.checkup.verdict(), found.server.as_ref().map(|it| &it.profile));
+        let tokenizer = profile.and_then(|it| it.report.as_ref().map_or(it.trial.tokenizer, |report| report.tokenizer));
+        Report { fitness, cause, weights: found.checkup.weights().cell.get().cloned().unwrap_or_default(), tokenizer }
+    }
+
+    pub fn weights(&self) -> KnownWeights {
+        self.found.lock().checkup.weights()
+    }
+
+    pub fn computes(&self) -> Option<Signature> {
+        self.found.lock().checkup.computes().cloned()
+    }
+
+    pub fn set_difference(&self, cause: Option<String>) {
+        self.found.lock().checkup.differs_from_peers = cause;
+    }
+
+    pub fn note_call(&self, call: &Call) {
+        if call.needs_model {
+            self.is_used.store(true, Relaxed);
+        }
+    }
+
+    pub fn note_success(&self) {
+        self.found.lock().checkup.note_success();
+    }
+
+    /// For an error that is not the client's fault.
+    pub fn note_error(&self, call: &Call, failure: &Failure) {
+        let key = self.headers_for(call.headers.clone(), &call.identity).remove(AUTHORIZATION);
+        let mut found = self.found.lock();
+        found.errors += 1;
+        found.last_error = Some((format!("{}: {:.300}", failure.status, failure.message), tokio::time::Instant::now()));
+        found.checkup.has_erred |= call.needs_model;
+        if found.server.as_ref().is_some_and(|it| it.profile.hides_models) && call.needs_model {
+            found.borrowed_key = key;
+            found.checkup.try_again();
+        }
+        self.probe_now.notify_one();
+    }
+
+    pub fn errors(&self) -> (u64, Option<LastError>) {
+        let found = self.found.lock();
+        let last =
+            found.last_error.clone().map(|(message, at)| LastError { message, seconds_ago: at.elapsed().as_secs() });
+        (found.errors, last)
+    }
+
+    /// Whether a server of ours says now that its engine fails every request.
+    pub async fn says_that_it_fails(self: &Arc<Self>) -> bool {
+        let examined =
+            tokio::time::timeout(Duration::from_secs(1), self.examine(self.server().map(|it| it.kind), true));
+        let Ok(Ok(Some((_, finding)))) = examined.await else { return false };
+        let report = finding.profile.and_then(|it| it.report);
+        finding.failed_trial.is_some() || report.is_some_and(|it| it.fitness >= Fitness::Failing)
+    }
+}
