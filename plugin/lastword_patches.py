@@ -57,6 +57,6 @@ class Slice:
         self._began = time.monotonic()
 
 
-def announcement() -> dict[str, str]:
+def announcement(files: str) -> dict[str, str]:
     """What lastword reads to find a plug-in."""
-    return {"model_version": os.environ.get("LASTWORD_MODEL_VERSION", "").strip(), "protocol": "1"}
+    return {"files": files, "model_version": os.environ.get("LASTWORD_MODEL_VERSION", "").strip(), "protocol": "1"}

@@ -8,7 +8,7 @@ from elftools.elf.elffile import ELFFile
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PROGRAMS = ("lastword", "lastword-sim")
-PLUGINS = ("plugin/lastword_patches.py", "plugin/lastword_sglang", "plugin/lastword_vllm")
+PLUGINS = ("plugin/lastword_files.py", "plugin/lastword_patches.py", "plugin/lastword_sglang", "plugin/lastword_vllm")
 PACKAGES = ("client/lastword_client", "perf/lastword_check", *PLUGINS)
 ARCHITECTURES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 

@@ -16,6 +16,7 @@ from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+from lastword_files import fingerprint
 from lastword_patches import Patches, Slice, announcement
 
 from . import TOKENS
@@ -46,9 +47,13 @@ def install(patches: Patches) -> None:
     patches.wrap(http_server, "build_model_info_fields", announce)
 
 
-def announce(original: Callable[..., Output], *args: Any, **kwargs: Any) -> Output:
+def announce(original: Callable[..., Output], model_config: Any, server_args: Any) -> Output:
     """`/model_info` is how lastword finds the plug-in, since SGLang's metrics are off by default."""
-    return original(*args, **kwargs) | {"lastword_plugin": announcement()}
+    # SGLang's own warm-up asks first, so no request waits while the files are read.
+    files = fingerprint(
+        model_config.model_path, server_args.revision, server_args.download_dir, str(server_args.load_format)
+    )
+    return original(model_config, server_args) | {"lastword_plugin": announcement(files)}
 
 
 def without_first(custom: Any, count: int) -> Any:

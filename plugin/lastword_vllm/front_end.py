@@ -14,6 +14,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 from vllm.v1.outputs import LogprobsLists
 
+from lastword_files import fingerprint
 from lastword_patches import Patches, Slice, announcement
 
 from . import given, log
@@ -47,16 +48,17 @@ def start(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
     )
     send = self.engine_core.add_request_async
     self.engine_core.add_request_async = functools.partial(replay_and_send, self.output_processor, send)
-    announce()
+    model, loading = self.model_config, self.vllm_config.load_config
+    announce(fingerprint(model.model, model.revision, loading.download_dir, str(loading.load_format)))
 
 
 @functools.cache
-def announce() -> None:
+def announce(files: str) -> None:
     """A metric is how lastword finds the plug-in: it needs no API key, and no route of its own."""
     # Not at the top: the library reads at import whether it serves several processes, and vLLM sets that later.
     from prometheus_client import Gauge
 
-    labels = announcement()
+    labels = announcement(files)
     gauge = Gauge("lastword_plugin_info", "This vLLM can continue answers.", list(labels), multiprocess_mode="max")
     gauge.labels(**labels).set(1)
     log.info("The lastword plug-in is on")
