@@ -5,7 +5,7 @@ engine:
 gpusPerPod: 2
 model:
   id: Qwen/Qwen3-8B
-  # Change this when new weights come under the same name, so that no answer mixes the two.
+  # Status shows it. Change it to roll out new weights that have come under the same name.
   version: "1"
 gateway:
   enabled: true

@@ -51,14 +51,14 @@ engine:
   # As in a container's spec. One at /tmp, /dev/shm, /cache or /model replaces the chart's.
   volumeMounts: []
 
-# With an engine, engine.command says what to load. A change to id, revision, volume, path or version then only tells
-# lastword that the weights differ, so that no answer moves between the old pods and the new.
+# With an engine, engine.command says what to load. lastword tells weights apart by itself, and also moves no answer between
+# pods that differ in id, revision, volume, path or version.
 model:
   # A Hugging Face id. With `volume`, only the name that it is served under.
   id: HuggingFaceTB/SmolLM2-360M-Instruct
   # The branch, tag or commit on the hub. A commit keeps every replica on the same weights.
   revision: main
-  # Only for an engine, since `lastword serve` fingerprints its weights. Any text: change it when they change.
+  # Any text, which status shows. A change replaces the pods.
   version: ""
   # The name that requests give as `model`. The id if empty. An engine takes this in its command.
   servedName: ""
@@ -71,6 +71,10 @@ model:
   # It is mounted at /cache.
   cacheVolume: {}
 
+# A pod turns ready only after a trial generation, so a broken release stops at its first pod.
+trial:
+  # Questions for it to answer too, as [{prompt: "What is the capital of France?", expect: Paris}].
+  prompts: []
 # Prefixes that pods save as they stop, so that new pods need not compute them again. Not with an engine.
 kvCache:
   # A volume source that outlives a pod, such as {persistentVolumeClaim: {claimName: prefixes}}. Pods may share it. It is
@@ -170,15 +174,16 @@ serviceAccount:
   # Mount its token for Kubernetes' API, which the server does not call.
   automountToken: false
 
-# The pod's terminationGracePeriodSeconds and the server's --grace-period.
-gracePeriodSeconds: 90
+# The pod's terminationGracePeriodSeconds and the server's --grace-period. It is a limit, and no wait: a pod exits as soon as
+# its answers have ended or moved.
+gracePeriodSeconds: 600
 # How long a pod goes on serving new requests after it has turned unready, while load balancers catch up.
 withdrawDelaySeconds: 10
 # Your longest answer, with its time in the queue. It only checks the grace, and limits no request.
 maxGenerationSeconds: 45
 # Accept a grace that is too short for the two above, the server's or the gateway's.
 allowShortGrace: false
-# The same, for the server's alone: behind a gateway, its answers move.
+# The same, for the server's alone. Behind a gateway its answers move, but not to new weights.
 allowShortServerGrace: false
 preStop:
   # Begin the shutdown from a preStop hook. Without it, SIGTERM begins the same one.
@@ -223,6 +228,8 @@ gateway:
     repository: ""
     # The server's tag if empty.
     tag: ""
+  # Let a begun answer whose weights are gone for good go on with their successor, if that has the same tokenizer.
+  continueOnNewWeights: false
   # More words for `lastword gateway`.
   extraArgs: []
   # The container's requests and limits. If empty, it requests 250m of CPU and 128Mi of memory, and has no limit.

@@ -18,6 +18,13 @@
     {{- fail "With scaleToZero, set scaleToZero.holdSeconds in place of --hold-timeout in gateway.extraArgs." -}}
   {{- end -}}
   {{- $args = printf "--hold-timeout=%ss" . | append $args -}}
+{{- else -}}
+  {{- $values := .Values -}}
+  {{- $fewest := $values.autoscaling.enabled | ternary $values.autoscaling.minReplicas $values.replicaCount | int -}}
+  {{- if and (eq $fewest 1) (not $values.gateway.service) -}}
+    {{- /* With no spare GPU, a request waits for the only pod's answers to end, and then for its successor to load. */ -}}
+    {{- $args = printf "--hold-timeout=%ds" (add $values.gracePeriodSeconds $values.startupSeconds) | append $args -}}
+  {{- end -}}
 {{- end -}}
 {{- range $extra }}{{ $args = include "lastword.word" . | append $args }}{{ end -}}
 {{- toJson $args -}}

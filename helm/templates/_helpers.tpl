@@ -62,9 +62,9 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end -}}
 {{- end }}
 
-{{/* Takes a grace. An autoscaler removes one pod at a time, and lets it finish first. */}}
+{{/* Takes a grace. An autoscaler removes one pod at a time. Most are gone long before their grace is over. */}}
 {{- define "lastword.scalingBehavior" -}}
-{scaleDown: {policies: [{type: Pods, value: 1, periodSeconds: {{ min . 1800 }}}]}}
+{scaleDown: {policies: [{type: Pods, value: 1, periodSeconds: {{ min . 90 }}}]}}
 {{- end }}
 
 {{- define "lastword.devices" -}}

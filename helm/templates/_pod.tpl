@@ -196,6 +196,22 @@ volumes:
 {{- end }}
 {{- end }}
 {{- if eq .component (include "lastword.frontComponent" .root) }}{{ include "lastword.storeEnv" .root }}{{ end }}
+{{- /* As variables, which an older image passes over. */}}
+{{- if $isServer }}
+{{- with $values.model.version | toString | ne "" | and (not (kindIs "invalid" $values.model.version)) }}
+- {name: LASTWORD_MODEL_LABEL, value: {{ include "lastword.word" $values.model.version | quote }}}
+{{- end }}
+{{- else if $values.gateway.continueOnNewWeights }}
+- {name: LASTWORD_CONTINUE_ON_NEW_WEIGHTS, value: "true"}
+{{- end }}
+{{- /* A gateway tries only pods that are not ours. */}}
+{{- with and (or $isServer $values.gateway.service) ($values.trial).prompts }}
+{{- $lines := list }}
+{{- range . }}
+{{- $lines = printf "%s => %s" (include "lastword.word" .prompt) (include "lastword.word" .expect) | trim | replace "\n" " " | append $lines }}
+{{- end }}
+- {name: LASTWORD_TRIAL_PROMPT, value: {{ join "\n" $lines | quote }}}
+{{- end }}
 {{- $ownNames := list }}
 {{- range $values.extraEnv }}{{ $ownNames = append $ownNames .name }}{{ end }}
 {{- if and $isServer (not .engine) (eq $values.mode "gpu") (not (has "LD_LIBRARY_PATH" $ownNames)) }}

@@ -84,6 +84,13 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: {{`"{{ $labels.pod }} has {{ $value }} engines that failed a trial of continuing answers"`}}
+        # Others serve in its place, or it is restarted, so nothing else would tell.
+        - alert: LastwordPodUnfit
+          expr: |
+            max_over_time(lastword_unfit{{ $series }}[5m]) > 0 or increase(lastword_trials_failed_total{{ $series }}[5m]) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: {{`"{{ $labels.pod }} has found a pod or a GPU unfit to serve. lastword status has the cause"`}}
         # The pod stays ready without its store, so nothing else would tell. The wait lets a Redis restart or fail over.
         - alert: LastwordStoreDown
           expr: |

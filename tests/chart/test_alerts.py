@@ -20,7 +20,7 @@ READY, HELD = "lastword_gateway_pods_ready", "lastword_gateway_requests_held"
 DRAINING, WORKERS = "lastword_draining", "lastword_workers_ready"
 LOSS, NO_POD, DOWN = "LastwordRequestsDropped", "LastwordGatewayHasNoPod", "LastwordDown"
 WARNINGS = {"LastwordShutdownNearDeadline", "LastwordDrainTimedOut"}
-CLOSED_WAY = "LastwordEngineClosedAWay"
+CLOSED_WAY, UNFIT = "LastwordEngineClosedAWay", "LastwordPodUnfit"
 # A start that was a day before the first scrape.
 LONG_AGO = -86400
 SOUND_SERVER = {DRAINING: "0x900", WORKERS: "1x900"}
@@ -45,7 +45,8 @@ def check_alerts(folder: Path, values: Json, pods: Pods, firing_at: dict[str, li
     for at, alerts in firing_at.items():
         samples = []
         for name, pod in alerts:
-            labels = f'alertname="{name}",severity="{"warning" if name in (*WARNINGS, CLOSED_WAY) else "critical"}"'
+            severity = "warning" if name in (*WARNINGS, CLOSED_WAY, UNFIT) else "critical"
+            labels = f'alertname="{name}",severity="{severity}"'
             samples.append({"labels": f'{{{labels},pod="{pod}"}}' if pod else f"{{{labels}}}", "value": 1})
         checks.append({"expr": query, "eval_time": at, "exp_samples": samples})
     check_with_promtool(folder, pods, checks, write_rules(folder, values))
@@ -168,6 +169,16 @@ def test_an_engine_that_has_failed_a_trial_raises_a_warning(tmp_path: Path) -> N
     closed = {"upgraded": "0x5 1x100 0x45", "sound": "0x150"}
     pods = {pod: SOUND_SERVER | {"lastword_pods_with_closed_ways": values} for pod, values in closed.items()}
     check_alerts(tmp_path, {}, pods, {"30s": [], "100s": [(CLOSED_WAY, "upgraded")], "4m": []})
+
+
+def test_an_unfit_pod_raises_a_warning_even_if_it_is_restarted_between_two_scrapes(tmp_path: Path) -> None:
+    unfit, failed = "lastword_unfit", "lastword_trials_failed_total"
+    pods = {
+        "stays-out": {unfit: "0x5 1x60 0x400", failed: "0x5 1x460"},
+        "restarts-it": {unfit: "0x465", failed: "0x5 1x460"},
+        "sound": SOUND_SERVER | {unfit: "0x465", failed: "3x465"},
+    }
+    check_alerts(tmp_path, {}, pods, {"1m": [(UNFIT, "stays-out"), (UNFIT, "restarts-it")], "10m": []})
 
 
 @pytest.mark.slow

@@ -4,9 +4,8 @@ import json
 import re
 
 import pytest
-import yaml
 
-from support import ROOT, Json, Server
+from support import Json, Server
 from support.chart import ON, VLLM, pod_of, refusal, render
 
 GATEWAY = "lastword-gateway"
@@ -99,10 +98,10 @@ def test_every_pod_listens_on_ipv6_and_ipv4_and_nothing_names_an_ipv4_address() 
     assert not re.findall(r"\d+\.\d+\.\d+\.\d+|IPv4", json.dumps(objects))
 
 
-def test_the_spot_values_waive_only_the_servers_grace() -> None:
-    spot = yaml.safe_load((ROOT / "helm/values-spot.yaml").read_text()) | {"gateway": ON | {"gracePeriodSeconds": 15}}
-    assert "gateway.gracePeriodSeconds is 15" in refusal(**spot)
-    assert pod_of(render(**spot, allowShortGrace=True), GATEWAY)["terminationGracePeriodSeconds"] == 15
+def test_waiving_the_servers_grace_leaves_the_gateways_checked() -> None:
+    short = {"gracePeriodSeconds": 15, "allowShortServerGrace": True, "gateway": ON | {"gracePeriodSeconds": 15}}
+    assert "gateway.gracePeriodSeconds is 15" in refusal(**short)
+    assert pod_of(render(**short, allowShortGrace=True), GATEWAY)["terminationGracePeriodSeconds"] == 15
 
 
 def annotations(**values: object) -> Json:
