@@ -83,6 +83,10 @@ soak-differential *flags: build
 real-engines *runs: build test-packages
     {{ module }} engines.long_runs "$@"
 
+# Tell weights apart on those engines, and equal ones never
+real-weights *runs: build test-packages
+    {{ module }} engines.real_weights "$@"
+
 # Measure speed, memory and accuracy beside llama.cpp, transformers and the memory floor
 bench *flags: build test-packages (install "bench") llama-cpp
     {{ module }} bench.suite --bin {{ bin }} --llama-server "$DEV_CACHE/llama.cpp/llama-server" "$@"
@@ -110,6 +114,10 @@ bench-continue *flags: build
 # Count how much of each prompt is cached, in coding agents' conversations of 30 turns over two pods
 bench-conversation *flags: build
     {{ module }} bench.conversation --bin {{ bin }} "$@"
+
+# Count the cold prefills that a rollout of three pods costs each conversation, through two gateways
+bench-rollout *flags: build
+    {{ module }} bench.rollout --bin {{ bin }} "$@"
 
 # Time a light API key's first tokens beside one that floods the server
 bench-fairness *flags: build
@@ -139,6 +147,10 @@ agent-drill *flags: build
 # Keep 200 conversations going by previous_response_id, while the gateways and servers on that cluster are replaced
 conversation-drill *flags:
     {{ module }} drills.conversations "$@"
+
+# Roll out new weights and broken releases on that cluster, on fake engines
+weights-drill *flags: build
+    {{ module }} drills.weights "$@"
 
 # Kill a pod of a real engine and then roll them all, on that cluster
 engine-drill *flags:

@@ -36,6 +36,7 @@ class Drill:
     is_bare: bool = False
     # The tool and the fault, if one of `perf/experiments` is what disturbs the pods.
     chaos: tuple[str, str] | None = None
+    value_files: tuple[Path, ...] = ()
 
 
 def load(rate: float, tokens: int, lead: float, *more: str) -> list[str]:
@@ -156,7 +157,7 @@ def release(drill: Drill, image: str, value_files: list[Path], secret: Json | No
     namespace = f"lastword-drill-{uuid.uuid4().hex[:6]}"
     repository, _, tag = image.rpartition(":")
     line = ["helm", "install", "lastword", str(ROOT / "helm"), f"--namespace={namespace}", "--values=-"]
-    line += [*(f"--values={path}" for path in value_files), "--wait", "--timeout=10m"]
+    line += [*(f"--values={path}" for path in (*drill.value_files, *value_files)), "--wait", "--timeout=10m"]
     values = drill.values | {"image": {"repository": repository, "tag": tag}}
     output("kubectl", "create", "namespace", namespace)
     try:
@@ -214,7 +215,7 @@ def run(name: str, drill: Drill, args: argparse.Namespace) -> Json:
     report: Json = json.loads(result.read_text())
     report["shutdown"] = max((pod["shutdown_seconds"] or 0 for pod in report["pods"]), default=0)
     # The kubelet reports an exit up to a second late, which a grace of 3 s has no room for.
-    budget = max(0.8 * drill.values.get("gracePeriodSeconds", 90), 10)
+    budget = max(0.8 * drill.values.get("gracePeriodSeconds", 600), 10)
     report["passed"] = drill.may_lose or (status == 0 and report["shutdown"] <= budget)
     return report
 

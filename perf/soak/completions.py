@@ -11,6 +11,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ from statistics import median
 from soak.fleets import FLEETS, draw_fake_case, fake_pods, judge
 from soak.pods import Pod, draw_fault, own_pod, scaled
 from soak.responses import soak_responses
-from support import Json, fronting, memory
+from support import Json, Server, fronting, memory, metric
 from support.faults import ENDINGS, OwnPod
 from support.redis_groups import GROUPS
 
@@ -62,6 +63,16 @@ def pods_of(binaries: Path, model: str) -> Iterator[Pod]:
         yield own_pod(OwnPod, binaries, "serve", *(SIM if model == "sim" else REAL))
 
 
+def trial_figures(gateway: Server, pods: list[Pod]) -> Json:
+    """For a run with no faults, in which every counter is whole."""
+    ours = [gateway, *(pod.server for pod in pods if isinstance(pod, OwnPod))]
+    work = sum(metric(pod.api, f"vllm:{kind}_tokens_total") for pod in pods for kind in ("prompt", "generation"))
+    return {
+        "taken_out": sum(line["health"] == "Out" for it in ours for line in it.logs("Pod changed")),
+        "trial_percent": round(100 * sum(it.metric("lastword_trial_tokens_total") for it in ours) / work, 3),
+    }
+
+
 def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: int) -> Json:
     rng, is_quick = random.Random(seed), model != "real"
     faults, sizes = Counter[str](), list[tuple[float, float]]()
@@ -94,6 +105,9 @@ def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: in
             sizes.append(
                 (memory(gateway.process.pid, "VmRSS"), memory(spared.server.process.pid, "VmRSS") if spared else 0)
             )
+            if not fault_every:
+                time.sleep(1)
+                continue
             fault = draw_fault(rng)
             free = [pod for pod in pods if pod.is_free() and not (pod is spared and fault in ENDINGS)]
             # Now and then it strikes every pod at once.
@@ -109,15 +123,20 @@ def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: in
             report["corrupt"] = judge(cases, folder / "answers")
             report["whole"] -= report["corrupt"]
         rows = [row.split('"') for row in gateway.request("GET", "/metrics").text.splitlines()]
+        trials = trial_figures(gateway, pods) if not faults else {}
         moves = {row[1]: int(row[2][1:]) for row in rows if row[0].startswith("lastword_moves_total")}
     tenths = [sizes[len(sizes) * at // 10 : len(sizes) * (at + 1) // 10 + 1] for at in range(10)]
     by_tenth = [[round(median(size[which] for size in tenth), 1) for tenth in tenths] for which in (0, 1)]
-    return report | {
-        "faults": dict(faults),
-        "moves": moves,
-        "gateway_mib": by_tenth[0],
-        "pod_mib": by_tenth[1] if is_quick else None,
-    }
+    return (
+        report
+        | trials
+        | {
+            "faults": dict(faults),
+            "moves": moves,
+            "gateway_mib": by_tenth[0],
+            "pod_mib": by_tenth[1] if is_quick else None,
+        }
+    )
 
 
 def main() -> int:
@@ -128,7 +147,7 @@ def main() -> int:
     parser.add_argument("--store", choices=GROUPS, help="with --responses: a Redis that fails over now and then")
     parser.add_argument("--store-delay", type=float, default=0, metavar="SECONDS", help="added to each round trip")
     parser.add_argument("--requests", type=int, help=f"default: {DEFAULT_REQUESTS}, or {DEFAULT_RESPONSES} responses")
-    parser.add_argument("--fault-every", type=float, default=1, metavar="SECONDS", help="on average")
+    parser.add_argument("--fault-every", type=float, default=1, metavar="SECONDS", help="on average. 0 is never")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if args.responses and args.model not in ("sim", "fake-vllm"):
@@ -141,7 +160,7 @@ def main() -> int:
         report = soak(args.bin.resolve(), args.model, requests, args.fault_every, args.seed)
     for name, value in report.items():
         print(f"{name}: {value}")
-    return 0 if report["whole"] == report["requests"] and not report["lost"] else 1
+    return 0 if report["whole"] == report["requests"] and not report["lost"] and not report.get("taken_out") else 1
 
 
 if __name__ == "__main__":

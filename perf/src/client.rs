@@ -24,8 +24,9 @@ pub struct Exchange {
     pub text: String,
     /// By the server's usage, where it gives one.
     pub tokens: Option<usize>,
-    /// How many came, where the server gives them.
-    pub token_ids: Option<usize>,
+    /// Where the server gives them.
+    pub token_ids: Option<Vec<u32>>,
+    pub logprobs: Vec<f64>,
     pub end: End,
 }
 
@@ -51,7 +52,14 @@ struct Chunk {
 struct Choice {
     text: Option<String>,
     token_ids: Option<Vec<u32>>,
+    logprobs: Option<Logprobs>,
     finish_reason: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Logprobs {
+    #[serde(default)]
+    token_logprobs: Vec<f64>,
 }
 
 #[derive(Deserialize)]
@@ -90,6 +98,7 @@ impl Client {
             text: String::new(),
             tokens: None,
             token_ids: None,
+            logprobs: Vec::new(),
             end: End::Whole,
         };
         exchange.end = match self.post("/v1/completions", body).await {
@@ -157,8 +166,9 @@ impl Exchange {
         self.tokens = chunk.usage.map(|usage| usage.completion_tokens).or(self.tokens);
         let Some(choice) = chunk.choices.first() else { return Ok(false) };
         if let Some(ids) = &choice.token_ids {
-            *self.token_ids.get_or_insert(0) += ids.len();
+            self.token_ids.get_or_insert_default().extend(ids);
         }
+        self.logprobs.extend(choice.logprobs.iter().flat_map(|it| &it.token_logprobs));
         let text = choice.text.as_deref().unwrap_or_default();
         if !text.is_empty() || choice.token_ids.as_ref().is_some_and(|ids| !ids.is_empty()) {
             self.arrivals.push(Instant::now());

@@ -6,6 +6,7 @@ mod local;
 mod pods;
 mod report;
 mod timeline;
+mod weights;
 
 use std::{
     path::PathBuf,
@@ -41,6 +42,9 @@ pub struct Args {
     /// [default: the served name, if a first answer shows it to be sim]
     #[arg(long, value_name = "NAME")]
     sim_model: Vec<String>,
+    /// The drill changes the weights: check by log-probabilities that no answer is from two models
+    #[arg(long, conflicts_with = "sim_model")]
+    new_weights: bool,
     /// Requests a second, whether or not earlier ones have ended
     #[arg(long, default_value = "10", value_parser = rate)]
     rate: f64,
@@ -129,13 +133,17 @@ async fn hold(args: &Args, mut target: impl Target, pods: &Pods) -> Result<bool>
         () = load => unreachable!("the load has no end"),
     };
     let loaded = began.elapsed();
-    let report = Report::new(began, loaded, requests.join_all().await, pods, judge.knows_text());
+    let mut answers = requests.join_all().await;
+    let checked = judge.check_weights(&mut answers).await;
+    let mut report = Report::new(began, loaded, answers, pods, judge.knows_text());
+    report.weights_changed = checked.as_ref().ok().copied().flatten();
     print!("{report}");
     write_json(args.json.as_deref(), &report)?;
     if let Some(path) = &args.svg {
         std::fs::write(path, timeline::draw(&report)).with_context(|| format!("cannot write {}", path.display()))?;
     }
     disturbed?;
+    checked?;
     ensure!(report.requests > 0, "no request was sent");
     Ok(report.verdicts.whole == report.requests)
 }

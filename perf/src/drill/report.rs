@@ -22,6 +22,8 @@ pub struct Report {
     success_percent: f64,
     /// Whether the model was `sim`, whose right text is known.
     text_checked: bool,
+    /// With `--new-weights`.
+    pub weights_changed: Option<bool>,
     faults: BTreeMap<String, usize>,
     first_token_ms: Percentiles,
     /// Of each request's longest gap between tokens.
@@ -53,7 +55,8 @@ pub struct Pod {
 impl Report {
     pub fn new(began: Instant, loaded: Duration, requests: Vec<Judged>, pods: &Pods, text_checked: bool) -> Self {
         let (mut verdicts, mut faults) = (Tally::default(), BTreeMap::new());
-        let mut seconds = vec![Tally::default(); began.elapsed().as_secs() as usize + 1];
+        let last = requests.iter().map(|request| request.ended - began).fold(loaded, Duration::max);
+        let mut seconds = vec![Tally::default(); last.as_secs() as usize + 1];
         for request in &requests {
             verdicts.add(request.verdict);
             seconds[(request.ended - began).as_secs() as usize].add(request.verdict);
@@ -73,6 +76,7 @@ impl Report {
             // Rounded down, so that one loss never reads as 100.
             success_percent: (verdicts.whole * 10_000 / requests.len().max(1)) as f64 / 100.0,
             text_checked,
+            weights_changed: None,
             faults,
             first_token_ms: requests.iter().filter_map(|request| request.first_token).collect(),
             longest_gap_ms: requests.iter().filter_map(|request| request.longest_gap).collect(),

@@ -1,0 +1,113 @@
+"""Tells weights apart on the real engines that `engines.real` describes, and finds broken ones. It prints a table."""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+from engines.long_runs import IMAGES
+from lastword_check import chat, chunks_of, gather, stream
+from support import REAL_MODEL, Json, Server, calls, fronting, running, weights, wrapping
+from support.engines import PATIENT, SMOL, real
+from support.steering import wait_for_pod
+
+STORY = chat("Tell me a story.", max_tokens=8, ignore_eos=True) | SMOL
+JITTER = {"JITTER": "0.05"}
+FLAWS = {"shuffled": "gave garbage", "nan": "gave NaN"}
+OTHER_KINDS: dict[str, dict[str, list[str]]] = {
+    "vllm": {
+        weights.BASE_MODEL: [],
+        "sentence-transformers/all-MiniLM-L6-v2": ["--max-model-len=256"],
+        "HuggingFaceTB/SmolVLM-256M-Instruct": IMAGES,
+    },
+    "sglang": {weights.BASE_MODEL: [], REAL_MODEL: ["--is-embedding"]},
+}
+
+
+def begun(server: Server, request: Json = STORY, events: int | None = 4) -> Json:
+    """The request that goes on after so many events of its answer."""
+    return request | {"resume": "".join(piece for piece, _ in stream(server.api, request)[:events])}
+
+
+def goes_on(server: Server, request: Json) -> bool:
+    answer = gather(chunks_of(stream(server.api, request)))
+    assert "error" not in answer or answer["error"]["code"] == "model_mismatch", answer
+    return "error" not in answer
+
+
+@contextmanager
+def both_ways(engine: str, folder: Path) -> Iterator[dict[str, Server]]:
+    """One process under `wrap`, and a gateway that calls that process itself and so takes it for a stock pod."""
+    env = JITTER | {"MODEL": str(folder)}
+    with (
+        wrapping(real(engine), env=env, no_plugin=True, **PATIENT) as wrapped,
+        fronting([wrapped.status()["pods"][0]["url"]]) as gateway,
+    ):
+        wait_for_pod(gateway, fitness="sound")
+        yield {"stock": gateway, "wrapped": wrapped}
+
+
+def told_apart(engine: str, folder: Path) -> Iterator[tuple[str, bool]]:
+    requests = dict[str, Json]()
+    for name in ("instruct", "instruct", "base", "changed"):
+        with both_ways(engine, weights.write(folder, name)) as servers:
+            for way, server in servers.items() if requests else ():
+                result = goes_on(server, requests[way])
+                yield (
+                    f"{way}, {name} after instruct: {'goes on' if result else 'refused'}",
+                    result == (name == "instruct"),
+                )
+            requests = requests or {way: begun(server) for way, server in servers.items()}
+
+
+def never_told_apart(engine: str, folder: Path, gateways: int) -> Iterator[tuple[str, bool]]:
+    """Each new gateway scores the text afresh, and is given an answer from each one before it."""
+    requests, results = list[Json](), list[bool]()
+    with running(real(engine), env=JITTER | {"MODEL": str(weights.write(folder, "instruct"))}) as pod:
+        for _ in range(gateways):
+            with fronting([pod.api]) as gateway:
+                wait_for_pod(gateway, fitness="sound")
+                results += [goes_on(gateway, request) for request in requests]
+                # A whole answer, so that the weights are compared and the engine has nothing to do.
+                requests.append(begun(gateway, STORY | {"max_tokens": 1}, None))
+    yield f"equal weights were told apart in {results.count(False)} of {len(results)} comparisons", all(results)
+
+
+def broken(engine: str, folder: Path) -> Iterator[tuple[str, bool]]:
+    for flaw, cause in FLAWS.items():
+        with Server("wrap", engine=real(engine), env={"MODEL": str(weights.write(folder, flaw))}) as pod:
+            pod.process.wait(600)
+            reason = pod.wait_for_log("The engine did not start")["reason"]
+            yield f"{flaw} weights: {reason}", cause in reason
+
+
+def other_kinds(engine: str) -> Iterator[tuple[str, bool]]:
+    for model, flags in OTHER_KINDS[engine].items():
+        with wrapping(real(engine, *flags), env={"MODEL": model}, **PATIENT) as pod:
+            tokens = pod.metric("lastword_trial_tokens_total")
+            yield f"{model} passed a trial of {tokens:.0f} tokens", tokens > 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engines", nargs="+", choices=OTHER_KINDS)
+    parser.add_argument("--gateways", type=int, default=46, help="46 make 1,035 comparisons of equal weights")
+    parser.add_argument("--only", choices=["apart", "equal", "broken", "kinds"])
+    args, passed = parser.parse_args(), True
+    calls.PATIENCE = 600
+    for engine in args.engines:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            runs = {"apart": told_apart(engine, folder), "equal": never_told_apart(engine, folder, args.gateways)}
+            runs |= {"broken": broken(engine, folder), "kinds": other_kinds(engine)}
+            for finding, is_right in chain(*(run for it, run in runs.items() if args.only in (None, it))):
+                print(f"| {engine} | {finding} | {'' if is_right else 'FAILED'} |", flush=True)
+                passed &= is_right
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
