@@ -23,8 +23,10 @@ use std::{
     task::{Context, Poll},
 };
 
+pub use dispatcher::Dispatcher;
+#[cfg(feature = "kubernetes")]
+pub use dispatcher::Listing;
 use dispatcher::Registration;
-pub use dispatcher::{Dispatcher, Listing};
 pub use endpoint::Endpoint;
 use exchange::{AttemptReport, Payload};
 pub use front::{FrontEnd, Handling};

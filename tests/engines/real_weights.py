@@ -4,23 +4,27 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
 from engines.long_runs import IMAGES
 from lastword_check import chat, chunks_of, gather, stream
-from support import REAL_MODEL, Json, Server, calls, fronting, running, weights, wrapping
+from support import REAL_MODEL, Engine, Json, Server, calls, fronting, running, wait_until, weights, wrapping
 from support.engines import PATIENT, SMOL, real
 from support.steering import wait_for_pod
 
 STORY = chat("Tell me a story.", max_tokens=8, ignore_eos=True) | SMOL
+ONE_TOKEN = STORY | {"max_tokens": 1}
+TRIAL_TOKENS, TRIALS_EACH = "lastword_trial_tokens_total", 22
 JITTER = {"JITTER": "0.05"}
 FLAWS = {"shuffled": "gave garbage", "nan": "gave NaN"}
 OTHER_KINDS: dict[str, dict[str, list[str]]] = {
     "vllm": {
         weights.BASE_MODEL: [],
-        "sentence-transformers/all-MiniLM-L6-v2": ["--max-model-len=256"],
+        "distilbert/distilgpt2": ["--max-model-len=1024"],
+        REAL_MODEL: ["--runner=pooling"],
         "HuggingFaceTB/SmolVLM-256M-Instruct": IMAGES,
     },
     "sglang": {weights.BASE_MODEL: [], REAL_MODEL: ["--is-embedding"]},
@@ -63,17 +67,30 @@ def told_apart(engine: str, folder: Path) -> Iterator[tuple[str, bool]]:
             requests = requests or {way: begun(server) for way, server in servers.items()}
 
 
+def after_each_trial(pod: Engine, answers: list[Json]) -> tuple[list[bool], list[bool]]:
+    """Whether a new gateway takes every earlier one's answer, and whether it takes its own after each further trial."""
+    with fronting([pod.api], trial_every="100ms") as gateway:
+        wait_for_pod(gateway, fitness="sound")
+        # A whole answer, so that the weights are compared and the engine has nothing to do.
+        answers.append(own := begun(gateway, ONE_TOKEN, None))
+        across, again = [goes_on(gateway, it) for it in answers[: answers.index(own)]], list[bool]()
+        for _ in range(TRIALS_EACH):
+            spent = gateway.metric(TRIAL_TOKENS)
+            # An idle pod is not tried.
+            stream(gateway.api, ONE_TOKEN)
+            wait_until(lambda: gateway.metric(TRIAL_TOKENS) > spent, "a trial")  # noqa: B023
+            again.append(goes_on(gateway, own) and gateway.status()["pods"][0]["fitness"] == "sound")
+        return across, again
+
+
 def never_told_apart(engine: str, folder: Path, gateways: int) -> Iterator[tuple[str, bool]]:
-    """Each new gateway scores the text afresh, and is given an answer from each one before it."""
-    requests, results = list[Json](), list[bool]()
-    with running(real(engine), env=JITTER | {"MODEL": str(weights.write(folder, "instruct"))}) as pod:
-        for _ in range(gateways):
-            with fronting([pod.api]) as gateway:
-                wait_for_pod(gateway, fitness="sound")
-                results += [goes_on(gateway, request) for request in requests]
-                # A whole answer, so that the weights are compared and the engine has nothing to do.
-                requests.append(begun(gateway, STORY | {"max_tokens": 1}, None))
-    yield f"equal weights were told apart in {results.count(False)} of {len(results)} comparisons", all(results)
+    answers = list[Json]()
+    env = JITTER | {"MODEL": str(weights.write(folder, "instruct"))}
+    with running(real(engine), env=env) as pod, ThreadPoolExecutor(4) as pool:
+        runs = list(pool.map(after_each_trial, [pod] * gateways, [answers] * gateways))
+    for what, lists in zip(("pairs of gateways", "trials in service"), zip(*runs, strict=True), strict=True):
+        results = list(chain(*lists))
+        yield f"equal weights were told apart in {results.count(False)} of {len(results)} {what}", all(results)
 
 
 def broken(engine: str, folder: Path) -> Iterator[tuple[str, bool]]:
@@ -87,14 +104,14 @@ def broken(engine: str, folder: Path) -> Iterator[tuple[str, bool]]:
 def other_kinds(engine: str) -> Iterator[tuple[str, bool]]:
     for model, flags in OTHER_KINDS[engine].items():
         with wrapping(real(engine, *flags), env={"MODEL": model}, **PATIENT) as pod:
-            tokens = pod.metric("lastword_trial_tokens_total")
-            yield f"{model} passed a trial of {tokens:.0f} tokens", tokens > 0
+            tokens = pod.metric(TRIAL_TOKENS)
+            yield f"{' '.join([model, *flags])} passed a trial of {tokens:.0f} tokens", tokens > 0
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="+", choices=OTHER_KINDS)
-    parser.add_argument("--gateways", type=int, default=46, help="46 make 1,035 comparisons of equal weights")
+    parser.add_argument("--gateways", type=int, default=46, help="46 make 1,035 pairs, and 1,012 trials in service")
     parser.add_argument("--only", choices=["apart", "equal", "broken", "kinds"])
     args, passed = parser.parse_args(), True
     calls.PATIENCE = 600

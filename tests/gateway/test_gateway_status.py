@@ -33,7 +33,7 @@ def test_each_change_of_a_pod_has_its_cause(serve: Serve, front: Front) -> None:
 
     gateway.send("/v1/completions", completion(5))
     gateway.wait_for_status(held=1)
-    summary, _, header, row, *_ = gateway.control("status").stdout.splitlines()
+    summary, _, _, header, row, *_ = gateway.control("status").stdout.splitlines()
     assert summary.endswith("1 held. NO POD IS READY")
     assert row[header.index("REASON") :].startswith("a probe failed: Connection refused")
 

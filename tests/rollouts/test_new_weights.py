@@ -87,13 +87,13 @@ def test_an_operator_may_let_it_go_on(serve: Serve, start: Start, wrap: Wrap, cl
         other = ["--repeatable"] if kind == "another tokenizer" and weights == "new" else []
         return (wrap if kind == "wrap" else start)(fake_vllm("--step=0.02", f"--weights={weights}", *other))
 
-    old, new = pod("old"), pod("new")
-    announce(cluster, "old", old)
+    announce(cluster, "old", old := pod("old"))
     with started("gateway", service="ours/llm", env=cluster.env, continue_on_new_weights=True) as gateway:
-        wait_for_pod(gateway, health="ready")
-        wait_for_trials(gateway)
+        # Each pod has only just turned ready when it gets the answer.
         answer = Answer(gateway, chat("Hi", max_tokens=250, ignore_eos=True))
-        replace(cluster, gateway, old, new)
+        announce(cluster, "old", old, terminating=True)
+        old.process.kill()
+        announce(cluster, "new", pod("new"))
         joined = answer.joined()
         if kind == "another tokenizer":
             assert joined["error"]["code"] == "model_replaced"

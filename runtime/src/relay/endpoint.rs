@@ -11,6 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use lastword_policy::route::Key;
 use parking_lot::Mutex;
 use reqwest::{
     RequestBuilder,
@@ -65,6 +66,7 @@ struct Found {
     trial: Option<Trial>,
     is_trial_due: bool,
     checkup: Checkup,
+    tokenizer: Option<Key>,
     /// Counts the servers that have been at this address.
     life: u64,
     /// That of a client whose request has failed, until a trial has shown whether every request does.

@@ -10,7 +10,7 @@ use reqwest::{
 
 use super::{
     Endpoint, headers,
-    upstream::{Decoded, Dialogue, Request, Response, TrialResult, Turn},
+    upstream::{Decoded, Dialogue, Request, Response, Turn},
 };
 
 /// A trial's request may stand in a long queue.
@@ -18,13 +18,14 @@ pub const PATIENCE: Duration = Duration::from_secs(300);
 /// The longest is a list of a few hundred token ids.
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
-pub async fn run(endpoint: &Endpoint, mut trial: Dialogue<TrialResult>) -> TrialResult {
+/// `None` if a request got no whole response.
+pub async fn run<T>(endpoint: &Endpoint, mut trial: Dialogue<T>) -> Option<T> {
     loop {
         match trial.next_turn() {
-            Turn::Over(verdict) => return verdict,
+            Turn::Over(verdict) => return Some(verdict),
             Turn::Send(request) => {
                 if !matches!(send(endpoint, request).await, Some(Decoded::Answered)) {
-                    return TrialResult::Later;
+                    return None;
                 }
             }
         }

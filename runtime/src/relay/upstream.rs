@@ -165,6 +165,10 @@ impl Server {
         trial::start(self.kind, &self.profile)
     }
 
+    pub fn tokenizer(&self) -> Dialogue<Option<Key>> {
+        trial::tokenizer(self.kind, &self.profile)
+    }
+
     /// The model that a stream is bound to, given the one that its headers name.
     pub fn model_of_stream(&self, call: &Call, named: Option<&str>) -> Option<Model> {
         let can = self.profile.capabilities;

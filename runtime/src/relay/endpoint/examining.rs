@@ -51,7 +51,7 @@ impl Endpoint {
                 let was =
                     found.server.as_ref().filter(|_| found.is_same).map(|it| (&it.profile.model, it.profile.files));
                 if was != Some((&profile.model, profile.files)) {
-                    found.life += 1;
+                    (found.life, found.tokenizer) = (found.life + 1, None);
                     found.checkup = if self.tries_first(profile) { Checkup::untried() } else { Checkup::on_trust() };
                 }
                 found.checkup.was_paused |= *probe == Probe::Paused;
@@ -93,6 +93,10 @@ impl Endpoint {
             true => fitness::examine(&engine, &self.hints.trials, passed.as_ref().map(Option::as_ref)).await,
             false => Outcome { signature: None, flaw: Some(Flaw::Untriable) },
         };
+        if passed.is_none() && outcome.flaw.is_none() {
+            // An answer that is held for other weights is decided on as soon as this server is ready.
+            self.read_tokenizer(&server).await;
+        }
         let mut files = known.get().map_or(server.profile.files, |weights| weights.files);
         if known.get().is_none() && files.is_none() && outcome.flaw.as_ref().is_none_or(|it| *it == Flaw::Untriable) {
             let hints = self.hints.clone();
@@ -115,7 +119,7 @@ impl Endpoint {
     pub fn report(&self) -> Report {
         let found = self.found.lock();
         let ((fitness, cause), profile) = (found.checkup.verdict(), found.server.as_ref().map(|it| &it.profile));
-        let tokenizer = profile.and_then(|it| it.report.as_ref().map_or(it.trial.tokenizer, |report| report.tokenizer));
+        let tokenizer = profile.and_then(|it| it.report.as_ref().map_or(found.tokenizer, |report| report.tokenizer));
         Report { fitness, cause, weights: found.checkup.weights().cell.get().cloned().unwrap_or_default(), tokenizer }
     }
 

@@ -41,7 +41,8 @@ impl Endpoint {
         loop {
             let _ = timeout(retry.unwrap_or(Duration::MAX), self.trial_is_due.notified()).await;
             let Some(server) = self.found.lock().on_trial.clone() else { continue };
-            let verdict = trial::run(self, server.trial()).await;
+            self.read_tokenizer(&server).await;
+            let verdict = trial::run(self, server.trial()).await.unwrap_or(TrialResult::Later);
             let waited = retry.take();
             match verdict {
                 TrialResult::Tried(trial) => self.conclude_trial(&server, trial),
@@ -50,6 +51,15 @@ impl Endpoint {
                     warn!(pod = &*self.url, "A pod cannot be tried without its key. Give that as --api-key");
                 }
             }
+        }
+    }
+
+    pub(super) async fn read_tokenizer(&self, server: &Server) {
+        let life = Some(self.found.lock()).filter(|it| it.tokenizer.is_none()).map(|it| it.life);
+        if life.is_some() && !server.profile.claims.is_empty() {
+            let tokenizer = trial::run(self, server.tokenizer()).await.flatten();
+            let mut found = self.found.lock();
+            found.tokenizer = found.tokenizer.or(tokenizer.filter(|_| life == Some(found.life)));
         }
     }
 

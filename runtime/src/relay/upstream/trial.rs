@@ -43,7 +43,6 @@ pub struct Trial {
     pub completion_blank: Option<Arc<Value>>,
     /// vLLM does under speculative decoding.
     pub refuses_logit_bias: bool,
-    pub tokenizer: Option<Key>,
 }
 
 pub enum TrialResult {
@@ -81,7 +80,17 @@ pub fn start(engine: &'static dyn Continuer, server: &Profile) -> Dialogue<Trial
     Dialogue::new(|line| Examiner { line, engine, server: server.clone(), path: CHAT }.examine())
 }
 
+/// A digest of how the server splits a fixed text.
+pub fn tokenizer(engine: &'static dyn Continuer, server: &Profile) -> Dialogue<Option<Key>> {
+    Dialogue::new(|line| Examiner { line, engine, server: server.clone(), path: CHAT }.tokenizer())
+}
+
 impl Examiner {
+    async fn tokenizer(self) -> Option<Key> {
+        let answer = self.answer(&self.body(json!({})), Way::Whole);
+        Some(tokenizer_digest(&self.engine.tokenize(&answer, TOKENIZER_SAMPLE).await?))
+    }
+
     async fn examine(mut self) -> TrialResult {
         let mut status = self.plain_request().await;
         // A base model has no chat template.
@@ -96,8 +105,7 @@ impl Examiner {
             400..=499 | 501 => return TrialResult::Tried(Trial::default()),
             _ => return TrialResult::Later,
         }
-        let ids = self.engine.tokenize(&self.answer(&self.body(json!({})), Way::Whole), TOKENIZER_SAMPLE).await;
-        let mut trial = Trial { tokenizer: ids.as_deref().map(tokenizer_digest), ..Trial::default() };
+        let mut trial = Trial::default();
         let is_of_chats = |way: &Way| matches!(way, Way::PromptIds | Way::Completion | Way::Harmony | Way::Calls);
         for &way in self.server.claims.iter().filter(|way| self.path == CHAT || !is_of_chats(way)) {
             let mut result = self.try_way(way, &mut trial).await;
