@@ -17,7 +17,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.1, 2.0
 UNAVAILABLE = {502, 503, 504}
 # A new request gets these as its answer. For one that was cut they may be one replica's alone, as in a rollout.
 NOT_HERE = {404, 408, 409, 429}
-STRING_REFUSED = {"invalid_resume", "model_mismatch", "cannot_continue"}
+STRING_REFUSED = {"invalid_resume", "model_mismatch", "model_replaced", "cannot_continue"}
 MOST_ERROR_BYTES = 16 << 20
 
 

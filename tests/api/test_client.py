@@ -300,6 +300,14 @@ def test_a_whole_response_starts_over_on_another_model(connect: Connect, serve: 
         assert connect(cutter.api, fallback_urls=[url(other.api)]).ask(WHOLE) == undisturbed(other, WHOLE)
 
 
+def test_it_starts_over_when_a_gateway_says_that_its_weights_are_gone(connect: Connect, quick: Server) -> None:
+    def meddle(number: int, answer: Answer) -> Answer:
+        return [cut(answer), error(500, "model_replaced", as_event=True), answer][number]
+
+    with proxy(quick, meddle) as cutter:
+        assert connect(cutter.api).ask(WHOLE) == undisturbed(quick, WHOLE)
+
+
 @pytest.mark.parametrize(
     ("later", "streamed", "whole"),
     [
