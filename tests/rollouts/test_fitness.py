@@ -10,19 +10,13 @@ import pytest
 from conftest import Start, Wrap
 from lastword_check import chat
 from support import Engine, Front, Server, fake_vllm, run, wait_until
-from support.calls import request
 from support.engines import CHAT, Answer, assert_follows, assert_reply_follows, busy
 from support.fakes.cluster import endpoint_slice, running_cluster
-from support.steering import healths, wait_for_pod
+from support.steering import healths, spoil, wait_for_pod
 
 CAUSES = {"errors": "no kernel image is available", "nan": "gave NaN", "shuffled": "gave garbage"}
 OFTEN = {"trial_every": "200ms"}
 SHORT = chat("Hi", max_tokens=20)
-
-
-def spoil(pod: Engine | Server, flaw: str) -> None:
-    api = pod.api if isinstance(pod, Engine) else pod.status()["pods"][0]["url"].removeprefix("http://")
-    assert request(api, "POST", "/flaw", {"flaw": flaw}).status == 200
 
 
 def fitness_of(gateway: Server, pod: Engine | Server) -> str:
@@ -128,6 +122,29 @@ def test_when_every_pod_fails_clients_get_the_engines_error_and_it_is_a_loss(
     assert gateway.status()["lost"] == 4
     assert CAUSES["errors"] in gateway.wait_for_log("Pod failed its trial")["cause"]
     assert CAUSES["errors"] in wait_until(lambda: gateway.status()["pods"][0]["last_error"], "an error")["message"]
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True], ids=["stock", "wrapped"])
+def test_nobody_waits_long_for_an_engine_that_turns_every_request_away(
+    start: Start, front: Front, vacant: int, is_wrapped: bool
+) -> None:
+    command = fake_vllm("--flaw=unavailable")
+    with Server("wrap", engine=command, port=vacant) if is_wrapped else start(command) as pod:
+        reply = front(pod.api).request("POST", CHAT, SHORT)
+    assert (reply.status, "The scheduler is not running" in reply.text) == (503, True)
+
+
+def test_nobody_waits_for_a_pod_that_keeps_exiting_as_it_loads(front: Front, vacant: int) -> None:
+    gateway = front(f"127.0.0.1:{vacant}")
+    call = gateway.send(CHAT, SHORT)
+    for _ in range(3):
+        gateway.wait_for_status(held=1)
+        with Server("wrap", engine=["sh", "-c", "sleep 600", "{port}"], port=vacant):
+            wait_for_pod(gateway, reason="it is loading")
+        wait_until(lambda: "loading" not in wait_for_pod(gateway)["reason"], "the exit")
+    assert (call.response.status, b"keeps exiting" in call.response.read()) == (503, True)
+    with Server("wrap", engine=fake_vllm(), port=vacant):
+        wait_for_pod(gateway, health="ready", fitness="sound")
 
 
 def test_nobody_waits_for_a_pod_that_cannot_start(front: Front, vacant: int) -> None:

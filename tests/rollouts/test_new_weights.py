@@ -8,10 +8,10 @@ import pytest
 
 from conftest import Start, Wrap
 from lastword_check import chat, chunks_of, gather, stream
-from support import ROOT, Engine, Front, Serve, Server, completion, fake_vllm, started, undisturbed
+from support import ROOT, Engine, Front, Serve, Server, completion, fake_vllm, started, undisturbed, wait_until
 from support.engines import Answer, assert_follows, wait_for_trials
 from support.fakes.cluster import Cluster, endpoint_slice, running_cluster
-from support.steering import wait_for_pod
+from support.steering import spoil, steer, steered, wait_for_pod
 
 LONG = chat("Hi", max_tokens=150)
 KINDS = {"vllm": [], "plug-in": ["--plugin=on"], "sglang": ["--dialect=sglang"]}
@@ -53,6 +53,28 @@ def test_an_answer_goes_on_with_the_same_weights_and_never_with_others(
         same.process.kill()
         assert second.joined()["error"]["code"] == "model_replaced"
         assert gateway.status()["lost"] == 1
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True], ids=["stock", "wrapped"])
+def test_weights_that_change_while_an_engine_sleeps_are_told_apart(
+    start: Start, wrap: Wrap, front: Front, is_wrapped: bool
+) -> None:
+    pod = (wrap if is_wrapped else start)(steered("--plugin=on"))
+    gateway, body = front(pod), chat("Hi", max_tokens=20)
+    body["resume"] = "".join(piece for piece, _ in stream(gateway.api, body)[:4])
+
+    def ending() -> str | None:
+        """It is to try again until the trial has ended."""
+        code = gather(chunks_of(stream(gateway.api, body))).get("error", {}).get("code", "whole")
+        return None if code == "queue_full" else str(code)
+
+    for flaw, code in [("", "whole"), ("drift", "model_mismatch")]:
+        steer(pod, asleep=True)
+        wait_for_pod(gateway, health="paused")
+        spoil(pod, flaw)
+        steer(pod, asleep=False)
+        wait_for_pod(gateway, health="ready")
+        assert wait_until(ending, "the trial") == code
 
 
 def test_old_answers_finish_on_a_draining_pod_and_new_ones_go_to_its_successor(

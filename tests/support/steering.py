@@ -29,6 +29,11 @@ def steer(engine: Engine | Server, **habits: object) -> None:
     require(reply.status == 200, reply.text)
 
 
+def spoil(engine: Engine | Server, flaw: str) -> None:
+    """Any fake vLLM takes this. `flaw` is one of its `--flaw`, or empty."""
+    require(request(_api_of(engine), "POST", "/flaw", {"flaw": flaw}).status == 200, "it took no flaw")
+
+
 def runs(engine: Engine | Server) -> list[Json]:
     """The `user`, `fields` and `connection` of each generation that it has taken in, in order, apart from trials."""
     return list(request(_api_of(engine), "GET", "/seen").json()["runs"])

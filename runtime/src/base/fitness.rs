@@ -55,6 +55,9 @@ pub enum Flaw {
     Untriable,
     #[error("the engine answered its trial with {0}")]
     Error(String),
+    /// As a full engine does too.
+    #[error("the engine turned its trial away with {0}")]
+    Unavailable(String),
     #[error("the model gave NaN in its trial")]
     NotANumber,
     #[error("the model gave garbage in its trial: it cannot repeat a sentence. If that is meant, give --trial lenient")]

@@ -45,6 +45,9 @@ pub trait Fleet: Send + Sync {
     fn waits_for(&self, request: RequestId) -> Option<Wait>;
 
     fn take_out(&self, url: &str, is_out: bool);
+
+    /// As it is this instant, of the upstreams that have been tried.
+    fn fittest(&self) -> Option<Report>;
 }
 
 #[derive(Clone)]
@@ -188,7 +191,9 @@ impl Board {
 
     /// That of its fittest worker.
     pub fn report(&self) -> Option<Report> {
-        self.processes.lock().iter().filter_map(|it| it.report.as_ref()).min_by_key(|it| it.fitness).cloned()
+        let shown = self.processes.lock().iter().filter_map(|it| it.report.clone()).min_by_key(|it| it.fitness)?;
+        // A gateway that has got an engine's error asks at once whether it fails everything.
+        Some(self.fleet.get().and_then(|it| it.fittest()).filter(|now| now.fitness > shown.fitness).unwrap_or(shown))
     }
 
     /// The cause, if every worker has failed a trial as it last started.

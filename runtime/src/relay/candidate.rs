@@ -28,11 +28,11 @@ pub struct Engine<'a> {
 
 impl Candidate for Engine<'_> {
     async fn read(&self, text: &str) -> Result<Reading, Flaw> {
+        let scored = json!({"prompt": text, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 1, "echo": true});
         let requests = [
-            (
-                COMPLETIONS,
-                json!({"prompt": text, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 1, "echo": true}),
-            ),
+            // Twice, since one chance error would leave its weights unknown.
+            (COMPLETIONS, scored.clone()),
+            (COMPLETIONS, scored),
             (COMPLETIONS, json!({"prompt": text, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 1})),
             (COMPLETIONS, json!({"prompt": text, "max_tokens": NEW_TOKENS})),
             (CHAT, json!({"messages": [{"role": "user", "content": text}], "max_tokens": NEW_TOKENS})),
@@ -74,7 +74,10 @@ impl Engine<'_> {
             body["model"] = model.into();
         }
         let request = trial::request(self.endpoint, path, body.to_string().into(), self.key.as_ref());
-        let response = self.endpoint.fetch(request, trial::PATIENCE).await.map_err(|_| Flaw::Inconclusive)?;
+        let response = self.endpoint.fetch(request, trial::PATIENCE).await.map_err(|error| {
+            let is_away = error.is_connect() || error.is_timeout();
+            if is_away { Flaw::Inconclusive } else { Flaw::Unavailable("a broken connection".into()) }
+        })?;
         let (status, json) = (response.status, serde_json::from_slice::<Value>(&response.body).ok());
         match (status.as_u16(), json) {
             (200, Some(json)) if json["error"].is_null() => {
@@ -82,10 +85,11 @@ impl Engine<'_> {
                 Ok(json)
             }
             _ if NAN.is_match(&response.body) => Err(Flaw::NotANumber),
-            (code, _) if matches!(code, 408 | 429) || is_unavailable(status) => Err(Flaw::Inconclusive),
-            (code @ (500 | 505..), _) => {
+            (408 | 429, _) => Err(Flaw::Inconclusive),
+            (code @ (500 | 502..), _) => {
                 let message = Failure::of_upstream(code, HeaderMap::new(), response.body).message;
-                Err(Flaw::Error(format!("{code}: {message:.300}")))
+                let flaw = if is_unavailable(status) { Flaw::Unavailable } else { Flaw::Error };
+                Err(flaw(format!("{code}: {message:.300}")))
             }
             _ => Err(Flaw::Untriable),
         }

@@ -20,6 +20,8 @@ use crate::base::{
 const FAILING_AFTER: Duration = Duration::from_secs(3);
 /// One that drains also refuses all that is new. Its count of steps may be all that tells it from one that fails.
 const FAILING_AT_WORK_AFTER: Duration = Duration::from_secs(15);
+/// Of turning every trial away, with nothing else to do.
+const UNAVAILABLE_FOR: Duration = Duration::from_secs(10);
 const IN_QUESTION_EVERY: Duration = Duration::from_millis(500);
 const UNFIT_EVERY: Duration = Duration::from_secs(5);
 
@@ -40,8 +42,8 @@ pub struct Checkup {
     pub is_used: bool,
     pub has_erred: bool,
     serves_despite_errors: bool,
-    /// Its operator may have changed its weights meanwhile.
-    pub was_paused: bool,
+    /// Its operator may change the weights of a paused engine, so they are unknown until its next trial.
+    before_pause: Option<Weights>,
 }
 
 /// Trials that have ended in errors, in a row.
@@ -60,6 +62,8 @@ pub type Signs = (Time, Option<Time>);
 pub struct Circumstances {
     pub now: Time,
     pub signs: Signs,
+    /// It has requests, of ours or of others.
+    pub is_busy: bool,
     pub files: Option<Digest>,
     /// What the other upstreams with its model's name compute.
     pub peers: Vec<Signature>,
@@ -85,6 +89,10 @@ impl Checkup {
         }
     }
 
+    pub fn condemn(&mut self, cause: &str) {
+        self.adopt(&Report { fitness: Fitness::Broken, cause: Some(cause.into()), ..Report::default() });
+    }
+
     pub fn verdict(&self) -> (Fitness, Option<String>) {
         match &self.differs_from_peers {
             Some(cause) if self.fitness == Fitness::Sound => (Fitness::Doubted, Some(cause.clone())),
@@ -93,7 +101,14 @@ impl Checkup {
     }
 
     pub fn weights(&self) -> KnownWeights {
-        KnownWeights { cell: self.weights.clone(), is_on_trial: self.fitness == Fitness::Untried }
+        let is_on_trial = self.fitness == Fitness::Untried || self.before_pause.is_some();
+        KnownWeights { cell: self.weights.clone(), is_on_trial }
+    }
+
+    pub fn note_pause(&mut self) {
+        if let Some(known) = self.weights.get().filter(|it| it.signature.is_some()) {
+            (self.before_pause, self.weights) = (Some(known.clone()), Arc::default());
+        }
     }
 
     /// Of a server that passes its trials.
@@ -121,7 +136,9 @@ impl Checkup {
             _ if self.is_untriable => None,
             Fitness::Failing | Fitness::Doubted | Fitness::Broken => Some(UNFIT_EVERY.min(every.unwrap_or(Time::MAX))),
             Fitness::Untried => Some(IN_QUESTION_EVERY),
-            Fitness::Sound if self.errors.is_some() => Some(IN_QUESTION_EVERY),
+            Fitness::Sound if self.errors.is_some() || (self.before_pause.is_some() && self.is_used) => {
+                Some(IN_QUESTION_EVERY)
+            }
             // A client whose requests all fail must not keep the engine busy with trials.
             Fitness::Sound if self.has_erred => Some(FAILING_AFTER),
             Fitness::Sound => every.filter(|_| self.is_used),
@@ -139,8 +156,13 @@ impl Checkup {
             // It serves its clients, so our request is what does not suit it.
             Flaw::Error(_) if self.serves_despite_errors && !self.has_passed => return self.give_up(weights),
             Flaw::Untriable => return self.give_up(weights),
-            Flaw::Error(_) if !self.keeps_failing(errors, it) => return,
-            Flaw::Error(_) => Fitness::Failing,
+            Flaw::Error(_) => match self.count_error(errors, it) {
+                (idle, all) if idle >= FAILING_AFTER || all >= FAILING_AT_WORK_AFTER => Fitness::Failing,
+                _ => return,
+            },
+            // The router holds a request that is turned away, unless it knows that there is no hope.
+            Flaw::Unavailable(_) if it.is_busy || self.count_error(errors, it).0 < UNAVAILABLE_FOR => return,
+            Flaw::Unavailable(_) => Fitness::Broken,
             // It may be an odd model, which the bare engine would have served.
             Flaw::Garbage if !self.has_passed && !it.is_owner => {
                 let _ = self.weights.set(weights);
@@ -152,31 +174,40 @@ impl Checkup {
     }
 
     fn give_up(&mut self, weights: Weights) {
-        let _ = self.weights.set(weights);
+        let _ = self.weights.set(self.before_pause.take().unwrap_or(weights));
         (self.fitness, self.cause, self.is_untriable) = (Fitness::Sound, None, !self.has_passed);
     }
 
-    fn keeps_failing(&mut self, earlier: Option<Errors>, &Circumstances { now, signs, .. }: &Circumstances) -> bool {
+    /// For how long its trials have failed while it did nothing else, and at all.
+    fn count_error(&mut self, earlier: Option<Errors>, it: &Circumstances) -> (Duration, Duration) {
+        let Circumstances { now, signs, .. } = *it;
         let earlier = earlier.filter(|it| it.signs.1 == signs.1);
         let idle_since = earlier.as_ref().filter(|it| it.signs == signs).map_or(now, |it| it.idle_since);
         let since = earlier.map_or(now, |it| it.since);
         self.errors = Some(Errors { since, idle_since, signs });
-        now >= idle_since + FAILING_AFTER || now >= since + FAILING_AT_WORK_AFTER
+        (now - idle_since, now - since)
     }
 
     fn pass(&mut self, weights: Weights, it: &Circumstances) {
-        let first = self.weights.get_or_init(|| weights.clone()).signature.clone();
-        let has = |signature: &Signature| it.peers.iter().any(|peer| peer.agrees(signature));
-        let may_be_new = std::mem::take(&mut self.was_paused) || !self.has_passed;
+        let may_be_new = !self.has_passed;
         (self.fitness, self.cause, self.has_passed) = (Fitness::Sound, None, true);
         self.computes = weights.signature.clone();
-        match first.zip(weights.signature.as_ref()).filter(|(first, now)| !first.agrees(now)) {
-            Some((first, now)) if !may_be_new && (it.is_owner || (has(&first) && !has(now))) => {
+        // If they were replaced in its memory, its files no longer tell.
+        let replaced = Weights { files: None, ..weights.clone() };
+        if let Some(before) = self.before_pause.take() {
+            let _ = self.weights.set(if before.matches(&replaced) { before } else { replaced });
+            return;
+        }
+        let first = self.weights.get_or_init(|| weights.clone()).signature.clone();
+        let has = |signature: &Signature| it.peers.iter().any(|peer| peer.agrees(signature));
+        match (first, &weights.signature) {
+            (_, None) => {}
+            (None, Some(_)) => self.weights = Arc::new(weights.into()),
+            (Some(first), Some(now)) if first.agrees(now) => {}
+            (Some(first), Some(now)) if !may_be_new && (it.is_owner || (has(&first) && !has(now))) => {
                 (self.fitness, self.cause) = (Fitness::Doubted, Some(fitness::drift(&first, now)));
             }
-            // They were replaced in its memory, so its files no longer tell.
-            Some(_) => self.weights = Arc::new(Weights { files: None, ..weights }.into()),
-            None => {}
+            (Some(_), Some(_)) => self.weights = Arc::new(replaced.into()),
         }
     }
 }

@@ -67,6 +67,11 @@ struct Found {
     is_trial_due: bool,
     checkup: Checkup,
     tokenizer: Option<Key>,
+    /// Probes in a row that no server has answered.
+    misses: u32,
+    /// Whether the last probe found it loading, and how often it has gone from there without having been ready.
+    is_loading: bool,
+    failed_starts: u32,
     /// Counts the servers that have been at this address.
     life: u64,
     /// That of a client whose request has failed, until a trial has shown whether every request does.

@@ -296,6 +296,8 @@ impl Exchange {
             && news.is_an_error()
         {
             self.endpoint.note_error(&self.call, failure);
+        } else if matches!(end, ResponseEnd::Unreachable | ResponseEnd::Broken) {
+            self.endpoint.note_unavailable(&self.call);
         }
         self.reports.push_back((news, Some(payload)));
         Step::Over

@@ -3,9 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{
-    Command, Conclusion, Context, Fitness, Key, Model, Refusal, Route, State, Time, Upstream, UpstreamId, Wait,
-};
+use super::{Command, Conclusion, Context, Key, Model, Refusal, Route, State, Time, Upstream, UpstreamId, Wait};
 
 /// With no orchestrator to say that an upstream is gone, its port must have been closed for this long.
 const GONE: Time = Time::from_secs(10);
@@ -48,7 +46,7 @@ impl Route {
     /// One of them, if all that may have its model are.
     fn only_broken_upstream(&self, cx: &Context) -> Option<UpstreamId> {
         let may_have = |it: &Upstream| it.listed && self.arrival.name.is_none_or(|name| it.may_have(name));
-        let is_broken = |it: &Upstream| it.standing.fitness == Fitness::Broken && cx.now >= it.standing.since + BROKEN;
+        let is_broken = |it: &Upstream| it.is_shut_out() && cx.now >= it.standing.since + BROKEN;
         let mut upstreams = cx.fleet.iter().filter(|(_, it)| may_have(it));
         upstreams.clone().all(|(_, it)| is_broken(it)).then(|| upstreams.next().map(|(id, _)| *id))?
     }
@@ -66,10 +64,11 @@ impl Route {
             let is_gone =
                 it.cohort.is_none() && it.hearing.has_closed_its_port() && cx.now >= it.hearing.heard_at + GONE;
             // One that is still loading has the weights of the others from its template.
-            let is_a_successor_too = || {
-                it.model.is_none() && it.cohort.is_some() && successors.iter().any(|other| other.cohort == it.cohort)
+            let is_like_an_other = || {
+                let is_kin = |(id, other): (&UpstreamId, &Upstream)| other.cohort == it.cohort && is_other(*id, other);
+                it.model.is_none() && it.cohort.is_some() && cx.fleet.iter().any(is_kin)
             };
-            it.listed && !is_other(*id, it) && !is_gone && !is_a_successor_too()
+            it.listed && !is_other(*id, it) && !is_gone && !is_like_an_other()
         };
         if cx.fleet.iter().any(may_come_back) { Vec::new() } else { successors }
     }

@@ -142,7 +142,7 @@ impl Router {
                 woken = (upstream.health == Health::Silent).then_some(id);
                 if news == News::Finished {
                     upstream.standing.succeed();
-                } else if news.is_an_error() {
+                } else if upstream.is_to_blame_for(&news, now) {
                     let another_serves = cx.fleet[&id].has_a_peer_that_serves(cx.fleet, now);
                     cx.fleet.entry(id).and_modify(|it| it.standing.fail(another_serves, now));
                 }

@@ -2,7 +2,7 @@
 //!
 //! It is set aside only in favour of a better one, unless it is known to be broken. So a doubt never takes out the last.
 
-use super::{Fitness, Fleet, Health, Limits, Time, Upstream};
+use super::{Fitness, Fleet, Health, Key, Limits, News, Time, Upstream};
 
 /// After so many errors in a row, while another upstream serves, it is doubted for this long.
 const ERRORS: u8 = 8;
@@ -65,8 +65,25 @@ impl Upstream {
             Fitness::Sound => false,
             Fitness::Broken => true,
             Fitness::Untried if now < self.standing.since + limits.trial_patience => true,
-            own => fleet.values().any(|other| other.could_replace(self) && other.standing.at(now) < own),
+            own => {
+                let better =
+                    || fleet.values().filter(|other| other.could_replace(self) && other.standing.at(now) < own);
+                // It may be the last with some adapter.
+                let is_covered = |name: &Key| own == Fitness::Failing || better().any(|other| other.shares(&[*name]));
+                better().next().is_some() && self.names.iter().all(is_covered)
+            }
         }
+    }
+
+    /// One client's bad requests must not cost the others their streams.
+    pub fn is_to_blame_for(&self, news: &News, now: Time) -> bool {
+        let is_streaming = self.token_at.is_some_and(|at| now < at + SERVING_LATELY);
+        news.is_an_error() && !(is_streaming && matches!(news, News::Refused(_)))
+    }
+
+    /// Whether it will get no request for as long as it stays as it is.
+    pub fn is_shut_out(&self) -> bool {
+        self.standing.is_set_aside && self.standing.fitness >= Fitness::Failing
     }
 
     pub fn has_a_peer_that_serves(&self, fleet: &Fleet, now: Time) -> bool {

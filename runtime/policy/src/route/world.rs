@@ -32,8 +32,8 @@ pub struct World {
     pub steps: u64,
     pub hides_tokens: bool,
     pub capabilities: Capabilities,
-    /// Of each server's model, if they say.
-    pub names: Vec<Key>,
+    /// Of each server's model and adapters, if they say.
+    pub names: Vec<Vec<Key>>,
     /// The servers from this one on have new weights.
     pub new_from: usize,
 }
@@ -154,7 +154,7 @@ impl World {
             Server::Paused => Probe::Paused,
             _ => Probe::Ready {
                 model: self.model_of(server),
-                names: self.names.get(server).copied().into_iter().collect(),
+                names: self.names.get(server).cloned().unwrap_or_default().into(),
                 load: 0,
                 capacity: self.capacity,
                 steps: self.steps,

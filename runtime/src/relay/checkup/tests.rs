@@ -89,3 +89,22 @@ fn it_takes_two_that_agree_to_make_a_third_odd() {
         |kin: &[f32]| odd_one_out(&shifted(1.0), &kin.iter().copied().map(shifted).collect::<Vec<_>>()).is_some();
     assert_eq!(kin.map(is_odd), [false, true, false, false]);
 }
+
+#[test]
+fn one_that_turns_trials_away_is_broken_only_if_it_has_nothing_to_do() {
+    for (is_busy, is_broken_at) in [(false, Some(10)), (true, None)] {
+        let mut checkup = sound();
+        let is_broken = |second: &u64| {
+            checkup.take(flawed(Flaw::Unavailable("503".into())), &Circumstances { is_busy, ..at(*second) });
+            checkup.fitness == Fitness::Broken
+        };
+        assert_eq!((0..100).find(is_broken), is_broken_at);
+    }
+}
+
+#[test]
+fn scores_that_its_first_trial_lacked_come_from_a_later_one() {
+    let mut checkup = Checkup::untried();
+    [Outcome::default(), computing(0.0)].into_iter().for_each(|outcome| checkup.take(outcome, &at(0)));
+    assert_eq!(checkup.weights.get().unwrap().signature, Some(shifted(0.0)));
+}

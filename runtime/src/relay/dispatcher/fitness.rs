@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use lastword_policy::route::{Event, Fitness, Probe, Time, UpstreamId};
 use tokio::task::JoinHandle;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use super::Dispatcher;
 use crate::{
@@ -83,6 +83,10 @@ impl Examiner {
         {
             info!(pod, "Pod passed its trial again");
         }
+        let signatures = was.weights.signature.as_ref().zip(report.weights.signature.as_ref());
+        if signatures.is_some_and(|(was, now)| !was.agrees(now)) {
+            warn!(pod, "A pod computes otherwise than it did, and is taken to have new weights");
+        }
         (report != was).then_some(Event::Judged(self.id, report.fitness, report.tokenizer))
     }
 }
@@ -106,6 +110,7 @@ impl Dispatcher {
         let circumstances = Circumstances {
             now: self.epoch.elapsed(),
             signs: (view.worked_at, view.token_at),
+            is_busy: view.attempts > 0 || view.load > 0,
             files: examined.files,
             peers: peers.into_iter().filter_map(|(_, peer)| peer.computes()).collect(),
             is_owner: self.hints.is_only_caller,

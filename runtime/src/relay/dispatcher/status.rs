@@ -3,7 +3,7 @@
 use lastword_policy::route::{Event, Fitness, Health, RequestId, UpstreamId, View, Wait};
 
 use super::{Dispatcher, Shared};
-use crate::{process::board::Fleet, process::status::PodStatus, relay::Endpoint};
+use crate::{base::fitness::Report, process::board::Fleet, process::status::PodStatus, relay::Endpoint};
 
 impl Dispatcher {
     /// `None` once the router has forgotten it.
@@ -44,6 +44,12 @@ impl Dispatcher {
 impl Fleet for Dispatcher {
     fn waits_for(&self, request: RequestId) -> Option<Wait> {
         self.shared.lock().router.waits_for(request)
+    }
+
+    fn fittest(&self) -> Option<Report> {
+        let endpoints = Vec::from_iter(self.shared.lock().endpoints.values().cloned());
+        let reports = endpoints.iter().filter(|it| it.server().is_some()).map(|it| it.report());
+        reports.filter(|it| it.fitness != Fitness::Untried).min_by_key(|it| it.fitness)
     }
 
     fn take_out(&self, url: &str, is_out: bool) {

@@ -25,6 +25,11 @@ use crate::{
     },
 };
 
+/// One probe asks twice. No server is replaced in so short a time.
+const MISSES_OF_A_GLITCH: u32 = 2;
+/// A download may fail once or twice.
+const FAILED_STARTS: u32 = 3;
+
 /// A trial generation that has ended, and that has yet to be judged.
 pub struct Examined {
     pub outcome: Outcome,
@@ -32,32 +37,49 @@ pub struct Examined {
     life: u64,
 }
 
+impl Found {
+    /// Comes after `note_fitness`.
+    pub(super) fn note_presence(&mut self, probe: &Probe) {
+        match probe {
+            Probe::Ready { .. } | Probe::Paused => (self.misses, self.is_loading, self.failed_starts) = (0, false, 0),
+            Probe::Loading => self.is_loading = true,
+            Probe::Unclear => self.misses = self.misses.saturating_add(1),
+            Probe::Unreachable => {
+                self.misses = u32::MAX;
+                self.failed_starts += u32::from(std::mem::take(&mut self.is_loading));
+            }
+            _ => {}
+        }
+        if self.failed_starts >= FAILED_STARTS && self.server.is_none() && self.checkup.verdict().1.is_none() {
+            self.checkup.condemn("it keeps exiting as it loads, and its log says why");
+        }
+    }
+}
+
 impl Endpoint {
     /// Comes before the finding is stored, so that it can tell a server that is new here.
     pub(super) fn note_fitness(&self, found: &mut Found, finding: Option<&Finding>) {
         let is_another_engine = found.server.as_ref().is_some_and(|it| !it.profile.capabilities.is_supervised);
+        let may_restart = is_another_engine && !self.hints.is_only_caller;
         match finding {
-            Some(Finding { failed_trial: Some(cause), .. }) => {
-                found.checkup.adopt(&Report {
-                    fitness: Fitness::Broken,
-                    cause: Some(cause.clone()),
-                    ..Report::default()
-                });
-            }
+            Some(Finding { failed_trial: Some(cause), .. }) => found.checkup.condemn(cause),
             Some(Finding { profile: Some(profile), .. }) if profile.capabilities.is_supervised => {
                 found.checkup.adopt(profile.report.as_deref().unwrap_or(&Report::default()));
             }
             Some(Finding { profile: Some(profile), probe, .. }) => {
-                let was =
-                    found.server.as_ref().filter(|_| found.is_same).map(|it| (&it.profile.model, it.profile.files));
+                // Each process of our own engine has an endpoint of its own.
+                let has_stayed = found.misses <= MISSES_OF_A_GLITCH || self.hints.is_only_caller;
+                let was = found.server.as_ref().filter(|_| has_stayed).map(|it| (&it.profile.model, it.profile.files));
                 if was != Some((&profile.model, profile.files)) {
                     (found.life, found.tokenizer) = (found.life + 1, None);
                     found.checkup = if self.tries_first(profile) { Checkup::untried() } else { Checkup::on_trust() };
                 }
-                found.checkup.was_paused |= *probe == Probe::Paused;
+                if *probe == Probe::Paused {
+                    found.checkup.note_pause();
+                }
             }
             // It may be restarting, which is reason enough to wait for it.
-            None if found.refuses_connections && is_another_engine && found.checkup.verdict().0 > Fitness::Doubted => {
+            None if found.refuses_connections && may_restart && found.checkup.verdict().0 > Fitness::Doubted => {
                 found.checkup = Checkup::on_trust();
             }
             _ => {}
@@ -89,10 +111,14 @@ impl Endpoint {
             (found.life, found.checkup.passed(), found.borrowed_key.clone(), found.checkup.weights().cell)
         };
         let engine = candidate::Engine { endpoint: self, model: server.profile.base_name(), key, tokens };
-        let outcome = match self.may_try(&server.profile) {
+        let mut outcome = match self.may_try(&server.profile) {
             true => fitness::examine(&engine, &self.hints.trials, passed.as_ref().map(Option::as_ref)).await,
             false => Outcome { signature: None, flaw: Some(Flaw::Untriable) },
         };
+        if matches!(outcome.flaw, Some(Flaw::Unavailable(_))) && server.profile.claims.is_empty() {
+            // A server of no known kind may be loading its model, or be a router whose pods are.
+            outcome.flaw = Some(Flaw::Inconclusive);
+        }
         if passed.is_none() && outcome.flaw.is_none() {
             // An answer that is held for other weights is decided on as soon as this server is ready.
             self.read_tokenizer(&server).await;
@@ -110,7 +136,7 @@ impl Endpoint {
     pub fn judge(&self, examined: Examined, circumstances: &Circumstances) {
         let mut found = self.found.lock();
         if found.life == examined.life {
-            found.borrowed_key.take_if(|_| !matches!(examined.outcome.flaw, Some(Flaw::Error(_) | Flaw::Inconclusive)));
+            found.borrowed_key.take_if(|_| matches!(examined.outcome.flaw, None | Some(Flaw::Untriable)));
             found.checkup.take(examined.outcome, circumstances);
         }
         self.probe_now.notify_one();
@@ -143,6 +169,13 @@ impl Endpoint {
 
     pub fn note_success(&self) {
         self.found.lock().checkup.note_success();
+    }
+
+    /// It may be full or dying, or may turn every request away.
+    pub fn note_unavailable(&self, call: &Call) {
+        let mut found = self.found.lock();
+        let is_known = found.server.as_ref().is_some_and(|it| !it.profile.claims.is_empty());
+        found.checkup.has_erred |= call.needs_model && is_known;
     }
 
     /// For an error that is not the client's fault.

@@ -108,6 +108,7 @@ impl Endpoint {
             Err(_) => Probe::Unclear,
         };
         found.is_same &= !matches!(probe, Probe::Unreachable | Probe::Unclear);
+        found.note_presence(&probe);
         probe
     }
 

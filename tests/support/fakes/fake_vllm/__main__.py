@@ -24,7 +24,12 @@ def parse_flags() -> argparse.Namespace:
     add("root", nargs="?", default="fake", metavar="MODEL", help="stands for the weights: answers depend on it")
     add("--weights", help="stands for them in place of MODEL, and nothing that the server says shows it")
     add("--load-format", help="changes nothing")
-    add("--flaw", choices=["errors", "nan", "shuffled", "drift"], default="", help="/health does not show it")
+    add(
+        "--flaw",
+        choices=["errors", "unavailable", "nan", "shuffled", "drift"],
+        default="",
+        help="/health does not show it",
+    )
     add("--host", default="127.0.0.1")
     add("--port", type=int, default=8000)
     add("--served-model-name", nargs="+", default=["fake"])

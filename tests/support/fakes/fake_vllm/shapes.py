@@ -10,7 +10,7 @@ VERSION = "0.35.0"
 DONE = "data: [DONE]\n\n"
 # A proxy that drops fields that it does not know, or writes numbers anew, changes this text.
 TAIL = ',"x_unknown":1.10}'
-ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
+ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
 
 compact = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 

@@ -13,7 +13,7 @@ fn turn(world: &mut World, conversation: Key) -> usize {
 #[test]
 fn a_request_waits_for_its_model_and_is_never_sent_to_another() {
     let mut world = World::new(LIMITS, 2, 20);
-    world.names = vec![1, 2];
+    world.names = vec![vec![1], vec![2]];
     run(&mut world, 1);
     world.set(1, Server::Dead);
     let requests = [1, 2].map(|name| world.arrive_as(Arrival { name: Some(name), ..STREAM }));

@@ -74,3 +74,27 @@ fn one_that_keeps_failing_what_another_serves_is_out_for_a_while() {
     world.step(Time::from_secs(30));
     assert_eq!(healths(&world)[0], Health::Ready);
 }
+
+#[test]
+fn bad_requests_do_not_take_out_one_that_is_streaming() {
+    let mut world = streaming(2, 2, 1000);
+    for _ in 0..30 {
+        let id = world.arrive_as(Arrival { conversation: Some(1), ..STREAM });
+        world.carry_out(id);
+        world.hear(id, source(&world, id).unwrap(), News::Refused(Refusal::ServerError));
+        run(&mut world, 1);
+        assert_eq!(healths(&world), [Health::Ready; 2]);
+    }
+}
+
+#[test]
+fn the_last_with_an_adapter_stays_in_on_a_doubt_and_is_not_waited_for_if_it_fails() {
+    for (fitness, lost) in [(Fitness::Doubted, vec![]), (Fitness::Failing, vec![(0, Conclusion::Unfit(0))])] {
+        let mut world = World { names: vec![vec![1, 2], vec![1]], ..World::new(LIMITS, 2, 5) };
+        run(&mut world, 1);
+        judge(&mut world, 0, fitness);
+        world.arrive_as(Arrival { name: Some(2), ..STREAM });
+        world.arrive_as(Arrival { name: Some(1), ..STREAM });
+        assert_eq!(finish(&mut world), lost);
+    }
+}

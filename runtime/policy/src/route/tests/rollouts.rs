@@ -44,6 +44,16 @@ fn it_waits_while_a_pod_that_may_have_its_model_is_on_the_way() {
 }
 
 #[test]
+fn it_does_not_wait_for_a_pod_of_another_model() {
+    let mut world = orphaned(LIMITS, STREAM, [1, 1]);
+    world.names = vec![vec![], vec![], vec![5]];
+    [Server::Serving, Server::Dead].into_iter().for_each(|server| _ = world.add(server));
+    [2, 3].into_iter().for_each(|id| world.feed(Event::InCohort(id, 9)));
+    world.feed(Event::Unlisted(0));
+    assert_eq!(finish(&mut world), [(0, Conclusion::ModelGone)]);
+}
+
+#[test]
 fn with_no_orchestrator_a_closed_port_is_waited_for_only_briefly() {
     let mut world = orphaned(LIMITS, STREAM, [1, 1]);
     assert_eq!(finish(&mut world), [(0, Conclusion::ModelGone)]);
