@@ -3,23 +3,25 @@
 import argparse
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 
 from engines.long_runs import IMAGES
 from lastword_check import chat, chunks_of, gather, stream
 from support import REAL_MODEL, Engine, Json, Server, calls, fronting, running, wait_until, weights, wrapping
-from support.engines import PATIENT, SMOL, real
-from support.steering import wait_for_pod
+from support.engines import CHAT, PATIENT, SMOL, real, wait_for_trials
+from support.steering import healths, wait_for_pod
 
 STORY = chat("Tell me a story.", max_tokens=8, ignore_eos=True) | SMOL
 ONE_TOKEN = STORY | {"max_tokens": 1}
 TRIAL_TOKENS, TRIALS_EACH = "lastword_trial_tokens_total", 22
 JITTER = {"JITTER": "0.05"}
 FLAWS = {"shuffled": "gave garbage", "nan": "gave NaN"}
+ENCODER = ["--is-embedding", "--context-length=256"]
 OTHER_KINDS: dict[str, dict[str, list[str]]] = {
     "vllm": {
         weights.BASE_MODEL: [],
@@ -27,7 +29,11 @@ OTHER_KINDS: dict[str, dict[str, list[str]]] = {
         REAL_MODEL: ["--runner=pooling"],
         "HuggingFaceTB/SmolVLM-256M-Instruct": IMAGES,
     },
-    "sglang": {weights.BASE_MODEL: [], REAL_MODEL: ["--is-embedding"]},
+    "sglang": {
+        weights.BASE_MODEL: [],
+        "sentence-transformers/all-MiniLM-L6-v2": ENCODER,
+        "cross-encoder/ms-marco-MiniLM-L6-v2": ENCODER,
+    },
 }
 
 
@@ -101,25 +107,63 @@ def broken(engine: str, folder: Path) -> Iterator[tuple[str, bool]]:
             yield f"{flaw} weights: {reason}", cause in reason
 
 
+def gone_bad(engine: str, folder: Path) -> Iterator[tuple[str, bool]]:
+    """One of two pods gets the light change in its memory, under load and with default flags."""
+    env = JITTER | {"MODEL": str(weights.write(folder, "instruct")), "VLLM_SERVER_DEV_MODE": "1"}
+    with ExitStack() as stack:
+        pods = [stack.enter_context(wrapping(real(engine), env=env, no_plugin=True, **PATIENT)) for _ in range(2)]
+        inner = [pod.status()["pods"][0]["url"].removeprefix("http://") for pod in pods]
+        backends = {"stock": inner, "wrapped": [pod.api for pod in pods]}
+        gateways = {way: stack.enter_context(fronting(apis, no_affinity=True)) for way, apis in backends.items()}
+        for way, gateway in gateways.items():
+            for api in backends[way]:
+                wait_for_pod(gateway, api, fitness="sound")
+        weights.write(folder, "changed")
+        reloads = {"vllm": ("/collective_rpc", {"method": "reload_weights"})}
+        reloads["sglang"] = ("/update_weights_from_disk", {"model_path": str(folder)})
+        reply = calls.request(inner[0], "POST", *reloads[engine])
+        assert reply.status == 200, reply.text
+        began = time.monotonic()
+        while gateways:
+            for way, gateway in list(gateways.items()):
+                replies = [call.reply() for call in [gateway.send(CHAT, ONE_TOKEN) for _ in range(4)]]
+                assert {reply.status for reply in replies} == {200}, replies
+                found = [healths(gateway, api) for api in backends[way]]
+                if found != [["Ready"]] * 2 or time.monotonic() > began + 120:
+                    del gateways[way]
+                    seconds = time.monotonic() - began
+                    yield (
+                        f"{way}, a pod that went bad: {found} after {seconds:.0f} s",
+                        found == [["Ready", "Out"], ["Ready"]],
+                    )
+
+
 def other_kinds(engine: str) -> Iterator[tuple[str, bool]]:
     for model, flags in OTHER_KINDS[engine].items():
         with wrapping(real(engine, *flags), env={"MODEL": model}, **PATIENT) as pod:
             tokens = pod.metric(TRIAL_TOKENS)
-            yield f"{' '.join([model, *flags])} passed a trial of {tokens:.0f} tokens", tokens > 0
+            # The trial of its ways to continue comes after readiness.
+            (engine_there,) = wait_for_trials(pod)
+            is_sound = engine_there["fitness"] == "sound" and pod.metric("lastword_worker_restarts_total") == 0
+            yield f"{' '.join([model, *flags])} is ready after a trial of {tokens:.0f} tokens", is_sound
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="+", choices=OTHER_KINDS)
     parser.add_argument("--gateways", type=int, default=46, help="46 make 1,035 pairs, and 1,012 trials in service")
-    parser.add_argument("--only", choices=["apart", "equal", "broken", "kinds"])
+    parser.add_argument("--only", choices=["apart", "equal", "broken", "gone-bad", "kinds"])
     args, passed = parser.parse_args(), True
     calls.PATIENCE = 600
     for engine in args.engines:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             runs = {"apart": told_apart(engine, folder), "equal": never_told_apart(engine, folder, args.gateways)}
-            runs |= {"broken": broken(engine, folder), "kinds": other_kinds(engine)}
+            runs |= {
+                "broken": broken(engine, folder),
+                "gone-bad": gone_bad(engine, folder),
+                "kinds": other_kinds(engine),
+            }
             for finding, is_right in chain(*(run for it, run in runs.items() if args.only in (None, it))):
                 print(f"| {engine} | {finding} | {'' if is_right else 'FAILED'} |", flush=True)
                 passed &= is_right

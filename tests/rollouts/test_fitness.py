@@ -9,7 +9,7 @@ import pytest
 
 from conftest import Start, Wrap
 from lastword_check import chat
-from support import Engine, Front, Server, fake_vllm, run, wait_until
+from support import Engine, Front, Server, fake_vllm, fronting, run, wait_until
 from support.engines import CHAT, Answer, assert_follows, assert_reply_follows, busy
 from support.fakes.cluster import endpoint_slice, running_cluster
 from support.steering import healths, spoil, wait_for_pod
@@ -41,6 +41,15 @@ def test_wrap_never_turns_ready_and_leaves_the_cause(flaw: str, tmp_path: Path) 
 def test_random_weights_that_were_asked_for_pass(wrap: Wrap, flags: dict[str, str]) -> None:
     command = fake_vllm("--flaw=shuffled", *([] if flags else ["--load-format=dummy"]))
     assert wrap(command, **flags).request("POST", CHAT, SHORT).status == 200
+
+
+def test_an_engine_that_only_embeds_is_never_asked_to_generate(wrap: Wrap) -> None:
+    pod = wrap(fake_vllm("--dialect=sglang", "--is-embedding"))
+    with fronting([engine := pod.status()["pods"][0]["url"]], **OFTEN) as gateway:
+        for flaw, status in [("", 200), ("errors", 500), ("", 200)]:
+            spoil(pod, flaw)
+            assert gateway.request("POST", "/v1/embeddings", {"input": "a b"}).status == status
+    assert (pod.status()["pods"][0]["url"], pod.metric("lastword_worker_restarts_total")) == (engine, 0)
 
 
 def test_an_operators_prompt_must_get_its_answer(wrap: Wrap) -> None:

@@ -7,7 +7,10 @@ use regex::bytes::Regex;
 use reqwest::header::{HeaderMap, HeaderValue};
 use serde_json::{Value, json};
 
-use super::{Endpoint, trial, upstream::is_unavailable};
+use super::{
+    Endpoint, trial,
+    upstream::{Profile, is_unavailable},
+};
 use crate::{
     answer::Failure,
     base::fitness::{Candidate, Flaw, NEW_TOKENS, Reading},
@@ -15,12 +18,13 @@ use crate::{
 
 const COMPLETIONS: &str = "/v1/completions";
 const CHAT: &str = "/v1/chat/completions";
+const EMBEDDINGS: &str = "/v1/embeddings";
 /// JSON has no such number, so an engine writes it all the same, or says that it could not.
 static NAN: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?i)\bnan\b|Out of range float").expect("it is valid"));
 
 pub struct Engine<'a> {
     pub endpoint: &'a Endpoint,
-    pub model: Option<&'a str>,
+    pub server: &'a Profile,
     /// A client's, for an engine whose own we lack.
     pub key: Option<HeaderValue>,
     pub tokens: &'a IntCounter,
@@ -36,7 +40,7 @@ impl Candidate for Engine<'_> {
             (COMPLETIONS, json!({"prompt": text, "max_tokens": NEW_TOKENS, "temperature": 0, "logprobs": 1})),
             (COMPLETIONS, json!({"prompt": text, "max_tokens": NEW_TOKENS})),
             (CHAT, json!({"messages": [{"role": "user", "content": text}], "max_tokens": NEW_TOKENS})),
-            ("/v1/embeddings", json!({"input": text})),
+            (EMBEDDINGS, json!({"input": text})),
         ];
         Ok(reading_in(&self.first_taken(requests).await?, text))
     }
@@ -59,7 +63,7 @@ impl Engine<'_> {
     /// A model of another kind may answer 500 to a route that it lacks, so an error counts only if none is taken.
     async fn first_taken<const N: usize>(&self, requests: [(&str, Value); N]) -> Result<Value, Flaw> {
         let mut error = None;
-        for (path, body) in requests {
+        for (path, body) in requests.into_iter().filter(|(path, _)| !self.server.only_embeds || *path == EMBEDDINGS) {
             match self.post(path, body).await {
                 Err(Flaw::Untriable) => {}
                 Err(flaw @ Flaw::Error(_)) => error = error.or(Some(flaw)),
@@ -70,7 +74,7 @@ impl Engine<'_> {
     }
 
     async fn post(&self, path: &str, mut body: Value) -> Result<Value, Flaw> {
-        if let Some(model) = self.model {
+        if let Some(model) = self.server.base_name() {
             body["model"] = model.into();
         }
         let request = trial::request(self.endpoint, path, body.to_string().into(), self.key.as_ref());

@@ -207,7 +207,8 @@ impl Endpoint {
     /// Whether the server can serve a request now. One that has just failed a call is asked as that call's client.
     pub async fn is_sound(&self, failed: Option<&Call>) -> bool {
         let Some(server) = self.server() else { return false };
-        for (path, body) in server.kind.canaries(failed.and_then(|call| call.features.model.as_deref())) {
+        let model = failed.and_then(|call| call.features.model.as_deref());
+        for (path, body) in server.kind.canaries(&server.profile, model) {
             let request =
                 self.sockets.fresh.post(self.address.join(path)).header(header::CONTENT_TYPE, "application/json");
             let headers = failed.map(|call| self.headers_for(call.headers.clone(), &call.identity));

@@ -78,7 +78,7 @@ pub trait Kind: Continuer {
 
     /// The paths and bodies of small requests that reach the model. A sound server fails none, though it may lack a
     /// route. With none, the probe has to do.
-    fn canaries(&self, model: Option<&str>) -> Vec<(&'static str, String)> {
+    fn canaries(&self, _: &Profile, model: Option<&str>) -> Vec<(&'static str, String)> {
         let mut body = json!({"prompt": "a", "max_tokens": 1});
         if let Some(model) = model {
             body["model"] = model.into();

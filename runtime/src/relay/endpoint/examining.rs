@@ -110,7 +110,7 @@ impl Endpoint {
             let found = self.found.lock();
             (found.life, found.checkup.passed(), found.borrowed_key.clone(), found.checkup.weights().cell)
         };
-        let engine = candidate::Engine { endpoint: self, model: server.profile.base_name(), key, tokens };
+        let engine = candidate::Engine { endpoint: self, server: &server.profile, key, tokens };
         let mut outcome = match self.may_try(&server.profile) {
             true => fitness::examine(&engine, &self.hints.trials, passed.as_ref().map(Option::as_ref)).await,
             false => Outcome { signature: None, flaw: Some(Flaw::Untriable) },

@@ -42,6 +42,8 @@ pub struct Profile {
     pub adapters: BTreeMap<String, String>,
     /// It would not list its models without a key, so one model may pass for another.
     pub hides_models: bool,
+    /// It generates no text, and may crash if it is asked to.
+    pub only_embeds: bool,
     /// A token that its parser holds back gives no chunk.
     pub hides_tokens: bool,
     /// The ways that it may have, by what it says of itself.

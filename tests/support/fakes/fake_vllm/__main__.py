@@ -47,6 +47,7 @@ def parse_flags() -> argparse.Namespace:
     releases = "0.35 takes ids as a chat's prompt, rust passes over a structural tag beside tools, "
     releases += "and closed neither truncates a prompt nor knows such tags"
     add("--release", choices=["0.35", "0.36", "rust", "closed"], default="0.36", help=releases)
+    add("--is-embedding", action="store_true", help="SGLang then crashes on a generation")
     add("--warm-up-time", type=float, default=0, help="seconds in which SGLang serves, and is not ready")
     add("--lora", action="append", default=[], metavar="NAME=PATH")
     add("--record", type=Path, help="append each POST to this file as a line of JSON")

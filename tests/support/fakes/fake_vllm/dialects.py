@@ -39,7 +39,7 @@ class OtherChat(ChatAnswer):
 
 def sglang(flags: argparse.Namespace, engine: Engine, faults: Faults) -> tuple[Gets, Posts]:
     ready_at, tokenize = time.monotonic() + flags.warm_up_time, template.context_type(flags).tokenize
-    info: Json = {"model_path": flags.root, "weight_version": "default"}
+    info: Json = {"model_path": flags.root, "weight_version": "default", "is_generation": not flags.is_embedding}
     if flags.plugin != "off":
         info["lastword_plugin"] = {"protocol": "1", "model_version": os.environ.get("LASTWORD_MODEL_VERSION", "")}
 

@@ -97,6 +97,8 @@ class Routes:
             refuse(connection, Refusal(400, f"1 validation error: {error!r}", "body"), stream=False)
 
     def generate(self, connection: Connection, body: Json, chat: bool) -> None:
+        if self.flags.is_embedding:
+            self.faults.exit(1)
         if self.flags.flaw == "unavailable":
             raise Refusal(503, "The scheduler is not running")
         name, weights = self.find_model(body)

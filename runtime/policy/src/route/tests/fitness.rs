@@ -81,7 +81,7 @@ fn bad_requests_do_not_take_out_one_that_is_streaming() {
     for _ in 0..30 {
         let id = world.arrive_as(Arrival { conversation: Some(1), ..STREAM });
         world.carry_out(id);
-        world.hear(id, source(&world, id).unwrap(), News::Refused(Refusal::ServerError));
+        world.hear(id, 1, News::Refused(Refusal::ServerError));
         run(&mut world, 1);
         assert_eq!(healths(&world), [Health::Ready; 2]);
     }

@@ -37,7 +37,7 @@ impl Kind for Http {
         }))
     }
 
-    fn canaries(&self, _: Option<&str>) -> Vec<(&'static str, String)> {
+    fn canaries(&self, _: &Profile, _: Option<&str>) -> Vec<(&'static str, String)> {
         Vec::new()
     }
 }

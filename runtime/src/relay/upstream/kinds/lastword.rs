@@ -86,7 +86,7 @@ impl Kind for Lastword {
         })))
     }
 
-    fn canaries(&self, _: Option<&str>) -> Vec<(&'static str, String)> {
+    fn canaries(&self, _: &Profile, _: Option<&str>) -> Vec<(&'static str, String)> {
         Vec::new()
     }
 }

@@ -5,7 +5,7 @@ use hex::FromHex;
 use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
 use serde_json::{Map, Value, json};
 
-use super::openai;
+use super::openai::{self, OpenAi};
 use crate::{
     base::resume::transcript::Part,
     relay::upstream::{
@@ -46,8 +46,11 @@ impl Kind for Sglang {
         let source = [&info["model_path"], &info["weight_version"]].into_iter().filter_map(Value::as_str);
         let mut profile = models.profile_from(source, "sglang", version.unwrap_or_default());
         profile.files = plugin["files"].as_str().and_then(|it| FromHex::from_hex(it).ok());
-        profile.claim([Way::PromptText, Way::Whole]);
-        profile.claim((plugin["protocol"] == PLUGIN_PROTOCOL).then_some(Way::Output));
+        profile.only_embeds = info["is_generation"] == false;
+        if !profile.only_embeds {
+            profile.claim([Way::PromptText, Way::Whole]);
+            profile.claim((plugin["protocol"] == PLUGIN_PROTOCOL).then_some(Way::Output));
+        }
         profile.hides_tokens = !profile.claims.contains(&Way::Output);
 
         // These come from the scheduler, so they stand still if that hangs. `/ready` stays at 200.
@@ -59,6 +62,10 @@ impl Kind for Sglang {
         let counts_steps = ranks.iter().any(|rank| rank.get("total_prefill_steps").is_some());
         let steps = (total("/total_prefill_steps") + total("/decode_moments/0")) as u64 + u64::from(counts_steps);
         Ok(Some(Finding::ready(profile, load as usize, places, steps)))
+    }
+
+    fn canaries(&self, server: &Profile, model: Option<&str>) -> Vec<(&'static str, String)> {
+        if server.only_embeds { vec![("/encode", r#"{"text":"a"}"#.into())] } else { OpenAi.canaries(server, model) }
     }
 
     fn pause_routes(&self) -> &[[&'static str; 2]] {

@@ -84,9 +84,9 @@ impl Kind for Vllm {
         &[["/pause", "/resume"], ["/sleep", "/wake_up"]]
     }
 
-    fn canaries(&self, _: Option<&str>) -> Vec<(&'static str, String)> {
+    fn canaries(&self, server: &Profile, _: Option<&str>) -> Vec<(&'static str, String)> {
         // A server has one route or the other, by its model.
-        [OpenAi.canaries(None), vec![("/pooling", r#"{"input":"a"}"#.into())]].concat()
+        [OpenAi.canaries(server, None), vec![("/pooling", r#"{"input":"a"}"#.into())]].concat()
     }
 }
 
