@@ -111,7 +111,8 @@ def gone_bad(engine: str, folder: Path) -> Iterator[tuple[str, bool]]:
     """One of two pods gets the light change in its memory, under load and with default flags."""
     env = JITTER | {"MODEL": str(weights.write(folder, "instruct")), "VLLM_SERVER_DEV_MODE": "1"}
     with ExitStack() as stack:
-        pods = [stack.enter_context(wrapping(real(engine), env=env, no_plugin=True, **PATIENT)) for _ in range(2)]
+        command = real(engine, *(["--admin-api-key=dummy"] if engine == "sglang" else []))
+        pods = [stack.enter_context(wrapping(command, env=env, no_plugin=True, **PATIENT)) for _ in range(2)]
         inner = [pod.status()["pods"][0]["url"].removeprefix("http://") for pod in pods]
         backends = {"stock": inner, "wrapped": [pod.api for pod in pods]}
         gateways = {way: stack.enter_context(fronting(apis, no_affinity=True)) for way, apis in backends.items()}
@@ -121,21 +122,18 @@ def gone_bad(engine: str, folder: Path) -> Iterator[tuple[str, bool]]:
         weights.write(folder, "changed")
         reloads = {"vllm": ("/collective_rpc", {"method": "reload_weights"})}
         reloads["sglang"] = ("/update_weights_from_disk", {"model_path": str(folder)})
-        reply = calls.request(inner[0], "POST", *reloads[engine])
+        reply = calls.request(inner[0], "POST", *reloads[engine], {"Authorization": "Bearer dummy"})
         assert reply.status == 200, reply.text
         began = time.monotonic()
         while gateways:
             for way, gateway in list(gateways.items()):
                 replies = [call.reply() for call in [gateway.send(CHAT, ONE_TOKEN) for _ in range(4)]]
                 assert {reply.status for reply in replies} == {200}, replies
-                found = [healths(gateway, api) for api in backends[way]]
-                if found != [["Ready"]] * 2 or time.monotonic() > began + 120:
+                are_out = ["Out" in healths(gateway, api) for api in backends[way]]
+                if any(are_out) or time.monotonic() > began + 120:
                     del gateways[way]
                     seconds = time.monotonic() - began
-                    yield (
-                        f"{way}, a pod that went bad: {found} after {seconds:.0f} s",
-                        found == [["Ready", "Out"], ["Ready"]],
-                    )
+                    yield f"{way}, the pod that went bad was out after {seconds:.0f} s", are_out == [True, False]
 
 
 def other_kinds(engine: str) -> Iterator[tuple[str, bool]]:

@@ -60,6 +60,8 @@ class Cluster(ThreadingHTTPServer):
         with self.changed:
             self.version += 1
             made["metadata"]["resourceVersion"] = str(self.version)
+            # A watch gives its events in the order of their versions.
+            self.slices.pop(made["metadata"]["name"], None)
             self.slices[made["metadata"]["name"]] = made
             self.changed.notify_all()
 

@@ -14,7 +14,10 @@ use super::{Arrival, Fleet, Key, Time, Upstream, UpstreamId};
 /// An upstream is much fuller once it has this many times its share of the load, and a few requests more. Without the
 /// few, chance alone would turn many away from a small fleet.
 const TIMES_ITS_SHARE: f64 = 1.25;
-const A_FEW: f64 = 3.0;
+const A_FEW: usize = 3;
+/// A long prompt costs more to compute elsewhere, so it may join one more request for each thousand tokens or so.
+const BYTES_FOR_ONE_MORE: usize = 4096;
+const MOST_MORE: usize = 13;
 /// A conversation is remembered through at least so many others, or this much time with no request.
 const GENERATION: (usize, Time) = (1 << 14, Time::from_secs(900));
 const DEPARTURES_KEPT: Time = Time::from_secs(6 * 3600);
@@ -56,14 +59,22 @@ impl Homes {
     /// The latest to have joined after it, unless that is another's heir. With none, all the rest.
     fn heirs_of(&self, leaving: &Upstream, fleet: &Fleet, now: Time) -> Vec<Key> {
         // The news that a pod is ready and that another is to go may come together, and a probe after them.
-        let is_there = |it: &&Upstream| it.is_ready() || (it.is_in_service() && now < it.joined_at + MOMENT);
+        let is_there = |it: &&Upstream| it.is_ready() || it.is_joining(now);
         let others = fleet.values().filter(|it| it.address != leaving.address && it.shares(&leaving.names));
-        let is_free = |it: &&Upstream| !self.heirs.values().any(|(_, heirs)| *heirs == [it.address]);
         let later = others.clone().filter(is_there).filter(|it| it.joined_at > leaving.joined_at + MOMENT);
-        match later.filter(is_free).max_by_key(|it| it.joined_at) {
+        match later.filter(|it| !self.is_sole_heir(it.address)).max_by_key(|it| it.joined_at) {
             Some(heir) => vec![heir.address],
             None => others.filter(|it| it.is_ready()).map(|it| it.address).collect(),
         }
+    }
+
+    fn is_sole_heir(&self, address: Key) -> bool {
+        self.heirs.values().any(|(_, heirs)| *heirs == [address])
+    }
+
+    /// The address of its home, if that has replaced another.
+    pub fn inherited_by(&self, arrival: Arrival) -> Option<Key> {
+        self.home(arrival).filter(|home| self.is_sole_heir(*home))
     }
 
     pub fn choose(&self, arrival: Arrival, upstreams: &[(UpstreamId, &Upstream)]) -> Option<UpstreamId> {
@@ -72,8 +83,9 @@ impl Homes {
         let fullness = total(Upstream::load) / total(Upstream::places);
         let has_room = |upstream: &Upstream| upstream.fullness() < 1.0;
         let any_has_room = upstreams.iter().any(|(_, upstream)| has_room(upstream));
+        let slack = A_FEW + MOST_MORE.min(arrival.bytes / BYTES_FOR_ONE_MORE);
         let will_do = |upstream: &Upstream| {
-            let limit = TIMES_ITS_SHARE * fullness * upstream.places() as f64 + A_FEW;
+            let limit = TIMES_ITS_SHARE * fullness * upstream.places() as f64 + slack as f64;
             (upstream.load() as f64) < limit && (has_room(upstream) || !any_has_room)
         };
         let fit = upstreams.iter().filter(|(_, upstream)| will_do(upstream));
@@ -88,6 +100,13 @@ impl Homes {
     fn first_of(&self, arrival: Arrival) -> Option<Key> {
         let key = key_of(arrival)?;
         self.first.iter().find_map(|generation| generation.get(&key)).copied()
+    }
+}
+
+impl Upstream {
+    /// Its orchestrator has just called it ready, and a probe has yet to.
+    pub fn is_joining(&self, now: Time) -> bool {
+        !self.is_ready() && self.is_in_service() && now < self.joined_at + MOMENT
     }
 }
 

@@ -8,6 +8,8 @@ use crate::warm_up::Round;
 
 /// How long a switch waits for the source's next token.
 const NEXT_TOKEN: Time = Time::from_millis(250);
+/// Into a drain. After that, freeing the GPU matters more than a prefill.
+const WAIT_FOR_HEIR: Time = Time::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Move {
@@ -70,6 +72,9 @@ impl Route {
 
     pub(super) fn try_to_move(&mut self, cx: &mut Context) {
         let (Some((cause, pace)), Some(source)) = (self.reason_to_move(cx), self.source().cloned()) else { return };
+        if cause == Cause::Draining && self.awaits_heir(source.upstream, cx) {
+            return;
+        }
         let Some(target) = self.choose(cx, |upstream| pace.allows(upstream, cx.limits)) else {
             self.trouble.tried.clear();
             return;
@@ -84,6 +89,16 @@ impl Route {
             _ => self.switch(target, cause, pace, cx),
         };
         self.state = State::Moving(source, planned);
+    }
+
+    /// Its conversation's next turn will go there, so a move to any other would cost a second prefill.
+    fn awaits_heir(&self, source: UpstreamId, cx: &Context) -> bool {
+        let heir =
+            cx.homes.inherited_by(self.arrival).filter(|_| cx.now < cx.fleet[&source].changed_at + WAIT_FOR_HEIR);
+        let will_have_room = |it: &Upstream| {
+            it.is_joining(cx.now) || (it.is_open(cx.now) && it.fullness() < 1.0 && !Pace::Paced.allows(it, cx.limits))
+        };
+        cx.fleet.iter().any(|(id, it)| Some(it.address) == heir && self.may_use(*id, it) && will_have_room(it))
     }
 
     fn warm_up(&mut self, upstream: UpstreamId, cause: Cause, round: Round, cx: &mut Context) -> Box<Move> {

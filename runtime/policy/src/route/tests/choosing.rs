@@ -64,6 +64,20 @@ fn one_popular_conversation_spills_over_and_never_queues_beside_a_free_place() {
 }
 
 #[test]
+fn a_long_prompt_stays_on_a_fuller_upstream_up_to_a_limit() {
+    for (bytes, stay) in [(100, 8), (20_000, 19), (1 << 20, 43)] {
+        let mut world = World::new(LIMITS, 2, 1000);
+        let mut place = || {
+            let id = world.arrive_as(Arrival { conversation: Some(1), bytes, ..STREAM });
+            run(&mut world, 2);
+            source(&world, id)
+        };
+        let home = place();
+        assert_eq!((1..100).find(|_| place() != home), Some(stay));
+    }
+}
+
+#[test]
 fn an_upstream_that_goes_takes_only_its_own_conversations_with_it() {
     let homes = |dead: Option<usize>| {
         let home = |chat| {

@@ -81,3 +81,21 @@ fn a_rollout_with_a_spare_pod_moves_each_conversation_once() {
     take_turns(&mut world);
     assert!(visited.iter().all(|servers| servers.len() == 2), "{visited:?}");
 }
+
+#[test]
+fn streams_move_to_the_pod_that_replaces_theirs_though_others_are_ready_sooner() {
+    let mut world = World::new(LIMITS, 3, 1000);
+    run(&mut world, 40);
+    let arrivals = (0..18).map(|conversation| Arrival { conversation: Some(conversation), ..STREAM });
+    let ids: Vec<_> = arrivals.map(|arrival| world.arrive_as(arrival)).collect();
+    run(&mut world, 2);
+    let leaving = (0..3).max_by_key(|server| ids.iter().filter(|id| source(&world, **id) == Some(*server)).count());
+    let moving: Vec<_> = ids.into_iter().filter(|id| source(&world, *id) == leaving).collect();
+    assert!(moving.len() > LIMITS.moves_at_once);
+    world.add(Server::Dead);
+    world.feed(Event::Unlisted(leaving.unwrap() as UpstreamId));
+    run(&mut world, 2);
+    world.set(3, Server::Serving);
+    run(&mut world, 40);
+    assert!(moving.iter().all(|id| source(&world, *id) == Some(3)));
+}
