@@ -95,10 +95,9 @@ impl Route {
     fn awaits_heir(&self, source: UpstreamId, cx: &Context) -> bool {
         let heir =
             cx.homes.inherited_by(self.arrival).filter(|_| cx.now < cx.fleet[&source].changed_at + WAIT_FOR_HEIR);
-        let will_have_room = |it: &Upstream| {
-            it.is_joining(cx.now) || (it.is_open(cx.now) && it.fullness() < 1.0 && !Pace::Paced.allows(it, cx.limits))
-        };
-        cx.fleet.iter().any(|(id, it)| Some(it.address) == heir && self.may_use(*id, it) && will_have_room(it))
+        let Some((&id, heir)) = cx.fleet.iter().find(|(_, it)| Some(it.address) == heir) else { return false };
+        let is_taking_others = heir.is_open(cx.now) && heir.fullness() < 1.0 && !Pace::Paced.allows(heir, cx.limits);
+        heir.is_joining(cx.now) || (is_taking_others && self.may_use(id, heir))
     }
 
     fn warm_up(&mut self, upstream: UpstreamId, cause: Cause, round: Round, cx: &mut Context) -> Box<Move> {
