@@ -1,8 +1,8 @@
 """Rolls out new weights and broken releases, with no spare GPU, long answers and engines that never repeat themselves.
 
 The chart has its spot values, and a fake vLLM under `wrap`. The pods get this Python and the fake from the node, so it
-must run on the only node of the cluster that KUBECONFIG names. It exits with 1 if an answer is lost, mixed or garbage,
-or if a broken release gets past its first pod.
+must run on the only node of the cluster that KUBECONFIG names, with Helm 4. It exits with 1 if an answer is lost,
+mixed or garbage, or if a broken release gets past its first pod.
 """
 
 import argparse
@@ -30,7 +30,7 @@ def upgrade(*flags: str) -> str:
 
 
 def rolled_back(flaw: str) -> str:
-    return f"""{upgrade(f"--flaw={flaw}")} --atomic --timeout=80s &
+    return f"""{upgrade(f"--flaw={flaw}")} --rollback-on-failure --timeout=80s &
         until kubectl describe pods --namespace "$NAMESPACE" | grep 'Message:.*{CAUSES[flaw]}'
         do kill -0 $! && sleep 1 || exit; done
         ! wait $! && helm history lastword --namespace "$NAMESPACE" | grep 'deployed.*Rollback'"""
