@@ -22,7 +22,7 @@ from statistics import median
 from soak.fleets import FLEETS, draw_fake_case, fake_pods, judge
 from soak.pods import Pod, draw_fault, own_pod, scaled
 from soak.responses import soak_responses
-from support import Json, Server, fronting, memory, metric
+from support import Json, Server, fronting, memory
 from support.faults import ENDINGS, OwnPod
 from support.redis_groups import GROUPS
 
@@ -64,9 +64,9 @@ def pods_of(binaries: Path, model: str) -> Iterator[Pod]:
 
 
 def trial_figures(gateway: Server, pods: list[Pod]) -> Json:
-    """For a run with no faults, in which every counter is whole."""
+    """For a run with no faults, whose counters are whole. A prompt counts only if its engine tells its length."""
     ours = [gateway, *(pod.server for pod in pods if isinstance(pod, OwnPod))]
-    work = sum(metric(pod.api, f"vllm:{kind}_tokens_total") for pod in pods for kind in ("prompt", "generation"))
+    work = sum(line.get(f"{kind}_tokens", 0) for line in gateway.logs("Request ended") for kind in ("input", "output"))
     return {
         "taken_out": sum(line["health"] == "Out" for it in ours for line in it.logs("Pod changed")),
         "trial_percent": round(100 * sum(it.metric("lastword_trial_tokens_total") for it in ours) / work, 3),

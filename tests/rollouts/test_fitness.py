@@ -149,7 +149,7 @@ def test_nobody_waits_for_a_pod_that_keeps_exiting_as_it_loads(front: Front, vac
     for _ in range(3):
         gateway.wait_for_status(held=1)
         with Server("wrap", engine=["sh", "-c", "sleep 600", "{port}"], port=vacant):
-            wait_for_pod(gateway, reason="it is loading")
+            wait_for_pod(gateway, reason="it is loading", fitness="untried")
         wait_until(lambda: "loading" not in wait_for_pod(gateway)["reason"], "the exit")
     assert (call.response.status, b"keeps exiting" in call.response.read()) == (503, True)
     with Server("wrap", engine=fake_vllm(), port=vacant):

@@ -13,7 +13,7 @@ pub const TEXT: &str = "Quiet otters juggle seven purple lanterns beside the old
 /// Any tokenizer makes at least so many tokens of the first sentence.
 const SCORED: usize = 22;
 const UNITS_PER_NAT: f32 = 256.0;
-/// In nats. Rounding to bfloat16 moves the median token by about 0.04.
+/// In nats. Rounding to bfloat16 moves the median token by about 0.05.
 const TOLERANCE: f32 = 0.12;
 const TIMES_ITS_NOISE: f32 = 1.5;
 /// Where the weights should be the same, another kind of GPU or other kernels must not tell them apart.

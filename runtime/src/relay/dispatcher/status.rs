@@ -12,6 +12,7 @@ impl Dispatcher {
         let (shared, profile) = (self.shared.lock(), server.as_ref().map(|it| &it.profile));
         let (view, listing) = (shared.router.view(id)?, shared.listings.get(&id));
         let fitness = if view.keeps_failing { view.fitness.max(Fitness::Doubted) } else { view.fitness };
+        let fitness = if server.is_none() { fitness.max(Fitness::Untried) } else { fitness };
         Some(PodStatus {
             url: endpoint.url.to_string(),
             name: listing.and_then(|it| it.name.clone()),
