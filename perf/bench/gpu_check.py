@@ -104,7 +104,14 @@ class Subject:
         """With the default budget of memory, and the default dtype."""
         devices = ",".join([self.target.device] * workers)
         return started(
-            "serve", "--model", str(self.folder), "--devices", devices, env=WITH_TORCH, programs=self.binaries
+            "serve",
+            "--model",
+            str(self.folder),
+            "--devices",
+            devices,
+            "--trial=lenient",
+            env=WITH_TORCH,
+            programs=self.binaries,
         )
 
     def check_logits(self, dtype: str, kernels: str, prompts: list[list[int]] = PROMPTS, *flags: str) -> str:

@@ -168,7 +168,9 @@ def test_a_template_that_would_never_end_is_stopped(model: Path, tmp_path: Path,
     folder = shutil.copytree(model, tmp_path / "model")
     loops = "{% for a in messages %}{% for b in messages %}{% for c in messages %}{% endfor %}{% endfor %}{% endfor %}"
     (folder / "chat_template.jinja").write_text(loops)
-    assert "template's work" in refusal(serve(model=folder, devices="cpu"), {"messages": ASK["messages"] * 5000})
+    assert "template's work" in refusal(
+        serve(model=folder, devices="cpu", trial="lenient"), {"messages": ASK["messages"] * 5000}
+    )
 
 
 @pytest.mark.busy

@@ -28,7 +28,7 @@ def writing(serve: Serve, tmp_path: Path) -> Writing:
         script: Sequence[str], template: str = scripted.PLAIN, special: Sequence[str] = (), **flags: Any
     ) -> Server:
         folder = scripted.write(tmp_path, scripted.files(template, script, special))
-        return serve(model=folder, devices="cpu", threads=1, **flags)
+        return serve(model=folder, devices="cpu", trial="lenient", threads=1, **flags)
 
     return start
 

@@ -35,7 +35,7 @@ def gpus(env: dict[str, str], *flags: str) -> subprocess.CompletedProcess[str]:
 
 def refusal(model: Path, env: dict[str, str], devices: str, termination_log: Path) -> str:
     termination_log.touch()
-    with Server(model=model, devices=devices, env=env, termination_log=termination_log) as server:
+    with Server(model=model, devices=devices, trial="lenient", env=env, termination_log=termination_log) as server:
         assert server.wait_exit() == 1
         reason = server.logs("Worker cannot load the model")[0]["reason"]
     assert reason in termination_log.read_text()
@@ -45,7 +45,7 @@ def refusal(model: Path, env: dict[str, str], devices: str, termination_log: Pat
 @pytest.mark.parametrize("case", UNUSABLE)
 def test_auto_warns_why_it_takes_the_cpu(serve: Serve, model: Path, tmp_path: Path, case: str) -> None:
     stub, words = UNUSABLE[case]
-    server = serve(model=model, devices="auto", env=driver(tmp_path, **stub))
+    server = serve(model=model, devices="auto", trial="lenient", env=driver(tmp_path, **stub))
     warning = server.wait_for_log("No GPU can be used, so the CPU serves", level="WARN")
     assert [word for word in words if word not in warning["reason"]] == []
     assert [worker["device"] for worker in server.status()["workers"]] == ["cpu"]
@@ -64,7 +64,7 @@ def test_a_gpu_number_past_the_last_is_named(model: Path, tmp_path: Path) -> Non
 
 @without_a_real_driver
 def test_with_no_driver_auto_says_so_and_a_gpu_is_refused(serve: Serve, model: Path, tmp_path: Path) -> None:
-    serve(model=model, devices="auto").wait_for_log("No NVIDIA driver was found, so the CPU serves")
+    serve(model=model, devices="auto", trial="lenient").wait_for_log("No NVIDIA driver was found, so the CPU serves")
     reason = refusal(model, {}, "cuda:0", tmp_path / "termination-log")
     assert [word for word in ("libcuda.so.1", "LD_LIBRARY_PATH", "/usr/local/nvidia/lib64") if word not in reason] == []
 
@@ -112,7 +112,7 @@ def test_the_workers_declarations_are_those_of_nvidias_headers(tmp_path: Path) -
 
 
 def test_only_a_worker_on_a_gpu_loads_cudas_kernels(serve: Serve, model: Path, tmp_path: Path) -> None:
-    pid = serve(model=model, devices="cpu").status()["workers"][0]["pid"]
+    pid = serve(model=model, devices="cpu", trial="lenient").status()["workers"][0]["pid"]
     loaded = set(re.findall(r"/(lib\w+)[^/]*\.so", Path(f"/proc/{pid}/maps").read_text()))
     assert {name for name in loaded if re.search("cu|nccl|nv", name)} == {"libc10_cuda", "libcudart", "libcupti"}
     # The stub's card is no use to CUDA's runtime, which the worker tries once it has found all that it calls.

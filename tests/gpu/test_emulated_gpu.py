@@ -35,7 +35,11 @@ def lastword(tmp_path_factory: pytest.TempPathFactory) -> str:
 def on_gpu(serve: Serve, model: Path, lastword: str, tmp_path: Path) -> OnGpu:
     def start(cards: tuple[Card, ...] = (H100,), fault: str | None = None, **flags: object) -> Server:
         env = driver(Path(tempfile.mkdtemp(dir=tmp_path)), list(cards)) | ({"EMULATOR_FAULT": fault} if fault else {})
-        return serve(**{"model": model, "devices": "auto", "max_num_seqs": 4} | flags, program=lastword, env=env)
+        return serve(
+            **{"model": model, "devices": "auto", "max_num_seqs": 4, "trial": "lenient"} | flags,
+            program=lastword,
+            env=env,
+        )
 
     return start
 
@@ -131,7 +135,7 @@ def test_a_failed_check_steps_down_once_and_says_why(on_gpu: OnGpu, model: Path,
 def test_a_worker_that_is_killed_in_a_check_does_not_step_down(model: Path, lastword: str, tmp_path: Path) -> None:
     env = driver(tmp_path, [H100]) | {"EMULATOR_FAULT": "capture-freezes"}
     with Server(
-        program=lastword, model=model, devices="cuda:0", max_num_seqs=2, stall_timeout="10m", env=env
+        program=lastword, model=model, devices="cuda:0", trial="lenient", max_num_seqs=2, stall_timeout="10m", env=env
     ) as server:
         pid = server.wait_for_log("Worker starting")["pid"]
         wait_until(lambda: "T (stopped)" in Path(f"/proc/{pid}/status").read_text(), "the capture")
@@ -151,7 +155,7 @@ def test_what_the_fused_kernels_cannot_run_is_served_plainly(
 
 
 def test_a_cpu_says_once_why_it_is_on_the_plain_kernels(serve: Serve, tmp_path: Path) -> None:
-    server = serve(model=checkpoints.generate(tmp_path, "qwen3", head_dim=40), devices="cpu")
+    server = serve(model=checkpoints.generate(tmp_path, "qwen3", head_dim=40), devices="cpu", trial="lenient")
     os.kill(server.children()[0], signal.SIGKILL)
     wait_until(lambda: len(server.logs("Worker ready")) == 2, "the restart")
     assert [it["reason"] for it in server.logs("Worker stepped down")] == ["head_dim 40 is not a multiple of 16"]

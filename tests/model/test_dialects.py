@@ -75,7 +75,7 @@ def start(family: str, folder: Path) -> Iterator[Server]:
     (folder / "chat_template.jinja").write_text(TURNS + template)
     settings = {"bos_token": {"__type": "AddedToken", "content": checkpoints.BEGIN}, "eos_token": checkpoints.END}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    with serving(model=folder, devices="cpu", threads=1, served_model_name=family) as server:
+    with serving(model=folder, devices="cpu", trial="lenient", threads=1, served_model_name=family) as server:
         assert not [record for record in server.logs() if record["level"] == "WARN"]
         yield server
 

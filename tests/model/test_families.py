@@ -59,7 +59,7 @@ def assert_equal_to_transformers(done: subprocess.CompletedProcess[str], folder:
 
 
 def refusal(folder: Path, **flags: Any) -> str:
-    with Server(model=folder, devices="cpu", **flags) as server:
+    with Server(model=folder, devices="cpu", trial="lenient", **flags) as server:
         assert server.wait_exit() == 1
         return json.dumps([record for record in server.logs() if record["level"] == "ERROR"])
 
@@ -102,7 +102,13 @@ def test_yarn_gives_transformers_logits(tmp_path: Path, options: Json) -> None:
 def test_overrides_reach_the_worker_and_stretch_the_context(tmp_path: Path, serve: Serve) -> None:
     checkpoints.generate(tmp_path, "qwen3", head_dim=32, **rope(1e6))
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
-    server = serve(model=tmp_path, devices="cpu", hf_overrides=json.dumps({"rope_scaling": yarn}), max_model_len="2K")
+    server = serve(
+        model=tmp_path,
+        devices="cpu",
+        trial="lenient",
+        hf_overrides=json.dumps({"rope_scaling": yarn}),
+        max_model_len="2K",
+    )
     (prompt,) = checkpoints.random_sequences([600], checkpoints.TINY["vocab_size"])
     request = {"prompt": prompt, "max_tokens": 20, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
     tokens = server.request("POST", "/v1/completions", request).json()["choices"][0]["token_ids"]
@@ -119,7 +125,7 @@ def test_a_folder_is_served_with_its_own_template_and_sampling_defaults(tmp_path
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
-    server = serve(model=tmp_path, devices="cpu", served_model_name="tiny")
+    server = serve(model=tmp_path, devices="cpu", trial="lenient", served_model_name="tiny")
     request = {"model": "tiny", "messages": messages, "max_tokens": 20, "ignore_eos": True, "return_token_ids": True}
     answer = server.request("POST", "/v1/chat/completions", request).json()
 

@@ -135,7 +135,9 @@ def test_a_broken_template_and_odd_defaults_get_warnings_and_completions_work(tm
     odd = {"top_k": 20.0, "top_p": 7, "temperature": float("nan"), "max_new_tokens": "1", "eos_token_id": [257.0, "x"]}
     files = scripted.files("{% nonsense %}", ["one", "two"]) | {"special_tokens_map.json": b"[]"}
     server = serve(
-        model=scripted.write(tmp_path, files | {"generation_config.json": json.dumps(odd).encode()}), devices="cpu"
+        model=scripted.write(tmp_path, files | {"generation_config.json": json.dumps(odd).encode()}),
+        devices="cpu",
+        trial="lenient",
     )
     warnings = json.dumps([record for record in server.logs() if record["level"] == "WARN"])
     assert [

@@ -48,26 +48,28 @@ def test_files_of_another_model_or_number_format_are_passed_over_and_kept(serve:
     formats = [{}, {"plain_kernels": True}, {"dtype": "float16"}, {"quantization": "int8"}]
     answers = []
     for at, flags in enumerate(formats):
-        server = serve(model=model, devices="cpu", kv_cache_dir=tmp_path / "kv", **flags)
+        server = serve(model=model, devices="cpu", trial="lenient", kv_cache_dir=tmp_path / "kv", **flags)
         reason = "from another model" if "quantization" in flags else "in another number format"
         assert reasons(server) == ({reason: at} if at else {})
         cached, answer = ask(server, PROMPT[:100])
         assert (cached, stop(server)) == (0, 96)
         answers.append(answer)
     for flags, answer in zip(formats, answers, strict=True):
-        cached, again = ask(serve(model=model, devices="cpu", kv_cache_dir=tmp_path / "kv", **flags), PROMPT[:100])
+        cached, again = ask(
+            serve(model=model, devices="cpu", trial="lenient", kv_cache_dir=tmp_path / "kv", **flags), PROMPT[:100]
+        )
         assert (cached, again["text"]) == (96, answer["text"])
 
 
 def test_a_change_to_one_row_of_the_weights_makes_another_model(serve: Serve, tmp_path: Path) -> None:
     model = checkpoints.generate(tmp_path / "model", "llama")
-    first = serve(model=model, devices="cpu", kv_cache_dir=tmp_path / "kv")
+    first = serve(model=model, devices="cpu", trial="lenient", kv_cache_dir=tmp_path / "kv")
     ask(first, PROMPT[:100])
     stop(first)
     weights = load_file(model / "model.safetensors")
     weights["model.embed_tokens.weight"][PROMPT[0]] = 1
     save_file(weights, model / "model.safetensors")
-    second = serve(model=model, devices="cpu", kv_cache_dir=tmp_path / "kv")
+    second = serve(model=model, devices="cpu", trial="lenient", kv_cache_dir=tmp_path / "kv")
     assert second.logs("Model found")[0]["fingerprint"] == first.logs("Model found")[0]["fingerprint"]
     assert (reasons(second), ask(second, PROMPT[:100])[0]) == ({"from another model": 1}, 0)
 

@@ -109,7 +109,9 @@ def test_a_cpu_worker_keeps_a_long_context_from_its_warm_up_until_the_switch(
     serve: Serve, tmp_path: Path, checkpoints: ModuleType
 ) -> None:
     server = serve(
-        model=checkpoints.generate(tmp_path, "qwen3", head_dim=32, max_position_embeddings=8192), devices="cpu"
+        model=checkpoints.generate(tmp_path, "qwen3", head_dim=32, max_position_embeddings=8192),
+        devices="cpu",
+        trial="lenient",
     )
     body = {"prompt": [65] * 6001, "max_tokens": 1}
     assert server.request("POST", COMPLETIONS, body, {"Lastword-Move": "warm-up"}).status == 200

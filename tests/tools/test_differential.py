@@ -17,15 +17,15 @@ from support.fakes.awkward_vllm import awkward_vllm
 
 @pytest.mark.busy
 def test_awkward_engines_serve_through_a_gateway_and_wrap_all_that_they_serve_directly_with_little_more_work() -> None:
-    # The pause outlasts a gateway's default --token-timeout. Its races and the pods' trials cost some 8,000 tokens
+    # The pause outlasts a gateway's default --token-timeout. Its races and the pods' trials cost some 12,000 tokens
     # however long the run is, so a much shorter one would spend all of the 1% on them.
-    report = soak(BIN, requests=15_000, seed=1, longest_pause=17, fleets=list(FLEETS))
+    report = soak(BIN, requests=25_000, seed=1, longest_pause=17, fleets=list(FLEETS))
     print(describe(report))
     assert failures(report) == []
     # A run in which nothing was awkward would pass too.
     for path in ("gateway", "wrap"):
         counts = total(report[path]).counts
-        assert counts["right"] > 14_700
+        assert counts["right"] > 24_500
         assert min(counts["late_probes"], counts["long_prompts"], counts["refused_seeds"]) >= 3
 
 
