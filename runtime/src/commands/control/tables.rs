@@ -11,7 +11,10 @@ pub fn print(status: &Status) {
     print_workers(status);
     print_pods(status);
     print_requests(status);
-    notes(status).iter().for_each(|note| println!("\n{}", plain(note)));
+    for note in notes(status) {
+        // A compiler's error has several lines.
+        println!("\n{}", note.lines().map(plain).collect::<Vec<_>>().join("\n"));
+    }
 }
 
 fn print_workers(status: &Status) {
