@@ -75,10 +75,14 @@ impl Upstream {
         }
     }
 
+    /// Whether it has given a token lately.
+    pub fn is_streaming(&self, now: Time) -> bool {
+        self.token_at.is_some_and(|at| now < at + SERVING_LATELY)
+    }
+
     /// One client's bad requests must not cost the others their streams.
     pub fn is_to_blame_for(&self, news: &News, now: Time) -> bool {
-        let is_streaming = self.token_at.is_some_and(|at| now < at + SERVING_LATELY);
-        news.is_an_error() && !(is_streaming && matches!(news, News::Refused(_)))
+        news.is_an_error() && !(self.is_streaming(now) && matches!(news, News::Refused(_)))
     }
 
     /// Whether it will get no request for as long as it stays as it is.

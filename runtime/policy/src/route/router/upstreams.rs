@@ -11,8 +11,6 @@ use crate::{
     },
 };
 
-const SERVING_LATELY: Time = Time::from_secs(5);
-
 impl Router {
     pub(super) fn review(&mut self, id: UpstreamId, now: Time, effects: &mut Vec<Effect>) {
         if self.update_health(id, now, effects) {
@@ -87,8 +85,7 @@ impl Router {
         let has_changed = self.update_health(id, now, effects);
         let upstream = &self.fleet[&id];
         self.dispatch_due |= !was_open && upstream.is_open(now);
-        let (serves_others, has_room) =
-            (upstream.token_at.is_some_and(|at| now < at + SERVING_LATELY), upstream.has_room());
+        let (serves_others, has_room) = (upstream.is_streaming(now), upstream.has_room());
         pending_strikes.retain(|it| self.routes.get(&it.request).is_some_and(|route| route.delivered == it.delivered));
         if died {
             self.blame(id, pending_strikes, now, effects);
