@@ -95,6 +95,10 @@ bench *flags: build test-packages (install "bench") llama-cpp
 bench-streams *flags: build
     {{ module }} bench.streams --bin {{ bin }} "$@"
 
+# Measure the gateway's CPU, delay, memory and losses beside smg, vllm-router, Envoy and nginx
+bench-routers *flags: build tools
+    {{ module }} bench.routers --bin {{ bin }} "$@"
+
 # Time how soon 500 and 5,000 streams are going again after a kill, and the pause of 64
 bench-recovery *flags: build
     {{ module }} bench.recovery --bin {{ bin }} "$@"

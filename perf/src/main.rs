@@ -1,8 +1,10 @@
 //! `lastword-perf`: measures any OpenAI-compatible server from the client's side.
 
+mod chats;
 mod client;
 mod compare;
 mod drill;
+mod engine;
 mod load;
 mod stats;
 
@@ -19,6 +21,10 @@ enum Command {
     Load(load::Args),
     Compare(compare::Args),
     Drill(Box<drill::Args>),
+    #[command(hide = true)]
+    Chats(chats::Args),
+    #[command(hide = true)]
+    Engine(engine::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -32,6 +38,8 @@ async fn main() -> Result<ExitCode> {
         Command::Load(args) => load::run(args).await?,
         Command::Compare(args) => compare::run(args).await?,
         Command::Drill(args) => drill::run(*args).await?,
+        Command::Chats(args) => chats::run(args).await?,
+        Command::Engine(args) => engine::run(args).await?,
     };
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -13,11 +13,12 @@ PROGRAMS = {
     "node": ["node"],
     "prometheus": ["prometheus", "promtool"],
     "redis": ["redis-server", "redis-cli"],
+    "routers": ["smg", "vllm-router", "envoy"],
 }
 # A test with none of these gets the mark `quick`.
 NEEDS = {*PROGRAMS, "busy", "libtorch", "packaging", "real_engines", "slow"}
 # Every test in one of these folders has the mark, and so has every test with one of these fixtures.
-FOLDERS = {"chart": "helm", "gpu": "libtorch", "model": "libtorch", "store": "redis"}
+FOLDERS = {"chart": "helm", "gpu": "libtorch", "model": "libtorch", "routers": "routers", "store": "redis"}
 FIXTURES = {"checkpoints": "libtorch", "idle_connection": "slow", "page": "browser"}
 
 
