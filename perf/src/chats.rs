@@ -18,7 +18,8 @@ use crate::{
 };
 
 /// With the quotes and line ends that JSON must escape, about as often as code has them.
-const CODE: &str = "def read(path):\n    with open(path, \"rb\") as file:\n        return parse(file.read())  # naïve\n\n";
+const CODE: &str =
+    "def read(path):\n    with open(path, \"rb\") as file:\n        return parse(file.read())  # naïve\n\n";
 const BYTES_OF_A_TURN: usize = 4000;
 /// Enough to hold a stream's last chunks.
 const TAIL_BYTES: usize = 1024;
@@ -84,7 +85,8 @@ fn body(args: &Args) -> Bytes {
         messages.push(json!({"role": "tool", "tool_call_id": format!("call_{turn}"), "content": CODE.repeat(38)}));
     }
     let (stream, max_tokens, step_ms) = (!args.whole, args.max_tokens, args.step_ms);
-    let body = json!({"model": MODEL, "messages": messages, "stream": stream, "max_tokens": max_tokens, "step_ms": step_ms});
+    let body =
+        json!({"model": MODEL, "messages": messages, "stream": stream, "max_tokens": max_tokens, "step_ms": step_ms});
     body.to_string().into()
 }
 

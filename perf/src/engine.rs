@@ -100,7 +100,9 @@ async fn answer(request: Request<Incoming>, metrics: Arc<Bytes>) -> hyper::Resul
     Ok(match head.uri.path() {
         "/health" => whole(json!({})),
         "/metrics" => respond("text/plain", Full::new(Bytes::clone(&metrics)).boxed_unsync()),
-        "/v1/models" => whole(json!({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "vllm"}]})),
+        "/v1/models" => {
+            whole(json!({"object": "list", "data": [{"id": MODEL, "object": "model", "owned_by": "vllm"}]}))
+        }
         "/tokenize" => whole(json!({"tokens": asked.prompt.as_str().unwrap_or_default().as_bytes()})),
         "/v1/chat/completions" | "/v1/completions" if asked.stream => {
             respond("text/event-stream; charset=utf-8", streamed(asked, body.len() / BYTES_OF_A_TOKEN))
@@ -111,7 +113,11 @@ async fn answer(request: Request<Incoming>, metrics: Arc<Bytes>) -> hyper::Resul
 }
 
 fn respond(content_type: &str, body: Body) -> Response<Body> {
-    Response::builder().header("server", "uvicorn").header("content-type", content_type).body(body).expect("it is valid")
+    Response::builder()
+        .header("server", "uvicorn")
+        .header("content-type", content_type)
+        .body(body)
+        .expect("it is valid")
 }
 
 fn streamed(asked: Asked, prompt_tokens: usize) -> Body {
@@ -140,7 +146,8 @@ fn streamed(asked: Asked, prompt_tokens: usize) -> Body {
     });
     let usage = format!("data: {HEAD}],\"usage\":{}}}\n\n", usage(prompt_tokens, length));
     let closing = asked.stream_options["include_usage"].as_bool().filter(|it| *it).map(|_| usage.into());
-    let parts = stream::iter(opening).chain(tokens).chain(stream::iter(closing.into_iter().chain(["data: [DONE]\n\n".into()])));
+    let parts =
+        stream::iter(opening).chain(tokens).chain(stream::iter(closing.into_iter().chain(["data: [DONE]\n\n".into()])));
     BodyExt::boxed_unsync(StreamBody::new(parts.map(|part| Ok(Frame::data(part)))))
 }
 
@@ -155,7 +162,8 @@ fn chunk(index: usize, id: u64, is_last: bool, has_ids: bool) -> Bytes {
 fn whole_answer(asked: &Asked, prompt_tokens: usize) -> Value {
     let length = asked.max_tokens.unwrap_or(16);
     let message = json!({"role": "assistant", "content": " w12345".repeat(length), "refusal": null, "reasoning": null});
-    let choice = json!({"index": 0, "message": message, "logprobs": null, "finish_reason": "length", "stop_reason": null});
+    let choice =
+        json!({"index": 0, "message": message, "logprobs": null, "finish_reason": "length", "stop_reason": null});
     json!({
         "id": "chatcmpl-9f1c4e7a2b6d8035", "object": "chat.completion", "created": 1798879895, "model": MODEL,
         "choices": [choice], "usage": usage(prompt_tokens, length), "prompt_token_ids": null,

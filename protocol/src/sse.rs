@@ -5,6 +5,8 @@
 use bytes::{Bytes, BytesMut};
 use sseer::parser::{RawEventLineOwned as Line, parse_line_from_buffer};
 
+const LARGE_BYTES: usize = 4096;
+
 #[derive(Default)]
 pub struct Reader {
     unread: BytesMut,
@@ -12,6 +14,7 @@ pub struct Reader {
     scanned: usize,
     /// The lines of the event that is not whole yet.
     event: Event,
+    has_had_large_event: bool,
 }
 
 /// An event that came whole. Comments are left out.
@@ -29,10 +32,20 @@ impl Reader {
 
     pub fn next_event(&mut self) -> Option<Event> {
         loop {
-            match parse_line_from_buffer(&mut self.unread, &mut self.scanned)? {
+            let Some(line) = parse_line_from_buffer(&mut self.unread, &mut self.scanned) else {
+                // The room that a large event took is not kept for the rest of the stream.
+                if std::mem::take(&mut self.has_had_large_event) {
+                    self.unread = self.unread[..].into();
+                }
+                return None;
+            };
+            match line {
                 Line::Comment => {}
                 Line::Empty if self.event.fields.is_empty() => {}
-                Line::Empty => return Some(std::mem::take(&mut self.event)),
+                Line::Empty => {
+                    self.has_had_large_event |= self.event.size > LARGE_BYTES;
+                    return Some(std::mem::take(&mut self.event));
+                }
                 Line::Field { field_name, field_value } => self.event.add(field_name, field_value.unwrap_or_default()),
             }
         }

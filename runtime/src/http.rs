@@ -1,5 +1,6 @@
 //! The two ports, and what every route shares.
 
+mod accepting;
 mod admin;
 pub mod body;
 mod connections;
@@ -8,11 +9,13 @@ mod encoding;
 pub mod error;
 mod grpc;
 mod guard;
+mod http2;
 pub mod large;
 mod listeners;
 pub mod probes;
 pub mod records;
 pub mod sse;
+mod threads;
 mod tls;
 
 use std::sync::{Arc, OnceLock};
@@ -53,6 +56,10 @@ pub struct Core {
 }
 
 impl Core {
+    pub fn has_tls(&self) -> bool {
+        self.options.tls.ssl_certfile.is_some()
+    }
+
     /// Asked before a request is tokenised, so that a refusal under overload costs next to nothing.
     pub fn may_admit(&self, rank: Rank, owner: Owner) -> Result<(), Failure> {
         let admits = self.board.read(|pod| match rank {

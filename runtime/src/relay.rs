@@ -11,16 +11,17 @@ mod endpoint;
 mod exchange;
 mod front;
 pub mod headers;
+mod outbox;
 pub mod sockets;
 mod trial;
 mod tunnel;
 pub mod upstream;
+mod wire;
 
 use std::{
-    collections::VecDeque,
     future::poll_fn,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 pub use dispatcher::Dispatcher;
@@ -39,7 +40,7 @@ use lastword_policy::{
     pod::Cut,
     route::{AttemptId, CallKind, Command, Conclusion, Event, News, Purpose, Rank, Refusal, UpstreamId},
 };
-use tokio::sync::mpsc;
+use outbox::{Client, Frames, Outbox};
 use tracing::warn;
 pub use tunnel::Tunnel;
 use upstream::{Call, Checkpoint, Increment};
@@ -48,7 +49,7 @@ use crate::{
     answer::{Failure, Frame, Head, code},
     base::{
         budget::{self, Claim},
-        resume,
+        offload, resume,
         telemetry::{Place, TokenCounts},
     },
     process::ticket::{Commands, Ticket},
@@ -64,6 +65,8 @@ pub struct Job {
     pub only_warm_up: bool,
     /// Whether the client gets each token. If not, it gets only the end.
     pub takes_tokens: bool,
+    /// Whether it gets the resume string with them.
+    pub takes_resume: bool,
 }
 
 struct Relay {
@@ -77,10 +80,11 @@ struct Relay {
     checkpoint_is_full: bool,
     /// The most tokens that any attempt has made beyond a full checkpoint.
     past_checkpoint: usize,
-    client: mpsc::Sender<Vec<Frame>>,
-    /// What the client has not had room for. While there is any, no more tokens are read.
-    outbox: VecDeque<Vec<Frame>>,
+    outbox: Outbox,
+    /// No more tokens are read until it has caught up.
     client_paused: bool,
+    /// The attempt whose tokens may be delivered with no word to the router.
+    flowing: Option<AttemptId>,
     committed: bool,
     /// Of the last upstream to accept, until the client's response begins.
     head: Option<Box<Head>>,
@@ -97,9 +101,18 @@ struct Attempt {
     past_checkpoint: usize,
 }
 
-/// Dropping the receiver before the last frame cancels the request.
-fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> mpsc::Receiver<Vec<Frame>> {
-    let ((ticket, deadline), (client, outputs)) = (admitted, mpsc::channel(1));
+/// What a relay waits for.
+enum Input {
+    Command(Command),
+    Deadline,
+    HungUp,
+    ClientPaused(bool),
+    Report(usize, AttemptReport),
+}
+
+/// Dropping the frames before the last cancels the request.
+fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> Frames {
+    let ((ticket, deadline), (outbox, frames)) = (admitted, outbox::new());
     let arrival = dispatcher.arrival(&job);
     let relay = Relay {
         registration: dispatcher.register(ticket.id, arrival),
@@ -110,44 +123,64 @@ fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -
         resume_claim: budget::CHECKPOINTS.claim(),
         checkpoint_is_full: false,
         past_checkpoint: 0,
-        client,
-        outbox: VecDeque::new(),
+        outbox,
         client_paused: false,
+        flowing: None,
         committed: false,
         head: None,
     };
     actix::spawn(Box::new(relay).run(deadline));
-    outputs
+    frames
 }
 
 impl Relay {
     /// The only command that the supervisor sends a relay is to stop, at the gateway's own deadline.
     async fn run(mut self: Box<Self>, mut deadline: Commands) {
         let end = loop {
-            let (client, paused) = (&self.client, self.client_paused);
-            let client_ready = async {
-                if paused {
-                    client.reserve().await.is_ok()
-                } else {
-                    client.closed().await;
-                    false
-                }
-            };
-            tokio::select! {
-                biased;
-                Some(command) = self.registration.commands.recv() => match self.carry_out(command) {
+            match poll_fn(|cx| self.poll_input(&mut deadline, cx)).await {
+                Input::Command(command) => match self.carry_out(command) {
                     // `wrap` stops its engine right after the cut, so a failure from then on is the shutdown's.
                     Some(Err(_)) if deadline.try_recv().is_ok() => break Err(self.shutdown()),
                     Some(end) => break end,
                     None => {}
                 },
-                _ = deadline.recv() => break Err(self.shutdown()),
-                is_there = client_ready => if !is_there { return self.note_hang_up() },
-                (at, report) = poll_fn(|cx| next_report(&mut self.attempts, paused, cx)) => self.report(at, report),
+                Input::Deadline => break Err(self.shutdown()),
+                Input::HungUp => return self.note_hang_up(),
+                Input::ClientPaused(is_paused) => {
+                    self.client_paused = is_paused;
+                    self.registration.feed(if is_paused { Event::ClientPaused } else { Event::ClientResumed });
+                }
+                Input::Report(at, report) => self.report(at, report),
             }
-            self.pass_on();
         };
         Box::pin(self.finish(end, deadline)).await;
+    }
+
+    /// Tokens that flow are delivered here and now.
+    fn poll_input(&mut self, deadline: &mut Commands, cx: &mut Context) -> Poll<Input> {
+        if let Poll::Ready(Some(command)) = self.registration.commands.poll_recv(cx) {
+            return Poll::Ready(Input::Command(command));
+        }
+        if deadline.poll_recv(cx).is_ready() {
+            return Poll::Ready(Input::Deadline);
+        }
+        loop {
+            match self.outbox.client(cx) {
+                Client::Gone => return Poll::Ready(Input::HungUp),
+                Client::Behind => return Poll::Pending,
+                client if (client == Client::Paused) == self.client_paused => {}
+                _ => return Poll::Ready(Input::ClientPaused(!self.client_paused)),
+            }
+            match ready!(next_report(&mut self.attempts, self.client_paused, cx)) {
+                (at, (News::Tokens(count), Some(Payload::Increments(tokens))))
+                    if self.flowing == Some(self.attempts[at].id) =>
+                {
+                    self.registration.note_flow(count);
+                    self.deliver(self.attempts[at].id, tokens);
+                }
+                (at, report) => return Poll::Ready(Input::Report(at, report)),
+            }
+        }
     }
 
     fn note_hang_up(&mut self) {
@@ -169,11 +202,12 @@ impl Relay {
             }
             payload => attempt.pending = payload,
         }
-        self.registration.dispatcher.feed(Event::Attempt(self.registration.id, attempt.id, news));
+        self.registration.feed(|id| Event::Attempt(id, attempt.id, news));
     }
 
     /// Returns the end, if this is the last command.
     fn carry_out(&mut self, command: Command) -> Option<Result<Vec<Frame>, Box<Failure>>> {
+        self.flowing = None;
         match command {
             Command::Open(id, upstream, purpose) => {
                 let endpoint = self.registration.dispatcher.endpoint(upstream)?;
@@ -205,9 +239,13 @@ impl Relay {
             Command::Commit => {
                 self.committed = true;
                 self.ticket.record.accepted();
-                self.outbox.push_back(vec![Frame::Accepted(self.head.take().unwrap_or_default())]);
+                self.outbox.push([Frame::Accepted(self.head.take().unwrap_or_default())]);
             }
-            Command::Deliver(id) => self.deliver(id),
+            Command::Deliver(id) => match self.attempt(id).pending.take() {
+                Some(Payload::Increments(tokens)) => self.deliver(id, tokens),
+                _ => unreachable!("the router was told of tokens"),
+            },
+            Command::Flow(id) => self.flowing = Some(id),
             Command::KeepRefusal(id) => self.refusal = self.take_end(id).err(),
             Command::NoteMove(cause) => self.ticket.record.moved(cause.into_str()),
             Command::StartOver => {
@@ -239,18 +277,17 @@ impl Relay {
         Box::new(Failure { status, ..Cut::Deadline.into() })
     }
 
-    fn deliver(&mut self, id: AttemptId) {
-        let attempt = self.attempt(id);
-        attempt.has_delivered = true;
-        let Some(Payload::Increments(tokens)) = attempt.pending.take() else {
-            unreachable!("the router was told of tokens")
-        };
+    fn deliver(&mut self, id: AttemptId, mut tokens: Vec<Increment>) {
+        self.attempt(id).has_delivered = true;
         tokens.iter().for_each(|token| self.note_token(token));
+        if self.job.takes_resume {
+            tokens.iter_mut().for_each(|token| self.job.checkpoint.write(&mut token.resume, &self.job.call));
+        }
         if self.job.call.kind == CallKind::Resumable {
             self.advance(id, &tokens);
         }
         if self.job.takes_tokens {
-            self.outbox.push_back(tokens.into_iter().map(frame).collect());
+            self.outbox.push(tokens.into_iter().map(frame));
         }
     }
 
@@ -262,10 +299,11 @@ impl Relay {
         self.checkpoint_is_full =
             self.checkpoint_is_full || length > resume::MAX_BYTES || self.resume_claim.resize(length).is_err();
         if !self.checkpoint_is_full {
-            tokens.iter().for_each(|token| self.job.checkpoint.advance(token));
+            tokens.iter().for_each(|token| self.job.checkpoint.advance(token, &self.job.call));
         } else if self.job.takes_tokens {
             // The client has more than it holds, so it is of no use. The answer can now end only where it is.
-            (self.job.checkpoint, self.resume_claim) = (Checkpoint::default(), budget::CHECKPOINTS.claim());
+            self.job.checkpoint.forget();
+            self.resume_claim = budget::CHECKPOINTS.claim();
         } else {
             // Any start of the string will do for an answer of which nothing has been delivered.
             self.attempt(id).past_checkpoint += tokens.len();
@@ -309,49 +347,32 @@ impl Relay {
         token.summary.as_ref().inspect(|summary| summary.note(record));
     }
 
-    /// Gives the client what it has room for, and tells the router when that stops or starts the reading.
-    fn pass_on(&mut self) {
-        while !self.outbox.is_empty() {
-            let Ok(room) = self.client.try_reserve() else { break };
-            room.send(self.outbox.pop_front().expect("it is not empty"));
-        }
-        let (paused, id) = (!self.outbox.is_empty(), self.registration.id);
-        if paused != self.client_paused {
-            self.client_paused = paused;
-            self.registration.dispatcher.feed(if paused { Event::ClientPaused(id) } else { Event::ClientResumed(id) });
-        }
-    }
-
     /// The request stays in flight until its client has taken the end, or the deadline comes.
     async fn finish(self: Box<Self>, end: Result<Vec<Frame>, Box<Failure>>, mut deadline: Commands) {
         let at_deadline = self.shutdown();
-        let Self { job, mut ticket, registration, attempts, client, mut outbox, .. } = *self;
+        let Self { job, mut ticket, registration, attempts, outbox, .. } = *self;
+        drop((registration, attempts));
         let (is_whole, is_cut) = (end.is_ok(), end.as_ref().is_err_and(|failure| failure.fault == Fault::Shutdown));
-        outbox.push_back(match end {
+        let last = match end.map_err(|failure| (failure, job)) {
             Ok(frames) => frames.into_iter().chain([Frame::End(Ok(()))]).collect(),
-            Err(mut failure) => {
+            Err((mut failure, job)) => {
                 // A loss is a loss even if the client does not stay to hear of it.
                 failure.end(&mut ticket);
                 // Even a request that is given up may go on: other gateways' requests may have been to blame.
-                if failure.original.is_none() && !matches!(failure.fault, Fault::Client | Fault::Busy) {
-                    failure.resume = Some(job.checkpoint.resume()).filter(|resume| !resume.is_empty());
+                let may_go_on = failure.original.is_none() && !matches!(failure.fault, Fault::Client | Fault::Busy);
+                if may_go_on && !job.checkpoint.is_empty() {
+                    let (size, write) = (job.call.body.bytes.len(), move || job.checkpoint.resume(&job.call).0);
+                    failure.resume = offload::run_if_large(size, write).await.ok();
                 }
                 vec![Frame::End(Err(failure))]
             }
-        });
-        drop((job, registration, attempts));
-        let mut hand_over = std::pin::pin!(async {
-            for frames in outbox {
-                client.send(frames).await.ok()?;
-            }
-            client.closed().await;
-            Some(())
-        });
+        };
+        let mut hand_over = std::pin::pin!(outbox.finish(last));
         if !is_cut {
             tokio::select! {
                 biased;
                 taken = &mut hand_over => {
-                    if is_whole && taken.is_some() {
+                    if is_whole && taken {
                         ticket.end(Ending::Delivered);
                     }
                     return;
@@ -372,7 +393,7 @@ fn too_long() -> Box<Failure> {
 }
 
 fn frame(Increment { resume, chunk, .. }: Increment) -> Frame {
-    Frame::Chunk { resume, chunk }
+    Frame::Chunk { resume: resume.into_text(), chunk }
 }
 
 fn next_report(attempts: &mut [Attempt], client_paused: bool, cx: &mut Context) -> Poll<(usize, AttemptReport)> {

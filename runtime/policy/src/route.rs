@@ -170,7 +170,7 @@ impl Route {
                 asked.hear(cx.now);
                 self.state = State::Finding(asked);
             }
-            News::Tokens(_) | News::Aborted => {}
+            News::Tokens(_) | News::Flowed(_) | News::Aborted => {}
         }
     }
 
@@ -180,6 +180,7 @@ impl Route {
         let ending = Conclusion::As(source.id);
         match news {
             News::Tokens(count) => self.take_tokens(count, cx),
+            News::Flowed(count) => self.note_tokens(count, cx),
             News::CatchingUp => self.note_work(cx),
             News::Finished | News::Aborted => self.end(ending, cx),
             News::Refused(fault @ (Refusal::Faulty | Refusal::Diverged)) => self.note_fault(fault, cx),
@@ -199,11 +200,21 @@ impl Route {
     }
 
     fn deliver(&mut self, count: u64, cx: &mut Context) {
+        let Some(id) = self.source().map(|source| source.id) else { return };
+        self.note_tokens(count, cx);
+        self.command(Command::Deliver(id), cx);
+        // No way out of this state lacks a command, so no token need wait for the router until then.
+        if let State::Streaming(_) = self.state {
+            self.command(Command::Flow(id), cx);
+        }
+    }
+
+    fn note_tokens(&mut self, count: u64, cx: &mut Context) {
         let generates = self.arrival.kind == CallKind::Resumable;
         let Some(source) = self.source_mut() else { return };
         // Another engine may be streaming an answer that the client gets whole. It can then stall and move as any other.
         source.signs.tokens |= generates;
-        let (id, model, is_first) = (source.id, source.model.take(), source.stage != AttemptStage::Generating);
+        let (model, is_first) = (source.model.take(), source.stage != AttemptStage::Generating);
         let (now, upstream) = (cx.now, cx.upstream(source));
         upstream.recovered += source.backlog.recovering;
         source.generate(now);
@@ -214,7 +225,6 @@ impl Route {
         let author = |model| Author { model, names: upstream.names.clone(), tokenizer: upstream.tokenizer };
         self.author = self.author.take().or_else(|| model.map(author));
         self.delivered += count;
-        self.command(Command::Deliver(id), cx);
         if let Some(moved_at) = self.moved_at.take() {
             cx.effects.push(Effect::Paused(cx.now - moved_at));
         }

@@ -1,8 +1,10 @@
 //! Makes the `Caller` of a request, from its headers.
 
+use std::net::IpAddr;
+
 use actix_web::HttpRequest;
 use lastword_policy::{outcome::Recourse, pod::Rank};
-use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, ORIGIN};
+use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE, FORWARDED, HeaderMap, HeaderName, HeaderValue, ORIGIN};
 
 use crate::{
     answer::Caller,
@@ -88,8 +90,25 @@ pub(super) fn headers(core: &Core, request: &HttpRequest, record: &Record) -> He
     }
     // The body has been decoded.
     headers.remove(CONTENT_ENCODING);
+    if let Ok(forwarded) = HeaderValue::try_from(forwarded(core, request)) {
+        headers.insert(FORWARDED, forwarded);
+    }
     identify(&mut headers, record);
     headers
+}
+
+/// The hops so far and then this one, as RFC 7239 writes them. A hop that leaves a quote open would swallow ours.
+fn forwarded(core: &Core, request: &HttpRequest) -> String {
+    let texts = |name: &str| request.headers().get_all(name).filter_map(|it| it.to_str().ok());
+    let is_closed = |text: &&str| !text.contains('\\') && text.matches('"').count().is_multiple_of(2);
+    let earlier: String = texts("forwarded").filter(is_closed).flat_map(|hops| [hops, ", "]).collect();
+    let client = match request.peer_addr().map(|peer| peer.ip().to_canonical()) {
+        Some(IpAddr::V4(ip)) => ip.to_string(),
+        Some(IpAddr::V6(ip)) => format!("\"[{ip}]\""),
+        None => "unknown".into(),
+    };
+    let host = texts("host").find(|it| !it.contains(['"', '\\'])).map(|it| format!(";host=\"{it}\""));
+    format!("{earlier}for={client};proto={}{}", if core.has_tls() { "https" } else { "http" }, host.unwrap_or_default())
 }
 
 /// Adds the request's id, and our span in place of the client's if we record one.

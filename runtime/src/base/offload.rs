@@ -21,6 +21,11 @@ pub fn half_the_cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from).div_ceil(2).min(8)
 }
 
+/// For a gateway, which has no workers.
+pub fn all_the_cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from).min(8)
+}
+
 /// Enough for a whole turn in every lane at once, so the large lanes always leave threads to the small one.
 pub fn threads() -> usize {
     4 * half_the_cores()

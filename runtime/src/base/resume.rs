@@ -215,10 +215,17 @@ impl<'a> Reader<'a> {
 
 impl Check {
     fn append(&mut self, record: &impl Serialize, text: &mut String) {
-        let mut bytes = postcard::to_stdvec(record).expect("records hold only plain data");
-        bytes.extend(self.after(&bytes));
+        self.append_bytes(&postcard::to_stdvec(record).expect("records hold only plain data"), text);
+    }
+
+    fn append_bytes(&mut self, record: &[u8], text: &mut String) {
         text.push('.');
-        BASE64.encode_string(bytes, text);
+        BASE64.encode_string([record, &self.after(record)].concat(), text);
+    }
+
+    /// What a record of so many bytes adds to a string.
+    fn text_len(record: usize) -> usize {
+        1 + (4 * (record + 2)).div_ceil(3)
     }
 
     /// The record's content, if it is the next of this string.

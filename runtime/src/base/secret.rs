@@ -27,7 +27,7 @@ impl Address {
         origin(&self.shown).is_some_and(|shown| Some(shown) == origin(self.whole.expose_secret()))
     }
 
-    /// For reqwest alone, which moves the user and the password to a header before any error can quote them.
+    /// For an HTTP client alone, which moves the user and the password to a header, and whose errors do not quote them.
     pub fn join(&self, path: &str) -> String {
         [self.whole.expose_secret(), path].concat()
     }

@@ -5,6 +5,7 @@ mod exporters;
 mod log;
 mod metrics;
 mod otlp;
+mod picker;
 mod record;
 mod scrapes;
 mod spans;
@@ -32,8 +33,10 @@ pub fn start(format: LogFormat) -> (Otlp, WorkerGuard) {
         let only = Targets::new().with_target(SPANS_ONLY, LevelFilter::INFO);
         layer.with_tracked_inactivity(false).with_target(false).with_filter(only)
     });
-    // The log's own filter only hides spans. They would still be made.
-    let no_spans = Targets::new().with_default(LevelFilter::TRACE).with_target(SPANS_ONLY, LevelFilter::OFF);
+    // The log's own filter only hides spans. They would still be made. The most that any layer takes is what
+    // libraries are told to log.
+    let most = log.max_level_hint().unwrap_or(LevelFilter::TRACE);
+    let no_spans = Targets::new().with_default(most).with_target(SPANS_ONLY, LevelFilter::OFF);
     let no_spans = spans.is_none().then_some(no_spans);
     tracing_subscriber::registry().with(log).with(spans).with(no_spans).init();
     let otlp = otlp.unwrap_or_else(|error| {

@@ -35,6 +35,8 @@ const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
 /// The name of the resume field, its punctuation, and some white space.
 const AROUND_RESUME: usize = 32;
 const MAX_READ: usize = MAX_BYTES + AROUND_RESUME + resume::MAX_BYTES;
+/// A declared length is believed this far, so that most bodies are not copied as they grow.
+const MOST_RESERVED: usize = 2 << 20;
 
 pub struct Body {
     pub bytes: Bytes,
@@ -75,7 +77,7 @@ impl Body {
             return Err(too_large());
         }
         let whole = async {
-            let mut bytes = Vec::new();
+            let mut bytes = Vec::with_capacity(declared.unwrap_or(0).min(MOST_RESERVED));
             while let Some(chunk) = payload.next().await {
                 let chunk =
                     chunk.map_err(|error| Failure::invalid("", format!("the body could not be read: {error}")))?;
@@ -148,15 +150,13 @@ impl Body {
 
     /// Fails as soon as the body is not safe to parse.
     fn count_values(&self) -> Result<usize, Failure> {
-        let (mut values, mut depth, mut quoted, mut escaped) = (0, 0, false, false);
-        for &byte in &self.bytes {
+        let (mut values, mut depth, mut rest) = (0, 0, &self.bytes[..]);
+        while let Some(&byte) = rest.split_off_first() {
             match byte {
-                _ if escaped => escaped = false,
-                b'\\' => escaped = quoted,
-                b'"' => quoted = !quoted,
-                b',' if !quoted => values += 1,
-                b'[' | b'{' if !quoted => (values, depth) = (values + 1, depth + 1),
-                b']' | b'}' if !quoted => depth = usize::saturating_sub(depth, 1),
+                b'"' => rest = after_string(rest),
+                b',' => values += 1,
+                b'[' | b'{' => (values, depth) = (values + 1, depth + 1),
+                b']' | b'}' => depth = usize::saturating_sub(depth, 1),
                 _ => {}
             }
             if depth > MAX_DEPTH {
@@ -171,6 +171,12 @@ impl Body {
         }
         Ok(values)
     }
+}
+
+/// The bytes begin just inside a string.
+fn after_string(bytes: &[u8]) -> &[u8] {
+    let is_unescaped = |at: &usize| bytes[..*at].iter().rev().take_while(|it| **it == b'\\').count().is_multiple_of(2);
+    memchr::memchr_iter(b'"', bytes).find(is_unescaped).map_or(&[], |end| &bytes[end + 1..])
 }
 
 /// Whether a body may grow to this size, while other bytes are held beside it.

@@ -1,8 +1,8 @@
 //! Shares the process's file descriptors out, so that clients cannot take those that probes, pods and workers need.
 
-use std::{cell::RefCell, sync::Arc};
+use std::{cell::RefCell, rc::Rc, sync::Arc};
 
-use actix_web::HttpRequest;
+use actix_web::{HttpMessage, HttpRequest};
 use lastword_policy::pod::Rank;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -21,7 +21,7 @@ pub struct Connections {
     pub spare: usize,
 }
 
-/// Kept with a connection.
+/// Kept with a connection, or with a request of HTTP/2.
 pub struct Permit(RefCell<Option<OwnedSemaphorePermit>>);
 
 impl Connections {
@@ -45,7 +45,8 @@ impl Connections {
 
     /// A connection that came when there was no permit gets one that has been freed since.
     pub fn try_admit(&self, request: &HttpRequest, rank: Rank) -> bool {
-        let Some(Permit(permit)) = request.conn_data() else { return true };
+        let own = request.extensions().get::<Rc<Permit>>().cloned();
+        let Some(Permit(permit)) = request.conn_data().or(own.as_deref()) else { return true };
         let mut permit = permit.borrow_mut();
         if permit.is_none() {
             *permit = self.take_permit();

@@ -2,36 +2,33 @@
 
 use std::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs},
+    sync::Arc,
     time::Duration,
 };
 
+use actix_service::{IntoServiceFactory, ServiceFactory};
 use actix_web::{
-    App, Error, HttpServer,
-    body::MessageBody,
-    dev::{ServerHandle, ServiceRequest, ServiceResponse},
-    http::{ConnectionType, StatusCode},
-    middleware::{Next, from_fn},
+    App,
+    dev::AppConfig,
+    middleware::from_fn,
     web::{self, Data, ServiceConfig},
 };
 use anyhow::{Context, Result};
-use lastword_policy::pod::Phase;
 use nix::errno::Errno;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use super::{Core, admin, cors, error, guard, probes, records, tls};
+use super::{Core, accepting::Port, admin, cors, error, guard, probes, records, threads, tls};
 use crate::base::offload;
 
-/// Longer than any common proxy keeps a connection (Envoy: an hour), since a server that closes first causes 502s.
-const KEEP_ALIVE: Duration = Duration::from_secs(3700);
 /// actix has no write timeout, so the kernel ends a connection whose peer takes nothing for this long.
 const STALLED_PEER: Duration = Duration::from_secs(30);
-pub(super) const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Listeners {
-    servers: [ServerHandle; 2],
-    /// Each open connection holds a receiver. `stop` polls only once a second, which is too slow to wait for.
+    stopping: CancellationToken,
+    /// Each open connection holds a receiver.
     pub(super) connections: watch::Sender<()>,
 }
 
@@ -44,27 +41,54 @@ impl Listeners {
         let admin = bind((Ipv4Addr::LOCALHOST, options.admin_port))
             .with_context(|| format!("cannot listen on --admin-port {}", options.admin_port))?;
         let addresses = (api.local_addr()?, admin.local_addr()?);
-        let connections = watch::Sender::new(());
+        let this = Self { stopping: CancellationToken::new(), connections: watch::Sender::new(()) };
         let (for_requests, spare) = (core.connections.for_requests, core.connections.spare);
 
-        let (threads, pages) = (offload::half_the_cores(), options.cors.clone());
-        let api = start(api, tls, threads, for_requests + spare, core, &connections, move |config| {
+        let threads = if core.is_pod { offload::half_the_cores() } else { offload::all_the_cores() };
+        let pages = options.cors.clone();
+        this.start(api, tls, (threads, for_requests + spare), core, move |config| {
             admin::routes(config, guard::Door::Api);
             // The last to wrap runs first: a browser's preflight has no key.
             let guarded = web::scope("").wrap(from_fn(guard::api)).wrap(from_fn(records::keep));
             config.service(guarded.wrap(cors::middleware(&pages)).configure(routes.clone()));
         })?;
-        let admin = start(admin, None, 1, spare, core, &connections, |config| {
+        this.start(admin, None, (1, spare), core, |config| {
             admin::routes(config, guard::Door::Admin);
             admin::page(config);
         })?;
         info!(api = %addresses.0, admin = %addresses.1, "Listening");
-        Ok(Self { servers: [api, admin], connections })
+        Ok(this)
+    }
+
+    /// `limits` are of its threads and of its connections.
+    fn start(
+        &self,
+        listener: TcpListener,
+        tls: Option<rustls::ServerConfig>,
+        limits: (usize, usize),
+        core: &Data<Core>,
+        routes: impl Fn(&mut ServiceConfig) + Clone + Send + 'static,
+    ) -> Result<()> {
+        let tls = tls.map(|mut config| {
+            // A client that offers both keeps a connection for each request, which a balancer can spread.
+            config.alpn_protocols = vec![b"http/1.1".into(), b"h2".into()];
+            Arc::new(config).into()
+        });
+        let port =
+            Port { core: core.clone(), tls, connections: self.connections.clone(), stopping: self.stopping.clone() };
+        let prepare = async move |load| {
+            let app = App::new().app_data(port.core.clone()).configure(probes::routes).configure(routes.clone());
+            let app = app.default_service(web::to(error::no_such_route)).into_factory();
+            port.clone()
+                .server(app.new_service(AppConfig::default()).await.expect("no route can fail to start"), load)
+                .await
+        };
+        Ok(threads::spawn(listener, limits, self.stopping.clone().cancelled_owned(), prepare)?)
     }
 
     /// Closes idle connections, and returns when the others have written their last bytes.
     pub async fn close(self) {
-        self.servers.iter().for_each(|server| drop(server.stop(true)));
+        self.stopping.cancel();
         self.connections.closed().await;
     }
 }
@@ -98,61 +122,4 @@ fn bind_to(address: SocketAddr) -> Result<TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(4096)?;
     Ok(socket.into())
-}
-
-fn start(
-    listener: TcpListener,
-    tls: Option<rustls::ServerConfig>,
-    threads: usize,
-    max_connections: usize,
-    core: &Data<Core>,
-    connections: &watch::Sender<()>,
-    routes: impl Fn(&mut ServiceConfig) + Clone + Send + 'static,
-) -> Result<ServerHandle> {
-    let (core, counted, connections) = (core.clone(), core.clone(), connections.clone());
-    let app = move || {
-        App::new()
-            .app_data(core.clone())
-            .wrap(from_fn(close_when_needed))
-            .configure(probes::routes)
-            .configure(routes.clone())
-            .default_service(web::to(error::no_such_route))
-    };
-    let server = HttpServer::new(app)
-        .disable_signals()
-        .workers(threads)
-        .max_connections(max_connections.div_ceil(threads))
-        .worker_max_blocking_threads(offload::threads())
-        .keep_alive(KEEP_ALIVE)
-        .client_request_timeout(HEADER_TIMEOUT)
-        .tls_handshake_timeout(HEADER_TIMEOUT)
-        // Otherwise a client that leaves before its response begins goes unnoticed.
-        .h1_allow_half_closed(false)
-        // The budget bounds the wait instead.
-        .shutdown_timeout(u32::MAX.into())
-        .on_connect(move |_, data| {
-            data.insert(connections.subscribe());
-            data.insert(counted.connections.open());
-        });
-    let server = match tls {
-        Some(config) => server.listen_rustls_0_23(listener, config)?.run(),
-        None => server.listen(listener)?.run(),
-    };
-    let handle = server.handle();
-    actix::spawn(server);
-    Ok(handle)
-}
-
-/// So that a client's pool lets go of a pod that is leaving, or that is short of descriptors.
-async fn close_when_needed(
-    core: Data<Core>,
-    request: ServiceRequest,
-    next: Next<impl MessageBody>,
-) -> Result<ServiceResponse<impl MessageBody>, Error> {
-    let mut response = next.call(request).await?;
-    let is_needed = core.board.read(|pod| pod.phase != Phase::Serving) || core.connections.is_crowded();
-    if is_needed && response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        response.response_mut().head_mut().set_connection_type(ConnectionType::Close);
-    }
-    Ok(response)
 }

@@ -99,7 +99,9 @@ async fn metrics(core: Data<Core>, request: HttpRequest) -> Result<HttpResponse,
     // Read first, so that the page shows at least this many.
     let losses = core.metrics.losses();
     let mut page = TextEncoder.encode_to_string(&core.board.gather(&core.metrics)).map_err(Failure::internal)?;
-    engines::append(&mut page, &core.board.processes().into_iter().map(|it| it.metrics).collect::<Vec<_>>());
+    let pages: Vec<_> = core.board.processes().into_iter().map(|it| it.metrics).collect();
+    engines::append(&mut page, &pages, core.board.held.lock().unwrap_or(0));
+    core.board.scraped.notify_waiters();
     let scraper = (request.peer_addr().map(|peer| peer.ip()), request.headers().get(header::USER_AGENT));
     core.scrapes.record(scraper, losses);
     Ok(HttpResponse::Ok().content_type(TEXT_FORMAT).body(page))

@@ -65,7 +65,7 @@ fn open(core: &Core, request: &HttpRequest) -> Record {
         id: Record::id_from(given),
         method: Some(request.method().as_str()),
         path: request.path(),
-        span: telemetry::request_span(request),
+        span: telemetry::request_span(request, core.has_tls()),
         identity: guard::identity_of(core, request),
     };
     Record::open(opening, core.metrics.clone())

@@ -15,7 +15,7 @@ use lastword_protocol::{Gauges, KV_BLOCK, KernelLevel};
 use parking_lot::{Mutex, RwLock};
 use prometheus::proto::MetricFamily;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::status::PodStatus;
 use crate::base::{
@@ -34,6 +34,8 @@ pub struct Board {
     /// The version of its own model, in words.
     pub label: Mutex<Option<String>>,
     pub held: Mutex<Option<usize>>,
+    /// Its metrics have just been read.
+    pub scraped: Notify,
     /// `serve` has none.
     pub fleet: OnceLock<Arc<dyn Fleet>>,
     phase: watch::Sender<Phase>,
@@ -134,6 +136,7 @@ impl Board {
             model_names: Mutex::default(),
             label: Mutex::default(),
             held: Mutex::default(),
+            scraped: Notify::new(),
             fleet: OnceLock::new(),
             phase: watch::Sender::new(pod.phase()),
         }
@@ -207,7 +210,7 @@ impl Board {
         has(Health::Paused) && !has(Health::Ready)
     }
 
-    pub fn upstreams_with_closed_ways(&self) -> usize {
+    fn upstreams_with_closed_ways(&self) -> usize {
         self.upstreams.lock().values().filter(|it| !it.closed.is_empty()).count()
     }
 
@@ -246,6 +249,7 @@ impl Board {
             .filter(|it| it.is_unfit())
             .count()
             .max(processes.iter().filter(has_failed).count());
+        metrics.pods_with_closed_ways.set(self.upstreams_with_closed_ways() as f64);
         metrics.gather(|now| {
             now.unfit.set(unfit as f64);
             now.in_progress.set(pod.clock.is_some().into());

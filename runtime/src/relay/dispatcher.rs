@@ -7,15 +7,18 @@ mod upstreams;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
-    time::Instant,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
 use lastword_policy::{
     pod::Refusal,
     route::{
-        Arrival, Command, Conclusion, Effect, Event, Health, Key, Limits, Need, OwnTime, Probe, RequestId, Router,
-        UpstreamId, View,
+        Arrival, AttemptId, Command, Conclusion, Effect, Event, Health, Key, Limits, Need, News, OwnTime, Probe,
+        RequestId, Router, UpstreamId, View,
     },
 };
 use parking_lot::Mutex;
@@ -48,7 +51,7 @@ pub struct Dispatcher {
 struct Shared {
     router: Router,
     clock: OwnTime,
-    relays: HashMap<RequestId, mpsc::UnboundedSender<Command>>,
+    relays: HashMap<RequestId, Member>,
     endpoints: HashMap<UpstreamId, Arc<Endpoint>>,
     listed: HashMap<Arc<str>, UpstreamId>,
     /// The last that was said of each upstream, until it is forgotten.
@@ -60,9 +63,18 @@ struct Shared {
     next_upstream: UpstreamId,
 }
 
+/// The router's side of a `Registration`.
+struct Member {
+    commands: mpsc::UnboundedSender<Command>,
+    /// The attempt that was last let flow, and how many tokens it has delivered since the router was told.
+    flowing: AttemptId,
+    flowed: Arc<AtomicU64>,
+}
+
 /// A request's place in the router. Dropping it takes the request out.
 pub struct Registration {
-    pub id: RequestId,
+    id: RequestId,
+    flowed: Arc<AtomicU64>,
     pub dispatcher: Arc<Dispatcher>,
     pub commands: mpsc::UnboundedReceiver<Command>,
 }
@@ -96,9 +108,21 @@ impl Dispatcher {
 
     fn feed_locked(&self, shared: &mut Shared, event: Event) {
         let now = shared.clock.advance_to(self.epoch.elapsed());
+        self.handle(shared, event, now);
+        self.metrics.held.set(shared.router.held() as f64);
+        *self.board.held.lock() = Some(shared.router.held());
+    }
+
+    fn handle(&self, shared: &mut Shared, event: Event, now: Duration) {
         for effect in shared.router.handle(event, now) {
             match effect {
-                Effect::Request(id, command) => drop(shared.relays[&id].send(command)),
+                Effect::Request(id, command) => {
+                    let member = shared.relays.get_mut(&id).expect("it leaves the router first");
+                    if let Command::Flow(attempt) = command {
+                        member.flowing = attempt;
+                    }
+                    let _ = member.commands.send(command);
+                }
                 Effect::Probe(id) => shared.endpoints[&id].probe_now.notify_one(),
                 Effect::HealthChanged(id, health) => {
                     let reason = shared.reason(id);
@@ -110,8 +134,6 @@ impl Dispatcher {
                 Effect::Paused(pause) => self.metrics.move_pause.observe(pause.as_secs_f64()),
             }
         }
-        self.metrics.held.set(shared.router.held() as f64);
-        *self.board.held.lock() = Some(shared.router.held());
     }
 
     pub fn arrival(&self, job: &Job) -> Arrival {
@@ -182,12 +204,12 @@ impl Dispatcher {
     }
 
     pub fn register(self: Arc<Self>, id: RequestId, arrival: Arrival) -> Registration {
-        let (sender, commands) = mpsc::unbounded_channel();
+        let ((sender, commands), flowed) = (mpsc::unbounded_channel(), Arc::default());
         let mut shared = self.shared.lock();
-        shared.relays.insert(id, sender);
+        shared.relays.insert(id, Member { commands: sender, flowing: 0, flowed: Arc::clone(&flowed) });
         self.feed_locked(&mut shared, Event::Arrive(id, arrival));
         drop(shared);
-        Registration { id, dispatcher: self, commands }
+        Registration { id, flowed, dispatcher: self, commands }
     }
 
     /// `None` if the router has forgotten it since it gave the command. It has then closed that attempt too.
@@ -231,9 +253,38 @@ impl Dispatcher {
 
     async fn keep_ticking(self: Arc<Self>) {
         loop {
-            self.feed(Event::Tick);
-            let wait = self.shared.lock().router.next_tick();
-            tokio::time::sleep(wait).await;
+            tokio::time::sleep(self.tick()).await;
+        }
+    }
+
+    /// Tokens that flow take no lock. The router hears of them here, before it judges any silence.
+    fn tick(&self) -> Duration {
+        let mut shared = self.shared.lock();
+        let flows: Vec<_> = shared.relays.iter().filter_map(|(id, member)| member.take_flow(*id)).collect();
+        let now = shared.clock.advance_to(self.epoch.elapsed());
+        flows.into_iter().for_each(|event| self.handle(&mut shared, event, now));
+        self.feed_locked(&mut shared, Event::Tick);
+        shared.router.next_tick()
+    }
+}
+
+impl Member {
+    fn take_flow(&self, id: RequestId) -> Option<Event> {
+        let count = (self.flowed.load(Relaxed) > 0).then(|| self.flowed.swap(0, Relaxed))?;
+        Some(Event::Attempt(id, self.flowing, News::Flowed(count)))
+    }
+}
+
+impl Registration {
+    pub fn note_flow(&self, tokens: u64) {
+        self.flowed.fetch_add(tokens, Relaxed);
+    }
+
+    /// The router hears first of the tokens that came before the event.
+    pub fn feed(&self, event: impl FnOnce(RequestId) -> Event) {
+        let mut shared = self.dispatcher.shared.lock();
+        for event in shared.relays[&self.id].take_flow(self.id).into_iter().chain([event(self.id)]) {
+            self.dispatcher.feed_locked(&mut shared, event);
         }
     }
 }

@@ -1,24 +1,23 @@
 //! The I/O of one attempt: sends the request, and reads what comes back within the budget.
 
-use std::{collections::VecDeque, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{
-    FutureExt, Stream, StreamExt,
-    stream::{self, BoxStream},
-};
+use futures_util::{Stream, stream};
+use hyper::Request;
 use lastword_policy::route::{AttemptSoFar, CallKind, Model, News, Purpose, ResponseEnd};
 use lastword_protocol::sse;
 use reqwest::{
-    RequestBuilder, StatusCode,
-    header::{self, HeaderMap, HeaderValue},
+    StatusCode,
+    header::{ACCEPT, HeaderMap, HeaderValue},
 };
 use tracing::warn;
 
 use super::{
     endpoint::Endpoint,
-    headers, sockets,
+    headers,
     upstream::{self, Call, Checkpoint, Decoded, Decoder, Garbled, Increment, Prepared, Response, Server},
+    wire,
 };
 use crate::{
     answer::{Chunk, Failure, Head, code},
@@ -64,11 +63,10 @@ struct Exchange {
     reports: VecDeque<AttemptReport>,
 }
 
-type Body = BoxStream<'static, reqwest::Result<Bytes>>;
+type Body = Box<wire::Body>;
 
 enum Step {
-    Send(Box<RequestBuilder>),
-    /// The body alone, since the headers would keep the buffer that they came in.
+    Send(Box<Request<Vec<Bytes>>>),
     Read(Body),
     Pass(Body),
     Conclude(Box<Decoded>),
@@ -145,28 +143,29 @@ impl Exchange {
         for &(name, value) in own_headers {
             headers.insert(name, HeaderValue::from_static(value));
         }
-        let url = self.endpoint.address.join(path.unwrap_or(&self.call.path));
-        let (sockets, is_once) = (&self.endpoint.sockets, self.call.kind == CallKind::Once);
-        let client = if is_once { sockets.fresh.clone() } else { sockets.for_request(&url) };
-        let mut request = client.request(self.call.method.clone(), url).headers(headers);
-        let length: usize = body.iter().map(Bytes::len).sum();
-        if length > 0 || !self.call.method.is_safe() {
-            let parts = body.into_iter().filter(|part| !part.is_empty());
-            let body = reqwest::Body::wrap_stream(stream::iter(parts).map(Ok::<_, Infallible>));
-            request = request.header(header::CONTENT_LENGTH, length).body(body);
+        headers.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*"));
+        let request = Request::builder().method(self.call.method.clone());
+        match request.uri(self.endpoint.address.join(path.unwrap_or(&self.call.path))).body(body) {
+            Ok(mut request) => {
+                *request.headers_mut() = headers;
+                Step::Send(request.into())
+            }
+            Err(_) => Step::Conclude(Decoded::error_event(Failure::invalid("", "the path cannot be passed on")).into()),
         }
-        Step::Send(Box::new(request))
     }
 
-    async fn send(&mut self, request: RequestBuilder) -> Result<Step, Box<Decoded>> {
-        let mut response = request.send().await.map_err(|error| Decoded::lost(sockets::end_of(&error)))?;
+    async fn send(&mut self, request: Request<Vec<Bytes>>) -> Result<Step, Box<Decoded>> {
+        let connection = self.endpoint.sockets.connect(request.uri(), self.call.kind == CallKind::Once);
+        let connection = connection.await.map_err(Decoded::lost)?;
+        let mut response = wire::send(connection, request).await.map_err(Decoded::lost)?;
         let (status, is_passed) = (response.status(), self.decoder.is_none());
         let has_type = |wanted| headers::has_type(response.headers(), wanted);
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
-        let headers = if self.server.profile.has_our_routes { HeaderMap::new() } else { headers::of(&response) };
+        let headers =
+            if self.server.profile.has_our_routes { HeaderMap::new() } else { headers::of(response.headers()) };
         if is_passed && status == StatusCode::OK && PASSED_STREAMS.into_iter().any(has_type) {
             self.acceptance = Some((None, Head { status: 200, headers, is_stream: true }.into()));
-            return Ok(Step::Pass(response.bytes_stream().boxed()));
+            return Ok(Step::Pass(response.into_body().into()));
         }
         if status.is_success() && self.call.kind == CallKind::Resumable && has_type("text/event-stream") {
             let model = self.server.model_of_stream(&self.call, header(resume::MODEL_HEADER));
@@ -176,15 +175,14 @@ impl Exchange {
             if self.reports.is_empty() {
                 self.reports.push_back((News::KeepAlive, None));
             }
-            return Ok(Step::Read(response.bytes_stream().fuse().boxed()));
+            return Ok(Step::Read(response.into_body().into()));
         }
         if upstream::is_unavailable(status) && !(is_passed && self.call.kind == CallKind::Once) {
             return Err(Decoded::lost(ResponseEnd::Unreachable).into());
         }
         // It is read whole first, so that its call can be sent again if it breaks off.
         let mut body = Vec::new();
-        while let Some(bytes) = response.chunk().await.map_err(broken)? {
-            body.extend_from_slice(&bytes);
+        while response.body_mut().read(|bytes| body.extend_from_slice(bytes)).await.map_err(broken)?.is_some() {
             self.account_for(body.len())?;
         }
         let whole = Response { status, headers, body: self.take_claim().attach(body.into()) };
@@ -208,7 +206,7 @@ impl Exchange {
 
     /// It is accepted only with its first bytes. Until then the client has nothing, and it may be sent again.
     async fn pass(&mut self, mut body: Body) -> Result<Step, Box<Decoded>> {
-        let bytes = body.next().await.transpose().map_err(broken)?;
+        let bytes = body.read(Bytes::copy_from_slice).await.map_err(broken)?;
         self.accept_if_caught_up();
         let chunk = Some(Chunk::Json(bytes.ok_or(Decoded::Done)?));
         self.reports.push_back((News::Tokens(1), Some(Payload::Increments(vec![Increment::of(chunk)]))));
@@ -217,9 +215,13 @@ impl Exchange {
 
     async fn read(&mut self, mut body: Body) -> Result<Step, Box<Decoded>> {
         let (mut tokens, mut news) = (Vec::new(), News::KeepAlive);
-        let taken = if let Some(bytes) = body.next().await.transpose().map_err(broken)? {
-            self.reader.push(&bytes);
-            drop(bytes);
+        let (reader, decoder) = (&mut self.reader, &mut self.decoder);
+        let take = |bytes: &[u8]| {
+            let skimmed =
+                decoder.as_mut().filter(|_| reader.buffered() == 0).map_or(0, |it| it.skim(bytes, &mut tokens));
+            reader.push(&bytes[skimmed..]);
+        };
+        let taken = if body.read(take).await.map_err(broken)?.is_some() {
             self.take_events(&mut tokens, &mut news).await
         } else if self.reader.buffered() == 0 && self.decoder.as_mut().is_some_and(|it| it.ends_well(&mut tokens)) {
             Err(Decoded::Done.into())
@@ -238,9 +240,9 @@ impl Exchange {
         match taken {
             Ok(()) => Ok(Step::Read(body)),
             Err(last) => {
-                if matches!(*last, Decoded::Done | Decoded::Instead(_)) {
+                if matches!(*last, Decoded::Done | Decoded::Instead(_)) && !body.has_ended() {
                     // If more data comes instead, this hangs up.
-                    actix::spawn(tokio::time::timeout(BODY_END, body.into_future()).map(drop));
+                    actix::spawn(async move { drop(tokio::time::timeout(BODY_END, body.read(|_| ())).await) });
                 }
                 Err(last)
             }

@@ -3,7 +3,7 @@
 use std::{convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{FutureExt, stream};
 use lastword_policy::route::{CallKind, Key, Rank};
 use reqwest::{
     Method,
@@ -53,8 +53,6 @@ struct Contents {
     streamed: bool,
     features: RequestFeatures,
     is_in_a_sequence: bool,
-    /// By its resume string.
-    has_begun: bool,
 }
 
 #[derive(Deserialize)]
@@ -95,10 +93,9 @@ impl FrontEnd {
             Handling::Unknown if !method.is_idempotent() && !headers.contains_key("idempotency-key") => CallKind::Once,
             Handling::Pure | Handling::Inference | Handling::Unknown => CallKind::Repeatable,
         };
-        let Contents { body, mut checkpoint, streamed, features, has_begun, .. } = contents;
+        let Contents { body, mut checkpoint, streamed, features, .. } = contents;
         checkpoint.allows_new_weights = caller.allows_new_weights;
         let identity = record.identity().clone();
-        let rank = if has_begun && identity.may_resume_first { Rank::Begun } else { rank };
         features.model.as_ref().inspect(|name| record.model(name));
         if !self.is_wrap {
             headers.insert(resume::GATEWAY_HEADER, HeaderValue::from_static("1"));
@@ -108,29 +105,42 @@ impl FrontEnd {
             CallKind::Resumable => Shape::Whole,
             CallKind::Repeatable | CallKind::Once => Shape::Passed,
         };
+        let path = path.into();
+        let call =
+            Arc::new(Call { identity, method, path, headers, body, kind, streamed, translates, needs_model, features });
+        let takes_resume = caller.wants_resume && shape == Shape::Events;
+        let (checkpoint, has_begun) = read_resume(&call, checkpoint, takes_resume).await?;
+        let rank = if has_begun && call.identity.may_resume_first { Rank::Begun } else { rank };
         let job = Job {
-            call: Arc::new(Call {
-                identity,
-                method,
-                path: path.into(),
-                headers,
-                body,
-                kind,
-                streamed,
-                translates,
-                needs_model,
-                features,
-            }),
+            call,
             checkpoint,
             rank,
             // The processes of one wrapped engine all have the same model.
             goes_by_name: !self.is_wrap,
             only_warm_up: caller.only_warm_up && shape == Shape::Events,
             takes_tokens: shape != Shape::Whole,
+            takes_resume,
         };
-        let mut batches = super::launch(job, core.admit(None, record, tries).await?, self.dispatcher.clone());
-        Ok(Answer::new(shape, stream::poll_fn(move |cx| batches.poll_recv(cx)).flat_map(stream::iter)))
+        Ok(Answer::new(shape, super::launch(job, core.admit(None, record, tries).await?, self.dispatcher.clone())))
     }
+}
+
+/// Says whether the answer has begun. If a resume string comes or goes, the call's digest is made here, off this thread.
+async fn read_resume(
+    call: &Arc<Call>,
+    checkpoint: Checkpoint,
+    takes_resume: bool,
+) -> Result<(Checkpoint, bool), Failure> {
+    if checkpoint.is_empty() && !takes_resume {
+        return Ok((checkpoint, false));
+    }
+    let (size, call) = (call.body.bytes.len(), call.clone());
+    let read = move || {
+        call.digest();
+        let has_begun = checkpoint.has_begun(&call);
+        (checkpoint, has_begun)
+    };
+    Ok(offload::run_if_large(size, read).await?)
 }
 
 impl Contents {
@@ -154,7 +164,6 @@ impl Contents {
                 .is_some_and(|it| ["true", "1"].contains(&&*it.get().trim_matches('"').to_lowercase()));
             (contents.body, contents.features) =
                 (CallBody::index(&body.bytes, &fields), RequestFeatures::of(route, &fields, conversation));
-            contents.has_begun = contents.checkpoint.has_begun(contents.features.digest);
         } else if handling == Handling::Inference {
             contents.is_in_a_sequence = memchr::memmem::find(&body.bytes, b"\"sequence_id\"").is_some();
         } else if let Some(boundary) = boundary {

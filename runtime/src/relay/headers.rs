@@ -5,16 +5,18 @@ use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use crate::base::secret::{ExposeSecret, Secret};
 
 /// They are about one connection, or are set afresh on the next. A compressed stream could not be read.
-const NOT_PASSED: [&str; 14] = [
+const NOT_PASSED: [&str; 16] = [
     "accept-encoding",
     "connection",
     "content-length",
     "date",
     "expect",
     "host",
+    "http2-settings",
     "keep-alive",
     "proxy-authenticate",
     "proxy-authorization",
+    "proxy-connection",
     "server",
     "te",
     "trailer",
@@ -22,15 +24,21 @@ const NOT_PASSED: [&str; 14] = [
     "upgrade",
 ];
 
-/// Copies, since the originals keep the whole buffer that they came in. Ours are for the next hop alone.
+/// Copies, since the originals keep the whole buffer that they came in. Ours are for the next hop alone, and so are
+/// those that `Connection` names.
 pub fn passed_on<'a>(headers: impl Iterator<Item = (&'a str, &'a [u8])>) -> HeaderMap {
-    let passes = |(name, _): &(&str, _)| !NOT_PASSED.contains(name) && !name.starts_with("lastword-");
+    let headers: Vec<_> = headers.collect();
+    let lists = headers.iter().filter(|(name, _)| *name == "connection").map(|(_, list)| *list);
+    let named: Vec<_> = lists.flat_map(|list| list.split(|it| *it == b',')).map(<[u8]>::trim_ascii).collect();
+    let is_named = |name: &str| named.iter().any(|it| it.eq_ignore_ascii_case(name.as_bytes()));
+    let passes =
+        |(name, _): &(&str, _)| !NOT_PASSED.contains(name) && !name.starts_with("lastword-") && !is_named(name);
     let copy = |(name, value)| Some((HeaderName::try_from(name).ok()?, HeaderValue::from_bytes(value).ok()?));
-    headers.filter(passes).filter_map(copy).collect()
+    headers.into_iter().filter(passes).filter_map(copy).collect()
 }
 
-pub fn of(response: &reqwest::Response) -> HeaderMap {
-    passed_on(response.headers().iter().map(|(name, value)| (name.as_str(), value.as_bytes())))
+pub fn of(response: &HeaderMap) -> HeaderMap {
+    passed_on(response.iter().map(|(name, value)| (name.as_str(), value.as_bytes())))
 }
 
 pub fn has_type(headers: &HeaderMap, wanted: &str) -> bool {

@@ -128,6 +128,6 @@ impl Tunnel {
     }
 
     fn tell(&self, news: News) {
-        self.registration.dispatcher.feed(Event::Attempt(self.registration.id, self.attempt, news));
+        self.registration.feed(|id| Event::Attempt(id, self.attempt, news));
     }
 }

@@ -27,7 +27,7 @@ use std::sync::{Arc, OnceLock};
 use additions::Additions;
 use bytes::Bytes;
 pub use call::{Call, CallBody, RequestFeatures, conversation_named_in};
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, Piece};
 use continuation::Continuer;
 pub use decoder::{Decoded, Decoder, DecoderState, Garbled, Increment, Response, pod_lost};
 pub use dialogue::{Dialogue, Turn};

@@ -67,6 +67,7 @@ impl Route {
                 self.lose_target(news, cx);
             }
             News::Refused(_) | News::Failed(_) => self.lose_target(news, cx),
+            News::Flowed(_) => {}
         }
     }
 

@@ -174,6 +174,8 @@ pub enum News {
     CatchingUp,
     /// The relay keeps them, and reads no more of this attempt, until it is told to deliver them.
     Tokens(u64),
+    /// Tokens that the relay has delivered under `Command::Flow`. It tells of them before each tick, and before other news.
+    Flowed(u64),
     /// The answer is whole.
     Finished,
     /// The upstream has ended the answer with an error that another would give too.
@@ -266,6 +268,8 @@ pub enum Command {
     /// An upstream has taken the request, so the client's response may begin.
     Commit,
     Deliver(AttemptId),
+    /// Deliver this attempt's later tokens unasked, until the next command.
+    Flow(AttemptId),
     /// Keep this attempt's refusal, in place of any other, in case no upstream takes the request.
     KeepRefusal(AttemptId),
     /// For logs, metrics and traces. It comes before the `Close` of the attempt that is left.

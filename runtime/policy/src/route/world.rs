@@ -69,6 +69,9 @@ pub struct Relay {
     /// The client was told that its answer is whole.
     pub whole: bool,
     pub paused: bool,
+    /// The attempt that may flow, and the one whose tokens the router has yet to hear of.
+    flowing: Option<AttemptId>,
+    flowed: Option<(AttemptId, u64)>,
     pub moves: Vec<Cause>,
     /// When the router last passed a token on, how many upstreams it has asked to answer since, and how many it has
     /// called at the present instant.
@@ -182,18 +185,28 @@ impl World {
     pub fn wait(&mut self, time: Time) {
         self.now += time;
         self.relays.iter_mut().for_each(|relay| relay.called_now = 0);
+        (0..self.relays.len()).for_each(|id| self.tell_of_flow(id));
         self.feed(Event::Tick);
+    }
+
+    fn tell_of_flow(&mut self, id: usize) {
+        if let Some((attempt, count)) = self.relays[id].flowed.take() {
+            self.feed(Event::Attempt(id as RequestId, attempt, News::Flowed(count)));
+        }
     }
 
     pub fn set_paused(&mut self, id: usize, paused: bool) {
         self.relays[id].paused = paused;
+        self.tell_of_flow(id);
         self.feed(if paused { Event::ClientPaused(id as RequestId) } else { Event::ClientResumed(id as RequestId) });
     }
 
     pub fn carry_out(&mut self, id: usize) {
         let relay = &mut self.relays[id];
         while let Some(command) = relay.inbox.pop_front() {
+            relay.flowing = None;
             match command {
+                Command::Flow(id) => relay.flowing = Some(id),
                 Command::Open(id, server, purpose) => relay.calls.push(Call {
                     id,
                     server: server as usize,
@@ -241,13 +254,21 @@ impl World {
     }
 
     pub fn hear(&mut self, id: usize, attempt: AttemptId, news: News) {
-        let call = self.relays[id].calls.iter_mut().find(|call| call.id == attempt).expect("it is open");
+        let relay = &mut self.relays[id];
+        let call = relay.calls.iter_mut().find(|call| call.id == attempt).expect("it is open");
         match news {
+            News::Tokens(count) if relay.flowing == Some(attempt) => {
+                relay.client.extend(call.next..call.next + count);
+                call.next += count;
+                relay.flowed.get_or_insert((attempt, 0)).1 += count;
+                return (relay.progress_at, relay.asked_since, relay.called_now) = (self.now, 0, 0);
+            }
             News::Accepted(_) => call.accepted = true,
             News::KeepAlive => {}
             News::Tokens(count) => (call.next, call.pending) = (call.next + count, Some(news.clone())),
             _ => call.pending = Some(news.clone()),
         }
+        self.tell_of_flow(id);
         self.feed(Event::Attempt(id as RequestId, attempt, news));
     }
 

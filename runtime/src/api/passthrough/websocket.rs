@@ -59,7 +59,7 @@ pub async fn open(
     let model = query.as_ref().and_then(|it| it.get("model")).filter(|_| !front.is_wrap).map(String::as_str);
     let (mut tunnel, mut response) = Tunnel::open(&core, &front.dispatcher, record, model, connect).await?;
 
-    let (status, given) = (response.status().as_u16(), headers::of(&response));
+    let (status, given) = (response.status().as_u16(), headers::of(response.headers()));
     let upgraded = if status == 101 {
         response.upgrade().await.map_err(|_| tunnel.lose())
     } else {

@@ -8,7 +8,9 @@ use std::{collections::BTreeMap, ops::Range};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Check, Digest, Reader, Unreadable, weights::Weights};
+use smallvec::SmallVec;
+
+use super::{Check, ChecksumVerifier, Digest, Reader, Unreadable, weights::Weights};
 
 pub(super) const VERSION: &str = "lw2";
 /// Not that of `lw1`, so that neither string passes for the other.
@@ -81,8 +83,8 @@ pub struct Transcript {
     pub choices: BTreeMap<u32, Choice>,
     pub lacks_ids: bool,
     pub end: Option<Vec<String>>,
-    /// Goes on from the end of the string.
-    pub writer: Writer,
+    /// The origin has been given out.
+    pub has_begun: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -123,27 +125,35 @@ pub struct Mark {
     pub bytes: Range<usize>,
 }
 
-/// Has the string's checksum so far, once it has begun.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Writer(Option<u64>);
+/// A part of a string that has yet to be written.
+#[derive(Default)]
+pub struct Records {
+    /// At the string's start. Its `request` is filled in as it is written.
+    pub origin: Option<Box<Origin>>,
+    /// Each one's bytes, after their length.
+    pub entries: SmallVec<[u8; 32]>,
+    entries_text_len: usize,
+}
 
 impl Transcript {
     pub fn read(text: &str) -> Result<Self, Unreadable> {
         let (origin, mut reader) = Reader::open_version(text, VERSION, FIRST_CHECK)?;
-        let mut transcript = Self { origin, ..Self::default() };
+        let mut transcript = Self { origin, has_begun: true, ..Self::default() };
         while let Some(record) = reader.record()? {
             transcript.apply(record);
         }
-        Ok(Self { writer: Writer(Some(reader.check.0)), ..transcript })
+        Ok(transcript)
     }
 
-    /// Takes in what a record says. The writer is left as it is.
+    /// Takes in the `entries` of some `Records`.
+    pub fn apply_all(&mut self, entries: &[u8]) {
+        each_of(entries).for_each(|entry| self.apply(postcard::from_bytes(entry).expect("this process wrote it")));
+    }
+
+    /// Takes in what a record says.
     pub fn apply(&mut self, record: Entry) {
-        let one = |id, field, text| Delta { ids: vec![id], texts: vec![(field, text)], ..Delta::default() };
         let delta = match record {
-            Entry::Text(id, text) => one(id, Field::Text, text),
-            Entry::Reasoning(id, text) => one(id, Field::Reasoning, text),
-            Entry::Delta(delta) => delta,
+            Entry::Text(..) | Entry::Reasoning(..) | Entry::Delta(_) => record.into_delta().expect("it is one"),
             Entry::Prompt(choice, digest) => return self.choices.entry(choice).or_default().prompt = Some(digest),
             Entry::Retract(choice, kept) => return self.choices.entry(choice).or_default().retract(kept),
             Entry::CutOff(choice) => return self.choices.entry(choice).or_default().is_cut_off = true,
@@ -221,21 +231,72 @@ impl Choice {
     }
 }
 
-impl Writer {
-    pub fn has_begun(&self) -> bool {
-        self.0.is_some()
+impl Records {
+    pub fn new(origin: Option<&Origin>, entries: &[Entry]) -> Self {
+        let mut records = Self { origin: origin.cloned().map(Box::new), ..Self::default() };
+        entries.iter().for_each(|entry| records.push(entry));
+        records
     }
 
-    /// What the string grows by. The origin is written only if it is the string's start.
-    pub fn write(&mut self, origin: &Origin, records: &[Entry]) -> String {
-        let (mut piece, mut check) = (String::new(), self.0.map_or(FIRST_CHECK, Check));
-        if !self.has_begun() {
+    pub fn push(&mut self, entry: &Entry) {
+        let length = size_of_record(entry);
+        let write = postcard::to_io(&(length, entry), &mut self.entries);
+        write.expect("records hold only plain data");
+        self.entries_text_len += Check::text_len(length);
+    }
+
+    /// `None` if they hold anything else.
+    pub fn only_delta(&self) -> Option<Delta> {
+        let (entry, []) = postcard::take_from_bytes::<&[u8]>(&self.entries).ok()? else { return None };
+        postcard::from_bytes::<Entry>(entry).ok()?.into_delta()
+    }
+
+    /// What they add to the string.
+    pub fn text_len(&self) -> usize {
+        self.entries_text_len + self.origin.as_ref().map_or(0, |it| VERSION.len() + Check::text_len(size_of_record(it)))
+    }
+}
+
+impl ChecksumVerifier {
+    /// What the string grows by, with the origin and the entries of some `Records`.
+    pub fn write(&mut self, origin: Option<&Origin>, entries: &[u8], request: impl FnOnce() -> Digest) -> String {
+        let mut piece = String::new();
+        if let Some(origin) = origin {
+            let mut check = FIRST_CHECK;
             piece += VERSION;
-            check.append(origin, &mut piece);
+            check.append(&Origin { request: request(), ..origin.clone() }, &mut piece);
+            *self = Self::Checking(check.0);
         }
-        records.iter().for_each(|record| check.append(record, &mut piece));
-        self.0 = Some(check.0);
+        if let Self::Checking(state) = self {
+            let mut check = Check(*state);
+            each_of(entries).for_each(|entry| check.append_bytes(entry, &mut piece));
+            *state = check.0;
+        }
         piece
+    }
+}
+
+fn size_of_record(record: &impl Serialize) -> usize {
+    postcard::serialize_with_flavor(record, postcard::ser_flavors::Size::default()).expect("it is plain data")
+}
+
+fn each_of(mut entries: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let entry;
+        (entry, entries) = postcard::take_from_bytes(entries).ok()?;
+        Some(entry)
+    })
+}
+
+impl Entry {
+    fn into_delta(self) -> Option<Delta> {
+        let one = |id, field, text| Delta { ids: vec![id], texts: vec![(field, text)], ..Delta::default() };
+        match self {
+            Self::Text(id, text) => Some(one(id, Field::Text, text)),
+            Self::Reasoning(id, text) => Some(one(id, Field::Reasoning, text)),
+            Self::Delta(delta) => Some(delta),
+            _ => None,
+        }
     }
 }
 

@@ -34,7 +34,7 @@ pub(super) fn takeover_span(route: &str) -> Span {
 }
 
 /// Joined to the caller's `traceparent`.
-pub fn request_span(request: &HttpRequest) -> Span {
+pub fn request_span(request: &HttpRequest, has_tls: bool) -> Span {
     let span = new_span("server");
     if span.is_disabled() {
         return span;
@@ -47,14 +47,20 @@ pub fn request_span(request: &HttpRequest) -> Span {
     let host = header("host").and_then(|host| host.parse::<Authority>().ok());
     let peer = request.peer_addr().map(|peer| peer.ip().to_canonical().to_string());
     // The client's own, where a proxy has passed it on.
-    let scheme = if request.connection_info().scheme().eq_ignore_ascii_case("https") { "https" } else { "http" };
+    let scheme =
+        if has_tls || request.connection_info().scheme().eq_ignore_ascii_case("https") { "https" } else { "http" };
+    let version = match request.version() {
+        Version::HTTP_10 => "1.0",
+        Version::HTTP_2 => "2",
+        _ => "1.1",
+    };
     // The query is left out, since an engine's own route may take a prompt there.
     span.record("http.request.method", if is_known { method } else { "_OTHER" })
         .record("http.request.method_original", (!is_known).then_some(method))
         .record("http.route", request.match_pattern())
         .record("url.path", request.path())
         .record("url.scheme", scheme)
-        .record("network.protocol.version", if request.version() == Version::HTTP_10 { "1.0" } else { "1.1" })
+        .record("network.protocol.version", version)
         .record("server.address", host.as_ref().map(|host| host.host().trim_matches(['[', ']'])))
         .record("server.port", host.as_ref().and_then(Authority::port_u16).map(i64::from))
         .record("client.address", peer.as_deref())

@@ -38,7 +38,6 @@ impl Dispatcher {
 
     pub(super) fn show(&self, id: UpstreamId, status: Option<PodStatus>) {
         self.board.set_upstream(id, status);
-        self.metrics.pods_with_closed_ways.set(self.board.upstreams_with_closed_ways() as f64);
     }
 }
 

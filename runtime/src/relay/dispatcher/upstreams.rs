@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use lastword_policy::route::{Event, Key, Probe, UpstreamId};
+use lastword_policy::route::{Event, Health, Key, Probe, UpstreamId};
 use tokio::time::timeout;
 use tracing::{info, warn};
 
@@ -14,6 +14,9 @@ use crate::{
         upstream::{key_of, sorted_keys},
     },
 };
+
+const PROBED_IN_A_TURN: usize = 128;
+const MOST_TURNS: usize = 5;
 
 /// What is known of an upstream from outside.
 #[derive(Clone)]
@@ -108,7 +111,7 @@ impl Dispatcher {
             examiner.tell(probe);
             let Some(status) = self.status_of(id, &endpoint, names) else { break };
             self.show(id, Some(status));
-            let _ = timeout(endpoint.probe_interval(), endpoint.probe_now.notified()).await;
+            self.wait_for_next_probe(id, &endpoint).await;
         }
         info!(pod = &*endpoint.url, "Pod removed");
         trials.abort();
@@ -119,6 +122,17 @@ impl Dispatcher {
         shared.stuck.remove(&id);
         drop(shared);
         self.note_engines();
+    }
+
+    /// In a large fleet, a ready upstream that has no request of ours is passed over now and then.
+    async fn wait_for_next_probe(&self, id: UpstreamId, endpoint: &Endpoint) {
+        let turns = self.shared.lock().endpoints.len().div_ceil(PROBED_IN_A_TURN).clamp(1, MOST_TURNS);
+        let is_idle = || self.view(id).is_some_and(|it| it.health == Health::Ready && it.attempts == 0);
+        for _ in 0..turns {
+            if timeout(endpoint.probe_interval(), endpoint.probe_now.notified()).await.is_ok() || !is_idle() {
+                return;
+            }
+        }
     }
 
     fn note_engines(&self) {

@@ -118,6 +118,10 @@ impl<D: Decoder> Decoder for Added<D> {
         Ok(self.judge(item, false, false))
     }
 
+    fn skim(&mut self, bytes: &[u8], tokens: &mut Vec<Increment>) -> usize {
+        self.decoder.skim(bytes, tokens)
+    }
+
     fn ends_well(&mut self, tokens: &mut Vec<Increment>) -> bool {
         self.decoder.ends_well(tokens)
     }

@@ -1,10 +1,11 @@
 //! The client's request, as each upstream gets it.
 
 mod conversation;
+mod digest;
 mod features;
 mod tools;
 
-use std::{collections::HashMap, ops::Range};
+use std::{collections::HashMap, ops::Range, sync::OnceLock};
 
 use bytes::Bytes;
 use compact_str::CompactString;
@@ -18,6 +19,7 @@ pub use tools::Tools;
 use crate::base::{
     keys::Identity,
     numbers::{self, Keep},
+    resume::Digest,
 };
 
 /// New values for members of the body. Of two for one member, the later wins. A null adds no member.
@@ -53,9 +55,24 @@ pub struct CallBody {
     resume: Option<Range<usize>>,
     /// Members other than that.
     has_others: bool,
+    /// These take a pass over the whole body, and most requests need neither.
+    digest: OnceLock<Digest>,
+    has_media: OnceLock<bool>,
 }
 
 impl Call {
+    /// Ties a resume string to the request.
+    pub fn digest(&self) -> Digest {
+        let CallBody { bytes, values, digest, .. } = &self.body;
+        let members = values.iter().map(|(name, place)| (name.as_str(), &bytes[place.clone()]));
+        *digest.get_or_init(|| digest::digest(self.route(), members))
+    }
+
+    /// The path without its query.
+    pub fn route(&self) -> &str {
+        self.path.split('?').next().unwrap_or_default()
+    }
+
     /// A streamed generation of our own.
     pub(super) fn of(path: &str, body: &Value) -> Self {
         let text = body.to_string();
@@ -78,6 +95,10 @@ impl Call {
 }
 
 impl CallBody {
+    pub(super) fn has_media(&self) -> bool {
+        *self.has_media.get_or_init(|| self.place("messages").is_some_and(|it| features::has_media(&self.bytes[it])))
+    }
+
     /// Finds the members. The caller then puts the text that `fields` was read from in `bytes`.
     pub fn index(text: &[u8], fields: &Fields) -> Self {
         // A raw value borrows from the text, so its address gives its place there.
@@ -94,7 +115,7 @@ impl CallBody {
             }
         });
         let values = fields.iter().map(|(name, value)| (name.into(), place(value))).collect();
-        Self { bytes: Bytes::new(), standing: None, values, resume, has_others }
+        Self { values, resume, has_others, ..Self::default() }
     }
 
     /// Null if it is missing.

@@ -9,6 +9,8 @@ mod endings;
 mod fields;
 mod leg;
 mod lookahead;
+mod prompt;
+mod stencil;
 
 use std::collections::BTreeMap;
 
@@ -20,11 +22,13 @@ pub use endings::{ParsedChunk, WarmUp, Whole, read_event, read_in_place_of_strea
 use lastword_protocol::sse;
 pub use leg::{Check, Counts, Leg, Parser};
 use lookahead::Lookahead;
+use prompt::PromptIds;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
+use stencil::{Stencil, Stenciled};
 
 use super::{
-    Decoded, Decoder, DecoderState, Garbled, Increment, Response,
+    Decoded, Decoder, DecoderState, Garbled, Increment, Piece, Response,
     json::{Object, UNEXPECTED},
     outline::Summary,
 };
@@ -32,9 +36,12 @@ use crate::{
     answer::Chunk,
     base::resume::{
         Digest,
-        transcript::{Entry, Origin, Transcript, Writer},
+        transcript::{Entry, Origin, Records, Transcript},
     },
 };
+
+/// Where chunks are seldom alike, as with several choices, only one in so many is made a stencil.
+const MISFITS: u32 = 8;
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
@@ -65,7 +72,8 @@ pub enum PromptCheck {
 pub struct Chunks {
     options: Options,
     origin: Origin,
-    writer: Writer,
+    /// The origin has been given out.
+    has_begun: bool,
     choices: BTreeMap<u32, ChoiceState>,
     lacks_ids: bool,
     has_caught_up: bool,
@@ -79,6 +87,10 @@ pub struct Chunks {
     blank: Option<Bytes>,
     lookahead: Option<Lookahead>,
     extras: Option<Box<Extras>>,
+    /// Of the last event, if it was an ordinary token.
+    stencil: Option<Stencil>,
+    /// Events that have been read in full since one last fitted a stencil.
+    misfits: u32,
 }
 
 /// What only a leg or an assembled answer needs. A plain stream keeps none of its text.
@@ -96,11 +108,11 @@ impl Chunks {
     /// For a stream that begins at the answer's start.
     pub fn new(transcript: Transcript, options: Options) -> Self {
         let has_caught_up = transcript.is_empty();
-        let Transcript { origin, choices, lacks_ids, writer, .. } = transcript;
+        let Transcript { origin, choices, lacks_ids, has_begun, .. } = transcript;
         Self {
             options,
             origin,
-            writer,
+            has_begun,
             choices: choices.into_iter().map(|(index, had)| (index, ChoiceState::after(had))).collect(),
             lacks_ids,
             has_caught_up,
@@ -111,6 +123,8 @@ impl Chunks {
             blank: None,
             lookahead: None,
             extras: None,
+            stencil: None,
+            misfits: 0,
         }
     }
 
@@ -147,7 +161,7 @@ impl Chunks {
         let transcript = self.extras.take().filter(|_| has_ended)?.transcript;
         self.has_caught_up = true;
         self.release(tokens);
-        Some(Transcript { origin: self.origin.clone(), writer: self.writer.clone(), ..transcript })
+        Some(Transcript { origin: self.origin.clone(), has_begun: self.has_begun, ..transcript })
     }
 
     pub fn may_pause(&self) -> bool {
@@ -187,9 +201,9 @@ impl Chunks {
             let progress = self.choices.entry(index).or_default();
             let prompt = chunk.prompt_ids(&choice)?;
             if !matches!(self.options.prompt, PromptCheck::Extended(_)) {
-                prompt_tokens = prompt_tokens.or(prompt.as_ref().map(|ids| ids.len() as u32));
+                prompt_tokens = prompt_tokens.or(prompt.map(|ids| ids.count));
             }
-            if !progress.check_prompt(index, prompt, self.options.prompt, &mut records) {
+            if !progress.check_prompt(index, prompt.map(|ids| ids.digest), self.options.prompt, &mut records) {
                 return Ok(Decoded::diverged());
             }
             is_cut_off = choice.raw("finish_reason") == Some(r#""length""#);
@@ -236,7 +250,7 @@ impl Chunks {
                 };
                 increment.chunk = Some(chunk);
             }
-            increment.resume = self.writer.write(&self.origin, &records);
+            increment.resume = Piece::Records(self.records_of(&records));
             self.held_bytes += increment.resume.len();
             self.held.push(increment);
         }
@@ -303,13 +317,33 @@ impl Chunks {
         if self.is_assembling() {
             return self.extras.as_ref().is_some_and(|it| it.is_assembled);
         }
-        let end = self.writer.write(&self.origin, &[Entry::End(std::mem::take(&mut self.tail))]);
-        match self.held.last_mut() {
-            Some(last) => last.resume += &end,
-            None => self.held.push(Increment { resume: end, ..Increment::default() }),
+        let end = Entry::End(std::mem::take(&mut self.tail));
+        if let Some(Increment { resume: Piece::Records(records), .. }) = self.held.last_mut() {
+            records.push(&end);
+        } else {
+            let resume = Piece::Records(self.records_of(&[end]));
+            self.held.push(Increment { resume, ..Increment::default() });
         }
         self.release(tokens);
         true
+    }
+
+    fn records_of(&mut self, entries: &[Entry]) -> Records {
+        let is_first = !std::mem::replace(&mut self.has_begun, true);
+        Records::new(is_first.then_some(&self.origin), entries)
+    }
+
+    /// For an event that has become this increment and no other. Any like it would then be treated alike.
+    fn stencil_of(&self, given: &[u8], increment: &Increment) -> Option<Stencil> {
+        let Piece::Records(records) = &increment.resume else { return None };
+        let delta = records.only_delta()?;
+        let is_steady = self.choices.get(&delta.choice)?.is_steady() && self.lookahead.is_none() && !self.may_pause();
+        let shown = match &increment.chunk {
+            Some(Chunk::Json(json)) => Some(&json[..]),
+            None if self.is_assembling() => None,
+            _ => return None,
+        };
+        is_steady.then(|| Stencil::of(given, &delta, shown))?
     }
 
     fn release(&mut self, tokens: &mut Vec<Increment>) {
@@ -325,7 +359,7 @@ impl Chunks {
     fn restore(&mut self, fields: &mut Object) -> Result<(), Garbled> {
         for (name, first) in [("id", &mut self.origin.id), ("created", &mut self.origin.created)] {
             match (&first, fields.raw(name)) {
-                (_, now) if !self.writer.has_begun() => *first = now.map(String::from),
+                (_, now) if !self.has_begun => *first = now.map(String::from),
                 (Some(first), Some(now)) if first != now => {
                     fields.set(name, &RawValue::from_string(first.clone()).map_err(|_| UNEXPECTED)?);
                 }
@@ -368,13 +402,22 @@ impl Extras {
 
 impl Decoder for Chunks {
     fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
-        let chunk = match read_event(event)? {
+        (self.stencil, self.misfits) = (None, self.misfits.wrapping_add(1));
+        let is_worth_a_stencil = self.misfits < MISFITS || self.misfits.is_multiple_of(MISFITS);
+        let given = event.get("data").filter(|_| is_worth_a_stencil && self.held.is_empty());
+        let read = if self.options.hides_ids { endings::read_event_without_prompt } else { read_event };
+        let chunk = match read(event)? {
             Ok(chunk) => chunk,
             Err(Decoded::Done) => return self.take_done(tokens),
             Err(item) => return Ok(item),
         };
         let Some(lookahead) = self.lookahead.as_mut().filter(|_| !chunk.choices.is_empty()) else {
-            return self.take(chunk, tokens);
+            let before = tokens.len();
+            let item = self.take(chunk, tokens)?;
+            if let (Some(given), [increment]) = (given, &tokens[before..]) {
+                self.stencil = self.stencil_of(&given, increment);
+            }
+            return Ok(item);
         };
         let mut item = Decoded::CatchingUp;
         for chunk in lookahead.pass(chunk)? {
@@ -384,6 +427,22 @@ impl Decoder for Chunks {
             }
         }
         Ok(item)
+    }
+
+    fn skim(&mut self, bytes: &[u8], tokens: &mut Vec<Increment>) -> usize {
+        let mut taken = 0;
+        while let Some(Stenciled { length, delta, shown }) =
+            self.stencil.as_ref().and_then(|it| it.read(&bytes[taken..]))
+        {
+            let (count, entry) = (delta.ids.len().max(1) as u32, Entry::from(delta));
+            let resume = Piece::Records(Records::new(None, std::slice::from_ref(&entry)));
+            if let Some(extras) = &mut self.extras {
+                extras.note(&mut vec![entry], None);
+            }
+            tokens.push(Increment { resume, count, ..Increment::of(shown.map(Chunk::Json)) });
+            (taken, self.misfits) = (taken + length, 0);
+        }
+        taken
     }
 
     fn read_whole(&mut self, response: Response) -> Result<Decoded, Garbled> {

@@ -5,13 +5,19 @@ use lastword_policy::{outcome::Fault, route::ResponseEnd};
 use lastword_protocol::sse;
 use reqwest::{StatusCode, header::HeaderMap};
 
-use super::{Prepared, outline::Summary};
+use super::{Piece, Prepared, outline::Summary};
 use crate::answer::{Chunk, Failure, code};
 
 /// Reads one response. It must fail on anything that could leave the answer short or spliced.
 pub trait Decoder: Send {
     /// Adds what the client may now be given to `tokens`. They come before the item.
     fn decode(&mut self, event: sse::Event, tokens: &mut Vec<Increment>) -> Result<Decoded, Garbled>;
+
+    /// The same for whole events at the start of these bytes, if it can tell at a glance that they are ordinary tokens.
+    /// Returns how many bytes it has taken.
+    fn skim(&mut self, _bytes: &[u8], _tokens: &mut Vec<Increment>) -> usize {
+        0
+    }
 
     /// Reads what came in place of a stream.
     fn read_whole(&mut self, response: Response) -> Result<Decoded, Garbled>;
@@ -56,8 +62,7 @@ pub enum Decoded {
 /// What an answer grows by. It becomes a frame once the router says to deliver it.
 #[derive(Default)]
 pub struct Increment {
-    /// What the resume string grows by.
-    pub resume: String,
+    pub resume: Piece,
     pub chunk: Option<Chunk>,
     /// How many of the model's tokens it stands for. A chunk of text with no ids counts as one.
     pub count: u32,
@@ -65,7 +70,7 @@ pub struct Increment {
     pub prompt_tokens: Option<u32>,
     /// Of a response's first chunk, and of its tail.
     pub summary: Option<Box<Summary>>,
-    /// The choices in that chunk, each with whether it finishes there.
+    /// Choices in that chunk, each with whether it finishes there. One that only goes on may be left out.
     pub(super) choices: Vec<(usize, bool)>,
 }
 

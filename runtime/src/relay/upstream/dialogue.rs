@@ -178,6 +178,10 @@ impl Decoder for Driven {
         self.decoder.read_whole(response).map(|item| self.go_on(item))
     }
 
+    fn skim(&mut self, bytes: &[u8], tokens: &mut Vec<Increment>) -> usize {
+        self.decoder.skim(bytes, tokens)
+    }
+
     fn ends_well(&mut self, tokens: &mut Vec<Increment>) -> bool {
         self.decoder.ends_well(tokens)
     }

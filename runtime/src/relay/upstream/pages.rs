@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use memchr::memmem;
 use nom_openmetrics::{Sample, parser};
 use serde::de::DeserializeOwned;
 
@@ -49,8 +50,9 @@ impl Response {
 
     /// The samples of a Prometheus metric. Only their own lines are parsed, since a page has thousands.
     pub(super) fn samples(&self, metric: &str) -> Vec<Sample<'_>> {
-        let lines = str::from_utf8(&self.body).unwrap_or_default().split_inclusive('\n');
-        let families = lines.filter(|line| line.starts_with(metric)).filter_map(|line| parser::family(line).ok());
+        let starts = memmem::find_iter(&self.body, metric).filter(|&at| at == 0 || self.body[at - 1] == b'\n');
+        let lines = starts.filter_map(|at| self.body[at..].split_inclusive(|byte| *byte == b'\n').next());
+        let families = lines.filter_map(|line| parser::family(str::from_utf8(line).ok()?).ok());
         families.flat_map(|(_, family)| family.samples).filter(|sample| sample.name() == metric).collect()
     }
 }

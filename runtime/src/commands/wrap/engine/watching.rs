@@ -16,6 +16,8 @@ use super::EngineActor;
 use crate::{http::Core, process::supervisor::Tell, relay::Endpoint};
 
 const READ_METRICS_EVERY: Duration = Duration::from_secs(1);
+/// An endpoint picker scrapes this often, and would herd requests onto a pod whose figures are a second old.
+const READ_METRICS_AT_MOST_EVERY: Duration = Duration::from_millis(50);
 
 impl EngineActor {
     pub(super) fn watch(&mut self, ctx: &mut Context<Self>) {
@@ -103,8 +105,9 @@ async fn canary(endpoint: Arc<Endpoint>, patience: Duration) -> bool {
 
 /// In the background, so that a scrape never waits for the engine.
 pub async fn read_metrics(endpoint: Arc<Endpoint>, url: String, core: Data<Core>, worker: WorkerId) {
+    let mut is_wanted = false;
     loop {
-        if let Some(page) = endpoint.probed_metrics() {
+        if let Some(page) = endpoint.probed_metrics().filter(|_| !is_wanted) {
             core.board.update_process(worker, |process| process.metrics = page);
         } else if endpoint.server().is_some() {
             match endpoint.read(&url).await {
@@ -114,6 +117,7 @@ pub async fn read_metrics(endpoint: Arc<Endpoint>, url: String, core: Data<Core>
                 _ => {}
             }
         }
-        sleep(READ_METRICS_EVERY).await;
+        let next_scrape = timeout(READ_METRICS_EVERY, core.board.scraped.notified());
+        is_wanted = tokio::join!(next_scrape, sleep(READ_METRICS_AT_MOST_EVERY)).0.is_ok();
     }
 }

@@ -38,14 +38,27 @@ pub fn conversation(fields: &Fields, named: Option<Key>) -> Option<Key> {
     if let Some(key) = given.map(key_of).or(named) {
         return Some(key);
     }
-    if let Some(messages) = get::<Vec<Message>>(fields, "messages") {
-        // All that came before the first answer, which is the whole of the first turn. A greeting is no answer.
-        let asked = messages.iter().position(|it| it.role == "user").unwrap_or(0);
-        let answered = messages[asked..].iter().position(|it| it.role == "assistant");
-        let opening = &messages[..answered.map_or(messages.len(), |at| asked + at)];
+    if let Some(opening) = fields.get("messages").and_then(|messages| opening_of(messages.get())) {
         return Some(key_of(opening.iter().filter_map(|it| it.content).map(text_of).collect::<String>()));
     }
     Some(key_of(fields.get("prompt")?.get().as_bytes().get(..PROMPT_START)?))
+}
+
+/// All that came before the first answer, which is the whole of the first turn. The rest is not read.
+fn opening_of(messages: &str) -> Option<Vec<Message<'_>>> {
+    let (mut rest, mut opening, mut has_asked) = (messages.strip_prefix('[')?, Vec::new(), false);
+    loop {
+        let mut values = serde_json::Deserializer::from_str(rest).into_iter::<Message>();
+        let message = values.next()?.ok()?;
+        // A greeting is no answer.
+        if has_asked && message.role == "assistant" {
+            return Some(opening);
+        }
+        has_asked |= message.role == "user";
+        opening.push(message);
+        let Some(more) = rest[values.byte_offset()..].trim_start().strip_prefix(',') else { return Some(opening) };
+        rest = more;
+    }
 }
 
 /// The same for a string as for its parts, since clients rewrite one as the other between turns.

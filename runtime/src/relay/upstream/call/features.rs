@@ -1,17 +1,13 @@
 //! What a request asks for, as far as that decides how another engine can continue it. The engine checks it all.
 
-use std::collections::BTreeMap;
-
 use lastword_policy::route::Key;
 use serde::{Deserialize, de::IgnoredAny};
-use serde_json::value::RawValue;
-use sha2::{Digest as _, Sha256};
 
 use super::{
     Edits, Fields,
     conversation::{Message, conversation},
 };
-use crate::base::resume::{self, Digest};
+use crate::base::resume;
 
 /// With any of these, the answer would change if its start were part of the prompt, in a way that cannot be undone.
 const NEED_THEIR_OWN_PROMPT: [&str; 6] =
@@ -61,8 +57,6 @@ const DEFAULT_COMPLETION_TOKENS: u64 = 16;
 pub struct RequestFeatures {
     pub model: Option<String>,
     pub conversation: Option<Key>,
-    /// Ties a resume string to the request.
-    pub digest: Digest,
     pub is_chat: bool,
     pub choices: u32,
     pub prompts: u32,
@@ -76,7 +70,6 @@ pub struct RequestFeatures {
     /// Whether its whole response holds nothing that a stream would not tell.
     pub has_plain_response: bool,
     pub has_tools: bool,
-    pub has_media: bool,
     pub wants_logprobs: bool,
     pub wants_ids: bool,
     /// Whether vLLM can be asked for token ids without a change in the answer.
@@ -113,11 +106,11 @@ impl RequestFeatures {
 
         let has_format = get::<Format>(fields, "response_format").is_some_and(|it| it.r#type != "text");
         let is_strict =
-            get::<Vec<Tool>>(fields, "tools").into_iter().flatten().any(|it| it.function.strict == Some(true));
-        let has_grammar = has_format || is_strict || is_set("structured_outputs") || is_set("tool_choice");
+            || get::<Vec<Tool>>(fields, "tools").into_iter().flatten().any(|it| it.function.strict == Some(true));
+        let has_grammar = || has_format || is_strict() || is_set("structured_outputs") || is_set("tool_choice");
         let hides_reasoning = get(fields, "include_reasoning") == Some(false);
         // With ids vLLM leaves out a completion's echo. And it starts a grammar at once if the reasoning is hidden.
-        let can_have_ids = !(is_set("echo") || is_given("prompt_logprobs") || (hides_reasoning && has_grammar));
+        let can_have_ids = !(is_set("echo") || is_given("prompt_logprobs") || (hides_reasoning && has_grammar()));
 
         // A completion's `"logprobs": 0` does ask for them.
         let wants_logprobs = is_given("logprobs") && get(fields, "logprobs") != Some(false);
@@ -127,7 +120,6 @@ impl RequestFeatures {
         Self {
             model: get(fields, "model"),
             conversation: conversation(fields, named),
-            digest: digest(path, fields),
             is_chat,
             choices,
             prompts,
@@ -139,7 +131,6 @@ impl RequestFeatures {
             may_extend_prompt: can_have_ids && !NEED_THEIR_OWN_PROMPT.into_iter().any(is_set),
             has_plain_response: has_plain_response && can_have_ids,
             has_tools: is_set("tools") && get(fields, "tool_choice") != Some("none"),
-            has_media: has_media(fields),
             wants_logprobs,
             wants_ids: is_set("return_token_ids"),
             can_have_ids,
@@ -169,24 +160,8 @@ fn prompts(fields: &Fields) -> usize {
     get::<Vec<IgnoredAny>>(fields, "prompt").filter(|_| is_batch).map_or(1, |prompts| prompts.len())
 }
 
-fn has_media(fields: &Fields) -> bool {
-    let contents = get::<Vec<Message>>(fields, "messages").into_iter().flatten().filter_map(|it| it.content);
+pub(super) fn has_media(messages: &[u8]) -> bool {
+    let contents = serde_json::from_slice::<Vec<Message>>(messages).into_iter().flatten().filter_map(|it| it.content);
     let parts = contents.filter_map(|content| serde_json::from_str::<Vec<Format>>(content.get()).ok());
     parts.flatten().any(|part| part.r#type != "text")
-}
-
-/// The same however the fields are ordered, spaced and escaped, and with or without null ones.
-fn digest(path: &str, fields: &Fields) -> Digest {
-    let matters =
-        |(name, value): &(&String, &&RawValue)| value.get() != "null" && !resume::INCIDENTAL.contains(&name.as_str());
-    let mut hasher = Sha256::new_with_prefix(path);
-    for (name, value) in fields.iter().filter(matters).collect::<BTreeMap<_, _>>() {
-        hasher.update(name);
-        // What does not transcode, such as half a surrogate pair, counts up to the fault.
-        let _ = serde_transcode::transcode(
-            &mut serde_json::Deserializer::from_str(value.get()),
-            &mut serde_json::Serializer::new(&mut hasher),
-        );
-    }
-    resume::digest(hasher)
 }

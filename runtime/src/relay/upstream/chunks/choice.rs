@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use super::{Options, PromptCheck, fields};
 use crate::{
     base::resume::{
-        self, Digest,
+        Digest,
         transcript::{Choice, Delta, Entry, Field, Part},
     },
     relay::upstream::{Garbled, json::Object},
@@ -70,17 +70,10 @@ impl ChoiceState {
     }
 
     /// Returns whether the prompt is the right one. Its ids come with a choice's first chunk.
-    pub fn check_prompt(
-        &mut self,
-        index: u32,
-        ids: Option<Vec<u32>>,
-        check: PromptCheck,
-        out: &mut Vec<Entry>,
-    ) -> bool {
+    pub fn check_prompt(&mut self, index: u32, seen: Option<Digest>, check: PromptCheck, out: &mut Vec<Entry>) -> bool {
         if self.has_begun {
             return true;
         }
-        let seen = ids.map(|ids| resume::digest_of(&ids));
         match (check, seen) {
             (PromptCheck::Extended(digest), _) => return digest.is_none() || seen == digest,
             (PromptCheck::Same, _) if self.prompt.is_some() => return seen == self.prompt,
@@ -205,6 +198,13 @@ impl ChoiceState {
             None if lacks_ids => !it.is_repeated(),
             None => !it.ids.is_empty(),
         })
+    }
+
+    /// Whether all that it gets from now on is new, and is taken as it comes.
+    pub fn is_steady(&self) -> bool {
+        let owes_nothing =
+            |it: &Earlier| it.ids.is_empty() && it.logprobs == 0 && it.texts.values().all(VecDeque::is_empty);
+        self.earlier.as_deref().is_none_or(|it| owes_nothing(it) && self.has_added_text)
     }
 
     pub fn is_finished(&self) -> bool {

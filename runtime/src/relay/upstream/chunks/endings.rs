@@ -7,6 +7,7 @@ use reqwest::header::HeaderMap;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use super::PromptIds;
 use crate::{
     answer::{Chunk, Content, Failure},
     relay::upstream::{
@@ -18,12 +19,15 @@ use crate::{
 
 /// An engine that is dying gives these as if the answer were finished.
 const CUT_SHORT: [&str; 2] = ["abort", "error"];
+const PROMPT: &str = "prompt_token_ids";
 
 pub struct ParsedChunk {
     pub fields: Object,
     pub choices: Vec<Object>,
     /// As it came, if it had an empty finish reason.
     pub blank: Option<Bytes>,
+    /// If they were cut out before it was parsed.
+    pub prompt: Option<PromptIds>,
 }
 
 /// Reads a response that is not streamed.
@@ -39,8 +43,24 @@ pub fn read_event(event: sse::Event) -> Result<Result<ParsedChunk, Decoded>, Gar
     if data.trim_ascii() == b"[DONE]" {
         return Ok(Err(Decoded::Done));
     }
+    read_data(data, event.get("error").is_some())
+}
+
+/// The same, for a reader that has no use for the prompt's ids themselves.
+pub fn read_event_without_prompt(event: sse::Event) -> Result<Result<ParsedChunk, Decoded>, Garbled> {
+    if let Some((prompt, rest)) = event.get("data").and_then(|data| PromptIds::cut_from(&data))
+        && let Ok(Ok(chunk)) = read_data(rest, false)
+        && let [choice] = &chunk.choices[..]
+        && chunk.fields.raw(PROMPT).or(choice.raw(PROMPT)) == Some("[]")
+    {
+        return Ok(Ok(ParsedChunk { prompt: Some(prompt), ..chunk }));
+    }
+    read_event(event)
+}
+
+fn read_data(data: Bytes, is_error: bool) -> Result<Result<ParsedChunk, Decoded>, Garbled> {
     let fields: Object = json::parse(&data)?;
-    if fields.raw("error").is_some() || event.get("error").is_some() {
+    if fields.raw("error").is_some() || is_error {
         let error: Value = json::parse(&data)?;
         let code = error["error"]["code"].as_u64().or(error["code"].as_u64()).filter(|code| (400..500).contains(code));
         let failure = Failure::of_upstream(code.unwrap_or(500) as u16, HeaderMap::new(), data);
@@ -62,7 +82,7 @@ pub fn read_event(event: sse::Event) -> Result<Result<ParsedChunk, Decoded>, Gar
             _ => {}
         }
     }
-    Ok(Ok(ParsedChunk { fields, choices, blank }))
+    Ok(Ok(ParsedChunk { fields, choices, blank, prompt: None }))
 }
 
 pub fn read_in_place_of_stream(response: Response) -> Result<Decoded, Garbled> {
@@ -85,7 +105,7 @@ impl ParsedChunk {
         let (part, empty) = if is_chat { ("delta", json!({})) } else { ("text", json!("")) };
         let choice = json!({"index": index, part: empty, "finish_reason": "stop"}).to_string();
         fields.clear("usage");
-        Ok(Self { fields, choices: vec![json::parse(choice.as_bytes())?], blank: None })
+        Ok(Self { fields, choices: vec![json::parse(choice.as_bytes())?], blank: None, prompt: None })
     }
 
     /// The form that the caller takes. `None` if it translates, and this is no chat.
@@ -111,8 +131,9 @@ impl ParsedChunk {
     }
 
     /// vLLM gives them in a chat's chunk, and in a completion's choice.
-    pub fn prompt_ids(&self, choice: &Object) -> Result<Option<Vec<u32>>, Garbled> {
-        Ok(self.fields.get("prompt_token_ids")?.or(choice.get("prompt_token_ids")?))
+    pub fn prompt_ids(&self, choice: &Object) -> Result<Option<PromptIds>, Garbled> {
+        let ids: Option<Vec<u32>> = self.fields.get(PROMPT)?.or(choice.get(PROMPT)?);
+        Ok(self.prompt.or(ids.map(|ids| PromptIds::of(&ids))))
     }
 }
 
@@ -137,7 +158,7 @@ impl Decoder for Whole {
 
 impl Decoder for WarmUp {
     fn decode(&mut self, event: sse::Event, _: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
-        Ok(read_event(event)?.err().unwrap_or(Decoded::Done))
+        Ok(read_event_without_prompt(event)?.err().unwrap_or(Decoded::Done))
     }
 
     fn read_whole(&mut self, response: Response) -> Result<Decoded, Garbled> {

@@ -33,7 +33,8 @@ impl Lookahead {
             return Ok(self.newest.insert(index, chunk).into_iter().collect());
         }
         let mut earlier = self.newest.remove(&index);
-        if let Some(ParsedChunk { fields, mut choices, .. }) = earlier.take_if(|_| is_bare(choice)) {
+        if let Some(ParsedChunk { fields, mut choices, prompt, .. }) = earlier.take_if(|_| is_bare(choice)) {
+            chunk.prompt = prompt;
             fill(&mut chunk.fields, fields, &[]);
             fill(choice, choices.remove(0), &CONTENT);
         }

@@ -18,27 +18,29 @@ pub fn open(server: &Profile, weights: &KnownWeights, call: &Call, from: &Checkp
         // 31 bits, since llama-server takes -1 for "none", and vLLM adds each choice's index.
         let seed = rand::random::<u32>() >> 1;
         let (model, weights) = (digest(&server.model), weights.cell.get().cloned().map(Box::new));
-        let origin = Origin { model, request: call.features.digest, seed, weights, ..Origin::default() };
+        let origin = Origin { model, seed, weights, ..Origin::default() };
         return Ok(Transcript { origin, ..Transcript::default() });
     }
     let mismatch = |cause: String| Failure::new(code::MODEL_MISMATCH, cause);
     let invalid = |cause: String| Failure::new(code::INVALID_RESUME, cause);
     let models = [digest(&server.model), digest(&server.listed_model)];
-    match Transcript::read(&from.resume()) {
+    match from.transcript(call) {
         Err(fault @ Unreadable::OtherEngine) => Err(mismatch(fault.to_string())),
         Err(fault) => Err(invalid(fault.to_string())),
-        Ok(it) if !from.allows_new_weights && !models.contains(&it.origin.model) => {
+        Ok(None) => Err(invalid(resume::OTHER_REQUEST.into())),
+        Ok(Some(it)) if !from.allows_new_weights && !models.contains(&it.origin.model) => {
             Err(mismatch("resume is from another model".into()))
         }
-        Ok(it) if it.origin.request != call.features.digest => Err(invalid(resume::OTHER_REQUEST.into())),
-        Ok(it) if from.allows_new_weights => Ok(it),
-        Ok(it) => match (it.origin.weights.as_deref().or_else(|| from.author.as_ref()?.get()), weights.cell.get()) {
-            (None, _) => Ok(it),
-            (Some(theirs), Some(ours)) if theirs.matches(ours) => Ok(it),
-            (_, None) if weights.is_on_trial => {
-                Err(Failure::new(code::QUEUE_FULL, "the pod's trial has yet to show which weights it has"))
+        Ok(Some(it)) if from.allows_new_weights => Ok(it),
+        Ok(Some(it)) => {
+            match (it.origin.weights.as_deref().or_else(|| from.author.as_ref()?.get()), weights.cell.get()) {
+                (None, _) => Ok(it),
+                (Some(theirs), Some(ours)) if theirs.matches(ours) => Ok(it),
+                (_, None) if weights.is_on_trial => {
+                    Err(Failure::new(code::QUEUE_FULL, "the pod's trial has yet to show which weights it has"))
+                }
+                _ => Err(mismatch("resume is from a model of the same name with other weights".into())),
             }
-            _ => Err(mismatch("resume is from a model of the same name with other weights".into())),
-        },
+        }
     }
 }

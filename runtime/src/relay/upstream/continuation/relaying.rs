@@ -55,6 +55,10 @@ impl Decoder for Relaying {
         self.or_fall_back(item)
     }
 
+    fn skim(&mut self, bytes: &[u8], tokens: &mut Vec<Increment>) -> usize {
+        self.chunks.skim(bytes, tokens)
+    }
+
     fn ends_well(&mut self, tokens: &mut Vec<Increment>) -> bool {
         self.ends_attempt && self.chunks.ends_well(tokens)
     }

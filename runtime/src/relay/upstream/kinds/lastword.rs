@@ -13,8 +13,8 @@ use crate::{
     base::resume::{self, ChecksumVerifier},
     http::probes::Readiness,
     relay::upstream::{
-        Call, Checkpoint, Decoded, Decoder, DecoderState, Finding, Garbled, Hints, Increment, Kind, Pages, Profile,
-        Promise, Request, Response, Trial, Unread, Way,
+        Call, Checkpoint, Decoded, Decoder, DecoderState, Finding, Garbled, Hints, Increment, Kind, Pages, Piece,
+        Profile, Promise, Request, Response, Trial, Unread, Way,
         checkpoint::note_choices,
         continuation::Continuer,
         is_unavailable,
@@ -102,9 +102,9 @@ pub fn request(server: &Profile, call: &Call, from: &Checkpoint, purpose: Purpos
         Purpose::Answer(Rank::New) => {}
     }
     headers.extend(from.allows_new_weights.then_some((resume::NEW_WEIGHTS_HEADER, "1")));
-    let answers = purpose != Purpose::WarmUp;
+    let (answers, (resume, verifier)) = (purpose != Purpose::WarmUp, from.resume(call));
     let events = ResumeDecoder {
-        verifier: from.verifier,
+        verifier,
         unfinished: if answers { from.unfinished.clone() } else { BTreeSet::new() },
         needs_data: answers && (from.is_empty() || !call.streamed),
         has_tail: false,
@@ -112,7 +112,7 @@ pub fn request(server: &Profile, call: &Call, from: &Checkpoint, purpose: Purpos
         generates: call.kind == CallKind::Resumable,
         awaits_replay: answers && !server.may(Way::Output) && !from.is_empty(),
     };
-    Request { path: None, headers, body: call.body.with_resume(&from.resume()), decoder: Box::new(events) }
+    Request { path: None, headers, body: call.body.with_resume(&resume), decoder: Box::new(events) }
 }
 
 impl Decoder for ResumeDecoder {
@@ -154,6 +154,7 @@ impl Decoder for ResumeDecoder {
                 self.awaits_replay = false;
                 let first = data.as_ref().filter(|_| !std::mem::replace(&mut self.has_summary, true));
                 let (summary, chunk) = (first.and_then(|json| Summary::of_json(json)), data.map(Chunk::Json));
+                let resume = Piece::Text(resume, self.verifier);
                 tokens.push(Increment { resume, chunk, count: 1, prompt_tokens: None, summary, choices });
                 Ok(Decoded::Nothing)
             }

@@ -82,7 +82,7 @@ impl Carrier {
     pub fn of_ids(answer: &Continuation) -> Option<Self> {
         let features = &answer.call.features;
         // An engine that ignores the field would compute the wrong prompt first, so it must have passed its trial.
-        let takes_ids = !features.has_media && answer.server.trial.passed.contains(&Way::PromptIds);
+        let takes_ids = !answer.call.body.has_media() && answer.server.trial.passed.contains(&Way::PromptIds);
         if features.is_chat { takes_ids.then_some(Self::ChatIds) } else { Some(Self::Ids) }
     }
 
@@ -92,7 +92,7 @@ impl Carrier {
         if !features.is_chat {
             return Vec::new();
         }
-        if features.has_media {
+        if answer.call.body.has_media() {
             let forms = [false, true].map(|is_own_message| Self::Appended { is_own_message });
             return forms.into_iter().filter(|_| server.may(Way::PromptText)).collect();
         }

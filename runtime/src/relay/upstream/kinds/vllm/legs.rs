@@ -94,7 +94,7 @@ impl<'a> Legs<'a> {
             }
         }
         let features = &self.answer.call.features;
-        let needs_no_parser = !(features.has_tools || features.has_media || features.wants_logprobs);
+        let needs_no_parser = !(features.has_tools || self.answer.call.body.has_media() || features.wants_logprobs);
         if features.is_chat
             && self.choice.part == Part::Prose
             && needs_no_parser

@@ -1,0 +1,145 @@
+//! A connection, from its first bytes: TLS, and then HTTP/1.1 or HTTP/2.
+
+use std::{fmt::Debug, net::SocketAddr, rc::Rc, time::Duration};
+
+use actix_http::{ConnectionType, HttpMessage, HttpService, Request, Response, StatusCode, body::BoxBody};
+use actix_service::{Service, ServiceFactory, fn_service};
+use actix_web::{dev::ServiceResponse, web::Data};
+use lastword_policy::pod::Phase;
+use tokio::{
+    net::TcpStream,
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_util::{either::Either, sync::CancellationToken};
+
+use super::{
+    Core, http2,
+    threads::{Load, Seat},
+};
+
+/// Longer than any common proxy keeps a connection (Envoy: an hour), since a server that closes first causes 502s.
+const KEEP_ALIVE: Duration = Duration::from_secs(3700);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
+/// For a client to close its own end.
+const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// A client that knows the server to speak HTTP/2 begins so.
+const PREFACE: &[u8; 4] = b"PRI ";
+
+pub type Socket = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+type Peer = Option<SocketAddr>;
+
+/// What the connections of one port share.
+#[derive(Clone)]
+pub struct Port {
+    pub core: Data<Core>,
+    pub tls: Option<TlsAcceptor>,
+    /// Each open connection holds a receiver.
+    pub connections: watch::Sender<()>,
+    /// Closes the idle ones.
+    pub stopping: CancellationToken,
+}
+
+impl Port {
+    /// What starts to serve a connection on this thread.
+    pub async fn server<A>(self, app: A, load: Load) -> impl Fn(TcpStream, Seat)
+    where
+        A: Service<Request, Response = ServiceResponse, Error = actix_web::Error> + 'static,
+    {
+        let app = Rc::new(app);
+        let answer = move |request| {
+            let response = app.call(request);
+            async { response.await.map_or_else(Response::from, Response::<BoxBody>::from) }
+        };
+        let shared = Rc::new((self.http1(answer.clone(), load.clone()).await, answer, self, load));
+        move |socket, seat| {
+            let shared = shared.clone();
+            actix::spawn(async move {
+                let ((http1, answer, port, load), peer, _seat) = (&*shared, socket.peer_addr().ok(), seat);
+                let opened = Box::pin(port.stopping.run_until_cancelled(open(socket, port.tls.as_ref())));
+                let Some(Some((socket, is_http2))) = opened.await else { return };
+                let _open = port.connections.subscribe();
+                if is_http2 {
+                    Box::pin(port.serve_http2(socket, peer, answer, load)).await;
+                } else {
+                    let _ = http1.call((socket, peer)).await;
+                }
+            });
+        }
+    }
+
+    async fn http1<F, A>(&self, answer: A, load: Load) -> impl Service<(Socket, Peer), Error: Debug> + use<F, A>
+    where
+        A: Fn(Request) -> F + Clone + 'static,
+        F: Future<Output = Response<BoxBody>> + 'static,
+    {
+        // Its own, so that connections of different threads share no lock.
+        let (core, counted, stopping) = (self.core.clone(), self.core.clone(), self.stopping.child_token());
+        let answer = move |request| {
+            let (response, core, load) = (answer(request), core.clone(), load.clone());
+            async move { Ok::<_, actix_http::Error>(close_if_needed(&core, &load, response.await)) }
+        };
+        let builder = HttpService::build()
+            .keep_alive(KEEP_ALIVE)
+            .client_request_timeout(HEADER_TIMEOUT)
+            .client_disconnect_timeout(DISCONNECT_TIMEOUT)
+            // Otherwise a client that leaves before its response begins goes unnoticed.
+            .h1_allow_half_closed(false)
+            .graceful_shutdown_signal(move || stopping.clone().cancelled_owned())
+            .on_connect_ext(move |_: &Socket, data| drop(data.insert(counted.connections.open())));
+        builder.h1(fn_service(answer)).new_service(()).await.expect("none of its parts can fail")
+    }
+
+    /// Each request takes a permit too, as it would with a connection of its own.
+    async fn serve_http2<F>(&self, socket: Socket, peer: Peer, answer: impl Fn(Request) -> F, load: &Load)
+    where
+        F: Future<Output = Response<BoxBody>> + 'static,
+    {
+        let permit = self.core.connections.take_permit();
+        let answer = |request: hyper::Request<_>| {
+            let (is_head, permit) = (request.method() == "HEAD", Rc::new(self.core.connections.open()));
+            let request = http2::request_for_actix(request, peer);
+            let response = request.inspect(|it| drop(it.extensions_mut().insert(permit.clone()))).map(&answer);
+            async move {
+                let response = match response {
+                    Some(response) => response.await,
+                    None => Response::bad_request(),
+                };
+                http2::response_for_hyper(response, is_head, permit)
+            }
+        };
+        http2::serve(socket, &self.core, || permit.is_none() || load.should_shed(), answer).await;
+    }
+}
+
+/// Returns whether it is for HTTP/2.
+pub async fn open(socket: TcpStream, tls: Option<&TlsAcceptor>) -> Option<(Socket, bool)> {
+    let opened = async {
+        if let Some(tls) = tls {
+            let socket = tls.accept(socket).await.ok()?;
+            let is_http2 = socket.get_ref().1.alpn_protocol() == Some(b"h2");
+            return Some((Either::Right(socket.into()), is_http2));
+        }
+        let mut start = [0; PREFACE.len()];
+        loop {
+            let length = socket.peek(&mut start).await.ok().filter(|length| *length > 0)?;
+            if length == PREFACE.len() || !PREFACE.starts_with(&start[..length]) {
+                return Some((Either::Left(socket), start == *PREFACE));
+            }
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(HEADER_TIMEOUT, opened).await.ok()?
+}
+
+/// So that a client's pool lets go of a pod that is leaving or short of descriptors, or of a thread that is overloaded.
+fn close_if_needed(core: &Core, load: &Load, mut response: Response<BoxBody>) -> Response<BoxBody> {
+    let is_needed = core.board.read(|pod| pod.phase != Phase::Serving) || core.connections.is_crowded();
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS
+        && (is_needed || (response.keep_alive() && load.should_shed()))
+    {
+        response.head_mut().set_connection_type(ConnectionType::Close);
+    }
+    response
+}
