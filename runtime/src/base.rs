@@ -2,6 +2,7 @@
 
 pub mod budget;
 pub mod client;
+pub mod doorbell;
 pub mod fitness;
 pub mod flags;
 pub mod keys;

@@ -34,7 +34,7 @@ use crate::{
     },
     process::{
         board::Board,
-        supervisor::Supervisor,
+        supervisor::{Door, Supervisor},
         ticket::{Commands, Ticket, Tries, Work},
     },
 };
@@ -45,6 +45,7 @@ pub struct Core {
     /// If not, it is a gateway.
     pub is_pod: bool,
     pub supervisor: Addr<Supervisor>,
+    pub door: Door,
     pub board: Arc<Board>,
     pub metrics: Arc<Metrics>,
     pub connections: Connections,
@@ -86,7 +87,7 @@ impl Core {
         record: Record,
         tries: Option<Tries>,
     ) -> Result<(Ticket, Commands), Failure> {
-        Ticket::request(&self.supervisor, work, record, tries).await.map_err(|refusal| self.refuse(refusal))
+        Ticket::request(&self.door, work, record, tries).await.map_err(|refusal| self.refuse(refusal))
     }
 
     /// The same 429 as for a full queue, since a client should do the same about it.

@@ -3,6 +3,7 @@
 
 mod affinity;
 pub mod board;
+mod ledger;
 pub mod recorder;
 pub mod status;
 pub mod supervisor;

@@ -49,6 +49,7 @@ use crate::{
     answer::{Failure, Frame, Head, code},
     base::{
         budget::{self, Claim},
+        doorbell::Doorbell,
         offload, resume,
         telemetry::{Place, TokenCounts},
     },
@@ -73,6 +74,7 @@ struct Relay {
     job: Job,
     ticket: Ticket,
     registration: Registration,
+    mailboxes: Doorbell,
     attempts: Vec<Attempt>,
     refusal: Option<Box<Failure>>,
     /// The resume string counts toward a budget, and stops growing at a limit.
@@ -118,6 +120,7 @@ fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -
         registration: dispatcher.register(ticket.id, arrival),
         job,
         ticket,
+        mailboxes: Doorbell::default(),
         attempts: Vec::with_capacity(1),
         refusal: None,
         resume_claim: budget::CHECKPOINTS.claim(),
@@ -158,11 +161,12 @@ impl Relay {
 
     /// Tokens that flow are delivered here and now.
     fn poll_input(&mut self, deadline: &mut Commands, cx: &mut Context) -> Poll<Input> {
-        if let Poll::Ready(Some(command)) = self.registration.commands.poll_recv(cx) {
-            return Poll::Ready(Input::Command(command));
-        }
-        if deadline.poll_recv(cx).is_ready() {
-            return Poll::Ready(Input::Deadline);
+        let mail = |cx: &mut Context| match self.registration.commands.poll_recv(cx) {
+            Poll::Ready(Some(command)) => Poll::Ready(Input::Command(command)),
+            _ => deadline.poll_recv(cx).map(|_| Input::Deadline),
+        };
+        if let input @ Poll::Ready(_) = self.mailboxes.poll(cx, mail) {
+            return input;
         }
         loop {
             match self.outbox.client(cx) {

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use actix::{Actor, System};
+use actix::System;
 use actix_web::web::Data;
 use anyhow::{Context, Result};
 use clap::error::ErrorKind;
@@ -69,7 +69,8 @@ where
     watch_budget(board.clone(), common.clone());
 
     let ended = system.block_on(async {
-        let (supervisor, board, metrics) = (supervisor.start(), board.clone(), metrics.clone());
+        let (door, board, metrics) = (supervisor.open(), board.clone(), metrics.clone());
+        let supervisor = door.supervisor.clone();
         actix::spawn(signals?.forward(supervisor.clone()));
         actix::spawn(system::reap_orphans());
         // A relay has one to the client and one to its upstream.
@@ -79,6 +80,7 @@ where
             keys,
             is_pod: role != Role::Gateway,
             supervisor,
+            door,
             board,
             metrics,
             connections: Connections::new(system::free_descriptors(), descriptors_per_request),

@@ -1,6 +1,6 @@
 //! A connection, from its first bytes: TLS, and then HTTP/1.1 or HTTP/2.
 
-use std::{fmt::Debug, net::SocketAddr, rc::Rc, time::Duration};
+use std::{fmt::Debug, future::poll_fn, net::SocketAddr, rc::Rc, time::Duration};
 
 use actix_http::{ConnectionType, HttpMessage, HttpService, Request, Response, StatusCode, body::BoxBody};
 use actix_service::{Service, ServiceFactory, fn_service};
@@ -18,6 +18,7 @@ use super::{
     Core, http2,
     threads::{Load, Seat},
 };
+use crate::base::doorbell::Doorbell;
 
 /// Longer than any common proxy keeps a connection (Envoy: an hour), since a server that closes first causes 502s.
 const KEEP_ALIVE: Duration = Duration::from_secs(3700);
@@ -74,8 +75,7 @@ impl Port {
         A: Fn(Request) -> F + Clone + 'static,
         F: Future<Output = Response<BoxBody>> + 'static,
     {
-        // Its own, so that connections of different threads share no lock.
-        let (core, counted, stopping) = (self.core.clone(), self.core.clone(), self.stopping.child_token());
+        let (core, counted, stopping) = (self.core.clone(), self.core.clone(), self.stopping.clone());
         let answer = move |request| {
             let (response, core, load) = (answer(request), core.clone(), load.clone());
             async move { Ok::<_, actix_http::Error>(close_if_needed(&core, &load, response.await)) }
@@ -86,7 +86,10 @@ impl Port {
             .client_disconnect_timeout(DISCONNECT_TIMEOUT)
             // Otherwise a client that leaves before its response begins goes unnoticed.
             .h1_allow_half_closed(false)
-            .graceful_shutdown_signal(move || stopping.clone().cancelled_owned())
+            .graceful_shutdown_signal(move || {
+                let (bell, mut stopped) = (Doorbell::default(), Box::pin(stopping.clone().cancelled_owned()));
+                poll_fn(move |cx| bell.poll(cx, |cx| stopped.as_mut().poll(cx)))
+            })
             .on_connect_ext(move |_: &Socket, data| drop(data.insert(counted.connections.open())));
         builder.h1(fn_service(answer)).new_service(()).await.expect("none of its parts can fail")
     }

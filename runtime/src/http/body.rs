@@ -130,10 +130,10 @@ impl Body {
     }
 
     /// The top-level fields as they were written, which takes far less memory than their values.
-    pub fn raw_fields(&self) -> Result<HashMap<String, &RawValue>, Failure> {
+    pub fn raw_fields(&self) -> Result<HashMap<String, &RawValue, ahash::RandomState>, Failure> {
         let values = self.count_values()?;
         let refuse = |error: serde_json::Error| if error.is_data() { not_an_object() } else { not_json(error) };
-        let fields: HashMap<String, &RawValue> = serde_json::from_slice(&self.bytes).map_err(refuse)?;
+        let fields: HashMap<String, &RawValue, _> = serde_json::from_slice(&self.bytes).map_err(refuse)?;
         self.check_limits(values, fields.get("resume").map(|resume| resume.get().len()))?;
         Ok(fields)
     }

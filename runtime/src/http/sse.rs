@@ -13,6 +13,7 @@ use serde::Serialize;
 use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::large;
+use crate::base::doorbell::Doorbell;
 
 /// A stream is never silent for more than twice this. Envoy's default timeout is 15 s.
 const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -66,6 +67,7 @@ pub fn respond_with(
     let mut ticks = interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut events, mut rest, mut spoke) = (Box::pin(events), Bytes::new(), false);
+    let bell = Doorbell::default();
     let body = stream::poll_fn(move |cx| {
         while rest.is_empty() {
             match events.poll_next_unpin(cx) {
@@ -73,7 +75,7 @@ pub fn respond_with(
                 // A token may give the client nothing, as in a tool call that is held back.
                 Poll::Ready(Some(bytes)) => (spoke, rest) = (spoke || !bytes.is_empty(), bytes),
                 Poll::Pending => {
-                    ready!(ticks.poll_tick(cx));
+                    ready!(bell.poll(cx, |cx| ticks.poll_tick(cx)));
                     if !spoke {
                         rest = keep_alive();
                     }

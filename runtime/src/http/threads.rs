@@ -23,8 +23,8 @@ use crate::base::offload;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// Shares of a thread's time. Above the first it gets no new connection, and above the second it gives some up.
-const BUSY: f64 = 0.5;
-const OVERLOADED: f64 = 0.8;
+const BUSY: f64 = 0.7;
+const OVERLOADED: f64 = 0.9;
 /// Streams that wait for their first tokens cost nothing yet. So many keep a thread busy once they flow.
 const MOST_CONNECTIONS: usize = 2048;
 

@@ -2,46 +2,37 @@
 //!
 //! The cascade itself is `Pod::next_phase`: withdraw, close admission, finish, release, flush.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use actix::{Actor, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle};
-use lastword_policy::{
-    outcome::Ending,
-    pod::{Demand, Effect, Event, Outcome, Phase, Pod, Refusal, RequestCommand, RequestId, Time, WorkerCommand},
-};
-use tokio::sync::{mpsc, oneshot};
+use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, Recipient, SpawnHandle};
+use lastword_policy::pod::{Event, Phase, Pod, Refusal, Time, WorkerCommand};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::oneshot;
 
 use super::{
-    affinity::{Affinity, Prefixes},
-    board::{Board, Outcomes},
+    board::Board,
+    ledger::{Applicant, Ledger},
     recorder::Recorder,
-    ticket::{Admission, Ticket, Work},
+    ticket::{Admission, Ticket},
 };
-use crate::base::telemetry::Record;
 
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Supervisor {
-    pod: Pod,
+    ledger: Arc<Mutex<Ledger>>,
     board: Arc<Board>,
-    /// The actor of each slot.
-    slots: Vec<Recipient<Order>>,
-    requests: HashMap<RequestId, Member>,
-    next_id: RequestId,
-    affinity: Affinity,
-    outcomes: Outcomes,
     alarm: Option<(Time, SpawnHandle)>,
     progress: Option<SpawnHandle>,
-    /// Handed on when the cascade is over. If the actor dies instead, the receiver finds that out too.
-    recorder: Option<(Recorder, oneshot::Sender<Recorder>)>,
+    /// Gets the recorder when the cascade is over. If the actor dies instead, the receiver finds that out too.
+    done: Option<oneshot::Sender<Recorder>>,
 }
 
-struct Member {
-    commands: mpsc::UnboundedSender<RequestCommand>,
-    prefixes: Prefixes,
-    record: Record,
-    /// A later try is counted in its place.
-    is_replaced: bool,
+/// Where requests come and go. Until a drain or a shutdown begins, those that need no worker write in the ledger
+/// themselves, since waking the actor's thread twice would cost a short request more than its routing.
+#[derive(Clone)]
+pub struct Door {
+    pub supervisor: Addr<Supervisor>,
+    ledger: Arc<Mutex<Ledger>>,
 }
 
 #[derive(Message)]
@@ -65,87 +56,40 @@ pub struct Loaded(pub Vec<Recipient<Order>>);
 
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Arrive {
-    pub work: Option<Work>,
-    pub record: Record,
-    /// The request's last try, which is still in flight.
-    pub replaces: Option<RequestId>,
-    pub reply: oneshot::Sender<Admission>,
-}
+struct Arrive(Applicant, Door, oneshot::Sender<Admission>);
 
 impl Supervisor {
     pub fn new(pod: Pod, board: Arc<Board>, recorder: Recorder, done: oneshot::Sender<Recorder>) -> Self {
-        Self {
-            pod,
-            board,
-            slots: Vec::new(),
-            requests: HashMap::new(),
-            next_id: 0,
-            affinity: Affinity::default(),
-            outcomes: Outcomes::default(),
-            alarm: None,
-            progress: None,
-            recorder: Some((recorder, done)),
-        }
+        let ledger = Arc::new(Mutex::new(Ledger::new(pod, board.clone(), recorder)));
+        Self { ledger, board, alarm: None, progress: None, done: Some(done) }
     }
 
-    fn feed(&mut self, event: Event, ctx: &mut Context<Self>) -> Result<(), Refusal> {
-        let effects = self.pod.handle(event, self.board.now())?;
-        for effect in effects {
-            if let Effect::Count(id, _) = effect
-                && self.requests.get(&id).is_some_and(|it| it.is_replaced)
-            {
-                self.requests.remove(&id);
-                continue;
-            }
-            if let Some((recorder, _)) = &mut self.recorder {
-                recorder.record(effect, &self.pod, self.requests.values().map(|member| member.record.span()));
-            }
-            self.carry_out(effect, ctx);
-        }
-        self.board.publish(&self.pod, self.outcomes);
-        if let Some((recorder, done)) = self.recorder.take_if(|_| self.pod.phase() == Phase::Done) {
+    pub fn open(self) -> Door {
+        Door { ledger: self.ledger.clone(), supervisor: self.start() }
+    }
+
+    /// Makes a change in the ledger, and then sets the timers by it.
+    fn write<T>(&mut self, ctx: &mut Context<Self>, change: impl FnOnce(&mut Ledger) -> T) -> T {
+        let mut ledger = self.ledger.lock();
+        let result = change(&mut ledger);
+        let (phase, due) = timing(&ledger);
+        if let Some((done, recorder)) =
+            self.done.take_if(|_| phase == Phase::Done).and_then(|it| Some((it, ledger.recorder.take()?)))
+        {
             let _ = done.send(recorder);
         }
-        self.set_alarm(ctx);
-        Ok(())
-    }
-
-    fn carry_out(&mut self, effect: Effect, ctx: &mut Context<Self>) {
-        match effect {
-            Effect::Worker(worker, command) => self.slots[worker].do_send(Order(command)),
-            Effect::Request(id, command) => {
-                let member = &self.requests[&id];
-                if let RequestCommand::Place(worker) = command {
-                    self.affinity.record(&member.prefixes, worker);
-                }
-                let _ = member.commands.send(command);
-            }
-            Effect::Count(id, outcome) => {
-                self.outcomes.add(outcome);
-                if let Some(member) = self.requests.remove(&id) {
-                    // The pod also drops those whose tickets have not come back by the exit.
-                    if outcome == Outcome::Dropped {
-                        member.record.end(Ending::Abandoned);
-                    }
-                    member.record.counted(outcome);
-                }
-            }
-            Effect::Enter(phase) => {
-                if let Some(progress) = self.progress.take() {
-                    ctx.cancel_future(progress);
-                }
-                if phase == Phase::Finish {
-                    let report = |this: &mut Self, _: &mut _| Recorder::progress(&this.pod);
-                    self.progress = Some(ctx.run_interval(PROGRESS_EVERY, report));
-                }
-            }
-            Effect::Begin(_) | Effect::Released(..) => {}
+        drop(ledger);
+        self.set_alarm(due, ctx);
+        if phase == Phase::Finish {
+            let report = |this: &mut Self, _: &mut _| Recorder::progress(&this.ledger.lock().pod);
+            self.progress.get_or_insert_with(|| ctx.run_interval(PROGRESS_EVERY, report));
+        } else if let Some(progress) = self.progress.take() {
+            ctx.cancel_future(progress);
         }
+        result
     }
 
-    fn set_alarm(&mut self, ctx: &mut Context<Self>) {
-        let due = self.pod.next_deadline();
+    fn set_alarm(&mut self, due: Option<Time>, ctx: &mut Context<Self>) {
         if due == self.alarm.map(|(time, _)| time) {
             return;
         }
@@ -155,11 +99,50 @@ impl Supervisor {
         self.alarm = due.map(|due| {
             let ring = |this: &mut Self, ctx: &mut _| {
                 this.alarm = None;
-                let _ = this.feed(Event::Tick, ctx);
+                let _ = this.write(ctx, |ledger| ledger.feed(Event::Tick));
             };
             (due, ctx.run_later(due.saturating_sub(self.board.now()), ring))
         });
     }
+}
+
+impl Door {
+    pub(super) async fn admit(&self, applicant: Applicant) -> Admission {
+        if let Some(ledger) = self.ledger_if(applicant.work.is_none()) {
+            let record = applicant.record.clone();
+            let (id, commands) = self.write(ledger, |ledger| ledger.admit(applicant))?;
+            return Ok((Ticket::new(id, self.clone(), record, false), commands));
+        }
+        // The supervisor makes the ticket. If the caller has left by then, the ticket is dropped with the reply, and so
+        // the request is still counted out.
+        let (reply, admission) = oneshot::channel();
+        self.supervisor.do_send(Arrive(applicant, self.clone(), reply));
+        admission.await.unwrap_or(Err(Refusal::Closed))
+    }
+
+    /// One that `has_work` has sent the supervisor other events, which this must not overtake.
+    pub(super) fn leave(&self, event: Event, has_work: bool) {
+        match self.ledger_if(!has_work) {
+            Some(ledger) => drop(self.write(ledger, |ledger| ledger.feed(event))),
+            None => self.supervisor.do_send(Tell(event)),
+        }
+    }
+
+    fn ledger_if(&self, may_write: bool) -> Option<MutexGuard<'_, Ledger>> {
+        may_write.then(|| self.ledger.lock()).filter(|ledger| ledger.pod.phase() == Phase::Serving)
+    }
+
+    fn write<T>(&self, mut ledger: MutexGuard<Ledger>, change: impl FnOnce(&mut Ledger) -> T) -> T {
+        let (before, result) = (timing(&ledger), change(&mut ledger));
+        if timing(&ledger) != before {
+            self.supervisor.do_send(Tell(Event::Tick));
+        }
+        result
+    }
+}
+
+fn timing(ledger: &Ledger) -> (Phase, Option<Time>) {
+    (ledger.pod.phase(), ledger.pod.next_deadline())
 }
 
 impl Actor for Supervisor {
@@ -170,7 +153,7 @@ impl Handler<Tell> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, Tell(event): Tell, ctx: &mut Context<Self>) {
-        let _ = self.feed(event, ctx);
+        let _ = self.write(ctx, |ledger| ledger.feed(event));
     }
 }
 
@@ -178,7 +161,7 @@ impl Handler<Ask> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, Ask(event, reply): Ask, ctx: &mut Context<Self>) {
-        let _ = reply.send(self.feed(event, ctx));
+        let _ = reply.send(self.write(ctx, |ledger| ledger.feed(event)));
     }
 }
 
@@ -186,36 +169,16 @@ impl Handler<Loaded> for Supervisor {
     type Result = ();
 
     fn handle(&mut self, Loaded(slots): Loaded, ctx: &mut Context<Self>) {
-        self.slots = slots;
-        let _ = self.feed(Event::Loaded { workers: self.slots.len() }, ctx);
+        let _ = self.write(ctx, |ledger| ledger.load(slots));
     }
 }
 
 impl Handler<Arrive> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, Arrive { work, record, replaces, reply }: Arrive, ctx: &mut Context<Self>) {
-        let id = self.next_id;
-        self.next_id += 1;
-        let demand = work.as_ref().map(|work| Demand {
-            width: work.sequences,
-            rank: work.rank,
-            owner: record.identity().owner,
-            prefers: self.affinity.longest_match(&work.prefixes),
-        });
-        let ((commands, inbox), prefixes) =
-            (mpsc::unbounded_channel(), work.map(|work| work.prefixes).unwrap_or_default());
-        self.requests.insert(id, Member { commands, prefixes, record: record.clone(), is_replaced: false });
-        let admitted = self.feed(if replaces.is_some() { Event::Retry(id) } else { Event::Arrive(id, demand) }, ctx);
-        if admitted.is_err() {
-            self.requests.remove(&id);
-        } else {
-            record.admitted(id);
-            if let Some(earlier) = replaces.and_then(|id| self.requests.get_mut(&id)) {
-                earlier.is_replaced = true;
-            }
-        }
-        let ticket = |()| (Ticket::new(id, ctx.address(), record), inbox);
-        let _ = reply.send(admitted.map(ticket));
+    fn handle(&mut self, Arrive(applicant, door, reply): Arrive, ctx: &mut Context<Self>) {
+        let (record, has_work) = (applicant.record.clone(), applicant.work.is_some());
+        let admitted = self.write(ctx, |ledger| ledger.admit(applicant));
+        let _ = reply.send(admitted.map(|(id, commands)| (Ticket::new(id, door, record, has_work), commands)));
     }
 }

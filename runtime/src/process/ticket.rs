@@ -2,16 +2,18 @@
 
 use std::sync::{Arc, OnceLock};
 
-use actix::Addr;
 use lastword_policy::{
     outcome::{Ending, Fault},
     pod::{Event, Outcome, Rank, Refusal, RequestCommand, RequestId},
 };
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 pub use super::affinity::Prefixes;
-use super::supervisor::{Arrive, Supervisor, Tell};
+use super::{
+    ledger::Applicant,
+    supervisor::{Door, Tell},
+};
 use crate::base::telemetry::Record;
 
 pub struct Ticket {
@@ -32,7 +34,8 @@ pub struct Tries(Arc<Mutex<Option<Arc<Seat>>>>);
 /// A try is in flight until both its `Ticket` and the `Tries` have let go of this.
 struct Seat {
     id: RequestId,
-    supervisor: Addr<Supervisor>,
+    door: Door,
+    has_work: bool,
     outcome: OnceLock<Outcome>,
 }
 
@@ -47,22 +50,13 @@ pub type Commands = mpsc::UnboundedReceiver<RequestCommand>;
 pub type Admission = Result<(Ticket, Commands), Refusal>;
 
 impl Ticket {
-    pub(super) fn new(id: RequestId, supervisor: Addr<Supervisor>, record: Record) -> Self {
-        Self { id, record, seat: Arc::new(Seat { id, supervisor, outcome: OnceLock::new() }), outcome: None }
+    pub(super) fn new(id: RequestId, door: Door, record: Record, has_work: bool) -> Self {
+        Self { id, record, seat: Arc::new(Seat { id, door, has_work, outcome: OnceLock::new() }), outcome: None }
     }
 
-    pub async fn request(
-        supervisor: &Addr<Supervisor>,
-        work: Option<Work>,
-        record: Record,
-        tries: Option<Tries>,
-    ) -> Admission {
-        // The supervisor makes the ticket. If the caller has left by then, the ticket is dropped with the reply, and so
-        // the request is still counted out.
-        let (reply, admission) = oneshot::channel();
+    pub async fn request(door: &Door, work: Option<Work>, record: Record, tries: Option<Tries>) -> Admission {
         let replaces = tries.as_ref().and_then(|tries| Some(tries.0.lock().as_ref()?.id));
-        supervisor.do_send(Arrive { work, record, replaces, reply });
-        let (ticket, commands) = admission.await.unwrap_or(Err(Refusal::Closed))?;
+        let (ticket, commands) = door.admit(Applicant { work, record, replaces }).await?;
         if let Some(tries) = tries {
             *tries.0.lock() = Some(ticket.seat.clone());
         }
@@ -74,7 +68,7 @@ impl Ticket {
     }
 
     pub fn report(&self, event: impl FnOnce(RequestId) -> Event) {
-        self.seat.supervisor.do_send(Tell(event(self.id)));
+        self.seat.door.supervisor.do_send(Tell(event(self.id)));
     }
 }
 
@@ -96,6 +90,6 @@ impl Drop for Ticket {
 impl Drop for Seat {
     fn drop(&mut self) {
         let outcome = *self.outcome.get().expect("its ticket has been dropped");
-        self.supervisor.do_send(Tell(Event::Ended(self.id, outcome)));
+        self.door.leave(Event::Ended(self.id, outcome), self.has_work);
     }
 }

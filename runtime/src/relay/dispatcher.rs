@@ -51,7 +51,7 @@ pub struct Dispatcher {
 struct Shared {
     router: Router,
     clock: OwnTime,
-    relays: HashMap<RequestId, Member>,
+    relays: HashMap<RequestId, Member, ahash::RandomState>,
     endpoints: HashMap<UpstreamId, Arc<Endpoint>>,
     listed: HashMap<Arc<str>, UpstreamId>,
     /// The last that was said of each upstream, until it is forgotten.
@@ -84,7 +84,7 @@ impl Dispatcher {
         let shared = Shared {
             router: Router::new(limits),
             clock: OwnTime::default(),
-            relays: HashMap::new(),
+            relays: HashMap::default(),
             endpoints: HashMap::new(),
             listed: HashMap::new(),
             listings: HashMap::new(),

@@ -319,7 +319,7 @@ impl Exchange {
     }
 
     fn account_for(&mut self, bytes: usize) -> Result<(), Box<Decoded>> {
-        if bytes > if self.call.streamed { MAX_EVENT_BYTES } else { MAX_WHOLE_BYTES } {
+        if bytes > MAX_EVENT_BYTES && (self.call.streamed || bytes > MAX_WHOLE_BYTES) {
             return Err(self.reject(ResponseEnd::Garbled, "an event or a response is over its limit"));
         }
         let used_up = "the gateway's memory for responses is used up";

@@ -24,7 +24,7 @@ use crate::base::{
 
 /// New values for members of the body. Of two for one member, the later wins. A null adds no member.
 pub type Edits = Vec<(&'static str, Value)>;
-pub type Fields<'a> = HashMap<String, &'a RawValue>;
+pub type Fields<'a> = HashMap<String, &'a RawValue, ahash::RandomState>;
 
 #[derive(Clone)]
 pub struct Call {

@@ -35,33 +35,44 @@ impl PromptIds {
     fn read(text: &[u8]) -> Option<Self> {
         let count = memchr::memchr_iter(b',', text).count() + 1;
         let mut hasher = Sha256::new_with_prefix(postcard::to_stdvec(&count).ok()?);
-        let (mut at, mut out, mut filled) = (0, [0; 4096], 0);
-        // Eight bytes at a time, since the lengths of ids are too mixed for the processor to guess a loop's end.
-        while let Some(&word) = text[at..].first_chunk() {
-            let digits = u64::from_le_bytes(word) ^ (EACH_BYTE * u64::from(b'0'));
-            let others = (digits.wrapping_add(EACH_BYTE * 0x76) | digits) & (EACH_BYTE * 0x80);
-            let length = others.trailing_zeros() as usize / 8;
-            (length > 0 && word.get(length) == Some(&b',')).then_some(())?;
-            let (bytes, size) = varint(number_of(digits << (64 - 8 * length)));
-            out[filled..filled + 4].copy_from_slice(&bytes);
-            (at, filled) = (at + length + 1, filled + size);
-            if filled > out.len() - 4 {
+        let (mut start, mut out, mut filled) = (0, [0; 4096], 0);
+        // The lengths of ids are too mixed for the processor to guess, so nothing here branches on one.
+        let blocks = text[..text.len().saturating_sub(8)].as_chunks::<64>().0;
+        for (number, block) in blocks.iter().enumerate() {
+            let mut ends = ends_in(block);
+            while ends != 0 {
+                let end = 64 * number + ends.trailing_zeros() as usize;
+                let length = Some(end - start).filter(|length| (1..8).contains(length) && text[end] == b',')?;
+                let digits = u64::from_le_bytes(*text[start..].first_chunk()?) ^ (EACH_BYTE * u64::from(b'0'));
+                let (bytes, size) = varint(number_of(digits << (64 - 8 * length))?);
+                *out[filled..].first_chunk_mut()? = bytes;
+                (start, filled, ends) = (end + 1, filled + size, ends & (ends - 1));
+            }
+            if filled > out.len() - 2 * block.len() {
                 hasher.update(&out[..std::mem::take(&mut filled)]);
             }
         }
         hasher.update(&out[..filled]);
-        for id in str::from_utf8(&text[at..]).ok()?.split(',') {
+        for id in str::from_utf8(&text[start..]).ok()?.split(',') {
             hasher.update(postcard::to_stdvec(&id.parse::<u32>().ok()?).ok()?);
         }
         Some(Self { digest: resume::digest(hasher), count: count as u32 })
     }
 }
 
-/// Of eight decimal digits, the first in the lowest byte. Each step joins neighbours.
-fn number_of(digits: u64) -> u32 {
+/// A bit for each byte that may be a comma. Every digit has the bit 0x10, and a comma does not.
+fn ends_in(block: &[u8; 64]) -> u64 {
+    let of_word =
+        |word: &[u8; 8]| (!u64::from_le_bytes(*word) >> 4 & EACH_BYTE).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+    block.as_chunks().0.iter().rev().fold(0, |ends, word| ends << 8 | of_word(word))
+}
+
+/// Of eight decimal digits, the first in the lowest byte. Each step joins neighbours. `None` if a byte is above 9.
+fn number_of(digits: u64) -> Option<u32> {
+    ((digits.wrapping_add(EACH_BYTE * 0x76) | digits) & (EACH_BYTE * 0x80) == 0).then_some(())?;
     let pairs = (digits * 10 + (digits >> 8)) & 0x00FF_00FF_00FF_00FF;
     let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_FFFF_0000_FFFF;
-    (fours * 10_000 + (fours >> 32)) as u32
+    Some((fours * 10_000 + (fours >> 32)) as u32)
 }
 
 /// For an id below 2^28, with how many of the bytes it takes.
@@ -92,7 +103,7 @@ mod tests {
         #[test]
         fn anything_else_is_left_to_the_parser(ids in ids(), at: Index, other in "[-. \"/:e]|,,|12345678|é") {
             let mut text = json!(ids).to_string();
-            text.insert_str(1 + at.index(text.len() - 20), &other);
+            text.insert_str(1 + at.index(text.len() - 100), &other);
             prop_assert_eq!(PromptIds::cut_from(format!("{{\"prompt_token_ids\":{text}}}").as_bytes()), None);
         }
     }
