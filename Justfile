@@ -72,7 +72,7 @@ chaos *flags: build test-packages
     {{ module }} chaos.schedules "$@"
 
 # Send requests through a gateway on sim or fake engines, with a fault about every second, and judge each answer. --responses soaks the store
-soak *flags: build
+soak *flags: build tools
     {{ module }} soak.completions --bin {{ bin }} "$@"
 
 # Send the same traffic to healthy but awkward engines directly, through a gateway and through wrap, and compare answers and work
@@ -82,6 +82,10 @@ soak-differential *flags: build
 # Cut answers and send signals on the engines that REAL_ENGINES starts. --help lists the runs
 real-engines *runs: build test-packages
     {{ module }} engines.long_runs "$@"
+
+# Kill and terminate those engines behind smg, vllm-router and Envoy. --help lists the runs
+real-routers *runs: build tools test-packages
+    {{ module }} engines.real_routers "$@"
 
 # Tell weights apart on those engines, and equal ones never
 real-weights *runs: build test-packages

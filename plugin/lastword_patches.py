@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import os
 import time
 from collections.abc import Callable
@@ -55,6 +56,26 @@ class Slice:
 
     def restart(self) -> None:
         self._began = time.monotonic()
+
+
+class Stamp:
+    """Puts the announcement in a header of each stream. Behind a router, nothing else says which pod's it is."""
+
+    def __init__(self, engine: str) -> None:
+        self._engine, self._header = engine, b""
+
+    def install(self, patches: Patches) -> None:
+        from starlette.responses import StreamingResponse
+
+        def start(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            if self._header:
+                args[0].raw_headers.append((b"lastword-plugin", self._header))
+
+        patches.wrap(StreamingResponse, "__init__", start)
+
+    def set(self, files: str) -> None:
+        self._header = json.dumps(announcement(files) | {"engine": self._engine}).encode()
 
 
 def announcement(files: str) -> dict[str, str]:

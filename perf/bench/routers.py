@@ -59,7 +59,12 @@ class Turn:
         """The figures of `lastword-perf chats`. Every answer must be whole."""
         line = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
         with tempfile.NamedTemporaryFile() as report:
-            program = [str(self.binaries / "lastword-perf"), "chats", f"--url=http://{address}", f"--json={report.name}"]
+            program = [
+                str(self.binaries / "lastword-perf"),
+                "chats",
+                f"--url=http://{address}",
+                f"--json={report.name}",
+            ]
             done = subprocess.run([*program, *line, *words], capture_output=True, text=True)
             require(done.returncode == 0, done.stderr)
             figures: Json = json.load(report)
@@ -107,7 +112,9 @@ def first_token(turn: Turn) -> None:
 
     def p99(address: str) -> float:
         with ThreadPoolExecutor() as pool:
-            large = pool.submit(turn.chats, address, streams=8, requests=160, gap_us=25_013, bytes=500_000, max_tokens=8)
+            large = pool.submit(
+                turn.chats, address, streams=8, requests=160, gap_us=25_013, bytes=500_000, max_tokens=8
+            )
             short = turn.chats(address, streams=32, requests=800, gap_us=5_000, max_tokens=8)
             large.result()
         return float(short["first_token_ms"]["p99"])
@@ -142,7 +149,9 @@ def idle(turn: Turn) -> None:
 @contextmanager
 def fakes(turn: Turn, step: float) -> Iterator[tuple[Engine, Server | Engine]]:
     """The router before two fake vLLMs, which can go on with an answer, and the one of them to kill."""
-    command = fake_vllm(f"--step={step}", "--max-model-len=1000000", f"--plugin={'on' if 'plug-in' in turn.name else 'off'}")
+    command = fake_vllm(
+        f"--step={step}", "--max-model-len=1000000", f"--plugin={'on' if 'plug-in' in turn.name else 'off'}"
+    )
     with running(command) as first, running(command) as second, turn.before([first.api, second.api]) as router:
         yield first, router
 
@@ -171,7 +180,9 @@ def losses(turn: Turn) -> None:
         with ThreadPoolExecutor(100) as pool:
             calls = list(pool.map(lambda at: begin(router, f"Story {at}", 60), range(100)))
         victim.process.kill()
-        turn.add("Streams lost of 100, when one of two pods is killed", sum(not goes_on(it, float("inf")) for it in calls))
+        turn.add(
+            "Streams lost of 100, when one of two pods is killed", sum(not goes_on(it, float("inf")) for it in calls)
+        )
 
 
 def bodies(turn: Turn) -> None:

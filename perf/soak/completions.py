@@ -19,12 +19,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median
 
-from soak.fleets import FLEETS, draw_fake_case, fake_pods, judge
+from soak.fleets import FLEETS, POOLS, draw_fake_case, fake_pods, judge
 from soak.pods import Pod, draw_fault, own_pod, scaled
 from soak.responses import soak_responses
 from support import Json, Server, fronting, memory
 from support.faults import ENDINGS, OwnPod
 from support.redis_groups import GROUPS
+from support.routers import QUICK, ROUTERS, routing
 
 SIM = ["--model=sim", "--devices=sim:1ms,sim:1ms", "--stall-timeout=1s"]
 REAL = ["--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--devices=cpu,cpu", "--threads=1", "--dtype=float32"]
@@ -55,9 +56,9 @@ def draw_case(rng: random.Random, is_quick: bool) -> Json:
     return {"path": "/v1/chat/completions" if is_chat else "/v1/completions", "body": body}
 
 
-def pods_of(binaries: Path, model: str) -> Iterator[Pod]:
+def pods_of(binaries: Path, model: str, pool: str | None = None) -> Iterator[Pod]:
     if model in FLEETS:
-        yield from fake_pods(binaries, model)
+        yield from fake_pods(binaries, model, pool)
         return
     for _ in range(3 if model == "sim" else 2):
         yield own_pod(OwnPod, binaries, "serve", *(SIM if model == "sim" else REAL))
@@ -73,7 +74,9 @@ def trial_figures(gateway: Server, pods: list[Pod]) -> Json:
     }
 
 
-def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: int) -> Json:
+def soak(
+    binaries: Path, model: str, requests: int, fault_every: float, seed: int, router: str = "", wraps: bool = False
+) -> Json:
     rng, is_quick = random.Random(seed), model != "real"
     faults, sizes = Counter[str](), list[tuple[float, float]]()
     with ExitStack() as stack:
@@ -81,11 +84,14 @@ def soak(binaries: Path, model: str, requests: int, fault_every: float, seed: in
         count = min(requests, 5000 if is_quick else 200)
         cases = [draw_fake_case(rng, model) if model in FLEETS else draw_case(rng, is_quick) for _ in range(count)]
         (folder / "cases").write_text("\n".join(map(json.dumps, cases)))
-        pods = list(pods_of(binaries, model))
+        pods = list(pods_of(binaries, model, ("wrap" if wraps else "bare") if router else None))
         for pod in pods:
             stack.enter_context(pod)
         timeouts = ["--silence-timeout=1s", *(["--token-timeout=1s"] if model in FLEETS else [])]
-        gateway = stack.enter_context(fronting([pod.api for pod in pods], *timeouts, programs=binaries))
+        addresses = [pod.api for pod in pods]
+        if router:
+            addresses = [stack.enter_context(routing(router, addresses, *QUICK[router])).api]
+        gateway = stack.enter_context(fronting(addresses, *timeouts, programs=binaries))
 
         line = [str(binaries / "lastword-perf"), "compare", f"--url={gateway.url}", f"--cases={folder}/cases"]
         line += [f"--json={folder}/report", f"--requests={requests}", f"--streams={128 if is_quick else 16}"]
@@ -144,6 +150,8 @@ def main() -> int:
     parser.add_argument("--bin", type=Path, required=True, help="the folder that holds lastword's programs")
     parser.add_argument("--model", choices=DEFAULT_REQUESTS, default="sim", help="real is SmolLM2-135M on the CPU")
     parser.add_argument("--responses", action="store_true", help="soak the Responses API. It needs redis-server")
+    parser.add_argument("--router", choices=ROUTERS, help=f"between the gateway and the pods, of {', '.join(POOLS)}")
+    parser.add_argument("--wrap", action="store_true", help="with --router: the pods' engines run under wrap")
     parser.add_argument("--store", choices=GROUPS, help="with --responses: a Redis that fails over now and then")
     parser.add_argument("--store-delay", type=float, default=0, metavar="SECONDS", help="added to each round trip")
     parser.add_argument("--requests", type=int, help=f"default: {DEFAULT_REQUESTS}, or {DEFAULT_RESPONSES} responses")
@@ -152,12 +160,14 @@ def main() -> int:
     args = parser.parse_args()
     if args.responses and args.model not in ("sim", "fake-vllm"):
         parser.error("--responses runs only on sim and fake-vllm")
+    if args.router and (args.responses or args.model not in POOLS):
+        parser.error(f"--router runs only on {', '.join(POOLS)}, and not with --responses")
     if args.responses:
         count, store = args.requests or DEFAULT_RESPONSES, (args.store or "", args.store_delay)
         report = soak_responses(args.bin.resolve(), count, args.fault_every, args.seed, args.model, *store)
     else:
         requests = args.requests or DEFAULT_REQUESTS[args.model]
-        report = soak(args.bin.resolve(), args.model, requests, args.fault_every, args.seed)
+        report = soak(args.bin.resolve(), args.model, requests, args.fault_every, args.seed, args.router, args.wrap)
     for name, value in report.items():
         print(f"{name}: {value}")
     return 0 if report["whole"] == report["requests"] and not report["lost"] and not report.get("taken_out") else 1

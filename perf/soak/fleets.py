@@ -22,12 +22,19 @@ FLEETS = {
     "fake-stock-sglang": [[*first, "--dialect=sglang", "--reasoning"] for first in (["wrap"], [], [])],
     "fake-llama-server": [[*first, "--dialect=llama", "--reasoning"] for first in (["wrap"], [], [])],
 }
+# For a pool, whose pods are all of one kind.
+POOLS = {
+    "fake-vllm": ["--plugin=on", "--reasoning"],
+    "fake-stock-vllm": ["--reasoning"],
+    "fake-sglang": ["--dialect=sglang", "--plugin=on", "--reasoning"],
+}
 # These can only replay a tool call that has begun, which fails when no run repeats.
 CANNOT_CONTINUE_CALLS = ("fake-stock-sglang", "fake-llama-server")
 
 
-def fake_pods(binaries: Path, fleet: str) -> Iterator[Pod]:
-    for flags in FLEETS[fleet]:
+def fake_pods(binaries: Path, fleet: str, pool: str | None = None) -> Iterator[Pod]:
+    """The pods of a `pool` are `bare`, or under `wrap`."""
+    for flags in [[*(["wrap"] if pool == "wrap" else []), *POOLS[fleet]]] * 3 if pool else FLEETS[fleet]:
         if flags[0] == "wrap":
             engine = fake_vllm(STEP, *flags[1:])
             yield own_pod(OwnPod, binaries, "wrap", devices="cpu,cpu", stall_timeout="1s", engine=engine)
@@ -37,7 +44,7 @@ def fake_pods(binaries: Path, fleet: str) -> Iterator[Pod]:
 
 def draw_fake_case(rng: random.Random, fleet: str) -> Json:
     prompt = rng.choice(["the last word", "a stone in the river", "Tell me of the old house.", "slow rain " * 30])
-    body: Json = {"max_tokens": rng.randint(1, 32), "stream": rng.random() < 0.7}
+    body: Json = {"model": "fake", "max_tokens": rng.randint(1, 32), "stream": rng.random() < 0.7}
     is_chat = rng.random() < 0.7
     body |= {"messages": [{"role": "user", "content": prompt}]} if is_chat else {"prompt": prompt}
     options: list[Json] = [{"n": rng.randint(2, 3)}, {"seed": rng.getrandbits(32)}, {"prompt_cache_key": "a"}]

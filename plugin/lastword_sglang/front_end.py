@@ -17,7 +17,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from lastword_files import fingerprint
-from lastword_patches import Patches, Slice, announcement
+from lastword_patches import Patches, Slice, Stamp, announcement
 
 from . import TOKENS
 
@@ -27,6 +27,7 @@ Events = AsyncGenerator[str, None]
 # How much of the prompt SGLang's detokenizer looks back at.
 PROMPT_TAIL = 5
 LOGPROBS = ("output_token_logprobs", "output_top_logprobs")
+STAMP = Stamp("sglang")
 
 
 @dataclass
@@ -45,15 +46,24 @@ def install(patches: Patches) -> None:
     patches.wrap(OpenAIServingChat, "_generate_chat_stream", chat_stream)
     patches.wrap(OpenAIServingChat, "_generate_stream_content", chunks_of_token)
     patches.wrap(http_server, "build_model_info_fields", announce)
+    patches.wrap(TokenizerManager, "__init__", start)
+    STAMP.install(patches)
+
+
+def start(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    STAMP.set(files_of(self.model_config, self.server_args))
+
+
+def files_of(model_config: Any, server_args: Any) -> str:
+    return fingerprint(
+        model_config.model_path, server_args.revision, server_args.download_dir, str(server_args.load_format)
+    )
 
 
 def announce(original: Callable[..., Output], model_config: Any, server_args: Any) -> Output:
     """`/model_info` is how lastword finds the plug-in, since SGLang's metrics are off by default."""
-    # SGLang's own warm-up asks first, so no request waits while the files are read.
-    files = fingerprint(
-        model_config.model_path, server_args.revision, server_args.download_dir, str(server_args.load_format)
-    )
-    return original(model_config, server_args) | {"lastword_plugin": announcement(files)}
+    return original(model_config, server_args) | {"lastword_plugin": announcement(files_of(model_config, server_args))}
 
 
 def without_first(custom: Any, count: int) -> Any:

@@ -15,13 +15,14 @@ from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollec
 from vllm.v1.outputs import LogprobsLists
 
 from lastword_files import fingerprint
-from lastword_patches import Patches, Slice, announcement
+from lastword_patches import Patches, Slice, Stamp, announcement
 
 from . import given, log
 from .core import OWN_TOKENS, RECEIPT
 
 # With this, nothing is replayed and one token is made, which leaves the context in the prefix cache.
 WARM_UP = "lastword_warm_up"
+STAMP = Stamp("vllm")
 
 
 class Replayed:
@@ -38,6 +39,7 @@ def install(patches: Patches) -> None:
     patches.wrap(OutputProcessor, "process_outputs", check_receipts)
     patches.wrap(RequestOutputCollector, "get_nowait", replayed_first)
     patches.wrap(RequestOutputCollector, "get", replayed_after_others)
+    STAMP.install(patches)
 
 
 def start(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -61,6 +63,7 @@ def announce(files: str) -> None:
     labels = announcement(files)
     gauge = Gauge("lastword_plugin_info", "This vLLM can continue answers.", list(labels), multiprocess_mode="max")
     gauge.labels(**labels).set(1)
+    STAMP.set(files)
     log.info("The lastword plug-in is on")
 
 

@@ -12,6 +12,7 @@ mod guard;
 mod http2;
 pub mod large;
 mod listeners;
+mod metered;
 pub mod probes;
 pub mod records;
 pub mod sse;

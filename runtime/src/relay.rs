@@ -5,6 +5,7 @@
 
 mod candidate;
 mod catalog;
+mod census;
 mod checkup;
 mod dispatcher;
 mod endpoint;

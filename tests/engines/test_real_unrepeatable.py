@@ -7,7 +7,15 @@ import pytest
 from engines import scripted_formats
 from lastword_check import CASES, chunks_of, cut_everywhere, gather, stream
 from support import Server, wrapping
-from support.engines import BAD_TOKENS, PATIENT, SMOL, assert_weights_are_known, real, wait_for_trials
+from support.engines import (
+    BAD_TOKENS,
+    PATIENT,
+    SMOL,
+    assert_known_through_routers,
+    assert_weights_are_known,
+    real,
+    wait_for_trials,
+)
 
 pytestmark = pytest.mark.real_engines
 
@@ -56,6 +64,10 @@ class TestSglang:
 
     def test_its_weights_are_known_by_their_files_and_their_scores(self, sglang: Server) -> None:
         assert_weights_are_known(sglang)
+
+    @pytest.mark.routers
+    def test_its_plug_in_is_found_through_a_router(self, sglang: Server) -> None:
+        assert_known_through_routers(sglang, "sglang")
 
     @pytest.mark.parametrize("case", ["n=3", "chat logprobs", "two prompts", "tool call"])
     def test_a_cut_answer_goes_on(self, sglang: Server, case: str) -> None:

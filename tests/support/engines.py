@@ -10,6 +10,7 @@ import pytest
 from lastword_check import chat, gather, path_of, same, without_call_ids
 from support import ROOT, Engine, Json, Reply, Server, descendants, fronting, wait_until
 from support.fakes.fake_vllm.oracle import fault_of
+from support.routers import routing
 
 FAKE_TENSORFLOW = [sys.executable, str(ROOT / "tests/support/fakes/fake_tensorflow.py"), "tensorflow"]
 CHAT = "/v1/chat/completions"
@@ -86,19 +87,29 @@ def assert_reply_follows(reply: Reply, body: Json) -> None:
     assert fault_of(body, gather([reply.json()])) is None, reply.text
 
 
-def wait_for_trials(server: Server) -> list[Json]:
+def wait_for_trials(server: Server, patience: float = 600) -> list[Json]:
     """The pods of a gateway or of `wrap`, once those that are ready have been tried."""
 
     def tried() -> list[Json] | None:
         pods = [pod for pod in server.status()["pods"] if pod["health"] == "ready"]
         return pods if all(pod["promise"] != "untried" for pod in pods) else None
 
-    return wait_until(tried, "the trials", 600)
+    return wait_until(tried, "the trials", patience)
 
 
 def assert_undisturbed(answer: Answer, reference: Server | Engine, body: Json) -> None:
     got, expected = answer.finish(), Answer(reference, body, 0).finish()
     assert same(got, expected), f"{got}\nis not\n{expected}"
+
+
+def assert_known_through_routers(wrapped: Server, engine: str) -> None:
+    """The engine itself is called, and only its plug-in's header says what it is and which files it has."""
+    address, files = wrapped.status()["pods"][0]["url"].removeprefix("http://"), wrapped.status()["pods"][0]["files"]
+    with routing("smg", [address]) as smg, fronting([smg.api]) as gateway:
+        (pool,) = wait_for_trials(gateway)
+        assert (pool["engine"], pool["promise"], pool["passed"][0]) == (f"{engine} (pool)", "continue", "output")
+        headers = smg.request("POST", CHAT, chat("Hi", max_tokens=1, stream=True, **SMOL)).headers
+        assert json.loads(headers["lastword-plugin"])["files"] == files
 
 
 def assert_weights_are_known(wrapped: Server) -> None:

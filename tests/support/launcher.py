@@ -186,6 +186,10 @@ class Engine(Process):
         """How many tokens a vLLM has made."""
         return metric(self.api, "vllm:generation_tokens_total")
 
+    def running(self) -> int:
+        """How many sequences a vLLM has."""
+        return int(metric(self.api, "vllm:num_requests_running"))
+
     def wait_ready(self) -> None:
         def is_ready() -> bool:
             with suppress(OSError):

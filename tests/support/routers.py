@@ -13,6 +13,9 @@ from support.launcher import Engine
 from support.ports import free_port
 
 ROUTERS = ["smg", "vllm-router", "envoy"]
+# By default these two shut a pod out for a minute, which is longer than a drill waits between faults.
+_QUICK = ["--health-check-interval-secs=1", "--health-success-threshold=1", "--cb-timeout-duration-secs=1"]
+QUICK = {"smg": _QUICK, "vllm-router": _QUICK, "envoy": []}
 NGINX = """
 daemon off; master_process off; pid {folder}/pid; error_log stderr; worker_rlimit_nofile 20000;
 events {{ worker_connections 16384; }}
@@ -76,8 +79,12 @@ def envoy_config(port: int, servers: Sequence[str], prefix: str = "/", http2: bo
     cluster: Json = {"name": "pods", "load_assignment": {"cluster_name": "pods", "endpoints": endpoints}}
     cluster["circuit_breakers"] = {"thresholds": [limits]}
     if http2:
-        options = typed("upstreams.http.v3.HttpProtocolOptions") | {"explicit_http_config": {"http2_protocol_options": {}}}
-        cluster["typed_extension_protocol_options"] = {"envoy.extensions.upstreams.http.v3.HttpProtocolOptions": options}
+        options = typed("upstreams.http.v3.HttpProtocolOptions") | {
+            "explicit_http_config": {"http2_protocol_options": {}}
+        }
+        cluster["typed_extension_protocol_options"] = {
+            "envoy.extensions.upstreams.http.v3.HttpProtocolOptions": options
+        }
     if checks:
         check: Json = {"timeout": "5s", "interval": "0.2s", "no_traffic_interval": "0.2s"}
         check |= {"healthy_threshold": 1, "unhealthy_threshold": 1, "http_health_check": {"path": checks}}
@@ -89,5 +96,7 @@ def envoy_config(port: int, servers: Sequence[str], prefix: str = "/", http2: bo
         "route_config": {"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": [route]}]},
         "http_filters": [{"name": "router", "typed_config": typed("filters.http.router.v3.Router")}],
     }
-    listener = socket(f"127.0.0.1:{port}") | {"filter_chains": [{"filters": [{"name": "http", "typed_config": manager}]}]}
+    listener = socket(f"127.0.0.1:{port}") | {
+        "filter_chains": [{"filters": [{"name": "http", "typed_config": manager}]}]
+    }
     return {"static_resources": {"listeners": [listener], "clusters": [cluster]}}

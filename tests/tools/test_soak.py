@@ -30,6 +30,14 @@ def test_nor_on_fake_engines_that_never_repeat_themselves(fleet: str) -> None:
     assert report["moves"]["pod_lost"] + report["moves"]["pod_aborted"] > 0
 
 
+@pytest.mark.routers
+@pytest.mark.parametrize(("router", "wraps"), [("smg", True), ("vllm-router", False), ("envoy", False)])
+def test_nor_through_a_router(router: str, wraps: bool) -> None:
+    report = soak(BIN, "fake-vllm", requests=3000, fault_every=1, seed=1, router=router, wraps=wraps)
+    assert (report["whole"], report["lost"], report["cut"], report["corrupt"]) == (3000, 0, 0, 0)
+    assert sum(report["moves"].values()) > 0
+
+
 @pytest.mark.redis
 def test_no_stored_response_is_lost_repeated_or_corrupt_when_gateways_and_connections_fail_too() -> None:
     # With this seed, the first four faults kill, terminate and freeze gateways, and strike a pod.

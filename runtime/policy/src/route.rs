@@ -79,6 +79,7 @@ struct Trouble {
     /// Races in which the other upstream died, hung or could not go on.
     lost_races: u32,
     breaks: u32,
+    refusals_in_pools: u32,
     /// Errors from upstreams that could serve others.
     faults: u32,
     /// The one to tell a new request if nobody takes it.
@@ -155,6 +156,7 @@ impl Route {
                 let was_a_guess = refusal == Refusal::OtherModel
                     && self.arrival.name.is_some()
                     && cx.upstream(&asked).tells_no_names();
+                let was_a_guess = was_a_guess || self.may_be_one_pods(asked.upstream, refusal, cx);
                 // Another may have room or, in the middle of an upgrade, the model that is asked for.
                 if !self.committed && !was_a_guess && Some(refusal) > self.trouble.refusal {
                     self.trouble.refusal = Some(refusal);

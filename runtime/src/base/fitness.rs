@@ -17,7 +17,7 @@ const SEQUEL: &str = "spoons and sings";
 const LEAST_SENSE: f32 = -2.5;
 /// Between a token's score as it was generated and as part of a prompt.
 const MOST_DISAGREEMENT: f32 = 3.0;
-const RUNS: usize = 3;
+pub const RUNS: usize = 3;
 /// Some chat models make nothing of a text outside their template.
 const ERRAND: (&str, &str) = ("Repeat these words exactly: seven purple lanterns", "purple lanterns");
 const ERRAND_TOKENS: usize = 64;

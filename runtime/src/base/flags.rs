@@ -10,7 +10,9 @@ mod words;
 
 use std::{env, path::PathBuf, time::Duration};
 
-use clap::{Arg, ArgAction, ArgGroup, Args, CommandFactory, Parser, Subcommand, builder::BoolishValueParser};
+use clap::{
+    Arg, ArgAction, ArgGroup, Args, CommandFactory, Parser, Subcommand, ValueEnum, builder::BoolishValueParser,
+};
 pub use common::{ClientCertificates, Common, Cors, Keys, LogFormat, StoreOptions, Tls};
 use lastword_protocol::Device;
 pub use serve::{LoadFormat, Quantization, ReasoningParser, Serve, ToolCallParser};
@@ -103,6 +105,9 @@ pub struct Gateway {
     /// Kubernetes Services, whose EndpointSlices list the servers. PORT is a name or a number
     #[arg(long, value_name = "NAMESPACE/NAME[:PORT],...", action = ArgAction::Set, value_delimiter = ',', value_parser = name)]
     pub service: Vec<String>,
+    /// Whether each address is a router or a balancer, with many pods behind it
+    #[arg(long, value_enum, default_value_t = Pools::Auto, num_args = 0..=1, default_missing_value = "yes")]
+    pub pools: Pools,
     /// Models to list, and to hold requests for, even if no server has been seen with them
     #[arg(long, value_name = "NAME,NAME", value_delimiter = ',', value_parser = name)]
     pub served_model_name: Vec<String>,
@@ -133,6 +138,15 @@ pub struct Gateway {
     pub other_servers: OtherServers,
     #[command(flatten)]
     pub common: Common,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Pools {
+    Auto,
+    #[value(alias = "true", alias = "1")]
+    Yes,
+    #[value(alias = "false", alias = "0")]
+    No,
 }
 
 #[derive(Args)]

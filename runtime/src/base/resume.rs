@@ -33,6 +33,11 @@ pub const SALT_HEADER: &str = "lastword-salt";
 pub const OWNER_HEADER: &str = "lastword-owner";
 /// From a gateway: its operator lets this answer go on with other weights than began it.
 pub const NEW_WEIGHTS_HEADER: &str = "lastword-new-weights";
+/// From a gateway that can reach only an API route: answer as `/health/ready` does. That answer has it too.
+pub const READINESS_HEADER: &str = "lastword-readiness";
+/// smg passes on few headers, but all whose names begin so. In front of a router, a gateway sends its own under both names.
+pub const MIRROR: &str = "x-request-id-";
+pub const MIRRORED: &str = "x-request-id-lastword-";
 /// From a gateway: `BEGUN` or `WARM_UP`.
 pub const MOVE_HEADER: &str = "lastword-move";
 /// Another pod had taken the request, so it goes before new ones even if it has no token yet.

@@ -46,6 +46,8 @@ pub fn run(options: flags::Gateway) -> ! {
             model_version: String::new(),
             model_names: options.served_model_name.clone(),
             has_several_services: options.service.len() > 1,
+            pools: options.pools,
+            has_one_address: options.backends.iter().flatten().count() == 1,
             is_only_caller: false,
             no_affinity: options.other_servers.no_affinity,
             keys: core.keys.clone(),

@@ -64,6 +64,8 @@ pub fn run(options: flags::Wrap) -> ! {
             model_version: version.into_iter().flatten().collect::<Vec<_>>().join(" "),
             model_names: Vec::new(),
             has_several_services: false,
+            pools: flags::Pools::No,
+            has_one_address: false,
             is_only_caller: true,
             no_affinity: options.other_servers.no_affinity,
             keys: core.keys.clone(),

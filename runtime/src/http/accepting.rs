@@ -2,7 +2,11 @@
 
 use std::{fmt::Debug, future::poll_fn, net::SocketAddr, rc::Rc, time::Duration};
 
-use actix_http::{ConnectionType, HttpMessage, HttpService, Request, Response, StatusCode, body::BoxBody};
+use actix_http::{
+    ConnectionType, HttpMessage, HttpService, Request, Response, StatusCode,
+    body::BoxBody,
+    header::{HeaderMap, HeaderName},
+};
 use actix_service::{Service, ServiceFactory, fn_service};
 use actix_web::{dev::ServiceResponse, web::Data};
 use lastword_policy::pod::Phase;
@@ -16,9 +20,10 @@ use tokio_util::{either::Either, sync::CancellationToken};
 
 use super::{
     Core, http2,
+    metered::Metered,
     threads::{Load, Seat},
 };
-use crate::base::doorbell::Doorbell;
+use crate::base::{doorbell::Doorbell, resume};
 
 /// Longer than any common proxy keeps a connection (Envoy: an hour), since a server that closes first causes 502s.
 const KEEP_ALIVE: Duration = Duration::from_secs(3700);
@@ -49,7 +54,11 @@ impl Port {
         A: Service<Request, Response = ServiceResponse, Error = actix_web::Error> + 'static,
     {
         let app = Rc::new(app);
-        let answer = move |request| {
+        let is_pod = self.core.is_pod;
+        let answer = move |mut request: Request| {
+            if is_pod {
+                restore_mirrored(request.headers_mut());
+            }
             let response = app.call(request);
             async { response.await.map_or_else(Response::from, Response::<BoxBody>::from) }
         };
@@ -64,13 +73,17 @@ impl Port {
                 if is_http2 {
                     Box::pin(port.serve_http2(socket, peer, answer, load)).await;
                 } else {
-                    let _ = http1.call((socket, peer)).await;
+                    let _ = http1.call((socket.into(), peer)).await;
                 }
             });
         }
     }
 
-    async fn http1<F, A>(&self, answer: A, load: Load) -> impl Service<(Socket, Peer), Error: Debug> + use<F, A>
+    async fn http1<F, A>(
+        &self,
+        answer: A,
+        load: Load,
+    ) -> impl Service<(Metered<Socket>, Peer), Error: Debug> + use<F, A>
     where
         A: Fn(Request) -> F + Clone + 'static,
         F: Future<Output = Response<BoxBody>> + 'static,
@@ -90,7 +103,7 @@ impl Port {
                 let (bell, mut stopped) = (Doorbell::default(), Box::pin(stopping.clone().cancelled_owned()));
                 poll_fn(move |cx| bell.poll(cx, |cx| stopped.as_mut().poll(cx)))
             })
-            .on_connect_ext(move |_: &Socket, data| drop(data.insert(counted.connections.open())));
+            .on_connect_ext(move |_: &Metered<Socket>, data| drop(data.insert(counted.connections.open())));
         builder.h1(fn_service(answer)).new_service(()).await.expect("none of its parts can fail")
     }
 
@@ -134,6 +147,15 @@ pub async fn open(socket: TcpStream, tls: Option<&TlsAcceptor>) -> Option<(Socke
         }
     };
     timeout(HEADER_TIMEOUT, opened).await.ok()?
+}
+
+/// For a gateway's headers that have come through a router.
+fn restore_mirrored(headers: &mut HeaderMap) {
+    let own = |name: &HeaderName| HeaderName::try_from(name.as_str().strip_prefix(resume::MIRROR)?).ok();
+    let mirrored = headers.iter().filter(|(name, _)| name.as_str().starts_with(resume::MIRRORED));
+    for (name, value) in mirrored.filter_map(|(name, value)| Some((own(name)?, value.clone()))).collect::<Vec<_>>() {
+        headers.insert(name, value);
+    }
 }
 
 /// So that a client's pool lets go of a pod that is leaving or short of descriptors, or of a thread that is overloaded.

@@ -6,7 +6,10 @@ use actix_web::{
     Error, HttpMessage, HttpRequest,
     body::{EitherBody, MessageBody},
     dev::{ServiceRequest, ServiceResponse},
-    http::{Uri, header},
+    http::{
+        Uri,
+        header::{self, HeaderName, HeaderValue},
+    },
     middleware::Next,
     web::Data,
 };
@@ -15,11 +18,12 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tracing::warn;
 
-use super::Core;
+use super::{Core, probes};
 use crate::{
     answer::{Failure, code},
     base::{
         keys::{Identity, bearer},
+        resume,
         secret::{ExposeSecret, Secret},
         telemetry::Record,
     },
@@ -38,6 +42,16 @@ type Guarded<B> = Result<ServiceResponse<EitherBody<B>>, Error>;
 /// Wraps every route of the API port that is not a probe or an admin route.
 pub async fn api<B: MessageBody>(core: Data<Core>, request: ServiceRequest, next: Next<B>) -> Guarded<B> {
     match core.let_in(&identity_of(&core, request.request())) {
+        Ok(()) if core.is_pod && request.headers().contains_key(resume::READINESS_HEADER) => {
+            match probes::ready(core).await {
+                Ok(mut response) => {
+                    let name = HeaderName::from_static(resume::READINESS_HEADER);
+                    response.headers_mut().insert(name, HeaderValue::from_static("1"));
+                    Ok(request.into_response(response).map_into_right_body())
+                }
+                Err(error) => refuse(request, error),
+            }
+        }
         Ok(()) => Ok(next.call(request).await?.map_into_left_body()),
         Err(error) => refuse(request, error),
     }

@@ -9,11 +9,14 @@ use serde_json::{Value, json};
 
 use super::{
     Endpoint, trial,
-    upstream::{Profile, is_unavailable},
+    upstream::{Profile, pool::has_reached_none},
 };
 use crate::{
     answer::Failure,
-    base::fitness::{Candidate, Flaw, NEW_TOKENS, Reading},
+    base::{
+        fitness::{Candidate, Flaw, NEW_TOKENS, RUNS, Reading},
+        resume::weights::{Signature, TEXT},
+    },
 };
 
 const COMPLETIONS: &str = "/v1/completions";
@@ -60,6 +63,25 @@ impl Candidate for Engine<'_> {
 }
 
 impl Engine<'_> {
+    /// The signature of whichever pod of a pool gets the request. `None` if it tells no scores.
+    ///
+    /// The runs go in one request, so that they reach one pod. The samples end differently, for routers that go by a hash.
+    pub async fn sign(&self, sample: usize) -> Result<Option<Signature>, Flaw> {
+        let prompts = [(); RUNS].map(|()| format!("{TEXT} {sample}"));
+        let body = json!({"prompt": prompts, "max_tokens": 1, "temperature": 0, "logprobs": 1, "echo": true});
+        let response = match self.post(COMPLETIONS, body).await {
+            // An engine may fail every request for scores, and no answer must wait for ever on that.
+            Err(Flaw::Untriable | Flaw::NotANumber | Flaw::Error(_)) => return Ok(None),
+            response => response?,
+        };
+        let scores = |choice: &Value| {
+            let scores = choice["logprobs"]["token_logprobs"].as_array().into_iter().flatten();
+            scores.skip(1).filter_map(Value::as_f64).map(|it| it as f32).collect()
+        };
+        let runs: Vec<_> = response["choices"].as_array().into_iter().flatten().map(scores).collect();
+        Ok(Signature::of(&runs).filter(|_| !runs.is_empty()))
+    }
+
     /// A model of another kind may answer 500 to a route that it lacks, so an error counts only if none is taken.
     async fn first_taken<const N: usize>(&self, requests: [(&str, Value); N]) -> Result<Value, Flaw> {
         let mut error = None;
@@ -91,8 +113,9 @@ impl Engine<'_> {
             _ if NAN.is_match(&response.body) => Err(Flaw::NotANumber),
             (408 | 429, _) => Err(Flaw::Inconclusive),
             (code @ (500 | 502..), _) => {
+                let is_away = has_reached_none(status, &response.body);
                 let message = Failure::of_upstream(code, HeaderMap::new(), response.body).message;
-                let flaw = if is_unavailable(status) { Flaw::Unavailable } else { Flaw::Error };
+                let flaw = if is_away { Flaw::Unavailable } else { Flaw::Error };
                 Err(flaw(format!("{code}: {message:.300}")))
             }
             _ => Err(Flaw::Untriable),

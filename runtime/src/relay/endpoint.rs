@@ -1,7 +1,9 @@
 //! The way to one upstream: its address, the clients that call and probe it, and what the probes have found.
 
 mod examining;
+mod pooling;
 mod probing;
+mod sampling;
 mod trying;
 
 use std::{
@@ -17,7 +19,10 @@ use reqwest::{
     RequestBuilder,
     header::{self, HeaderMap, HeaderValue},
 };
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::{Notify, OwnedSemaphorePermit, Semaphore, watch},
+    time::Instant,
+};
 
 use super::{
     checkup::Checkup,
@@ -27,6 +32,7 @@ use super::{
 };
 use crate::base::{
     keys::Identity,
+    offload,
     secret::{Address, ExposeSecret},
 };
 
@@ -37,6 +43,9 @@ const PROBE_EVERY: Duration = Duration::from_millis(250);
 const PROBE_OTHERS_EVERY: Duration = Duration::from_secs(1);
 /// A dying server fails at once. One that is slower is only busy, which proves nothing either way.
 const CANARY_TIMEOUT: Duration = Duration::from_secs(10);
+const PREPARING_BYTES: usize = 4 << 20;
+/// Its pods tokenise side by side.
+const TIMES_AS_MANY_IN_A_POOL: usize = 4;
 
 pub struct Endpoint {
     /// For people. Calls go to `address`.
@@ -48,6 +57,11 @@ pub struct Endpoint {
     /// Cuts the wait for the next probe short.
     pub probe_now: Notify,
     trial_is_due: Notify,
+    census_is_due: Notify,
+    /// When the last census that has ended began.
+    census_began: watch::Sender<Option<std::time::Instant>>,
+    /// In bytes of bodies: see `room_to_prepare`.
+    preparing: Arc<Semaphore>,
     /// It has had a request for its model since the last probe.
     is_used: AtomicBool,
     prober: reqwest::Client,
@@ -59,6 +73,8 @@ pub struct Endpoint {
 #[derive(Default)]
 struct Found {
     server: Option<Arc<Server>>,
+    /// If it is a router.
+    pool: Option<Box<pooling::Pool>>,
     /// If not, it has been away since, and another program may be there now.
     is_same: bool,
     /// What the server said of itself when its trial fell due, and the result once there is one.
@@ -109,6 +125,9 @@ impl Endpoint {
             sockets,
             probe_now,
             trial_is_due,
+            census_is_due: Notify::new(),
+            census_began: watch::Sender::default(),
+            preparing: Semaphore::new(PREPARING_BYTES).into(),
             is_used,
             prober,
             probe_timeout,
@@ -134,11 +153,15 @@ impl Endpoint {
     }
 
     pub fn probe_interval(&self) -> Duration {
-        if self.same_server().is_some_and(|it| !it.profile.capabilities.is_supervised) {
-            PROBE_OTHERS_EVERY
-        } else {
-            PROBE_EVERY
-        }
+        let is_of_others = self.same_server().is_some_and(|it| !it.profile.capabilities.is_supervised);
+        if self.with_pool(|pool| !pool.is_failing()).unwrap_or(is_of_others) { PROBE_OTHERS_EVERY } else { PROBE_EVERY }
+    }
+
+    /// A stock engine's continuation holds its prompt several times over while it is prepared. So only a few large
+    /// ones are at a time, which costs little, since the engine tokenises them one by one.
+    pub async fn room_to_prepare(&self, body_bytes: usize, is_pool: bool) -> Option<OwnedSemaphorePermit> {
+        let share = body_bytes.checked_sub(offload::SMALL)? / if is_pool { TIMES_AS_MANY_IN_A_POOL } else { 1 };
+        self.preparing.clone().acquire_many_owned(share.min(PREPARING_BYTES) as u32).await.ok()
     }
 
     fn same_server(&self) -> Option<Arc<Server>> {
@@ -194,6 +217,9 @@ impl Endpoint {
             request = request.header(header::CONNECTION, "close");
         }
         let (mut response, mut body) = (request.timeout(patience).send().await?, Vec::new());
+        let headers =
+            response.headers().get(header::SERVER).map(|it| (header::SERVER, HeaderValue::from_bytes(it.as_bytes())));
+        let headers = headers.into_iter().filter_map(|(name, value)| Some((name, value.ok()?))).collect();
         while let Some(chunk) = response.chunk().await? {
             body.extend_from_slice(&chunk);
             if body.len() > MAX_PAGE_BYTES {
@@ -201,7 +227,7 @@ impl Endpoint {
                 break;
             }
         }
-        Ok(Response { status: response.status(), headers: Default::default(), body: body.into() })
+        Ok(Response { status: response.status(), headers, body: body.into() })
     }
 
     /// Whether the server can serve a request now. One that has just failed a call is asked as that call's client.
@@ -218,6 +244,7 @@ impl Endpoint {
                 return false;
             }
         }
-        matches!(self.examine(Some(server.kind), true).await, Ok(Some((_, Finding { profile: Some(_), .. }))))
+        server.profile.capabilities.is_pool
+            || matches!(self.examine(Some(server.kind), true).await, Ok(Some((_, Finding { profile: Some(_), .. }))))
     }
 }

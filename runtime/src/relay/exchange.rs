@@ -1,7 +1,10 @@
 //! The I/O of one attempt: sends the request, and reads what comes back within the budget.
 
+mod asking;
+
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
+use asking::WeightsCheck;
 use bytes::Bytes;
 use futures_util::{Stream, stream};
 use hyper::Request;
@@ -11,12 +14,13 @@ use reqwest::{
     StatusCode,
     header::{ACCEPT, HeaderMap, HeaderValue},
 };
+use tokio::sync::OwnedSemaphorePermit;
 use tracing::warn;
 
 use super::{
     endpoint::Endpoint,
     headers,
-    upstream::{self, Call, Checkpoint, Decoded, Decoder, Garbled, Increment, Prepared, Response, Server},
+    upstream::{self, Call, Checkpoint, Decoded, Decoder, Garbled, Increment, Prepared, Response, Server, pool},
     wire,
 };
 use crate::{
@@ -57,6 +61,10 @@ struct Exchange {
     so_far: AttemptSoFar,
     /// From a header, until it goes with the first token.
     prompt_tokens: Option<u32>,
+    weights_check: WeightsCheck,
+    /// An earlier request of this attempt has had its response.
+    is_under_way: bool,
+    room_to_prepare: Option<OwnedSemaphorePermit>,
     tail: Vec<Increment>,
     tail_bytes: usize,
     claim: Claim,
@@ -81,7 +89,9 @@ pub fn open(
     was_committed: bool,
 ) -> impl Stream<Item = AttemptReport> + use<> {
     let server = endpoint.server().expect("the router opens only upstreams that have been ready");
-    let call = &server.isolated(call, &endpoint.hints);
+    let (is_pool, call) = (server.profile.capabilities.is_pool, server.isolated(call, &endpoint.hints));
+    let call = &if is_pool { pool::fitted(call) } else { call };
+    let weights_check = WeightsCheck::of(&server.profile, call, from);
     let (prepared, is_supervised) =
         (server.request(&endpoint.weights(), call, from, purpose), server.profile.capabilities.is_supervised);
     endpoint.note_call(call);
@@ -94,6 +104,9 @@ pub fn open(
         acceptance: None,
         so_far: AttemptSoFar { was_committed, is_supervised, ..AttemptSoFar::default() },
         prompt_tokens: None,
+        weights_check,
+        is_under_way: false,
+        room_to_prepare: None,
         tail: Vec::new(),
         tail_bytes: 0,
         claim: budget::RESPONSES.claim(),
@@ -143,6 +156,9 @@ impl Exchange {
         for &(name, value) in own_headers {
             headers.insert(name, HeaderValue::from_static(value));
         }
+        if self.is_pool() {
+            headers::mirror(&mut headers);
+        }
         headers.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*"));
         let request = Request::builder().method(self.call.method.clone());
         match request.uri(self.endpoint.address.join(path.unwrap_or(&self.call.path))).body(body) {
@@ -155,9 +171,7 @@ impl Exchange {
     }
 
     async fn send(&mut self, request: Request<Vec<Bytes>>) -> Result<Step, Box<Decoded>> {
-        let connection = self.endpoint.sockets.connect(request.uri(), self.call.kind == CallKind::Once);
-        let connection = connection.await.map_err(Decoded::lost)?;
-        let mut response = wire::send(connection, request).await.map_err(Decoded::lost)?;
+        let mut response = self.ask(request).await?;
         let (status, is_passed) = (response.status(), self.decoder.is_none());
         let has_type = |wanted| headers::has_type(response.headers(), wanted);
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
@@ -168,6 +182,7 @@ impl Exchange {
             return Ok(Step::Pass(response.into_body().into()));
         }
         if status.is_success() && self.call.kind == CallKind::Resumable && has_type("text/event-stream") {
+            self.check_pod(response.headers())?;
             let model = self.server.model_of_stream(&self.call, header(resume::MODEL_HEADER));
             self.prompt_tokens = header(resume::PROMPT_TOKENS_HEADER).and_then(|count| count.parse().ok());
             self.acceptance = Some((model, Head { status: 200, headers, is_stream: true }.into()));
@@ -184,6 +199,9 @@ impl Exchange {
         let mut body = Vec::new();
         while response.body_mut().read(|bytes| body.extend_from_slice(bytes)).await.map_err(broken)?.is_some() {
             self.account_for(body.len())?;
+        }
+        if self.is_pool() && self.call.kind != CallKind::Once && pool::has_reached_none(status, &body) {
+            return Err(Decoded::lost(ResponseEnd::Unreachable).into());
         }
         let whole = Response { status, headers, body: self.take_claim().attach(body.into()) };
         Err(Box::new(if is_passed {
@@ -230,6 +248,9 @@ impl Exchange {
         };
         if let Some(first) = tokens.first_mut() {
             first.prompt_tokens = first.prompt_tokens.or(self.prompt_tokens.take());
+            if let WeightsCheck::Learn(Some(files)) = self.weights_check {
+                first.resume.stamp(files);
+            }
             self.accept_if_caught_up();
             self.so_far.has_tokens = true;
             self.reports.push_back((News::Tokens(tokens.len() as u64), Some(Payload::Increments(tokens))));
@@ -291,6 +312,7 @@ impl Exchange {
         };
         let passed_canary = end.needs_canary(self.so_far) && self.endpoint.is_sound(Some(&self.call)).await;
         let is_its_engines = self.so_far.is_supervised
+            && !self.is_pool()
             && matches!(end, ResponseEnd::ErrorStatus(500) | ResponseEnd::ErrorEvent(500))
             && self.endpoint.says_that_it_fails().await;
         let news = if is_its_engines { ResponseEnd::Interrupted } else { end }.news(self.so_far, passed_canary);
@@ -301,6 +323,7 @@ impl Exchange {
         } else if matches!(end, ResponseEnd::Unreachable | ResponseEnd::Broken) {
             self.endpoint.note_unavailable(&self.call);
         }
+        self.room_to_prepare = None;
         self.reports.push_back((news, Some(payload)));
         Step::Over
     }

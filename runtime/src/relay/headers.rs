@@ -2,7 +2,10 @@
 
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 
-use crate::base::secret::{ExposeSecret, Secret};
+use crate::base::{
+    resume,
+    secret::{ExposeSecret, Secret},
+};
 
 /// They are about one connection, or are set afresh on the next. A compressed stream could not be read.
 const NOT_PASSED: [&str; 16] = [
@@ -31,10 +34,21 @@ pub fn passed_on<'a>(headers: impl Iterator<Item = (&'a str, &'a [u8])>) -> Head
     let lists = headers.iter().filter(|(name, _)| *name == "connection").map(|(_, list)| *list);
     let named: Vec<_> = lists.flat_map(|list| list.split(|it| *it == b',')).map(<[u8]>::trim_ascii).collect();
     let is_named = |name: &str| named.iter().any(|it| it.eq_ignore_ascii_case(name.as_bytes()));
-    let passes =
-        |(name, _): &(&str, _)| !NOT_PASSED.contains(name) && !name.starts_with("lastword-") && !is_named(name);
+    let passes = |(name, _): &(&str, _)| !NOT_PASSED.contains(name) && !is_ours(name) && !is_named(name);
     let copy = |(name, value)| Some((HeaderName::try_from(name).ok()?, HeaderValue::from_bytes(value).ok()?));
     headers.into_iter().filter(passes).filter_map(copy).collect()
+}
+
+fn is_ours(name: &str) -> bool {
+    name.starts_with("lastword-") || name.starts_with(resume::MIRRORED)
+}
+
+/// Adds ours again, under names that every router passes on.
+pub fn mirror(headers: &mut HeaderMap) {
+    let ours = headers.iter().filter(|(name, _)| name.as_str().starts_with("lastword-"));
+    let mirrored = |name| HeaderName::try_from(format!("{}{name}", resume::MIRROR)).expect("it is a name");
+    let copies: Vec<_> = ours.map(|(name, value)| (mirrored(name), value.clone())).collect();
+    headers.extend(copies);
 }
 
 pub fn of(response: &HeaderMap) -> HeaderMap {

@@ -10,11 +10,13 @@ use reqwest::{
 
 use super::{
     Endpoint, headers,
-    upstream::{Decoded, Dialogue, Request, Response, Turn},
+    upstream::{Decoded, Dialogue, Request, Response, Turn, is_unavailable},
 };
 
 /// A trial's request may stand in a long queue.
 pub const PATIENCE: Duration = Duration::from_secs(300);
+/// For a request of our own that may reach a pod that is down.
+pub const TRIES_IN_A_POOL: usize = 6;
 /// The longest is a list of a few hundred token ids.
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
@@ -41,7 +43,18 @@ pub fn request(endpoint: &Endpoint, path: &str, body: Vec<u8>, key: Option<&Head
 
 /// The item that ended the response.
 async fn send(endpoint: &Endpoint, Request { path, body, mut decoder, .. }: Request) -> Option<Decoded> {
-    let mut response = request(endpoint, path?, body.concat(), None).timeout(PATIENCE).send().await.ok()?;
+    let (path, is_pool) = (path?, endpoint.server().is_some_and(|it| it.profile.capabilities.is_pool));
+    let ask = || request(endpoint, path, body.concat(), None).timeout(PATIENCE).send();
+    let mut response = ask().await.ok()?;
+    // One pod that is down must not close a way for them all.
+    for _ in 1..if is_pool { TRIES_IN_A_POOL } else { 1 } {
+        if response.status().is_server_error() {
+            response = ask().await.ok()?;
+        }
+    }
+    if is_pool && is_unavailable(response.status()) {
+        return None;
+    }
     let (status, is_stream) = (response.status(), headers::has_type(response.headers(), "text/event-stream"));
     let (mut reader, mut whole) = (sse::Reader::default(), Vec::new());
     while let Some(bytes) = response.chunk().await.ok()?.filter(|_| whole.len() < MAX_RESPONSE_BYTES) {

@@ -17,6 +17,7 @@ mod models;
 mod outline;
 mod pages;
 mod passing;
+pub mod pool;
 mod prefill;
 mod profile;
 mod remainder;
@@ -32,7 +33,7 @@ use continuation::Continuer;
 pub use decoder::{Decoded, Decoder, DecoderState, Garbled, Increment, Response, pod_lost};
 pub use dialogue::{Dialogue, Turn};
 pub use isolation::Isolation;
-pub use kinds::KINDS;
+pub use kinds::{KINDS, OPENAI};
 use lastword_policy::route::{CallKind, Key, Model, Purpose};
 pub use models::label;
 pub use pages::{Pages, Unread};
@@ -47,7 +48,7 @@ pub use crate::base::resume::ways::{Promise, Way, Ways};
 use crate::{
     answer::Failure,
     base::{
-        flags::Trials,
+        flags::{Pools, Trials},
         keys::Keyring,
         resume::{Digest, weights::Weights},
         secret::Secret,
@@ -60,6 +61,11 @@ const PLUGIN_PROTOCOL: &str = "1";
 pub trait Kind: Continuer {
     /// `None` if the server is not of this kind. It is called again once a page that it lacks has been read.
     fn examine(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread>;
+
+    /// The same for the pods behind a router, by their greeting. Pages other than the list of models are read once.
+    fn examine_pool(&self, _: &Pages, _: &Hints) -> Result<Option<Finding>, Unread> {
+        Ok(None)
+    }
 
     /// A page of the last probe that is not to be read again. `is_busy` if the server has requests of ours.
     fn reuses(&self, _last: &Pages, _is_busy: bool) -> Option<&'static str> {
@@ -78,9 +84,10 @@ pub trait Kind: Continuer {
 
     /// The paths and bodies of small requests that reach the model. A sound server fails none, though it may lack a
     /// route. With none, the probe has to do.
-    fn canaries(&self, _: &Profile, model: Option<&str>) -> Vec<(&'static str, String)> {
+    fn canaries(&self, server: &Profile, model: Option<&str>) -> Vec<(&'static str, String)> {
         let mut body = json!({"prompt": "a", "max_tokens": 1});
-        if let Some(model) = model {
+        // smg refuses a request that names none.
+        if let Some(model) = model.or(server.base_name().filter(|_| server.capabilities.is_pool)) {
             body["model"] = model.into();
         }
         vec![("/v1/completions", body.to_string())]
@@ -115,6 +122,8 @@ pub struct Hints {
     pub model_names: Vec<String>,
     /// The servers are of several Services, and so may well have different models.
     pub has_several_services: bool,
+    pub pools: Pools,
+    pub has_one_address: bool,
     /// No call reaches the servers but through this process.
     pub is_only_caller: bool,
     /// Requests go by load alone.

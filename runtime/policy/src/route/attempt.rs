@@ -49,6 +49,10 @@ pub enum AttemptStage {
 impl Signs {
     pub fn of(arrival: Arrival, upstream: Capabilities) -> Self {
         let generates = arrival.kind == CallKind::Resumable;
+        if upstream.is_pool && !(generates && arrival.streamed) {
+            // A router holds back a whole response until its end.
+            return Self { keep_alives: false, tokens: false };
+        }
         Self {
             keep_alives: upstream.owns_tokens || (upstream.is_supervised && generates),
             tokens: upstream.owns_tokens || (generates && arrival.streamed),
@@ -123,7 +127,7 @@ impl Attempt {
 
     /// Whether it is stalled, and the upstream has done no work for anybody else in that time either.
     pub fn is_stuck(&self, failures: u32, upstream: &Upstream, limits: &Limits, now: Time) -> bool {
-        now >= self.due_since.max(upstream.worked_at) + self.patience(failures, limits)
+        now >= self.due_since.max(upstream.pod_worked_at()) + self.patience(failures, limits)
     }
 
     fn patience(&self, failures: u32, limits: &Limits) -> Time {

@@ -2,11 +2,15 @@
 
 use super::{
     Attempt, AttemptStage, CallKind, Cause, Command, Conclusion, Context, Effect, Fitness, Health, PendingStrike,
-    Refusal, Route, State, UpstreamId,
+    Refusal, Route, State, Time, UpstreamId,
 };
 
 /// After this many faults, return the error to the client. One may be chance, or from a dying pod behind a balancer.
 const FAULTS: u32 = 3;
+/// A router may choose the same dying pod again and again.
+const FAULTS_IN_A_POOL: u32 = 8;
+/// A router says at once that it has reached no pod. If it takes longer, a pod had the request and went away.
+const REACHED_A_POD: Time = Time::from_secs(1);
 
 impl Route {
     /// The upstream that it was on, or was asking, has failed it.
@@ -20,12 +24,17 @@ impl Route {
         if !cause.is_ours() {
             cx.fail(&source);
         }
-        if matches!(cause, Cause::Lost | Cause::Aborted) && source.stage != AttemptStage::Generating && !source.struck {
+        let is_pool = cx.upstream(&source).is_pool();
+        let has_lost_a_pod = is_pool && cause == Cause::Refused && cx.now >= source.opened_at + REACHED_A_POD;
+        if (has_lost_a_pod || matches!(cause, Cause::Lost | Cause::Aborted))
+            && source.stage != AttemptStage::Generating
+            && !source.struck
+        {
             let strike = PendingStrike {
                 request: self.id,
                 delivered: self.delivered,
                 on_trial: source.on_trial,
-                was_broken_off: source.stage == AttemptStage::Accepted && cause == Cause::Lost,
+                was_broken_off: has_lost_a_pod || (source.stage == AttemptStage::Accepted && cause == Cause::Lost),
             };
             cx.upstream(&source).pending_strikes.push(strike);
         }
@@ -60,7 +69,8 @@ impl Route {
     pub(super) fn note_fault(&mut self, fault: Refusal, cx: &mut Context) {
         let Some(source) = self.source().cloned() else { return };
         self.trouble.faults += 1;
-        if self.trouble.faults >= FAULTS || (fault == Refusal::Diverged && self.fit(cx, |_| true).is_empty()) {
+        let most = if cx.upstream(&source).is_pool() { FAULTS_IN_A_POOL } else { FAULTS };
+        if self.trouble.faults >= most || (fault == Refusal::Diverged && self.fit(cx, |_| true).is_empty()) {
             self.end(Conclusion::As(source.id), cx);
         } else {
             self.leave(&source, Cause::Aborted, cx);
@@ -93,7 +103,7 @@ impl Route {
         let may_queue = upstream.fullness() > 1.0 || !upstream.capabilities.tells_capacity;
         if source.stage != AttemptStage::Generating && upstream.health == Health::Ready && may_queue {
             // It may be in the upstream's queue, where no token is due for as long as that moves.
-            source.due_since = source.due_since.max(upstream.worked_at);
+            source.due_since = source.due_since.max(upstream.pod_worked_at());
         }
         if upstream.hides_tokens && upstream.counts_steps() && cx.now < source.heard_at + cx.limits.hold_timeout {
             // Its parser may be holding a long tool call back.

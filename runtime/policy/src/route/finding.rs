@@ -5,6 +5,9 @@ use super::{
     backoff, pacing::Backlog,
 };
 
+/// So many of a pool's pods must turn a begun answer down before all of them are taken to. That takes about 25 s.
+const REFUSALS_IN_A_POOL: u32 = 20;
+
 impl Route {
     /// Asks the next upstream of this round. When none is left, the request is refused or held.
     pub(super) fn find(&mut self, cx: &mut Context) {
@@ -88,8 +91,10 @@ impl Route {
 
     pub(super) fn may_use(&self, id: UpstreamId, upstream: &Upstream) -> bool {
         let has_refused = self.refusal_by(id, upstream).is_some();
-        let is_source = self.source().is_some_and(|source| source.upstream == id);
-        let has_model = self.author.as_ref().is_none_or(|author| Some(&author.model) == upstream.model.as_ref());
+        let is_source = self.source().is_some_and(|source| source.upstream == id) && !upstream.is_pool();
+        // In a pool, the pod that answers shows whether it has.
+        let has_model =
+            upstream.is_pool() || self.author.as_ref().is_none_or(|it| Some(&it.model) == upstream.model.as_ref());
         let has_name = self.arrival.name.is_none_or(|name| upstream.may_have(name));
         has_model && has_name && !has_refused && !is_source && !self.trouble.tried.contains(&id)
     }
@@ -111,7 +116,22 @@ impl Route {
         Attempt::new(self.attempts, upstream, signs, Backlog::of(self.arrival, purpose), cx.now)
     }
 
+    /// Whether a refusal that would last is only from one pod of a pool, as far as a begun answer knows yet.
+    pub(super) fn may_be_one_pods(&self, upstream: UpstreamId, refusal: Refusal, cx: &Context) -> bool {
+        // One that may start over has little to lose by giving up.
+        let most = if self.arrival.may_start_over { 2 } else { REFUSALS_IN_A_POOL };
+        let is_lasting = matches!(refusal, Refusal::Invalid | Refusal::OtherModel);
+        is_lasting
+            && self.rank() == Rank::Begun
+            && cx.fleet[&upstream].is_pool()
+            && self.trouble.refusals_in_pools < most
+    }
+
     pub(super) fn note_refusal(&mut self, upstream: UpstreamId, refusal: Refusal, cx: &Context) {
+        if self.may_be_one_pods(upstream, refusal, cx) {
+            self.trouble.refusals_in_pools += 1;
+            return self.trouble.tried.push(upstream);
+        }
         match refusal {
             Refusal::Full | Refusal::ServerError | Refusal::Faulty | Refusal::Diverged => {
                 self.trouble.tried.push(upstream)

@@ -224,6 +224,15 @@ impl Upstream {
         self.listed && !self.cordoned && !self.is_taken_out
     }
 
+    pub fn is_pool(&self) -> bool {
+        self.capabilities.is_pool
+    }
+
+    /// When the pod that has a request was last seen to work for anybody. Of a pool's that is never known.
+    pub fn pod_worked_at(&self) -> Time {
+        if self.is_pool() { Time::ZERO } else { self.worked_at }
+    }
+
     pub fn is_ready(&self) -> bool {
         self.health == Health::Ready
     }
@@ -241,7 +250,7 @@ impl Upstream {
     pub fn is_open_to(&self, need: Need, now: Time) -> bool {
         let is_fit = self.is_ready() || (self.health == Health::Paused && need != Need::Model);
         let is_trusted = !self.doubted && now >= self.retry_at && (self.failures == 0 || self.usage.unanswered == 0);
-        is_fit && is_trusted && self.usage.on_trial == 0
+        is_fit && (is_trusted || self.is_pool()) && self.usage.on_trial == 0
     }
 
     /// The share of its places that are taken. Above 1, requests queue.

@@ -39,7 +39,7 @@ impl Route {
             return self.end(Conclusion::ModelGone, cx);
         };
         self.command(command, cx);
-        (self.author, self.refused_by) = (None, Vec::new());
+        (self.author, self.refused_by, self.trouble.refusals_in_pools) = (None, Vec::new(), 0);
         self.find(cx);
     }
 
@@ -54,7 +54,7 @@ impl Route {
     /// The ready upstreams that have other weights under the author's name. None while its own may come back.
     fn successors<'a>(&self, author: &Author, cx: &'a Context) -> Vec<&'a Upstream> {
         let is_other = |id: UpstreamId, it: &Upstream| {
-            it.model.as_ref().is_some_and(|model| *model != author.model)
+            it.model.as_ref().is_some_and(|model| *model != author.model && !it.is_pool())
                 || self.refusal_by(id, it) == Some(Refusal::OtherModel)
         };
         let successors =

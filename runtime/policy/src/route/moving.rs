@@ -48,7 +48,8 @@ pub enum Pace {
 
 impl Pace {
     pub fn allows(self, upstream: &Upstream, limits: &Limits) -> bool {
-        self == Self::AtOnce || (upstream.fullness() < 1.0 && upstream.usage.moves_in < limits.moves_at_once.max(1))
+        let has_place = upstream.fullness() < 1.0 || upstream.is_pool();
+        self == Self::AtOnce || (has_place && upstream.usage.moves_in < limits.moves_at_once.max(1))
     }
 }
 

@@ -27,6 +27,9 @@ impl Route {
             let is_due = cx.now >= upstream.hearing.heard_at + patience;
             return is_due.then_some((Cause::Silent, Pace::AtOnce));
         }
+        if upstream.is_pool() {
+            return self.suspicion_in_pool(source, cx);
+        }
         // It would start over, so it is left alone while its upstream works for anybody.
         let has_shown_nothing = source.stage == AttemptStage::Sent || !self.arrival.streamed;
         let is_stuck = has_shown_nothing
@@ -39,6 +42,19 @@ impl Route {
             && !source.on_trial
             && source.is_stalled(0, cx.limits, cx.now);
         (is_stuck || is_stalled).then_some((Cause::Stalled, if is_stuck { Pace::AtOnce } else { Pace::Paced }))
+    }
+
+    /// Only the request's own silence tells of the pod that has it. One with no token yet may be in a queue, and a whole
+    /// response may be in the making, so only a few of those race at a time.
+    fn suspicion_in_pool(&self, source: &Attempt, cx: &Context) -> Option<(Cause, Pace)> {
+        let is_due = match source.signs.tokens {
+            true => source.is_stalled(0, cx.limits, cx.now),
+            false => self.arrival.kind == CallKind::Resumable && cx.now >= source.due_since + cx.limits.hold_timeout,
+        };
+        is_due.then_some((
+            Cause::Stalled,
+            if source.stage == AttemptStage::Generating { Pace::AtOnce } else { Pace::Paced },
+        ))
     }
 
     pub(super) fn race(&mut self, upstream: UpstreamId, cause: Cause, pace: Pace, cx: &mut Context) -> Box<Move> {
@@ -78,7 +94,9 @@ impl Route {
         let is_silent_for = |time| upstream.health == Health::Silent && cx.now >= upstream.hearing.heard_at + time;
         // Each failure doubles the patience, since this very request may be what keeps an engine deaf.
         let is_silent = is_silent_for(cx.limits.silence_timeout * (1 << failures.min(16)));
-        let is_stuck = rival.shows_work(upstream) && rival.is_stuck(failures, upstream, cx.limits, cx.now);
+        // In a pool it may only have come to the same pod, which is no reason for more patience.
+        let doublings = if upstream.is_pool() { failures / 4 } else { failures };
+        let is_stuck = rival.shows_work(upstream) && rival.is_stuck(doublings, upstream, cx.limits, cx.now);
         let has_another = || self.choose(cx, |other| other.address != upstream.address).is_some();
         if self.suspicion(cx).is_none() {
             self.call_off_move(cx);

@@ -102,6 +102,8 @@ pub struct Capabilities {
     pub owns_tokens: bool,
     /// It says how many sequences it runs at once.
     pub tells_capacity: bool,
+    /// It is a router. What one call finds there says nothing of the next, which may reach another pod.
+    pub is_pool: bool,
 }
 
 /// How well an upstream goes on with a begun answer, from the worst.

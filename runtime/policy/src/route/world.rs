@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use super::*;
 
 /// Our own engine's.
-pub const NATIVE: Capabilities = Capabilities { is_supervised: true, owns_tokens: true, tells_capacity: true };
+pub const NATIVE: Capabilities =
+    Capabilities { is_supervised: true, owns_tokens: true, tells_capacity: true, is_pool: false };
 
 pub const STREAM: Arrival = Arrival {
     streamed: true,

@@ -34,6 +34,9 @@ pub struct Signature {
 }
 
 impl Weights {
+    /// Of an answer that any of several could have begun. No others are the same.
+    pub const UNKNOWABLE: Self = Self { files: Some([0; 12]), signature: None };
+
     /// What only one side knows tells nothing.
     pub fn matches(&self, other: &Self) -> bool {
         let signatures = self.signature.as_ref().zip(other.signature.as_ref());

@@ -26,7 +26,7 @@ impl Dispatcher {
             errors,
             last_error,
             names,
-            engine: profile.map(|it| it.engine.clone()),
+            engine: profile.map(|it| format!("{}{}", it.engine, if it.capabilities.is_pool { " (pool)" } else { "" })),
             promise: profile.map(|it| it.promise),
             passed: profile.map(|it| it.trial.passed.clone()).unwrap_or_default(),
             closed: profile.map(|it| it.trial.closed.clone()).unwrap_or_default(),

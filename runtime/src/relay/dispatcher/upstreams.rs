@@ -86,7 +86,8 @@ impl Dispatcher {
 
     async fn keep_probing(self: Arc<Self>, id: UpstreamId, endpoint: Arc<Endpoint>) {
         let (mut had, tried) = (Vec::new(), endpoint.clone());
-        let trials = actix::spawn(async move { tried.keep_trying().await });
+        let tokens = self.metrics.trial_tokens.clone();
+        let trials = actix::spawn(async move { tokio::join!(tried.keep_trying(), tried.keep_sampling(&tokens)) });
         let mut examiner = Examiner::new(self.clone(), id, endpoint.clone());
         loop {
             let (was_known, is_busy) = (endpoint.server().is_some(), self.view(id).is_some_and(|it| it.attempts > 0));

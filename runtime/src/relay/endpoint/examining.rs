@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use lastword_policy::route::{Fitness, Probe, Time};
@@ -21,7 +21,7 @@ use crate::{
     relay::{
         candidate,
         checkup::{Checkup, Circumstances},
-        upstream::{Call, Finding, KnownWeights, Profile, Promise},
+        upstream::{Call, Finding, KnownWeights, Profile, Promise, Server},
     },
 };
 
@@ -62,6 +62,13 @@ impl Endpoint {
         let is_another_engine = found.server.as_ref().is_some_and(|it| !it.profile.capabilities.is_supervised);
         let may_restart = is_another_engine && !self.hints.is_only_caller;
         match finding {
+            // A trial generation would show only one of its pods, and must not take them all out.
+            _ if found.pool.is_some() => {
+                found.checkup = Checkup::on_trust();
+                if !found.is_same && finding.is_some_and(|it| it.profile.is_some()) {
+                    self.census_is_due.notify_one();
+                }
+            }
             Some(Finding { failed_trial: Some(cause), .. }) => found.checkup.condemn(cause),
             Some(Finding { profile: Some(profile), .. }) if profile.capabilities.is_supervised => {
                 found.checkup.adopt(profile.report.as_deref().unwrap_or(&Report::default()));
@@ -97,7 +104,9 @@ impl Endpoint {
     }
 
     pub fn is_due(&self, has_streamed: bool, now: Time) -> bool {
-        let Some(server) = self.same_server().filter(|it| !it.profile.capabilities.is_supervised) else { return false };
+        let is_ours_to_try =
+            |it: &Arc<Server>| !it.profile.capabilities.is_supervised && !it.profile.capabilities.is_pool;
+        let Some(server) = self.same_server().filter(is_ours_to_try) else { return false };
         let every = Some(self.hints.trials.trial_every).filter(|_| !server.profile.claims.is_empty());
         let checkup = &mut self.found.lock().checkup;
         checkup.is_used |= self.is_used.swap(false, Relaxed) || has_streamed;
@@ -150,7 +159,11 @@ impl Endpoint {
     }
 
     pub fn weights(&self) -> KnownWeights {
-        self.found.lock().checkup.weights()
+        let found = self.found.lock();
+        match &found.pool {
+            Some(pool) => KnownWeights { cell: pool.census.weights(Instant::now()), is_on_trial: false },
+            None => found.checkup.weights(),
+        }
     }
 
     pub fn computes(&self) -> Option<Signature> {

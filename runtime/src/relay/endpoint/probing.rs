@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use super::{Endpoint, Found};
 use crate::relay::{
     sockets,
-    upstream::{Finding, KINDS, Kind, Profile, Response, Server, Unread},
+    upstream::{Finding, KINDS, Kind, Pages, Profile, Response, Server, Unread, pool},
 };
 
 /// A probe that is late is still waited for, up to this many times as long, since its answer ends a suspicion.
@@ -20,7 +20,7 @@ const OPTIONAL_PAGE_TIMEOUT: Duration = Duration::from_millis(500);
 const NO_ANSWER: &str = "a probe got no answer in time";
 
 /// `None` if it is of no known kind.
-type Examined = reqwest::Result<Option<(&'static dyn Kind, Finding)>>;
+pub(super) type Examined = reqwest::Result<Option<(&'static dyn Kind, Finding)>>;
 
 impl Endpoint {
     /// `is_busy` if it has requests of ours. `is_late` is called whenever a page has taken the probe's timeout.
@@ -56,7 +56,7 @@ impl Endpoint {
 
     async fn probe_once(&self, is_busy: bool) -> Probe {
         let was = self.same_server();
-        let mut examined = self.examine(was.as_ref().map(|server| server.kind), is_busy).await;
+        let mut examined = self.examine_address(was.as_ref().map(|server| server.kind), is_busy).await;
         let mut found = self.found.lock();
         let end = examined.as_ref().err().filter(|error| !error.is_timeout()).map(sockets::end_of);
         if end == Some(ResponseEnd::NoSocket) {
@@ -71,6 +71,10 @@ impl Endpoint {
         }
         self.note_fitness(&mut found, examined.as_ref().ok().and_then(|it| Some(&it.as_ref()?.1)));
         found.reason = describe(&examined, was.is_some());
+        // Whatever comes to this port next may be no router.
+        if found.refuses_connections {
+            found.pool = None;
+        }
         let probe = match examined {
             Ok(Some((kind, Finding { probe, profile: Some(profile), .. }))) => {
                 if found.server.as_ref().is_none_or(|server| server.profile != profile) {
@@ -112,24 +116,47 @@ impl Endpoint {
         probe
     }
 
-    pub(super) async fn examine(&self, likely: Option<&'static dyn Kind>, is_busy: bool) -> Examined {
+    /// `likely` is the kind that it was, if it has not been away since.
+    async fn examine_address(&self, likely: Option<&'static dyn Kind>, is_busy: bool) -> Examined {
         let mut pages = likely.map(|kind| self.found.lock().pages.reused_by(kind, is_busy)).unwrap_or_default();
+        let is_known_pool = self.with_pool(|_| ()).is_some();
+        if is_known_pool || (likely.is_none() && self.read_for(&mut pages, |it| pool::is_one(it, &self.hints)).await?) {
+            self.found.lock().pool.get_or_insert_default();
+            return self.examine_pool(is_busy).await;
+        }
+        self.examine_from(pages, likely).await
+    }
+
+    pub(super) async fn examine(&self, likely: Option<&'static dyn Kind>, is_busy: bool) -> Examined {
+        let pages = likely.map(|kind| self.found.lock().pages.reused_by(kind, is_busy)).unwrap_or_default();
+        self.examine_from(pages, likely).await
+    }
+
+    async fn examine_from(&self, mut pages: Pages, likely: Option<&'static dyn Kind>) -> Examined {
         for kind in likely.into_iter().chain(KINDS) {
-            loop {
-                match kind.examine(&pages, &self.hints) {
-                    Ok(Some(finding)) => {
-                        self.found.lock().pages = pages;
-                        return Ok(Some((kind, finding)));
-                    }
-                    Ok(None) => break,
-                    Err(unread) => {
-                        let page = self.read_page(&unread).await?;
-                        pages.0.insert(unread.path, page);
-                    }
-                }
+            if let Some(finding) = self.read_for(&mut pages, |pages| kind.examine(pages, &self.hints)).await? {
+                self.found.lock().pages = pages;
+                return Ok(Some((kind, finding)));
             }
         }
         Ok(None)
+    }
+
+    /// Reads the pages that a question needs, until it has its answer.
+    pub(super) async fn read_for<T>(
+        &self,
+        pages: &mut Pages,
+        ask: impl Fn(&Pages) -> Result<T, Unread>,
+    ) -> reqwest::Result<T> {
+        loop {
+            match ask(pages) {
+                Ok(answer) => return Ok(answer),
+                Err(unread) => {
+                    let page = self.read_page(&unread).await?;
+                    pages.0.insert(unread.path, page);
+                }
+            }
+        }
     }
 
     async fn read_page(&self, Unread { path, is_optional }: &Unread) -> reqwest::Result<Response> {
@@ -147,6 +174,7 @@ impl Endpoint {
         info!(
             pod = &*self.url,
             engine,
+            pool = profile.capabilities.is_pool.then_some(true),
             promise = promise.into_str(),
             model = &**model,
             names = names.join(","),
@@ -169,6 +197,7 @@ fn describe(examined: &Examined, was_ready: bool) -> String {
             Probe::NoWorker => "it has no working engine",
             Probe::Loading if was_ready => "it says that it is not ready",
             Probe::Loading => "it is loading",
+            Probe::Unclear => "it is a router, and no pod behind it passes a probe",
             _ => "a proxy answers in its place, with 502, 503 or 504",
         },
         Ok(None) => "a server of no known kind answers",

@@ -5,7 +5,11 @@ mod digest;
 mod features;
 mod tools;
 
-use std::{collections::HashMap, ops::Range, sync::OnceLock};
+use std::{
+    collections::HashMap,
+    ops::Range,
+    sync::{LazyLock, OnceLock},
+};
 
 use bytes::Bytes;
 use compact_str::CompactString;
@@ -13,9 +17,11 @@ pub use conversation::conversation_named_in;
 pub use features::RequestFeatures;
 use lastword_policy::route::CallKind;
 use reqwest::{Method, header::HeaderMap};
+use serde::Serialize;
 use serde_json::{Value, value::RawValue};
 pub use tools::Tools;
 
+use super::json::{self, Object};
 use crate::base::{
     keys::Identity,
     numbers::{self, Keep},
@@ -25,6 +31,18 @@ use crate::base::{
 /// New values for members of the body. Of two for one member, the later wins. A null adds no member.
 pub type Edits = Vec<(&'static str, Value)>;
 pub type Fields<'a> = HashMap<String, &'a RawValue, ahash::RandomState>;
+
+/// No client's text has it.
+static RAW: LazyLock<String> = LazyLock::new(|| format!("{:032x}", rand::random::<u128>()));
+
+/// For an edit that is too large to be a `Value`, which takes 72 bytes for each number.
+pub fn raw(value: &impl Serialize) -> Value {
+    Value::Object([(RAW.clone(), serde_json::to_string(value).expect("it is plain data").into())].into_iter().collect())
+}
+
+fn written(mut edit: Value) -> String {
+    if let Some(Value::String(text)) = edit.get_mut(&*RAW).map(Value::take) { text } else { edit.to_string() }
+}
 
 #[derive(Clone)]
 pub struct Call {
@@ -50,6 +68,8 @@ pub struct CallBody {
     pub bytes: Bytes,
     /// An edit that every request to another engine has.
     pub(super) standing: Option<(&'static str, Value)>,
+    /// Its messages are to have their reasoning under one name only.
+    pub(super) has_one_reasoning: bool,
     values: Vec<(CompactString, Range<usize>)>,
     /// The whole of the `resume` member, with one comma.
     resume: Option<Range<usize>>,
@@ -96,7 +116,7 @@ impl Call {
 
 impl CallBody {
     pub(super) fn has_media(&self) -> bool {
-        *self.has_media.get_or_init(|| self.place("messages").is_some_and(|it| features::has_media(&self.bytes[it])))
+        *self.has_media.get_or_init(|| self.written("messages").is_some_and(features::has_media))
     }
 
     /// Finds the members. The caller then puts the text that `fields` was read from in `bytes`.
@@ -116,6 +136,10 @@ impl CallBody {
         });
         let values = fields.iter().map(|(name, value)| (name.into(), place(value))).collect();
         Self { values, resume, has_others, ..Self::default() }
+    }
+
+    fn written(&self, name: &str) -> Option<&[u8]> {
+        Some(&self.bytes[self.place(name)?])
     }
 
     /// Null if it is missing.
@@ -142,6 +166,18 @@ impl CallBody {
         !self.values.is_empty()
     }
 
+    /// A chat that we have translated has it under both, and smg refuses that. Every engine reads the older name.
+    fn one_reasoning(&self) -> Option<(&'static str, Value)> {
+        let messages = self.written("messages").filter(|_| self.has_one_reasoning)?;
+        memchr::memmem::find(messages, br#""reasoning":"#)?;
+        let mut messages: Vec<Object> = json::parse(messages).ok()?;
+        messages
+            .iter_mut()
+            .filter(|it| it.raw("reasoning_content").is_some())
+            .for_each(|it| _ = it.remove("reasoning"));
+        Some(("messages", raw(&messages)))
+    }
+
     fn place(&self, name: &str) -> Option<Range<usize>> {
         self.values.iter().find(|(known, _)| *known == name).map(|(_, place)| place.clone())
     }
@@ -150,11 +186,11 @@ impl CallBody {
         let end = self.bytes.trim_ascii_end().len().saturating_sub(1);
         let mut has_members = self.has_others || (self.resume.is_some() && cut.is_none());
         let mut changes: Vec<_> = cut.map(|place| (place, String::new())).into_iter().collect();
-        for (name, value) in edits.into_iter().collect::<indexmap::IndexMap<_, _>>() {
+        for (name, value) in self.one_reasoning().into_iter().chain(edits).collect::<indexmap::IndexMap<_, _>>() {
             changes.push(match self.place(name) {
-                Some(place) => (place, value.to_string()),
+                Some(place) => (place, written(value)),
                 None if value.is_null() => continue,
-                None => (end..end, format!("{}\"{name}\":{value}", if has_members { "," } else { "" })),
+                None => (end..end, format!("{}\"{name}\":{}", if has_members { "," } else { "" }, written(value))),
             });
             has_members = true;
         }

@@ -10,7 +10,7 @@ use std::{
 
 use super::{Call, Increment};
 use crate::base::resume::{
-    ChecksumVerifier, Reader, Unreadable,
+    ChecksumVerifier, Digest, Reader, Unreadable,
     transcript::{Origin, Records, Transcript},
     weights::Weights,
 };
@@ -61,6 +61,13 @@ impl Piece {
         }
     }
 
+    /// For an answer's first piece, if its stream has told which weights gave it.
+    pub fn stamp(&mut self, files: Digest) {
+        if let Self::Records(Records { origin: Some(origin), .. }) = self {
+            origin.weights = Some(Weights { files: Some(files), signature: None }.into());
+        }
+    }
+
     pub fn into_text(self) -> String {
         if let Self::Text(text, _) = self { text } else { String::new() }
     }
@@ -104,6 +111,11 @@ impl Checkpoint {
         let is_ours =
             matches!(self.verifier, ChecksumVerifier::Checking(_)) && Reader::open(&text).is_ok_and(has_token);
         is_ours || self.transcript(call).is_ok_and(|it| it.is_some_and(|it| !it.is_empty()))
+    }
+
+    /// As far as its start says.
+    pub fn weights(&self, call: &Call) -> Option<Weights> {
+        self.transcript(call).ok()??.origin.weights.map(|it| *it)
     }
 
     pub fn len(&self) -> usize {

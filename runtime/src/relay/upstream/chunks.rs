@@ -457,7 +457,7 @@ impl Decoder for Chunks {
     fn state(&self) -> DecoderState {
         let ahead = self.lookahead.as_ref().map_or(0, Lookahead::held_bytes);
         let held_bytes = self.held_bytes + ahead + self.extras.as_ref().map_or(0, |it| it.text_bytes);
-        DecoderState { is_behind: !self.has_caught_up, is_final: false, held_bytes }
+        DecoderState { is_behind: !self.has_caught_up, held_bytes, ..DecoderState::default() }
     }
 }
 

@@ -9,6 +9,7 @@
 mod opening;
 mod relaying;
 mod sample;
+mod tokenizing;
 
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use lastword_policy::route::Purpose;
 use relaying::Relaying;
 pub use sample::Sample;
 use serde_json::{Map, Value, json};
+pub use tokenizing::{Tokens, ids_in, text_in};
 
 use super::{
     Call, Checkpoint, Isolation, KnownWeights, Prepared, Profile, Request, Server, Way,
@@ -71,12 +73,12 @@ pub trait Continuer: Sync {
 
     /// The ids of a text, with no start token.
     async fn tokenize(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
-        ids_in(answer.ask("/tokenize", json!({"prompt": text, "add_special_tokens": false})).await)
+        answer.tokenize(json!({"prompt": text, "add_special_tokens": false})).await
     }
 
     /// The ids of one of a completion's prompts.
     async fn tokenize_prompt(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
-        ids_in(answer.ask("/tokenize", json!({"prompt": text})).await)
+        answer.tokenize(json!({"prompt": text})).await
     }
 
     /// Runs a leg of this choice, by `Continuation::run`. `None` if there is no way.
@@ -248,20 +250,6 @@ impl Continuation {
     pub async fn sample(&self, edits: Edits, tokens: u64) -> Option<Sample> {
         let edits = [vec![("n", Value::from(1))], self.call.features.limit_to(tokens), edits].concat();
         Some(Sample::of(&self.line.listen(None, self.body(edits)).await.into_success()?))
-    }
-
-    /// Asks another route of the engine, about this request's model.
-    pub async fn ask(&self, path: &'static str, mut body: Value) -> Option<Value> {
-        if let Some(model) = &self.call.features.model {
-            body["model"] = model.as_str().into();
-        }
-        self.line.ask(path, vec![body.to_string().into()]).await
-    }
-
-    /// Sends the request itself to another route, such as one that renders its prompt.
-    pub async fn ask_with_request(&self, path: &'static str, edits: Edits) -> Option<Value> {
-        let unstreamed = vec![("stream", Value::from(false)), ("stream_options", Value::Null)];
-        self.line.ask(path, self.call.body.for_another_engine([unstreamed, edits].concat())).await
     }
 
     pub fn choice(&self, index: u32) -> Choice {
@@ -451,9 +439,4 @@ pub fn content_check(grammar: Grammar) -> Check {
     Box::new(move |choice, is_whole| {
         choice.calls().next().is_some() || grammar.accepts(choice.text(&Field::Text), is_whole)
     })
-}
-
-/// The ids in a response of an engine's `/tokenize`.
-pub fn ids_in(response: Option<Value>) -> Option<Vec<u32>> {
-    serde_json::from_value(response?.get_mut("tokens")?.take()).ok()
 }

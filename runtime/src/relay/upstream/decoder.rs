@@ -38,6 +38,8 @@ pub struct DecoderState {
     pub is_behind: bool,
     /// It will end the attempt, and can no longer give `Decoded::Answered`.
     pub is_final: bool,
+    /// The response is not the answer, and only helps to ask for it.
+    pub is_preparing: bool,
     /// The size of what it holds back.
     pub held_bytes: usize,
 }

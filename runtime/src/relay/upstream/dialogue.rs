@@ -42,11 +42,11 @@ pub struct Reply<T>(Option<oneshot::Sender<T>>);
 pub struct Heard {
     pub status: StatusCode,
     /// Its body, or each of its chunks.
-    pub parts: Vec<Value>,
+    parts: Vec<Bytes>,
 }
 
 struct Listener {
-    parts: Vec<Value>,
+    parts: Vec<Bytes>,
     reply: Reply<Heard>,
 }
 
@@ -101,15 +101,15 @@ impl Line {
         self.send(|reply| Request::json(path, body, Listener { parts: Vec::new(), reply })).await
     }
 
-    /// The response's JSON, if it is a success.
-    pub async fn ask(&self, path: &'static str, body: Vec<Bytes>) -> Option<Value> {
-        self.listen(Some(path), body).await.into_success()?.pop()
+    /// The response's body, if it is a success.
+    pub async fn ask(&self, path: &'static str, body: Vec<Bytes>) -> Option<Bytes> {
+        Some(self.listen(Some(path), body).await).filter(|heard| heard.status.is_success())?.parts.pop()
     }
 }
 
 impl Heard {
     pub fn into_success(self) -> Option<Vec<Value>> {
-        self.status.is_success().then_some(self.parts)
+        self.status.is_success().then(|| self.parts.iter().filter_map(|it| serde_json::from_slice(it).ok()).collect())
     }
 }
 
@@ -130,9 +130,10 @@ impl Listener {
 
 impl Decoder for Listener {
     fn decode(&mut self, event: sse::Event, _: &mut Vec<Increment>) -> Result<Decoded, Garbled> {
+        let data = event.get("data");
         Ok(match chunks::read_event(event) {
-            Ok(Ok(chunk)) => {
-                self.parts.extend(serde_json::to_value(chunk.fields).ok());
+            Ok(Ok(_)) => {
+                self.parts.extend(data);
                 Decoded::CatchingUp
             }
             Ok(Err(Decoded::Nothing)) => Decoded::Nothing,
@@ -149,12 +150,12 @@ impl Decoder for Listener {
         if response.status == StatusCode::TOO_MANY_REQUESTS {
             return chunks::read_in_place_of_stream(response);
         }
-        self.parts.extend(serde_json::from_slice(&response.body).ok());
+        self.parts.push(response.body);
         Ok(self.end(response.status))
     }
 
     fn state(&self) -> DecoderState {
-        DecoderState { is_behind: true, ..DecoderState::default() }
+        DecoderState { is_behind: true, is_preparing: true, ..DecoderState::default() }
     }
 }
 

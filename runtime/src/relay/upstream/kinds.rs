@@ -9,6 +9,7 @@ mod vllm;
 
 use super::Kind;
 
+pub const OPENAI: &dyn Kind = &openai::OpenAi;
 /// In the order that they are tried. Each later one would claim some servers of the earlier ones.
 pub const KINDS: [&dyn Kind; 6] =
-    [&lastword::Lastword, &vllm::Vllm, &sglang::Sglang, &llama::Llama, &openai::OpenAi, &http::Http];
+    [&lastword::Lastword, &vllm::Vllm, &sglang::Sglang, &llama::Llama, OPENAI, &http::Http];

@@ -6,9 +6,12 @@ use memchr::memmem;
 use nom_openmetrics::{Sample, parser};
 use serde::de::DeserializeOwned;
 
-use super::{Kind, Response};
+use super::{Kind, Response, models};
 
-#[derive(Default)]
+/// No path is so.
+const GREETING: &str = "greeting";
+
+#[derive(Clone, Default)]
 pub struct Pages(pub HashMap<String, Response>);
 
 /// The page that is needed next.
@@ -27,6 +30,20 @@ impl Pages {
         self.get(path).map_err(|unread| Unread { is_optional: true, ..unread })
     }
 
+    /// The response to a pool's greeting.
+    pub fn greeting(&self) -> Option<&Response> {
+        self.0.get(GREETING)
+    }
+
+    pub fn add_greeting(&mut self, response: Response) {
+        self.0.insert(GREETING.into(), response);
+    }
+
+    pub fn without_models(mut self) -> Self {
+        self.0.remove(models::PATH);
+        self
+    }
+
     /// Whether it was read, and the server has no such route.
     pub(super) fn lacks(&self, path: &str) -> bool {
         self.0.get(path).is_some_and(|page| page.status.is_client_error())
@@ -40,7 +57,7 @@ impl Pages {
 }
 
 impl Response {
-    pub(super) fn json<T: DeserializeOwned>(&self) -> Option<T> {
+    pub fn json<T: DeserializeOwned>(&self) -> Option<T> {
         serde_json::from_slice(&self.body).ok()
     }
 

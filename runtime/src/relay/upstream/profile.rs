@@ -84,7 +84,7 @@ impl Profile {
 }
 
 impl Finding {
-    pub(super) fn unready(probe: Probe) -> Self {
+    pub fn unready(probe: Probe) -> Self {
         Self { probe, profile: None, failed_trial: None }
     }
 

@@ -63,6 +63,7 @@ def sglang(flags: argparse.Namespace, engine: Engine, faults: Faults) -> tuple[G
     gets: Gets = {
         "/ready": lambda it: it.respond(503 if faults.is_draining or time.monotonic() < ready_at else 200),
         "/model_info": lambda it: it.respond(200, compact(info)),
+        "/get_model_info": lambda it: it.respond(200, compact(info)),
         "/v1/loads": lambda it: it.respond(200, compact(loads())),
     }
     return gets, {"/tokenize": as_route(tokens), "/detokenize": as_route(text), "/flush_cache": as_route(dict)}

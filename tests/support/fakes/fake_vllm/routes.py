@@ -105,6 +105,10 @@ class Routes:
         is_vllm, has_plugin = self.flags.dialect == "vllm", self.flags.plugin == "on"
         if not is_vllm and self.flags.plugin == "off" and body.get("return_token_ids"):
             raise Refusal(400, "return_token_ids is not supported with streaming")
+        if is_vllm and body.get("echo") and body.get("max_tokens") == 0 and model.are_tokens(body["prompt"]):
+            text = model.spell_with_names(body["prompt"])
+            connection.respond(200, marked({"choices": [{"index": 0, "text": text.decode(errors="replace")}]}))
+            return
         asked = params.parse(body, chat, weights, self.flags)
         # Read from the ids, so that a continuation by ids fails as its original did.
         text = b"".join(map(model.spell, asked.prompts))
@@ -121,12 +125,21 @@ class Routes:
         answer = ((ChatAnswer if is_vllm else dialects.OtherChat) if chat else TextAnswer)(asked, name)
         job = Generation(connection, answer, given, self.flags.prefill, bool(extra.get("lastword_warm_up")))
         if asked.stream:
-            connection.start_stream()
+            connection.start_stream(self.stamp() if has_plugin else "")
         job.replay()
         if job.sequences:
             self.engine.add(job)
             if b"!poison!" in text:
                 self.faults.kill_core()
+
+    def stamp(self) -> str:
+        """The plug-in's header."""
+        files, version = (
+            f"{model.digest(self.flags.weights or self.flags.root):024x}",
+            os.environ.get("LASTWORD_MODEL_VERSION", ""),
+        )
+        said = {"files": files, "model_version": version, "protocol": "1", "engine": self.flags.dialect}
+        return f"lastword-plugin: {json.dumps(said)}\r\n"
 
     def set_flaw(self, connection: Connection, body: Json) -> None:
         """No real engine has this route. Its GPU goes bad by itself."""
@@ -136,6 +149,8 @@ class Routes:
     def embed(self, connection: Connection, body: Json) -> None:
         if self.flags.flaw == "errors":
             raise BAD_KERNEL
+        if self.flags.dialect == "sglang" and not self.flags.is_embedding:
+            raise Refusal(400, "This model does not appear to be an embedding model by default.")
         inputs = [body["input"]] if isinstance(body["input"], str) else body["input"]
         self.engine.add(Embedding(connection, inputs, *self.find_model(body)))
 

@@ -30,8 +30,10 @@ class Scoring(Job):
             context.append(tokens[at])
         logprobs = {"tokens": [*map(token_text, tokens)], "token_logprobs": [None, *scores[1:]]}
         text = model.spell(tokens).decode(errors="replace")
-        choice = {"index": 0, "text": text, "logprobs": logprobs, "finish_reason": "length"}
-        self.response = answer.head | {"choices": [choice], "usage": usage(given, asked.max_tokens)}
+        # It is given several prompts only to score one text several times.
+        choice = {"text": text, "logprobs": logprobs, "finish_reason": "length"}
+        choices = [{"index": index} | choice for index in range(len(asked.prompts))]
+        self.response = answer.head | {"choices": choices, "usage": usage(given, asked.max_tokens)}
         self.new_tokens = asked.max_tokens
 
     def step(self) -> int:

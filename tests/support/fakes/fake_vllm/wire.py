@@ -85,8 +85,8 @@ class Connection(asyncio.Protocol):
         self.transport.write(self.head(status, fields) + data)
         self.finish()
 
-    def start_stream(self) -> None:
-        self.transport.write(self.head(200, f"content-type: {EVENT_STREAM}\r\ntransfer-encoding: chunked\r\n"))
+    def start_stream(self, fields: str = "") -> None:
+        self.transport.write(self.head(200, f"content-type: {EVENT_STREAM}\r\ntransfer-encoding: chunked\r\n{fields}"))
 
     def send(self, text: str) -> None:
         # An empty chunk would end the body.

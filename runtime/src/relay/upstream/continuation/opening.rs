@@ -31,7 +31,8 @@ pub fn open(server: &Profile, weights: &KnownWeights, call: &Call, from: &Checkp
         Ok(Some(it)) if !from.allows_new_weights && !models.contains(&it.origin.model) => {
             Err(mismatch("resume is from another model".into()))
         }
-        Ok(Some(it)) if from.allows_new_weights => Ok(it),
+        // In a pool, that depends on the pod that the request reaches.
+        Ok(Some(it)) if from.allows_new_weights || server.capabilities.is_pool => Ok(it),
         Ok(Some(it)) => {
             match (it.origin.weights.as_deref().or_else(|| from.author.as_ref()?.get()), weights.cell.get()) {
                 (None, _) => Ok(it),

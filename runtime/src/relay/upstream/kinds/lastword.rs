@@ -19,6 +19,7 @@ use crate::{
         continuation::Continuer,
         is_unavailable,
         json::{self, text},
+        models,
         outline::{Outline, Summary},
     },
 };
@@ -36,7 +37,9 @@ struct ResumeDecoder {
     needs_data: bool,
     has_tail: bool,
     has_summary: bool,
+    /// If so, the answer must come as events.
     generates: bool,
+    is_pool: bool,
     /// `wrap` answers 200 after a few seconds, even while its engine is still catching up.
     awaits_replay: bool,
 }
@@ -44,30 +47,8 @@ struct ResumeDecoder {
 impl Kind for Lastword {
     fn examine(&self, pages: &Pages, _: &Hints) -> Result<Option<Finding>, Unread> {
         let page = pages.get("/health/ready")?;
-        if let Some(readiness) = page.json::<Readiness>() {
-            let Readiness {
-                model, label, trial, names, load, capacity, steps, engine, promise, passed, paused, ..
-            } = readiness;
-            // A `wrap` that lists none is sure only to replay.
-            let passed = if engine.is_some() { passed.unwrap_or_default() } else { [Way::Output].into() };
-            let is_serve = engine.is_none();
-            let profile = Profile {
-                capabilities: Capabilities { is_supervised: true, owns_tokens: is_serve, tells_capacity: is_serve },
-                has_our_routes: is_serve,
-                takes_any_name: engine.as_ref().is_some_and(|engine| engine != vllm::NAME),
-                engine: engine.map_or("lastword".into(), |engine| format!("{engine:.40} (wrapped)")),
-                promise: promise.unwrap_or(Promise::Continue),
-                model: model.into(),
-                label,
-                report: trial.map(Into::into),
-                names,
-                // `wrap` finds its own engine's hangs.
-                hides_tokens: !passed.contains(&Way::Output),
-                claims: passed.clone(),
-                trial: Trial { passed, ..Trial::default() },
-                ..Profile::default()
-            };
-            return Ok(Some(Finding::ready(profile, load, capacity, steps).paused_if(paused)));
+        if let Some(readiness) = page.json() {
+            return Ok(Some(finding_of(readiness)));
         }
         let error = Failure::of_upstream(page.status.as_u16(), HeaderMap::new(), page.body.clone());
         if error.is(code::TRIAL_FAILED) {
@@ -86,6 +67,20 @@ impl Kind for Lastword {
         })))
     }
 
+    fn examine_pool(&self, pages: &Pages, _: &Hints) -> Result<Option<Finding>, Unread> {
+        let Some(greeting) = pages.greeting() else { return Ok(None) };
+        // An earlier release answers a greeting as any request.
+        let is_earlier = greeting.headers.contains_key(resume::MODEL_HEADER);
+        let readiness = if is_earlier { pages.get("/health/ready")?.json() } else { greeting.json() };
+        let Some(readiness) = readiness else { return Ok(None) };
+        let is_there = pages.get(models::PATH)?.status.is_success();
+        Ok(Some(if is_there {
+            finding_of(Readiness { paused: false, ..readiness })
+        } else {
+            Finding::unready(Probe::Unclear)
+        }))
+    }
+
     fn canaries(&self, _: &Profile, _: Option<&str>) -> Vec<(&'static str, String)> {
         Vec::new()
     }
@@ -93,9 +88,41 @@ impl Kind for Lastword {
 
 impl Continuer for Lastword {}
 
+fn finding_of(readiness: Readiness) -> Finding {
+    let Readiness { model, label, trial, names, load, capacity, steps, engine, promise, passed, paused, .. } =
+        readiness;
+    // A `wrap` that lists none is sure only to replay.
+    let passed = if engine.is_some() { passed.unwrap_or_default() } else { [Way::Output].into() };
+    let is_serve = engine.is_none();
+    let profile = Profile {
+        capabilities: Capabilities {
+            is_supervised: true,
+            owns_tokens: is_serve,
+            tells_capacity: is_serve,
+            is_pool: false,
+        },
+        has_our_routes: is_serve,
+        takes_any_name: engine.as_ref().is_some_and(|engine| engine != vllm::NAME),
+        engine: engine.map_or("lastword".into(), |engine| format!("{engine:.40} (wrapped)")),
+        promise: promise.unwrap_or(Promise::Continue),
+        model: model.into(),
+        label,
+        report: trial.map(Into::into),
+        names,
+        // `wrap` finds its own engine's hangs.
+        hides_tokens: !passed.contains(&Way::Output),
+        claims: passed.clone(),
+        trial: Trial { passed, ..Trial::default() },
+        ..Profile::default()
+    };
+    Finding::ready(profile, load, capacity, steps).paused_if(paused)
+}
+
 pub fn request(server: &Profile, call: &Call, from: &Checkpoint, purpose: Purpose) -> Request {
-    let mut headers =
-        vec![(resume::HEADER, "1"), ("accept", "text/event-stream"), ("content-type", "application/json")];
+    // A router holds back all of a response whose request asks for no stream, so events would be of no use.
+    let (is_pool, is_whole) = (server.capabilities.is_pool, server.capabilities.is_pool && !call.streamed);
+    let accepted = if is_whole { "application/json" } else { "text/event-stream" };
+    let mut headers = vec![(resume::HEADER, "1"), ("accept", accepted), ("content-type", "application/json")];
     match purpose {
         Purpose::WarmUp => headers.push((resume::MOVE_HEADER, resume::WARM_UP)),
         Purpose::Answer(Rank::Begun) => headers.push((resume::MOVE_HEADER, resume::BEGUN)),
@@ -109,7 +136,8 @@ pub fn request(server: &Profile, call: &Call, from: &Checkpoint, purpose: Purpos
         needs_data: answers && (from.is_empty() || !call.streamed),
         has_tail: false,
         has_summary: false,
-        generates: call.kind == CallKind::Resumable,
+        generates: call.kind == CallKind::Resumable && !is_whole,
+        is_pool,
         awaits_replay: answers && !server.may(Way::Output) && !from.is_empty(),
     };
     Request { path: None, headers, body: call.body.with_resume(&resume), decoder: Box::new(events) }
@@ -162,6 +190,10 @@ impl Decoder for ResumeDecoder {
                 self.awaits_replay = false;
                 let is_whole = self.unfinished.is_empty() && !self.needs_data;
                 if is_whole { Ok(Decoded::Done) } else { Err(Garbled("the stream ended before its answer did")) }
+            }
+            // smg writes this where a pod's stream breaks off.
+            (None, None, Some(data)) if self.is_pool && json::parse::<Outline>(&data)?.error.is_some() => {
+                Ok(Decoded::lost(ResponseEnd::Broken))
             }
             (None, None, Some(data)) => {
                 self.take_chunk(&data)?;

@@ -10,7 +10,7 @@ use crate::{
     relay::upstream::{
         Finding, Hints, Isolation, Kind, Pages, Unread, Way,
         call::Edits,
-        continuation::{Continuation, Continuer, ids_in},
+        continuation::{Continuation, Continuer, ids_in, text_in},
         models::{self, Models},
         prefill::{Prefill, with_last_message},
         remainder::Grammar,
@@ -78,7 +78,7 @@ async fn as_last_message(answer: &Continuation, prefill: &Prefill) -> Option<(Ed
         Some(vec![("messages", with_last_message(answer, true, fields)?)])
     };
     let render = async |edits| {
-        let prompt = answer.ask_with_request("/apply-template", edits).await?["prompt"].as_str()?.to_owned();
+        let prompt = text_in(answer.ask_with_request("/apply-template", edits).await, "/prompt")?;
         Some((Llama.tokenize(answer, &prompt).await?.len(), prompt))
     };
     let ((before, _), (after, prompt)) = (render(Edits::new()).await?, render(edits(reasoning, content)?).await?);

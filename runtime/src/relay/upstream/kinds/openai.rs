@@ -27,6 +27,12 @@ impl Kind for OpenAi {
         }))
     }
 
+    fn examine_pool(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
+        let ready =
+            |models: Models| Finding::ready(models.profile("openai", &hints.model_version), 0, ASSUMED_PLACES, 0);
+        Ok(Models::read(pages.get(models::PATH)?).map(ready))
+    }
+
     /// llama-cpp-python ends its stream when this route waits for the model. It has no health route, and may be
     /// streaming for another gateway. The 404 of such a route shows just as well that a server is there.
     fn reuses(&self, last: &Pages, is_busy: bool) -> Option<&'static str> {

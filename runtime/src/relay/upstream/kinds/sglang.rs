@@ -11,8 +11,9 @@ use crate::{
     relay::upstream::{
         Call, Finding, Hints, Isolation, Kind, PLUGIN_PROTOCOL, Pages, Profile, Unread, Way,
         call::Edits,
-        continuation::{Continuation, Continuer, ids_in},
+        continuation::{Continuation, Continuer, ids_in, text_in},
         models::{self, Models},
+        pool::Announcement,
         prefill::{Prefill, with_last_message},
         remainder::Grammar,
     },
@@ -62,6 +63,23 @@ impl Kind for Sglang {
         let counts_steps = ranks.iter().any(|rank| rank.get("total_prefill_steps").is_some());
         let steps = (total("/total_prefill_steps") + total("/decode_moments/0")) as u64 + u64::from(counts_steps);
         Ok(Some(Finding::ready(profile, load as usize, places, steps)))
+    }
+
+    fn examine_pool(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
+        let Some((models, greeting)) = Models::read(pages.get(models::PATH)?).zip(pages.greeting()) else {
+            return Ok(None);
+        };
+        let plugin = Announcement::of(greeting);
+        if plugin.engine != "sglang" && models.owner.as_deref() != Some("sglang") {
+            return Ok(None);
+        }
+        let info: Value = pages.optional("/model_info")?.success().unwrap_or_default();
+        let has_plugin = plugin.takes_tokens() || info["lastword_plugin"]["protocol"] == PLUGIN_PROTOCOL;
+        let version = if hints.model_version.is_empty() { &plugin.model_version } else { &hints.model_version };
+        let source = [&info["model_path"], &info["weight_version"]].into_iter().filter_map(Value::as_str);
+        let mut profile = Profile { hides_tokens: !has_plugin, ..models.profile_from(source, "sglang", version) };
+        profile.claim([Way::PromptText, Way::Whole].into_iter().chain(has_plugin.then_some(Way::Output)));
+        Ok(Some(Finding::ready(profile, 0, ASSUMED_PLACES, 0)))
     }
 
     fn canaries(&self, server: &Profile, model: Option<&str>) -> Vec<(&'static str, String)> {
@@ -182,5 +200,5 @@ async fn detokenize(answer: &Continuation, ids: &[u32], skips_special_tokens: bo
         return Some(String::new());
     }
     let body = json!({"tokens": ids, "skip_special_tokens": skips_special_tokens});
-    Some(answer.ask("/detokenize", body).await?["text"].as_str()?.into())
+    text_in(answer.ask("/detokenize", body).await, "/text")
 }

@@ -16,9 +16,10 @@ use serde_json::{Value, json};
 use super::{http, openai::OpenAi};
 use crate::relay::upstream::{
     Call, Finding, Hints, Isolation, Kind, PLUGIN_PROTOCOL, Pages, Profile, Promise, Unread, Way,
-    continuation::{Continuation, Continuer, ids_in},
+    continuation::{Continuation, Continuer},
     models::{self, Models},
     pages::label,
+    pool::Announcement,
     remainder::Grammar,
 };
 
@@ -27,6 +28,7 @@ const OWNERS: [&str; 2] = ["vllm", "vllm-frontend-rs"];
 const STOCK_WAYS: [Way; 7] =
     [Way::PromptIds, Way::PromptText, Way::Completion, Way::Harmony, Way::Forcing, Way::Calls, Way::Whole];
 pub const NAME: &str = "vllm";
+const PLUGIN_INFO: &str = "lastword_plugin_info";
 const RUNNING: &str = "vllm:num_requests_running";
 
 const IS_PAUSED: &str = "/is_paused";
@@ -45,7 +47,7 @@ impl Kind for Vllm {
         }
         // It needs no key.
         let metrics = pages.get("/metrics")?;
-        let plugin = metrics.samples("lastword_plugin_info").pop();
+        let plugin = metrics.samples(PLUGIN_INFO).pop();
         if models.is_hidden() {
             models.names.extend(metrics.samples(RUNNING).iter().filter_map(|sample| label(sample, "model_name")));
             if models.names.is_empty() && plugin.is_none() {
@@ -73,6 +75,22 @@ impl Kind for Vllm {
         // Its engine core answers this between two steps, so a paused one is quick.
         let is_paused = pages.optional(IS_PAUSED)?.success::<Value>().is_some_and(|it| it["is_paused"] == true);
         Ok(Some(Finding::ready(profile, load as usize, ASSUMED_PLACES, steps).paused_if(is_asleep || is_paused)))
+    }
+
+    fn examine_pool(&self, pages: &Pages, hints: &Hints) -> Result<Option<Finding>, Unread> {
+        let Some((models, greeting)) = Models::read(pages.get(models::PATH)?).zip(pages.greeting()) else {
+            return Ok(None);
+        };
+        let (plugin, owner) = (Announcement::of(greeting), models.owner.as_deref().unwrap_or_default());
+        if plugin.engine != NAME && !OWNERS.contains(&owner) {
+            return Ok(None);
+        }
+        // An earlier release of the plug-in shows only there.
+        let has_plugin = plugin.takes_tokens() || !pages.optional("/metrics")?.samples(PLUGIN_INFO).is_empty();
+        let version = if hints.model_version.is_empty() { &plugin.model_version } else { &hints.model_version };
+        let mut profile = Profile { takes_any_name: false, ..models.profile(NAME, version) };
+        profile.claim(STOCK_WAYS.into_iter().chain(has_plugin.then_some(Way::Output)));
+        Ok(Some(Finding::ready(profile, 0, ASSUMED_PLACES, 0)))
     }
 
     /// It has that route only with some flags, and would log each 404.
@@ -118,7 +136,7 @@ impl Continuer for Vllm {
 
     async fn tokenize_prompt(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
         let adds_start = answer.call.body.get("add_special_tokens") != false;
-        ids_in(answer.ask("/tokenize", json!({"prompt": text, "add_special_tokens": adds_start})).await)
+        answer.tokenize(json!({"prompt": text, "add_special_tokens": adds_start})).await
     }
 
     async fn give_as_prompt(&self, answer: &mut Continuation, index: u32) -> Option<()> {

@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use super::{
     carrier::Carrier,
     legs::{Legs, Plan},
-    spelling::detokenize,
 };
 use crate::{
     base::resume::transcript::Choice,
@@ -36,7 +35,7 @@ pub async fn constrain(legs: &mut Legs<'_>, carrier: Carrier, plan: &mut Plan) -
     }
     plan.edits = vec![("tools", legs.tools.without_strict()), ("tool_choice", "auto".into())];
     let markup = Markup::learn(legs, carrier, plan.split).await;
-    let written = detokenize(legs.answer, &legs.choice.ids[plan.split..plan.kept]).await?;
+    let written = legs.answer.detokenize(&legs.choice.ids[plan.split..plan.kept]).await?;
     plan.rest = markup.and_then(|markup| markup.rest(&written, &legs.choice, &legs.tools));
     // Arguments in XML, for one. The model is then left free, and what it writes is checked before it goes out.
     plan.is_held = plan.rest.is_none();
@@ -72,7 +71,7 @@ impl Markup {
         let sample = legs.answer.sample(edits, SAMPLE_TOKENS).await?;
         serde_json::from_str::<Value>(&sample.arguments).ok()?;
         // The last id is the end token.
-        let text = detokenize(legs.answer, &sample.ids[..sample.ids.len().checked_sub(1)?]).await?;
+        let text = legs.answer.detokenize(&sample.ids[..sample.ids.len().checked_sub(1)?]).await?;
         let (before_name, behind) = text.trim_start().split_once(SAMPLE_TOOL)?;
         let (before_arguments, behind) = behind.split_once(sample.arguments.trim())?;
         // Some releases let a second call follow.

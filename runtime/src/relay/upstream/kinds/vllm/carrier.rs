@@ -5,15 +5,15 @@
 
 use std::collections::HashMap;
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::spelling::detokenize;
 use crate::{
     base::resume::{self, transcript::Choice},
     relay::upstream::{
         Way,
-        call::Edits,
-        continuation::{Continuation, ids_in},
+        call::{Edits, raw},
+        continuation::{Continuation, Tokens},
     },
 };
 
@@ -63,12 +63,14 @@ impl Prompt {
     pub async fn find(answer: &Continuation, index: u32, choice: &Choice) -> Option<Self> {
         let own = if answer.call.features.is_chat { Edits::new() } else { vec![("prompt", answer.prompt_of(index))] };
         let rendered = match own.first() {
-            Some((_, ids @ Value::Array(_))) => Some(json!({"tokens": ids})),
-            _ => answer.ask_with_request("/tokenize", own.clone()).await,
+            Some((_, ids @ Value::Array(_))) => {
+                Deserialize::deserialize(ids).ok().map(|tokens| Tokens { tokens, max_model_len: None })
+            }
+            _ => Tokens::of(answer.ask_with_request("/tokenize", own.clone()).await),
         };
-        let context = rendered.as_ref().and_then(|it| it["max_model_len"].as_u64());
+        let context = rendered.as_ref().and_then(|it| it.max_model_len);
         let is_right = |ids: &Vec<u32>| choice.prompt == Some(resume::digest_of(ids));
-        if let Some(ids) = ids_in(rendered).filter(is_right) {
+        if let Some(ids) = rendered.map(|it| it.tokens).filter(is_right) {
             return Some(Self { ids, context });
         }
         // That route knows only some of a chat's fields. This request also leaves the prompt in the prefix cache.
@@ -98,8 +100,8 @@ impl Carrier {
         }
         for role in ["assistant", "user"].into_iter().filter(|_| server.may(Way::PromptText)) {
             let rendered = async {
-                let ids = ids_in(answer.ask_with_request("/tokenize", as_last_message(role, PROBE)).await)?;
-                detokenize(answer, &ids[ids.len().saturating_sub(TURN_TOKENS)..]).await
+                let ids = answer.render(as_last_message(role, PROBE)).await?;
+                answer.detokenize(&ids[ids.len().saturating_sub(TURN_TOKENS)..]).await
             };
             if let Some(text) = rendered.await.filter(|text| text.trim_end().ends_with(PROBE.trim_end())) {
                 return vec![Self::Text { role, trims: !text.ends_with(PROBE) }];
@@ -127,8 +129,8 @@ impl Carrier {
         let edits = match self {
             Self::Unchanged if !part.is_empty() => return None,
             Self::Unchanged => Edits::new(),
-            Self::Ids => vec![("prompt", json!(ids)), ("truncate_prompt_tokens", Value::Null)],
-            Self::ChatIds => vec![("kv_transfer_params", json!({"prompt_token_ids": ids}))],
+            Self::Ids => vec![("prompt", raw(&ids)), ("truncate_prompt_tokens", Value::Null)],
+            Self::ChatIds => vec![("kv_transfer_params", raw(&HashMap::from([("prompt_token_ids", &ids)])))],
             Self::Completion => as_completion(answer, prompt, &ids, part.len())?,
             Self::Text { role, trims } => {
                 let (text, ids) = respell(answer, &ids, trims && !part.is_empty()).await?;
@@ -163,7 +165,7 @@ fn as_completion(answer: &Continuation, prompt: &Prompt, ids: &[u32], given: usi
     let limit = answer.call.features.max_tokens.or_else(|| prompt.context?.checked_sub(prompt.ids.len() as u64))?;
     let of_chats = ["messages", "tools", "tool_choice", "logprobs", "max_completion_tokens", "truncate_prompt_tokens"];
     let limit = if answer.is_warm_up { 1 } else { limit.saturating_sub(given as u64) };
-    let own = [("prompt", json!(ids)), ("max_tokens", limit.into())];
+    let own = [("prompt", raw(&ids)), ("max_tokens", limit.into())];
     Some(of_chats.map(|name| (name, Value::Null)).into_iter().chain(own).collect())
 }
 
@@ -181,7 +183,7 @@ async fn appended(answer: &Continuation, prompt: &Prompt, text: &str, is_own_mes
     // What the template put between this message and the answer is now written out.
     let (own, end) = (last.as_str()?.trim_end(), &prompt.ids[prompt.ids.len().saturating_sub(TURN_TOKENS)..]);
     let sought = &own[own.floor_char_boundary(own.len().saturating_sub(16))..];
-    let turn = detokenize(answer, end).await?.rsplit_once(sought)?.1.to_owned();
+    let turn = answer.detokenize(end).await?.rsplit_once(sought)?.1.to_owned();
     *last = [own, &turn, text].concat().into();
     Some(messages)
 }
@@ -189,7 +191,7 @@ async fn appended(answer: &Continuation, prompt: &Prompt, text: &str, is_own_mes
 /// The text of the ids, and the ids that the engine will make of it. A model may spell a word in other tokens than the
 /// tokenizer does, which is harmless. `None` if plain text would become a special token, or one would become text.
 async fn respell(answer: &Continuation, ids: &[u32], trims: bool) -> Option<(String, Vec<u32>)> {
-    let mut text = detokenize(answer, ids).await?;
+    let mut text = answer.detokenize(ids).await?;
     if trims {
         text.truncate(text.trim_end().len());
     }
@@ -204,7 +206,7 @@ async fn respell(answer: &Continuation, ids: &[u32], trims: bool) -> Option<(Str
         return None;
     }
     for id in changes.into_keys() {
-        if is_marker(&detokenize(answer, &[id]).await?) {
+        if is_marker(&answer.detokenize(&[id]).await?) {
             return None;
         }
     }

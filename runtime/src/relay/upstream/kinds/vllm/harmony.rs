@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use super::{
     carrier::Carrier,
     legs::{Legs, Plan},
-    spelling::detokenize,
 };
 use crate::{
     base::resume::transcript::Field,
@@ -53,7 +52,7 @@ impl Markers {
     pub async fn find(legs: &Legs<'_>) -> Option<Self> {
         (legs.answer.call.features.is_chat && legs.answer.server.may(Way::Harmony)).then_some(())?;
         let end = &legs.prompt.ids[legs.prompt.ids.len().checked_sub(OPENING_TOKENS)?..];
-        detokenize(legs.answer, end).await?.starts_with(START).then_some(())?;
+        legs.answer.detokenize(end).await?.starts_with(START).then_some(())?;
         let ids = legs.answer.engine.tokenize(legs.answer, &MARKERS.concat()).await?;
         (ids.len() == MARKERS.len()).then_some(Self(ids))
     }
@@ -77,7 +76,7 @@ pub async fn run(mut legs: Legs<'_>, markers: Markers) -> Option<()> {
     // Piece by piece, so that text which only looks like a marker is not taken for one.
     let is_plain = |id: &u32| !parser.markers.0.contains(id);
     for ids in legs.choice.ids[..kept].chunk_by(|a, b| is_plain(a) && is_plain(b)).collect::<Vec<_>>() {
-        let piece = detokenize(legs.answer, ids).await?;
+        let piece = legs.answer.detokenize(ids).await?;
         found.push(parser.delta(&piece, ids));
         if parser.is_at_text { text.clear() } else { text += &piece }
     }

@@ -34,6 +34,7 @@ const REDRAWS: i64 = 32;
 const MARKER_TOKENS: usize = 4;
 /// So much of the prompt's end and of the answer's start decide a reasoning parser's state.
 const OPENING_TOKENS: usize = 8;
+const MOST_KEPT_IDS: usize = 16 << 10;
 
 pub struct Legs<'a> {
     pub answer: &'a mut Continuation,
@@ -317,6 +318,7 @@ impl<'a> Legs<'a> {
         check: Option<Check>,
         parser: Option<Box<dyn Parser>>,
     ) -> Option<()> {
+        (!self.prompt.ids.is_empty()).then_some(())?;
         let Plan { split, kept, repeats, lead, rest, edits, is_held } = plan;
         let (given, forced, count) = (&self.choice.ids[..split], &self.choice.ids[split..kept], self.choice.ids.len());
         let stays = if self.answer.shows_tokens() { count } else { kept };
@@ -354,7 +356,18 @@ impl<'a> Legs<'a> {
             parser,
             ..Leg::default()
         };
-        self.answer.run(carrier.path(), edits, leg).await
+        drop(carried.prompt);
+        // The leg may stand long in a queue, and a large prompt's ids are needed again only if it fails.
+        let is_large = self.prompt.ids.len() > MOST_KEPT_IDS;
+        if is_large {
+            self.prompt.ids = Vec::new();
+        }
+        let ran = self.answer.run(carrier.path(), edits, leg).await;
+        if is_large && ran.is_none() {
+            // Without them, no later leg is tried.
+            self.prompt.ids = Prompt::find(self.answer, self.index, &self.choice).await?.ids;
+        }
+        ran
     }
 
     /// Ids that gave no text cost the same to draw again as to force.

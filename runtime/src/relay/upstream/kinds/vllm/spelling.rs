@@ -2,8 +2,6 @@
 
 use std::collections::HashMap;
 
-use serde_json::{Value, json};
-
 use crate::{base::resume::transcript::Mark, relay::upstream::continuation::Continuation};
 
 /// So much of the client's text is enough to find its end.
@@ -26,7 +24,7 @@ impl Spelling {
     /// The text of the first so many ids.
     pub async fn up_to(&mut self, answer: &Continuation, count: usize) -> Option<String> {
         if !self.known.contains_key(&count) && self.known.len() < MOST_LENGTHS {
-            self.known.insert(count, detokenize(answer, self.ids.get(..count)?).await?);
+            self.known.insert(count, answer.detokenize(self.ids.get(..count)?).await?);
         }
         self.known.get(&count).cloned()
     }
@@ -60,13 +58,6 @@ impl Spelling {
         }
         let end = spelled.rfind(sought)? + sought.len();
         (end + MOST_HELD_BYTES >= released).then_some(end)
-    }
-}
-
-pub async fn detokenize(answer: &Continuation, ids: &[u32]) -> Option<String> {
-    match answer.ask("/detokenize", json!({"tokens": ids})).await?.get_mut("prompt")?.take() {
-        Value::String(text) => Some(text),
-        _ => None,
     }
 }
 

@@ -1,0 +1,67 @@
+//! Whether all the pods of a pool have the same weights, by samples. It does no I/O.
+//!
+//! A stock engine does not say which weights gave a stream, and a router does not let us choose a pod. So its answer
+//! goes on only if no sample has shown two sets of weights, from shortly before it began until after it was cut.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use crate::base::resume::weights::{Signature, Weights};
+
+/// A pool that has shown two sets of weights is taken to have both for this long.
+pub const MIXED_FOR: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Census {
+    weights: Arc<OnceLock<Weights>>,
+    mixed_at: Option<Instant>,
+}
+
+impl Census {
+    /// With no samples, the engine tells no scores.
+    pub fn take(&mut self, samples: &[Signature], now: Instant) {
+        let found = Weights { files: None, signature: samples.first().cloned() };
+        let is_new = !self.weights.get_or_init(|| found.clone()).matches(&found);
+        if is_new || samples.iter().any(|it| !it.agrees(&samples[0])) {
+            self.note_mixed(now);
+        }
+        if is_new {
+            self.weights = Arc::new(found.into());
+        }
+    }
+
+    pub fn note_mixed(&mut self, now: Instant) {
+        self.mixed_at = Some(now);
+    }
+
+    /// What an answer that begins now has. The cell is empty until the first census.
+    pub fn weights(&self, now: Instant) -> Arc<OnceLock<Weights>> {
+        let is_mixed = self.mixed_at.is_some_and(|at| now < at + MIXED_FOR);
+        if is_mixed { Arc::new(Weights::UNKNOWABLE.into()) } else { self.weights.clone() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::resume::weights::tests::shifted;
+
+    #[test]
+    fn a_rollout_is_mixed_from_its_first_sign_until_a_while_after_its_last() {
+        let (mut census, began) = (Census::default(), Instant::now());
+        let at = |seconds| began + Duration::from_secs(seconds);
+        let [old, new] = [0.0, 1.0].map(shifted);
+        census.take(&[old.clone(), old.clone()], at(0));
+        let weights = |census: &Census, seconds| census.weights(at(seconds)).get().cloned().unwrap();
+        let before = weights(&census, 1);
+        census.take(&[old, new.clone()], at(10));
+        assert_eq!(weights(&census, 11), Weights::UNKNOWABLE);
+        census.take(std::slice::from_ref(&new), at(20));
+        assert_eq!(weights(&census, 45), Weights::UNKNOWABLE);
+        census.take(std::slice::from_ref(&new), at(51));
+        assert_eq!(weights(&census, 52).signature, Some(new));
+        assert!(!weights(&census, 52).matches(&before));
+    }
+}

@@ -1,0 +1,76 @@
+//! Takes the samples of a pool's census.
+
+use std::{
+    sync::atomic::Ordering::Relaxed,
+    time::{Duration, Instant},
+};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use prometheus::IntCounter;
+use tokio::time::{sleep, timeout, timeout_at};
+
+use super::Endpoint;
+use crate::{
+    base::{
+        flags::Strictness,
+        resume::weights::{Signature, Weights},
+    },
+    relay::{candidate, trial, upstream::Profile},
+};
+
+const SAMPLES: usize = 8;
+/// The streams that one pod's death cuts share a census.
+const RECENT: Duration = Duration::from_millis(500);
+const STRAGGLERS: Duration = Duration::from_secs(1);
+
+impl Endpoint {
+    /// By a census that is taken now. `None` if they differ.
+    pub async fn weights_of_all_pods(&self) -> Option<Weights> {
+        let (asked_at, mut censuses) = (Instant::now(), self.census_began.subscribe());
+        while censuses.borrow_and_update().is_none_or(|began| began + RECENT < asked_at) {
+            self.census_is_due.notify_one();
+            censuses.changed().await.ok()?;
+        }
+        Some(self.weights().cell.get().cloned().unwrap_or_default()).filter(|it| *it != Weights::UNKNOWABLE)
+    }
+
+    /// Takes a census whenever one is asked for, and now and then while the pool has requests. It never returns.
+    pub async fn keep_sampling(&self, tokens: &IntCounter) {
+        loop {
+            let is_asked_for = timeout(self.hints.trials.trial_every, self.census_is_due.notified()).await.is_ok();
+            let pool =
+                self.server().filter(|it| it.profile.capabilities.is_pool && !it.profile.capabilities.is_supervised);
+            let began = Instant::now();
+            if let Some(pool) = pool.filter(|_| self.is_used.swap(false, Relaxed) || is_asked_for) {
+                let Some(samples) = self.sample(&pool.profile, tokens).await else {
+                    sleep(RECENT).await;
+                    // Those who still wait ask again.
+                    self.census_began.send_modify(|_| {});
+                    continue;
+                };
+                self.with_pool(|pool| pool.census.take(&samples, Instant::now()));
+            } else if !is_asked_for {
+                continue;
+            }
+            self.census_began.send_replace(Some(began));
+        }
+    }
+
+    /// `None` if no pod has answered.
+    async fn sample(&self, server: &Profile, tokens: &IntCounter) -> Option<Vec<Signature>> {
+        if self.hints.trials.trial == Strictness::Off || server.claims.is_empty() {
+            return Some(Vec::new());
+        }
+        let (engine, began) = (candidate::Engine { endpoint: self, server, key: None, tokens }, Instant::now());
+        let mut asked: FuturesUnordered<_> = (0..SAMPLES).map(|sample| engine.sign(sample)).collect();
+        let (mut deadline, mut answers) = (began + trial::PATIENCE, Vec::new());
+        while let Ok(Some(answer)) = timeout_at(deadline.into(), asked.next()).await {
+            if let Ok(signature) = answer {
+                // Some may have gone to a pod that hangs, so the rest are waited for only about as long as the first.
+                deadline = deadline.min(Instant::now() + 2 * began.elapsed() + STRAGGLERS);
+                answers.push(signature);
+            }
+        }
+        (!answers.is_empty()).then(|| answers.into_iter().flatten().collect())
+    }
+}

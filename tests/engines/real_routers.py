@@ -1,0 +1,99 @@
+"""Kills and terminates a real vLLM behind real routers, each with a gateway in front, and judges every answer.
+
+vLLM has noise in its logits. The scripted model reasons and calls tools in Qwen's format, through vLLM's own parsers.
+"""
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from pathlib import Path
+
+from engines import scripted_formats
+from lastword_check import CASES, fault_in
+from support import Engine, Json, Server, free_port, fronting, run, running, wait_until, wrapping
+from support.engines import PATIENT, SMOL, Answer, real, wait_for_trials
+from support.routers import QUICK, ROUTERS, routing
+
+# The pods, and the routers in front of them. A stock vLLM cannot go on behind smg.
+RUNS = {
+    "plug-in": [*ROUTERS, "envoy /v1"],
+    "scripted-plug-in": [*ROUTERS, "envoy /v1"],
+    "scripted-wrap": [*ROUTERS, "envoy /v1"],
+    "scripted-stock": ["vllm-router", "envoy", "envoy /v1"],
+}
+SCRIPTED = [scripted_formats.CASES[it] for it in ("reasoning and prose", "prose and calls")]
+UNSCRIPTED = [CASES[it] | SMOL | {"seed": None, "max_tokens": 80} for it in ("plain text", "tool call")]
+
+Pod = Engine | Server
+Judge = Callable[[Json, Json], str | None]
+
+
+def launcher(name: str, folder: Path) -> Callable[[int], AbstractContextManager[Pod]]:
+    if name == "plug-in":
+        command, env = real("vllm", "--tool-call-parser=hermes", "--enable-auto-tool-choice"), {}
+    else:
+        command, env = scripted_formats.server("qwen3", folder / "model")
+    env["JITTER"] = "0.3"
+    if name.endswith("wrap"):
+        return lambda port: wrapping(command, env=env, port=port, grace_period="3s", **PATIENT)
+    if name.endswith("plug-in"):
+        run("lastword", "vllm-plugin", str(folder / "plugin"))
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder / "plugin"), env.get("PYTHONPATH")]))
+    return partial(running, command, env=env)
+
+
+def gateway_before(router: str, addresses: list[str], stack: ExitStack) -> Server:
+    name, _, prefix = router.partition(" ")
+    pool = stack.enter_context(routing(name, addresses, *QUICK[name], prefix=prefix or "/"))
+    gateway = stack.enter_context(fronting([pool.api], token_timeout="2m"))
+    wait_for_trials(gateway)
+    return gateway
+
+
+def verdicts(gateway: Server, answers: list[Answer], judge: Judge) -> Counter[str]:
+    ends = [(it.body, it.joined()) for it in answers]
+    counts = Counter(str(end["error"]) if "error" in end else judge(body, end) or "whole" for body, end in ends)
+    wait_until(lambda: not gateway.status()["in_flight"], "the requests to end")
+    return counts
+
+
+def drill(name: str) -> Iterator[tuple[str, str, Counter[str]]]:
+    bodies, judge = (SCRIPTED, scripted_formats.fault_of) if name.startswith("scripted") else (UNSCRIPTED, fault_in)
+    with ExitStack() as stack, ThreadPoolExecutor(32) as pool:
+        launch = launcher(name, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        # The last of three is the one that is left for the second fault.
+        pods = list(pool.map(lambda port: stack.enter_context(launch(port)), [free_port() for _ in range(3)]))
+        addresses = [it.api for it in pods]
+        gateways = list(pool.map(lambda router: gateway_before(router, addresses, stack), RUNS[name]))
+        for victim, fault in zip(pods, (signal.SIGKILL, signal.SIGTERM), strict=False):
+            before = [it.metric("lastword_move_pause_seconds_count") for it in gateways]
+            # Three of each in a row, so that a router that goes in turns gives one to each pod.
+            sent = [[pool.submit(Answer, it, body, 4) for body in bodies for _ in range(3)] for it in gateways]
+            begun = [[it.result() for it in own] for own in sent]
+            victim.process.send_signal(fault)
+            results = pool.map(partial(verdicts, judge=judge), gateways, begun)
+            for router, gateway, counts, had in zip(RUNS[name], gateways, results, before, strict=True):
+                counts["moved"] = int(gateway.metric("lastword_move_pause_seconds_count") - had)
+                yield router, fault.name, counts
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", choices=RUNS)
+    is_clean = True
+    for name in parser.parse_args().runs:
+        for router, fault, counts in drill(name):
+            print(f"| {name} | {router} | {fault} | {dict(counts)} |", flush=True)
+            is_clean &= counts.keys() == {"whole", "moved"} and counts["moved"] > 0
+    return 0 if is_clean else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

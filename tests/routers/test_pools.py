@@ -1,0 +1,192 @@
+"""The gateway in front of a real router, whose pods are fakes that never repeat themselves."""
+
+import json
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from agents.clients import SAMPLES, ask
+from lastword_check import CASES, chat
+from support import PATIENCE, Engine, Json, Server, fake_vllm, fronting, running, serving, text_of, wait_until, wrapping
+from support.calls import request
+from support.engines import CHAT, Answer, assert_follows, assert_reply_follows, wait_for_trials
+from support.fakes.fake_vllm.oracle import fault_of
+from support.routers import ROUTERS, routing
+
+Pod = Engine | Server
+Front = Callable[..., Server]
+
+FAKE = {"model": "fake"}
+LONG = FAKE | chat("Hi", max_tokens=100, seed=None)
+BODIES = [LONG, LONG, *(FAKE | CASES[it] | {"seed": None} for it in ("tool call", "named tool", "schema"))]
+ONLY_V1 = "envoy, only /v1"
+each_router = pytest.mark.parametrize("router", [*ROUTERS, ONLY_V1])
+
+
+@pytest.fixture
+def stack() -> Iterator[ExitStack]:
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def through(stack: ExitStack) -> Front:
+    """Starts a router before the pods, and a gateway before that."""
+
+    def start(router: str, pods: Sequence[Pod], **flags: object) -> Server:
+        name, prefix = ("envoy", "/v1") if router == ONLY_V1 else (router, "/")
+        address = stack.enter_context(routing(name, [it.api for it in pods], prefix=prefix)).api
+        gateway = stack.enter_context(fronting([address], **flags))
+        wait_for_trials(gateway, PATIENCE)
+        return gateway
+
+    return start
+
+
+def fake(stack: ExitStack, kind: str, *flags: str, **own: object) -> Pod:
+    command = fake_vllm("--step=0.02", "--reasoning", f"--plugin={'off' if kind == 'stock' else 'on'}", *flags)
+    if kind == "sglang":
+        command.append("--dialect=sglang")
+    return stack.enter_context(wrapping(command, **own) if kind == "wrap" else running(command))
+
+
+def begun_on(pod: Pod, gateway: Server, bodies: Sequence[Json] = BODIES) -> list[Answer]:
+    """Each is sent twice, so that a router that goes in turns gives some to each of two pods."""
+    with ThreadPoolExecutor(2 * len(bodies)) as pool:
+        answers = list(pool.map(lambda body: Answer(gateway, body, 3), [it for it in bodies for _ in range(2)]))
+    wait_until(lambda: running_on(pod), "the pod to have a stream")
+    return answers
+
+
+def running_on(pod: Pod) -> int:
+    if isinstance(pod, Server):
+        return pod.status()["in_flight"]
+    loads = pod.request("GET", "/v1/loads")
+    return loads.json()["loads"][0]["num_running_reqs"] if loads.status == 200 else pod.running()
+
+
+@each_router
+@pytest.mark.parametrize("kind", ["plug-in", "sglang", "wrap", "stock"])
+def test_a_kill_loses_nothing(stack: ExitStack, through: Front, router: str, kind: str) -> None:
+    if (router, kind) == ("smg", "stock"):
+        pytest.skip("smg passes on nothing that turns ids into text")
+    pods = [fake(stack, kind) for _ in range(2)]
+    gateway = through(router, pods)
+    (pool,) = gateway.status()["pods"]
+    engine = {"sglang": "sglang", "wrap": "vllm (wrapped)"}.get(kind, "vllm")
+    assert (pool["engine"], pool["promise"], pool["closed"]) == (f"{engine} (pool)", "continue", [])
+    whole = [gateway.send(CHAT, LONG | {"stream": False}) for _ in range(2)]
+    answers = begun_on(pods[0], gateway)
+    pods[0].process.kill()
+    for answer in answers:
+        assert_follows(answer)
+    for call in whole:
+        assert_reply_follows(call.reply(), LONG)
+    assert gateway.metric("lastword_moves_total") > 0
+    assert gateway.status()["pods"][0]["health"] == "ready"
+
+
+@each_router
+def test_wrap_hands_its_answers_back_before_its_grace_is_over(stack: ExitStack, through: Front, router: str) -> None:
+    pods = [fake(stack, "wrap", grace_period="3s") for _ in range(2)]
+    gateway, long = through(router, pods), LONG | {"max_tokens": 200, "ignore_eos": True}
+    answers = begun_on(pods[0], gateway, [long])
+    pods[0].process.send_signal(signal.SIGTERM)
+    assert [it.joined()["usage"][1] for it in answers] == [200, 200]
+    assert pods[0].wait_exit() == 0
+    assert gateway.metric("lastword_moves_total", cause="handed_back") > 0
+
+
+@pytest.mark.parametrize("router", ["vllm-router", ONLY_V1, "smg"])
+def test_our_own_engine_goes_on_token_for_token(stack: ExitStack, through: Front, router: str) -> None:
+    pods = [stack.enter_context(serving(devices="sim:10ms")) for _ in range(2)]
+    body = {"model": "sim", "prompt": "the last word", "max_tokens": 100, "seed": 7, "stream": True}
+    gateway, expected = through(router, pods), text_of(pods[1].send("/v1/completions", body).chunks())
+    answers = begun_on(pods[0], gateway, [body])
+    pods[0].process.kill()
+    assert [it.joined()["choices"][0]["text"] for it in answers] == [expected] * 2
+
+
+def test_a_stream_on_a_pod_that_hangs_goes_on_at_the_same_address(stack: ExitStack, through: Front) -> None:
+    pods = [fake(stack, "plug-in") for _ in range(2)]
+    gateway = through("envoy", pods, token_timeout="500ms")
+    answers = begun_on(pods[0], gateway)
+    pods[0].process.send_signal(signal.SIGSTOP)
+    for answer in answers:
+        assert_follows(answer)
+    assert gateway.metric("lastword_moves_total", cause="pod_stalled") > 0
+    assert [line["health"] for line in gateway.logs("Pod changed")] == ["Ready"]
+
+
+def test_a_dead_pod_that_the_router_still_uses_holds_no_request_up(stack: ExitStack, through: Front) -> None:
+    pods = [fake(stack, "plug-in") for _ in range(3)]
+    gateway, body = through("envoy", pods), LONG | {"max_tokens": 4}
+    pods[0].process.kill()
+    until = time.monotonic() + 3
+    while time.monotonic() < until:
+        for call in [gateway.send(CHAT, body | {"stream": False}) for _ in range(20)]:
+            assert_reply_follows(call.reply(), body)
+    envoy = gateway.status()["pods"][0]["url"].removeprefix("http://")
+    assert 503 in [request(envoy, "GET", "/health").status for _ in range(12)]
+    assert [line["health"] for line in gateway.logs("Pod changed")] == ["Ready"]
+
+
+@pytest.mark.parametrize(("router", "kind"), [("smg", "plug-in"), ("smg", "wrap"), ("envoy", "plug-in")])
+def test_an_answer_goes_on_only_on_a_pod_with_its_weights(
+    stack: ExitStack, through: Front, router: str, kind: str
+) -> None:
+    pods = [fake(stack, kind, f"--weights={weights}") for weights in ("old", "new", "old")]
+    gateway = through(router, pods)
+    answers = begun_on(pods[0], gateway, [LONG] * 3)
+    pods[0].process.kill()
+    for joined in (it.joined() for it in answers):
+        assert "error" not in joined
+        assert None in [fault_of(answers[0].body, joined, weights) for weights in ("old", "new")]
+    assert gateway.metric("lastword_moves_total") > 0
+
+
+@pytest.mark.parametrize("kind", ["plug-in", "stock"])
+def test_and_ends_with_an_error_if_none_is_known_to_have_them(stack: ExitStack, through: Front, kind: str) -> None:
+    pods = [fake(stack, kind, f"--weights={weights}") for weights in ("old", "new")]
+    answers = begun_on(pods[0], through("vllm-router", pods, hold_timeout="3s"), [LONG])
+    pods[0].process.kill()
+    ends = [it.joined() for it in answers]
+    assert sorted("error" in it for it in ends) == [False, True]
+    assert fault_of(answers[0].body, next(it for it in ends if "error" not in it), "new") is None
+
+
+@pytest.mark.parametrize("router", ["smg", "vllm-router"])
+def test_a_strict_router_takes_what_coding_agents_send(
+    stack: ExitStack, through: Front, router: str, tmp_path: Path
+) -> None:
+    gateway = through(router, [fake(stack, "plug-in", "--step=0.001", f"--record={tmp_path / 'posts'}")])
+    for sample in (json.loads(it.read_text()) for it in SAMPLES):
+        path = sample["path"].partition("?")[0]
+        limit = "max_tokens" if path == "/v1/messages" else "max_output_tokens"
+        assert ask(gateway, path, sample["body"] | FAKE | {limit: 4}).output_tokens == 4
+    thought = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm", "signature": ""}]}
+    turns = [{"role": "user", "content": "a"}, thought, {"role": "user", "content": "b"}]
+    ask(gateway, "/v1/messages", FAKE | {"messages": turns, "max_tokens": 4})
+    given = json.loads((tmp_path / "posts").read_text().splitlines()[-1])["body"]["messages"][1]
+    assert "Hm" in (given.get("reasoning"), given.get("reasoning_content"))
+    assert [it["outcome"] for it in gateway.logs("Request ended")].count("refused") == 0
+
+
+@pytest.mark.parametrize("router", ["smg", ONLY_V1])
+def test_an_sglang_that_only_embeds_is_not_crashed_by_a_greeting(stack: ExitStack, through: Front, router: str) -> None:
+    pod = fake(stack, "sglang", "--is-embedding")
+    gateway = through(router, [pod])
+    assert gateway.request("POST", "/v1/embeddings", FAKE | {"input": "a"}).status == 200
+    assert pod.process.poll() is None
+
+
+def test_pods_that_each_have_a_proxy_are_pools_only_if_the_operator_says_so(stack: ExitStack) -> None:
+    proxies = [stack.enter_context(routing("envoy", [fake(stack, "plug-in").api])).api for _ in range(2)]
+    for addresses, flags, engine in [(2, [], "vllm"), (2, ["--pools"], "vllm (pool)"), (1, ["--pools=no"], "vllm")]:
+        with fronting(proxies[:addresses], *flags) as gateway:
+            assert [it["engine"] for it in wait_for_trials(gateway)] == [engine] * addresses
