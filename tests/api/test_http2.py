@@ -9,6 +9,7 @@ from contextlib import closing
 import h2.connection
 import h2.events
 import httpx
+import pytest
 from hyperframe.frame import Frame, GoAwayFrame
 
 from support import PATIENCE, Front, Json, Serve, Server, completion, text_of, undisturbed
@@ -72,6 +73,14 @@ def test_a_shutdown_sends_goaway_at_once_and_finishes_the_streams(serve: Serve) 
         rest = b"".join(it.data for it in events if isinstance(it, h2.events.DataReceived))
     assert rest.endswith(b"data: [DONE]\n\n")
     assert server.wait_exit() == 0
+
+
+@pytest.mark.slow
+def test_a_connection_that_never_finishes_its_preface_is_closed(sim: Server) -> None:
+    with closing(Connection(sim)) as connection:
+        connection.socket.sendall(b"PRI ")
+        # The server's settings, and then the end.
+        assert connection.file.read()
 
 
 def test_a_request_that_is_reset_before_its_response_is_cancelled(serve: Serve, front: Front) -> None:

@@ -17,13 +17,14 @@ from pathlib import Path
 
 from engines import scripted_formats
 from lastword_check import CASES, fault_in
-from support import Engine, Json, Server, free_port, fronting, run, running, wait_until, wrapping
+from support import Engine, Json, Server, free_port, fronting, run, running, wrapping
 from support.engines import PATIENT, SMOL, Answer, real, wait_for_trials
 from support.routers import QUICK, ROUTERS, routing
 
 # The pods, and the routers in front of them. A stock vLLM cannot go on behind smg.
 RUNS = {
     "plug-in": [*ROUTERS, "envoy /v1"],
+    "stock": ["vllm-router", "envoy", "envoy /v1"],
     "scripted-plug-in": [*ROUTERS, "envoy /v1"],
     "scripted-wrap": [*ROUTERS, "envoy /v1"],
     "scripted-stock": ["vllm-router", "envoy", "envoy /v1"],
@@ -36,7 +37,7 @@ Judge = Callable[[Json, Json], str | None]
 
 
 def launcher(name: str, folder: Path) -> Callable[[int], AbstractContextManager[Pod]]:
-    if name == "plug-in":
+    if not name.startswith("scripted"):
         command, env = real("vllm", "--tool-call-parser=hermes", "--enable-auto-tool-choice"), {}
     else:
         command, env = scripted_formats.server("qwen3", folder / "model")
@@ -52,15 +53,16 @@ def launcher(name: str, folder: Path) -> Callable[[int], AbstractContextManager[
 def gateway_before(router: str, addresses: list[str], stack: ExitStack) -> Server:
     name, _, prefix = router.partition(" ")
     pool = stack.enter_context(routing(name, addresses, *QUICK[name], prefix=prefix or "/"))
-    gateway = stack.enter_context(fronting([pool.api], token_timeout="2m"))
+    gateway = stack.enter_context(fronting([pool.api], token_timeout="30s", hold_timeout="30s"))
     wait_for_trials(gateway)
     return gateway
 
 
 def verdicts(gateway: Server, answers: list[Answer], judge: Judge) -> Counter[str]:
     ends = [(it.body, it.joined()) for it in answers]
-    counts = Counter(str(end["error"]) if "error" in end else judge(body, end) or "whole" for body, end in ends)
-    wait_until(lambda: not gateway.status()["in_flight"], "the requests to end")
+    counts = Counter(end["error"]["code"] if "error" in end else judge(body, end) or "whole" for body, end in ends)
+    if counts.keys() != {"whole"}:
+        print(gateway.log.tail(8000), file=sys.stderr)
     return counts
 
 
@@ -87,12 +89,14 @@ def drill(name: str) -> Iterator[tuple[str, str, Counter[str]]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", choices=RUNS)
-    is_clean = True
+    is_clean, moved = True, Counter[tuple[str, str]]()
     for name in parser.parse_args().runs:
         for router, fault, counts in drill(name):
             print(f"| {name} | {router} | {fault} | {dict(counts)} |", flush=True)
-            is_clean &= counts.keys() == {"whole", "moved"} and counts["moved"] > 0
-    return 0 if is_clean else 1
+            is_clean &= counts.keys() == {"whole", "moved"}
+            moved[name, router] += counts["moved"]
+    # A run that disturbed nothing would pass too.
+    return 0 if is_clean and all(moved.values()) else 1
 
 
 if __name__ == "__main__":

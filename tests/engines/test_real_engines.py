@@ -22,6 +22,7 @@ from support.engines import (
     PATIENT,
     SMOL,
     Answer,
+    assert_known_through_routers,
     assert_undisturbed,
     real,
     vllm_core,
@@ -86,6 +87,11 @@ def test_the_plug_in_refuses_tokens_that_cannot_be_the_answers(
     answer = gather(chunks_of(stream(vllm.api, CASES[case] | SMOL | {"vllm_xargs": {"lastword_tokens": tokens}})))
     assert (answer["error"]["code"], cause in answer["error"]["message"]) == (400, True), answer
     assert vllm.metric("lastword_worker_restarts_total") == 0
+
+
+@pytest.mark.routers
+def test_its_plug_in_is_found_through_a_router(vllm: Server) -> None:
+    assert_known_through_routers(vllm, "vllm")
 
 
 def test_a_warm_up_and_a_move_use_the_prefix_cache_beyond_the_prompt(vllm: Server) -> None:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from conftest import Start, Wrap
-from support import Front, fake_vllm, wait_until
+from support import Front, Server, completion, fake_vllm, wait_until
 from support.engines import CHAT, LONG, Answer
 
 
@@ -20,6 +20,10 @@ def test_headers_of_one_hop_stay_there_and_forwarded_grows(start: Start, front: 
         headers = [it for line in posts.read_text().splitlines() if "x-kept" in (it := json.loads(line)["headers"])][-1]
         assert headers["forwarded"] == forwarded
         assert headers.keys().isdisjoint(of_one_hop | ours)
+
+
+def test_a_very_long_header_is_passed_on(sim: Server, front: Front) -> None:
+    assert front(sim).send("/v1/completions", completion(1), {"x-long": "a" * 70_000}).reply().status == 200
 
 
 def test_a_picker_reads_the_load_of_all_of_a_pods_engines_in_one_series(wrap: Wrap) -> None:

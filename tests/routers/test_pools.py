@@ -38,9 +38,9 @@ def stack() -> Iterator[ExitStack]:
 def through(stack: ExitStack) -> Front:
     """Starts a router before the pods, and a gateway before that."""
 
-    def start(router: str, pods: Sequence[Pod], **flags: object) -> Server:
+    def start(router: str, pods: Sequence[Pod], *words: str, **flags: object) -> Server:
         name, prefix = ("envoy", "/v1") if router == ONLY_V1 else (router, "/")
-        address = stack.enter_context(routing(name, [it.api for it in pods], prefix=prefix)).api
+        address = stack.enter_context(routing(name, [it.api for it in pods], *words, prefix=prefix)).api
         gateway = stack.enter_context(fronting([address], **flags))
         wait_for_trials(gateway, PATIENCE)
         return gateway
@@ -89,6 +89,40 @@ def test_a_kill_loses_nothing(stack: ExitStack, through: Front, router: str, kin
         assert_reply_follows(call.reply(), LONG)
     assert gateway.metric("lastword_moves_total") > 0
     assert gateway.status()["pods"][0]["health"] == "ready"
+
+
+@pytest.mark.parametrize(("router", "kind"), [("smg", "plug-in"), ("vllm-router", "stock")])
+def test_nor_where_a_router_goes_by_prefixes(stack: ExitStack, through: Front, router: str, kind: str) -> None:
+    pods = [fake(stack, kind) for _ in range(2)]
+    answer = Answer(through(router, pods, "--policy=cache_aware"), LONG)
+    next(it for it in pods if running_on(it)).process.kill()
+    assert_follows(answer)
+
+
+@pytest.mark.parametrize("kind", ["plug-in", "stock"])
+def test_a_pool_with_a_dead_pod_turns_ready(stack: ExitStack, kind: str) -> None:
+    pods = [fake(stack, kind, "--step=0.002") for _ in range(2)]
+    envoy = stack.enter_context(routing("envoy", [it.api for it in pods]))
+    pods[0].process.kill()
+    with fronting([envoy.api]) as gateway:
+        assert [(it["promise"], it["closed"]) for it in wait_for_trials(gateway, PATIENCE)] == [("continue", [])]
+
+
+def test_samples_that_fail_do_not_open_the_routers_circuit_breakers(stack: ExitStack, through: Front) -> None:
+    pods = [fake(stack, "stock", "--flaw=no-scores") for _ in range(2)]
+    answers = begun_on(pods[0], through("vllm-router", pods, hold_timeout="10s"), [LONG])
+    pods[0].process.kill()
+    assert [fault_of(it.body, it.joined(), "fakeno-scores") for it in answers] == [None, None]
+
+
+def test_a_whole_response_whose_weights_are_gone_starts_over(stack: ExitStack, through: Front) -> None:
+    pods = [fake(stack, "plug-in", f"--weights={weights}") for weights in ("old", "new")]
+    gateway, body = through("vllm-router", pods), LONG | {"stream": False, "ignore_eos": True}
+    calls = [gateway.send(CHAT, body) for _ in range(4)]
+    wait_until(lambda: [it["output_tokens"] > 0 for it in gateway.status()["requests"]] == [True] * 4, "their tokens")
+    pods[0].process.kill()
+    assert [call.reply().status for call in calls] == [200] * 4
+    assert gateway.metric("lastword_moves_total") > 0
 
 
 @each_router

@@ -1,6 +1,13 @@
 //! A connection, from its first bytes: TLS, and then HTTP/1.1 or HTTP/2.
 
-use std::{fmt::Debug, future::poll_fn, net::SocketAddr, rc::Rc, time::Duration};
+use std::{
+    cell::Cell,
+    fmt::Debug,
+    future::poll_fn,
+    net::SocketAddr,
+    rc::Rc,
+    time::{Duration, Instant},
+};
 
 use actix_http::{
     ConnectionType, HttpMessage, HttpService, Request, Response, StatusCode,
@@ -56,7 +63,8 @@ impl Port {
         let app = Rc::new(app);
         let is_pod = self.core.is_pod;
         let answer = move |mut request: Request| {
-            if is_pod {
+            // An earlier release's gateway passes such headers on from its clients, beside its own.
+            if is_pod && !request.headers().contains_key(resume::GATEWAY_HEADER) {
                 restore_mirrored(request.headers_mut());
             }
             let response = app.call(request);
@@ -112,8 +120,9 @@ impl Port {
     where
         F: Future<Output = Response<BoxBody>> + 'static,
     {
-        let permit = self.core.connections.take_permit();
+        let (permit, idle_until) = (self.core.connections.take_permit(), Cell::new(Instant::now() + HEADER_TIMEOUT));
         let answer = |request: hyper::Request<_>| {
+            idle_until.set(Instant::now() + KEEP_ALIVE);
             let (is_head, permit) = (request.method() == "HEAD", Rc::new(self.core.connections.open()));
             let request = http2::request_for_actix(request, peer);
             let response = request.inspect(|it| drop(it.extensions_mut().insert(permit.clone()))).map(&answer);
@@ -125,7 +134,9 @@ impl Port {
                 http2::response_for_hyper(response, is_head, permit)
             }
         };
-        http2::serve(socket, &self.core, || permit.is_none() || load.should_shed(), answer).await;
+        let is_unwanted = || Instant::now() > idle_until.get() || self.core.connections.is_crowded();
+        let must_go = |is_idle| permit.is_none() || if is_idle { is_unwanted() } else { load.should_shed() };
+        http2::serve(socket, &self.core, must_go, answer).await;
     }
 }
 

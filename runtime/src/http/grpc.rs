@@ -39,7 +39,7 @@ impl Listeners {
                 ((seat, permit, open.subscribe()), tls.clone(), core.clone(), answer.clone());
             actix::spawn(async move {
                 if let Some((socket, _)) = accepting::open(socket, tls.as_ref()).await {
-                    http2::serve(socket, &core, || false, answer).await;
+                    http2::serve(socket, &core, |_| false, answer).await;
                 }
                 drop(held);
             });

@@ -37,6 +37,7 @@ use super::{Core, accepting::Socket, connections::Permit};
 
 /// Also the least time that a connection is served, so that a client with nowhere else to go gets its calls through.
 const LOOK_EVERY: Duration = Duration::from_millis(200);
+const FAREWELL: Duration = Duration::from_secs(5);
 const MAX_CALLS_ON_A_CONNECTION: u32 = 10_000;
 /// Of a response whose client is not reading.
 const MAX_UNSENT_BYTES: usize = 64 << 10;
@@ -46,19 +47,23 @@ struct ThisThread;
 
 pub struct ResponseBody(BoxBody, #[expect(dead_code, reason = "held to be dropped")] Rc<Permit>);
 
-/// It is closed once the process leaves, or `must_go` says so.
+/// It is closed once the process leaves, or `must_go` says so. That is told whether it has no request.
 pub async fn serve<F, B>(
     socket: Socket,
     core: &Core,
-    must_go: impl Fn() -> bool,
+    must_go: impl Fn(bool) -> bool,
     answer: impl Fn(Request<Incoming>) -> F,
 ) where
     F: Future<Output = Response<B>> + 'static,
     B: Body<Error: Error + Send + Sync> + 'static,
 {
-    let service = service_fn(move |request| {
-        let response = answer(request);
-        async move { Ok::<_, Infallible>(response.await) }
+    // Each open request has a copy.
+    let requests = Rc::new(());
+    let is_idle = || Rc::strong_count(&requests) == 1;
+    let service = service_fn(|request| {
+        let (response, open) = (answer(request), requests.clone());
+        let hold = move |frame| (frame, &open).0;
+        async move { Ok::<_, Infallible>(response.await.map(|body| body.map_frame(hold))) }
     });
     let mut builder = http2::Builder::new(ThisThread);
     // A held call's body is not read, and must not use up the window of the whole connection.
@@ -69,9 +74,16 @@ pub async fn serve<F, B>(
     builder.max_header_list_size(128 << 10).max_send_buf_size(MAX_UNSENT_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
     while timeout(LOOK_EVERY, &mut connection).await.is_err() {
-        if must_go() || core.board.read(|pod| pod.phase != Phase::Serving || pod.unready == Some(Refusal::Draining)) {
+        if must_go(is_idle())
+            || core.board.read(|pod| pod.phase != Phase::Serving || pod.unready == Some(Refusal::Draining))
+        {
             connection.as_mut().graceful_shutdown();
-            return drop(connection.await);
+            // A peer may never answer the GOAWAY, or never have finished its greeting.
+            let mut was_idle = is_idle();
+            while timeout(FAREWELL, &mut connection).await.is_err()
+                && !(std::mem::replace(&mut was_idle, is_idle()) && is_idle())
+            {}
+            return;
         }
     }
 }

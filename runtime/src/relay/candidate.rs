@@ -65,9 +65,10 @@ impl Candidate for Engine<'_> {
 impl Engine<'_> {
     /// The signature of whichever pod of a pool gets the request. `None` if it tells no scores.
     ///
-    /// The runs go in one request, so that they reach one pod. The samples end differently, for routers that go by a hash.
-    pub async fn sign(&self, sample: usize) -> Result<Option<Signature>, Flaw> {
-        let prompts = [(); RUNS].map(|()| format!("{TEXT} {sample}"));
+    /// The runs go in one request, so that they reach one pod. A random prompt goes first, or a router that
+    /// goes by prefixes would send every sample to the same.
+    pub async fn sign(&self) -> Result<Option<Signature>, Flaw> {
+        let prompts = [vec![rand::random::<u32>().to_string()], vec![TEXT.into(); RUNS]].concat();
         let body = json!({"prompt": prompts, "max_tokens": 1, "temperature": 0, "logprobs": 1, "echo": true});
         let response = match self.post(COMPLETIONS, body).await {
             // An engine may fail every request for scores, and no answer must wait for ever on that.
@@ -78,7 +79,8 @@ impl Engine<'_> {
             let scores = choice["logprobs"]["token_logprobs"].as_array().into_iter().flatten();
             scores.skip(1).filter_map(Value::as_f64).map(|it| it as f32).collect()
         };
-        let runs: Vec<_> = response["choices"].as_array().into_iter().flatten().map(scores).collect();
+        let runs: Vec<_> =
+            response["choices"].as_array().into_iter().flatten().filter(|it| it["index"] != 0).map(scores).collect();
         Ok(Signature::of(&runs).filter(|_| !runs.is_empty()))
     }
 

@@ -12,24 +12,42 @@ use crate::base::resume::weights::{Signature, Weights};
 
 /// A pool that has shown two sets of weights is taken to have both for this long.
 pub const MIXED_FOR: Duration = Duration::from_secs(30);
+const ASKS_AGAIN_AFTER: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Census {
     weights: Arc<OnceLock<Weights>>,
     mixed_at: Option<Instant>,
+    had_none_at: Option<Instant>,
 }
 
 impl Census {
-    /// With no samples, the engine tells no scores.
-    pub fn take(&mut self, samples: &[Signature], now: Instant) {
+    /// Returns whether it counts. With no samples the engine tells no scores, unless it has before.
+    pub fn take(&mut self, samples: &[Signature], now: Instant) -> bool {
         let found = Weights { files: None, signature: samples.first().cloned() };
-        let is_new = !self.weights.get_or_init(|| found.clone()).matches(&found);
-        if is_new || samples.iter().any(|it| !it.agrees(&samples[0])) {
+        let known = self.weights.get_or_init(|| found.clone()).signature.as_ref();
+        let Some(first) = samples.first() else { return known.is_none() };
+        let (is_first, is_new) = (known.is_none(), known.is_some_and(|known| !known.agrees(first)));
+        if is_new || samples.iter().any(|it| !it.agrees(first)) {
             self.note_mixed(now);
         }
-        if is_new {
+        if is_first || is_new {
             self.weights = Arc::new(found.into());
         }
+        true
+    }
+
+    pub fn has_scores(&self) -> bool {
+        self.weights.get().is_some_and(|it| it.signature.is_some())
+    }
+
+    /// A sample has been refused, or had no scores.
+    pub fn note_none(&mut self, now: Instant) {
+        self.had_none_at = Some(now);
+    }
+
+    pub fn has_just_had_none(&self, now: Instant) -> bool {
+        self.had_none_at.is_some_and(|at| now < at + ASKS_AGAIN_AFTER)
     }
 
     pub fn note_mixed(&mut self, now: Instant) {
@@ -53,7 +71,8 @@ mod tests {
         let (mut census, began) = (Census::default(), Instant::now());
         let at = |seconds| began + Duration::from_secs(seconds);
         let [old, new] = [0.0, 1.0].map(shifted);
-        census.take(&[old.clone(), old.clone()], at(0));
+        assert!(census.take(&[], at(0)) && census.take(&[old.clone(), old.clone()], at(0)));
+        assert!(!census.take(&[], at(0)), "a census in which every pod failed shows nothing");
         let weights = |census: &Census, seconds| census.weights(at(seconds)).get().cloned().unwrap();
         let before = weights(&census, 1);
         census.take(&[old, new.clone()], at(10));

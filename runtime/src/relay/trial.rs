@@ -1,6 +1,6 @@
 //! The I/O of a pod's trial. It runs beside the pod's requests, and none of them waits for it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use lastword_protocol::sse;
 use reqwest::{
@@ -10,13 +10,11 @@ use reqwest::{
 
 use super::{
     Endpoint, headers,
-    upstream::{Decoded, Dialogue, Request, Response, Turn, is_unavailable},
+    upstream::{Decoded, Dialogue, Request, Response, Turn, is_unavailable, pool},
 };
 
 /// A trial's request may stand in a long queue.
 pub const PATIENCE: Duration = Duration::from_secs(300);
-/// For a request of our own that may reach a pod that is down.
-pub const TRIES_IN_A_POOL: usize = 6;
 /// The longest is a list of a few hundred token ids.
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 
@@ -44,14 +42,16 @@ pub fn request(endpoint: &Endpoint, path: &str, body: Vec<u8>, key: Option<&Head
 /// The item that ended the response.
 async fn send(endpoint: &Endpoint, Request { path, body, mut decoder, .. }: Request) -> Option<Decoded> {
     let (path, is_pool) = (path?, endpoint.server().is_some_and(|it| it.profile.capabilities.is_pool));
-    let ask = || request(endpoint, path, body.concat(), None).timeout(PATIENCE).send();
-    let mut response = ask().await.ok()?;
+    let ask =
+        async || (Instant::now(), request(endpoint, path, body.concat(), None).timeout(PATIENCE).send().await.ok());
+    let (mut sent_at, mut response) = ask().await;
     // One pod that is down must not close a way for them all.
-    for _ in 1..if is_pool { TRIES_IN_A_POOL } else { 1 } {
-        if response.status().is_server_error() {
-            response = ask().await.ok()?;
+    for _ in 1..if is_pool { pool::TRIES } else { 1 } {
+        if pool::is_worth_another_try(response.as_ref()?.status(), sent_at) {
+            (sent_at, response) = ask().await;
         }
     }
+    let mut response = response?;
     if is_pool && is_unavailable(response.status()) {
         return None;
     }

@@ -85,6 +85,9 @@ pub trait Kind: Continuer {
     /// The paths and bodies of small requests that reach the model. A sound server fails none, though it may lack a
     /// route. With none, the probe has to do.
     fn canaries(&self, server: &Profile, model: Option<&str>) -> Vec<(&'static str, String)> {
+        if server.only_embeds {
+            return Vec::new();
+        }
         let mut body = json!({"prompt": "a", "max_tokens": 1});
         // smg refuses a request that names none.
         if let Some(model) = model.or(server.base_name().filter(|_| server.capabilities.is_pool)) {
@@ -182,6 +185,8 @@ impl Server {
     pub fn model_of_stream(&self, call: &Call, named: Option<&str>) -> Option<Model> {
         let can = self.profile.capabilities;
         match named {
+            // It may be refused there for its weights, and only an answer with a model is then started over.
+            _ if can.is_pool => Some(self.profile.model.clone()),
             // The client has nothing of such an answer, so it may start over on other weights.
             _ if !call.streamed && !can.owns_tokens => None,
             _ if !can.is_supervised => Some(self.profile.model.clone()),

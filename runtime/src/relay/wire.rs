@@ -43,8 +43,9 @@ pub struct Body {
     needs_more: bool,
 }
 
+/// `ErrorStatus` if the request cannot be written.
 pub async fn send(mut connection: Connection, request: Request<Vec<Bytes>>) -> Result<Response<Body>, ResponseEnd> {
-    let (mut call, mut parts) = begin(request).ok_or(ResponseEnd::Garbled)?;
+    let (mut call, mut parts) = begin(request).ok_or(ResponseEnd::ErrorStatus(400))?;
     let (mut unread, mut is_sent) = (Vec::new(), false);
     let head = poll_fn(|cx| {
         // A server may refuse a request before it has read it, so a write that fails or waits does not stop the reading.
@@ -73,17 +74,18 @@ fn begin(request: Request<Vec<Bytes>>) -> Option<(Call<RecvResponse>, VecDeque<B
     let length: usize = body.iter().map(Bytes::len).sum();
     let has_body = length > 0 || !head.method.is_safe();
     head.headers.extend(has_body.then(|| (CONTENT_LENGTH, length.into())));
+    let fields: usize = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum();
+    let target = head.uri.path_and_query().map_or(0, |it| it.as_str().len());
+    // The rest is for the address's host and login.
+    let mut written = vec![0; fields + target + 2 * head.uri.authority()?.as_str().len() + 128];
     let mut call = Call::new(Request::from_parts(head, ())).ok()?;
     call.allow_non_standard_methods(true);
     if has_body {
         call.force_send_body();
     }
-    let (mut call, mut parts) = (call.proceed(), VecDeque::new());
-    while !call.can_proceed() {
-        let write =
-            |[buffer, _]: &mut [Vec<u8>; 2]| call.write(buffer).map(|end| Bytes::copy_from_slice(&buffer[..end]));
-        parts.push_back(BUFFERS.with_borrow_mut(write).ok()?);
-    }
+    let mut call = call.proceed();
+    let end = call.write(&mut written).ok()?;
+    let mut parts = VecDeque::from([Bytes::from(written).split_to(end)]);
     parts.extend(body.into_iter().filter(|part| !part.is_empty()));
     let call = match call.proceed().ok()?? {
         SendRequestResult::RecvResponse(call) => call,

@@ -7,7 +7,7 @@ use super::{
 
 /// After this many faults, return the error to the client. One may be chance, or from a dying pod behind a balancer.
 const FAULTS: u32 = 3;
-/// A router may choose the same dying pod again and again.
+/// For a begun answer, since a router may choose the same dying pod again and again.
 const FAULTS_IN_A_POOL: u32 = 8;
 /// A router says at once that it has reached no pod. If it takes longer, a pod had the request and went away.
 const REACHED_A_POD: Time = Time::from_secs(1);
@@ -69,7 +69,7 @@ impl Route {
     pub(super) fn note_fault(&mut self, fault: Refusal, cx: &mut Context) {
         let Some(source) = self.source().cloned() else { return };
         self.trouble.faults += 1;
-        let most = if cx.upstream(&source).is_pool() { FAULTS_IN_A_POOL } else { FAULTS };
+        let most = if cx.upstream(&source).is_pool() && self.committed { FAULTS_IN_A_POOL } else { FAULTS };
         if self.trouble.faults >= most || (fault == Refusal::Diverged && self.fit(cx, |_| true).is_empty()) {
             self.end(Conclusion::As(source.id), cx);
         } else {

@@ -4,6 +4,7 @@ mod choosing;
 mod fitness;
 mod other_engines;
 mod pacing;
+mod pools;
 mod rollouts;
 mod slowness;
 

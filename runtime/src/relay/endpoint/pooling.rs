@@ -93,7 +93,7 @@ impl Endpoint {
         let mut pages = Pages::default();
         if self.with_pool(is_due) == Some(true) {
             let Some(greetings) = self.read_for(&mut pages, pool::greetings).await? else { return Ok(None) };
-            match self.greet(greetings).await? {
+            match self.greet(greetings).await {
                 Greeting::Taken(response) => pages.add_greeting(response),
                 Greeting::Refused => {}
                 Greeting::Failed => return Ok(None),
@@ -109,7 +109,8 @@ impl Endpoint {
         // One that has taken an embedding must get no generation of ours, as the trials of other kinds would send.
         let is_embedding = pages.greeting().and_then(Response::json::<Value>).is_some_and(|it| it["data"].is_array());
         for kind in if is_embedding { &[OPENAI] } else { &KINDS[..] }.iter().copied() {
-            if let Some(finding) = self.read_for(&mut pages, |pages| kind.examine_pool(pages, &self.hints)).await? {
+            if let Some(mut finding) = self.read_for(&mut pages, |pages| kind.examine_pool(pages, &self.hints)).await? {
+                finding.profile.iter_mut().for_each(|it| it.only_embeds = is_embedding);
                 let is_ready = finding.profile.is_some();
                 self.with_pool(|pool| pool.greeted = Some(pages).filter(|_| is_ready).or(pool.greeted.take()));
                 return Ok(Some((kind, finding)));
@@ -118,25 +119,39 @@ impl Endpoint {
         Ok(None)
     }
 
-    async fn greet(&self, greetings: Vec<(&str, Value)>) -> reqwest::Result<Greeting> {
+    async fn greet(&self, greetings: Vec<(&str, Value)>) -> Greeting {
         for (path, body) in greetings {
-            let mut asked = reqwest::header::HeaderMap::new();
-            asked.insert(resume::READINESS_HEADER, HeaderValue::from_static("1"));
-            headers::mirror(&mut asked);
-            let request = trial::request(self, path, body.to_string().into(), None).headers(asked);
-            let response = request.timeout(trial::PATIENCE).send().await?;
-            let (status, given) = (response.status(), response.headers().clone());
-            // Its head says all, and its token may be long in coming. vllm-router calls any response to it a stream.
-            let is_stream =
-                headers::has_type(&given, "text/event-stream") && !given.contains_key(resume::READINESS_HEADER);
-            let body = if is_stream { Default::default() } else { response.bytes().await? };
-            match status.as_u16() {
-                429 | 500 | 502.. => return Ok(Greeting::Failed),
-                200 => return Ok(Greeting::Taken(Response { status, headers: given, body })),
-                _ => {}
+            let mut response = None;
+            for round in 0..pool::TRIES {
+                // It may reach a pod that is down or hangs, and the pods may all be slow.
+                let patience = if round + 1 < pool::TRIES { ONE_TRY * (2 << round) } else { trial::PATIENCE };
+                let sent_at = Instant::now();
+                response = self.say(path, &body, patience).await.ok();
+                if response.as_ref().is_some_and(|it| !pool::is_worth_another_try(it.status, sent_at)) {
+                    break;
+                }
+            }
+            match response.filter(|it| it.status != 429 && !pool::has_reached_none(it.status, &it.body)) {
+                Some(response) if response.status == 200 => return Greeting::Taken(response),
+                Some(_) => {}
+                None => return Greeting::Failed,
             }
         }
-        Ok(Greeting::Refused)
+        Greeting::Refused
+    }
+
+    async fn say(&self, path: &str, body: &Value, patience: Duration) -> reqwest::Result<Response> {
+        let mut asked = reqwest::header::HeaderMap::new();
+        asked.insert(resume::READINESS_HEADER, HeaderValue::from_static("1"));
+        headers::mirror(&mut asked);
+        let response =
+            trial::request(self, path, body.to_string().into(), None).headers(asked).timeout(patience).send().await?;
+        let (status, headers) = (response.status(), response.headers().clone());
+        // Its head says all, and its token may be long in coming. vllm-router calls any response to it a stream.
+        let is_stream =
+            headers::has_type(&headers, "text/event-stream") && !headers.contains_key(resume::READINESS_HEADER);
+        let body = if is_stream && status == 200 { Default::default() } else { response.bytes().await? };
+        Ok(Response { status, headers, body })
     }
 
     /// For a response that shows that its pods are not all of the kind that they were.

@@ -152,7 +152,13 @@ impl Endpoint {
             match ask(pages) {
                 Ok(answer) => return Ok(answer),
                 Err(unread) => {
-                    let page = self.read_page(&unread).await?;
+                    let mut page = self.read_page(&unread).await?;
+                    // With a router that goes in turns, the same page of each probe could reach the same dead pod.
+                    for _ in 1..self.with_pool(|_| pool::TRIES).unwrap_or(1) {
+                        if page.status.is_server_error() {
+                            page = self.read_page(&unread).await?;
+                        }
+                    }
                     pages.0.insert(unread.path, page);
                 }
             }

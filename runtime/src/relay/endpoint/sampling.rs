@@ -21,6 +21,8 @@ use crate::{
 const SAMPLES: usize = 8;
 /// The streams that one pod's death cuts share a census.
 const RECENT: Duration = Duration::from_millis(500);
+/// It may have reached a pod that hangs.
+const FIRST_SAMPLE: Duration = Duration::from_secs(60);
 const STRAGGLERS: Duration = Duration::from_secs(1);
 
 impl Endpoint {
@@ -42,13 +44,13 @@ impl Endpoint {
                 self.server().filter(|it| it.profile.capabilities.is_pool && !it.profile.capabilities.is_supervised);
             let began = Instant::now();
             if let Some(pool) = pool.filter(|_| self.is_used.swap(false, Relaxed) || is_asked_for) {
-                let Some(samples) = self.sample(&pool.profile, tokens).await else {
+                let samples = self.sample(&pool.profile, tokens).await;
+                if samples.and_then(|it| self.with_pool(|pool| pool.census.take(&it, Instant::now()))) != Some(true) {
                     sleep(RECENT).await;
                     // Those who still wait ask again.
                     self.census_began.send_modify(|_| {});
                     continue;
-                };
-                self.with_pool(|pool| pool.census.take(&samples, Instant::now()));
+                }
             } else if !is_asked_for {
                 continue;
             }
@@ -62,12 +64,25 @@ impl Endpoint {
             return Some(Vec::new());
         }
         let (engine, began) = (candidate::Engine { endpoint: self, server, key: None, tokens }, Instant::now());
-        let mut asked: FuturesUnordered<_> = (0..SAMPLES).map(|sample| engine.sign(sample)).collect();
+        // An engine may fail every request for scores, and a router takes a pod out after ten errors. So until one
+        // has been seen to work, they are few and far between.
+        if !self.with_pool(|pool| pool.census.has_scores())? {
+            if self.with_pool(|pool| pool.census.has_just_had_none(began))? {
+                return Some(Vec::new());
+            }
+            if timeout(FIRST_SAMPLE, engine.sign()).await.ok()?.ok()?.is_none() {
+                self.with_pool(|pool| pool.census.note_none(began));
+                return Some(Vec::new());
+            }
+        }
+        let mut asked: FuturesUnordered<_> = (0..SAMPLES).map(|_| engine.sign()).collect();
         let (mut deadline, mut answers) = (began + trial::PATIENCE, Vec::new());
         while let Ok(Some(answer)) = timeout_at(deadline.into(), asked.next()).await {
             if let Ok(signature) = answer {
                 // Some may have gone to a pod that hangs, so the rest are waited for only about as long as the first.
-                deadline = deadline.min(Instant::now() + 2 * began.elapsed() + STRAGGLERS);
+                if signature.is_some() {
+                    deadline = deadline.min(Instant::now() + 2 * began.elapsed() + STRAGGLERS);
+                }
                 answers.push(signature);
             }
         }

@@ -1,6 +1,7 @@
 //! Sends one request of an attempt. In a pool it may reach any pod, so what answers is checked.
 
 use std::{
+    pin::pin,
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
@@ -8,21 +9,25 @@ use std::{
 use bytes::Bytes;
 use hyper::{HeaderMap, Request, Response};
 use lastword_policy::route::{CallKind, ResponseEnd};
+use tokio::time::sleep;
 
 use super::Exchange;
 use crate::{
     answer::{Failure, code},
     base::resume::{self, Digest, weights::Weights},
     relay::{
-        trial::TRIES_IN_A_POOL,
-        upstream::{Call, Checkpoint, Decoded, Profile, is_unavailable, pool::Announcement},
+        upstream::{
+            Call, Checkpoint, Decoded, Profile,
+            pool::{self, Announcement},
+        },
         wire,
     },
 };
 
-/// An attempt's first request is sent so often with no wait, if a router says at once that it has reached no pod.
+/// An attempt's first request is sent so often with no wait.
 const FIRST_TRIES: usize = 3;
-const AT_ONCE: Duration = Duration::from_millis(100);
+/// In a pool, the request may have reached a pod that hangs, and others must not wait for that.
+const HOLDS_ROOM_FOR: Duration = Duration::from_secs(5);
 
 /// How an answer is kept to its weights, where a router chooses the pod.
 pub enum WeightsCheck {
@@ -79,17 +84,30 @@ impl Exchange {
         // One pod that is down must not end a chain of requests, or a router that goes in turns would end them all.
         let mut tries = match self.is_pool() && self.call.kind != CallKind::Once {
             true if is_first => FIRST_TRIES,
-            true => TRIES_IN_A_POOL,
+            true => pool::TRIES,
             false => 1,
         };
         loop {
             tries -= 1;
             let (again, sent_at) = ((tries > 0).then(|| request.clone()), Instant::now());
             let connection = self.endpoint.sockets.connect(request.uri(), self.call.kind == CallKind::Once);
-            let response =
-                wire::send(connection.await.map_err(Decoded::lost)?, request).await.map_err(Decoded::lost)?;
-            let has_reached_none = is_unavailable(response.status()) && sent_at.elapsed() < AT_ONCE;
-            match again.filter(|_| if is_first { has_reached_none } else { response.status().is_server_error() }) {
+            let mut sending = pin!(wire::send(connection.await.map_err(Decoded::lost)?, request));
+            let holds_room = self.is_pool() && self.room_to_prepare.is_some();
+            let response = tokio::select! {
+                biased;
+                response = &mut sending => response,
+                () = async { sleep(HOLDS_ROOM_FOR).await }, if holds_room => {
+                    self.room_to_prepare = None;
+                    sending.await
+                }
+            };
+            let response = response.map_err(|end| match end {
+                ResponseEnd::ErrorStatus(_) => {
+                    Decoded::error_event(Failure::invalid("", "the request cannot be passed on"))
+                }
+                end => Decoded::lost(end),
+            })?;
+            match again.filter(|_| pool::is_worth_another_try(response.status(), sent_at)) {
                 Some(again) => request = again,
                 None => return Ok(response),
             }

@@ -4,7 +4,10 @@
 //! by a greeting: a request for one token, which a server of ours answers with its readiness, and whose response has
 //! a header from the plug-in.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use hex::FromHex;
 use lastword_policy::{pod::ASSUMED_PLACES, route::Probe};
@@ -24,6 +27,9 @@ use crate::base::{
     resume::{self, Digest},
 };
 
+/// For a request of our own, which may reach a pod that is down.
+pub const TRIES: usize = 6;
+const AT_ONCE: Duration = Duration::from_millis(100);
 /// On each stream of an engine that has the plug-in.
 const PLUGIN_HEADER: &str = "lastword-plugin";
 const PROXIES: [&str; 2] = ["envoy", "nginx"];
@@ -55,7 +61,8 @@ pub fn is_one(pages: &Pages, hints: &Hints) -> Result<bool, Unread> {
     }
     if first.status.is_success() && first.json::<Value>().is_some_and(|it| it["names"].is_array()) {
         // A server of ours gives the same at both, and vllm-router answers this one itself.
-        return Ok(pages.get("/health")?.body.starts_with(b"All servers healthy"));
+        let health = &pages.get("/health")?.body;
+        return Ok(["All servers healthy", "Unhealthy servers"].iter().any(|it| health.starts_with(it.as_bytes())));
     }
     let has_known_models = first.status.is_client_error() && may_be_greeted(pages)?.is_some();
     let is_missing = |path| Ok(pages.get(path)?.status.is_client_error());
@@ -100,6 +107,12 @@ pub fn greetings(pages: &Pages) -> Result<Option<Vec<(&'static str, Value)>>, Un
 /// Whether the response is a router's word that it has reached no pod.
 pub fn has_reached_none(status: StatusCode, body: &[u8]) -> bool {
     is_unavailable(status) || (status == 500 && memchr::memmem::find(body, UNREACHED).is_some())
+}
+
+/// Whether to send a request again at once, in the hope of another pod. An error that took longer has been through the
+/// router's own retries, and more would open its circuit breakers on sound pods.
+pub fn is_worth_another_try(status: StatusCode, sent_at: Instant) -> bool {
+    status.is_server_error() && sent_at.elapsed() < AT_ONCE
 }
 
 /// Leaves only what holds for all of a pool's pods. The model stays that of `before`, if given.

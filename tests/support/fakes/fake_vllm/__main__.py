@@ -26,7 +26,7 @@ def parse_flags() -> argparse.Namespace:
     add("--load-format", help="changes nothing")
     add(
         "--flaw",
-        choices=["errors", "unavailable", "nan", "shuffled", "drift"],
+        choices=["errors", "unavailable", "nan", "shuffled", "drift", "no-scores"],
         default="",
         help="/health does not show it",
     )

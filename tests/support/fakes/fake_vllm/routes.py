@@ -116,6 +116,8 @@ class Routes:
             refuse(connection, SERVER_ERROR if b"!error!" in text else BAD_KERNEL, asked.stream)
             return
         if not chat and not asked.stream and body.get("echo") and asked.top_logprobs is not None:
+            if self.flags.flaw == "no-scores":
+                raise SERVER_ERROR
             if self.flags.flaw == "nan":
                 raise Refusal(400, "Out of range float values are not JSON compliant: nan")
             self.engine.add(Scoring(connection, TextAnswer(asked, name), self.flags.flaw == "shuffled"))

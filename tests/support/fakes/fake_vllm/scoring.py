@@ -16,7 +16,7 @@ class Scoring(Job):
 
     def __init__(self, connection: Connection, answer: TextAnswer, is_shuffled: bool) -> None:
         asked = answer.params
-        tokens, given = list(asked.prompts[0]), len(asked.prompts[0])
+        tokens, given = list(asked.prompts[-1]), len(asked.prompts[-1])
         super().__init__(connection, stream=False, prompt_tokens=given, prefill=0)
         context, scores = asked.context([], asked.reasons, asked.weights), []
         followers: dict[tuple[int, ...], int] = {}
@@ -30,7 +30,7 @@ class Scoring(Job):
             context.append(tokens[at])
         logprobs = {"tokens": [*map(token_text, tokens)], "token_logprobs": [None, *scores[1:]]}
         text = model.spell(tokens).decode(errors="replace")
-        # It is given several prompts only to score one text several times.
+        # Of several prompts, only the last is scored. A census reads no other.
         choice = {"text": text, "logprobs": logprobs, "finish_reason": "length"}
         choices = [{"index": index} | choice for index in range(len(asked.prompts))]
         self.response = answer.head | {"choices": choices, "usage": usage(given, asked.max_tokens)}

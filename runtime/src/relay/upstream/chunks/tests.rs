@@ -3,7 +3,7 @@
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
 
 use super::*;
-use crate::answer::Content;
+use crate::{answer::Content, base::resume::ChecksumVerifier};
 
 /// The text of each token, for the reasoning, the content and a call's arguments.
 type Script = [Vec<String>; 3];
@@ -11,7 +11,10 @@ type Script = [Vec<String>; 3];
 #[derive(Default)]
 struct Client {
     resume: String,
+    verifier: ChecksumVerifier,
     chunks: Vec<Chunk>,
+    reads_each_in_full: bool,
+    skimmed: usize,
 }
 
 #[derive(Debug, PartialEq)]
@@ -65,11 +68,15 @@ impl Client {
         chunks = if looks_ahead { chunks.looking_ahead() } else { chunks };
         let (mut reader, mut tail) = (sse::Reader::default(), Vec::new());
         for data in events {
-            reader.push(format!("data: {data}\n\n").as_bytes());
-            let mut increments = Vec::new();
-            let decoded = chunks.decode(reader.next_event().unwrap(), &mut increments);
+            let (event, mut increments) = (format!("data: {data}\n\n"), Vec::new());
+            let skimmed = if self.reads_each_in_full { 0 } else { chunks.skim(event.as_bytes(), &mut increments) };
+            self.skimmed += increments.len();
+            reader.push(&event.as_bytes()[skimmed..]);
+            let decoded = reader.next_event().map_or(Ok(Decoded::Nothing), |it| chunks.decode(it, &mut increments));
             for increment in increments {
-                self.resume += &increment.resume;
+                if let Piece::Records(Records { origin, entries, .. }) = &increment.resume {
+                    self.resume += &self.verifier.write(origin.as_deref(), entries, Digest::default);
+                }
                 self.chunks.extend(increment.chunk);
             }
             match decoded {
@@ -106,6 +113,13 @@ impl Client {
     }
 }
 
+#[test]
+fn all_but_the_first_of_each_kind_of_token_are_skimmed() {
+    let (script, mut client) = ([(); 3].map(|()| vec![String::from("é\"\n"); 20]), Client::default());
+    assert_eq!(client.read(&stream("a", &script, &[1, 2], true), Options::default(), false), End::Done);
+    assert_eq!(client.skimmed, 3 * 13);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1000, ..Default::default() })]
 
@@ -131,6 +145,22 @@ proptest! {
         let calls: &[&str] = if script[2].is_empty() { &[""] } else { &["af", "bf"] };
         prop_assert!(calls.contains(&call.as_str()));
         prop_assert_eq!((finish.as_str(), count), ("stop", script.concat().len().to_string()));
+    }
+
+    #[test]
+    fn skimming_gives_what_reading_in_full_gives_even_of_a_damaged_stream(
+        (script, grouping, has_ids, hides_ids) in (scripts(), groupings(), any::<bool>(), any::<bool>()),
+        (cut, damaged, at, other) in (any::<Index>(), any::<Index>(), any::<Index>(), "[\"\\\\,:1 \n\\]}]?"),
+    ) {
+        let (first, mut second) = (stream("a", &script, &grouping, has_ids), stream("b", &script, &[1], has_ids));
+        let event = damaged.get_mut(&mut second);
+        event.insert_str(event.floor_char_boundary(at.index(event.len())), &other);
+        let [skimming, in_full] = [false, true].map(|reads_each_in_full| {
+            let (mut client, options) = (Client { reads_each_in_full, ..Client::default() }, Options { hides_ids, ..Options::default() });
+            client.read(&first[..cut.index(first.len())], options, false);
+            (client.read(&second, options, false), client.resume, Vec::from_iter(client.chunks.into_iter().map(Chunk::into_json)))
+        });
+        prop_assert_eq!(skimming, in_full);
     }
 
     #[test]

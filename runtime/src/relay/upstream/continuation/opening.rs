@@ -24,11 +24,14 @@ pub fn open(server: &Profile, weights: &KnownWeights, call: &Call, from: &Checkp
     let mismatch = |cause: String| Failure::new(code::MODEL_MISMATCH, cause);
     let invalid = |cause: String| Failure::new(code::INVALID_RESUME, cause);
     let models = [digest(&server.model), digest(&server.listed_model)];
+    // A pool's model is that of some pod, while the files are those of the very one. They say nothing of an adapter.
+    let has_files = |it: &Transcript| it.origin.weights.as_ref().is_some_and(|it| it.files.is_some());
+    let is_stamped = |it: &Transcript| server.capabilities.is_pool && adapter.is_none() && has_files(it);
     match from.transcript(call) {
         Err(fault @ Unreadable::OtherEngine) => Err(mismatch(fault.to_string())),
         Err(fault) => Err(invalid(fault.to_string())),
         Ok(None) => Err(invalid(resume::OTHER_REQUEST.into())),
-        Ok(Some(it)) if !from.allows_new_weights && !models.contains(&it.origin.model) => {
+        Ok(Some(it)) if !from.allows_new_weights && !models.contains(&it.origin.model) && !is_stamped(&it) => {
             Err(mismatch("resume is from another model".into()))
         }
         // In a pool, that depends on the pod that the request reaches.

@@ -73,7 +73,7 @@ impl Kind for Sglang {
         if plugin.engine != "sglang" && models.owner.as_deref() != Some("sglang") {
             return Ok(None);
         }
-        let info: Value = pages.optional("/model_info")?.success().unwrap_or_default();
+        let info: Value = pages.get("/model_info")?.success().unwrap_or_default();
         let has_plugin = plugin.takes_tokens() || info["lastword_plugin"]["protocol"] == PLUGIN_PROTOCOL;
         let version = if hints.model_version.is_empty() { &plugin.model_version } else { &hints.model_version };
         let source = [&info["model_path"], &info["weight_version"]].into_iter().filter_map(Value::as_str);

@@ -86,7 +86,7 @@ impl Kind for Vllm {
             return Ok(None);
         }
         // An earlier release of the plug-in shows only there.
-        let has_plugin = plugin.takes_tokens() || !pages.optional("/metrics")?.samples(PLUGIN_INFO).is_empty();
+        let has_plugin = plugin.takes_tokens() || !pages.get("/metrics")?.samples(PLUGIN_INFO).is_empty();
         let version = if hints.model_version.is_empty() { &plugin.model_version } else { &hints.model_version };
         let mut profile = Profile { takes_any_name: false, ..models.profile(NAME, version) };
         profile.claim(STOCK_WAYS.into_iter().chain(has_plugin.then_some(Way::Output)));
