@@ -58,8 +58,15 @@ def gateway_before(router: str, addresses: list[str], stack: ExitStack) -> Serve
     return gateway
 
 
-def verdicts(gateway: Server, answers: list[Answer], judge: Judge) -> Counter[str]:
-    ends = [(it.body, it.joined()) for it in answers]
+def as_passed_on(body: Json, router: str) -> Json:
+    """vllm-router drops `strict` from tools, so with no gateway either, a call need not fit its schema."""
+    if router != "vllm-router" or "tools" not in body:
+        return body
+    return body | {"tools": [it | {"function": it["function"] | {"strict": False}} for it in body["tools"]]}
+
+
+def verdicts(gateway: Server, router: str, answers: list[Answer], judge: Judge) -> Counter[str]:
+    ends = [(as_passed_on(it.body, router), it.joined()) for it in answers]
     counts = Counter(end["error"]["code"] if "error" in end else judge(body, end) or "whole" for body, end in ends)
     if counts.keys() != {"whole"}:
         print(gateway.log.tail(8000), file=sys.stderr)
@@ -80,7 +87,7 @@ def drill(name: str) -> Iterator[tuple[str, str, Counter[str]]]:
             sent = [[pool.submit(Answer, it, body, 4) for body in bodies for _ in range(3)] for it in gateways]
             begun = [[it.result() for it in own] for own in sent]
             victim.process.send_signal(fault)
-            results = pool.map(partial(verdicts, judge=judge), gateways, begun)
+            results = pool.map(partial(verdicts, judge=judge), gateways, RUNS[name], begun)
             for router, gateway, counts, had in zip(RUNS[name], gateways, results, before, strict=True):
                 counts["moved"] = int(gateway.metric("lastword_move_pause_seconds_count") - had)
                 yield router, fault.name, counts

@@ -182,7 +182,7 @@ impl Exchange {
             return Ok(Step::Pass(response.into_body().into()));
         }
         if status.is_success() && self.call.kind == CallKind::Resumable && has_type("text/event-stream") {
-            self.check_pod(response.headers())?;
+            self.objection_to_pod(response.headers()).map_or(Ok(()), Err)?;
             let model = self.server.model_of_stream(&self.call, header(resume::MODEL_HEADER));
             self.prompt_tokens = header(resume::PROMPT_TOKENS_HEADER).and_then(|count| count.parse().ok());
             self.acceptance = Some((model, Head { status: 200, headers, is_stream: true }.into()));

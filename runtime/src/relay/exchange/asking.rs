@@ -114,22 +114,22 @@ impl Exchange {
         }
     }
 
-    /// For the head of a stream.
-    pub(super) fn check_pod(&mut self, headers: &HeaderMap) -> Result<(), Decoded> {
+    /// Why a stream with this head must not be read, if so.
+    pub(super) fn objection_to_pod(&mut self, headers: &HeaderMap) -> Option<Decoded> {
         // Any other server would pass over the resume string, and start again.
         if self.is_pool() && self.so_far.is_supervised && !headers.contains_key(resume::MODEL_HEADER) {
             self.endpoint.greet_again();
-            return Err(Decoded::lost(ResponseEnd::Unreachable));
+            return Some(Decoded::lost(ResponseEnd::Unreachable));
         }
         let stamp = || Announcement::in_headers(headers).and_then(|it| it.stamp());
         match self.weights_check {
             WeightsCheck::Learn(_) => self.weights_check = WeightsCheck::Learn(stamp()),
             WeightsCheck::Stamp(first) if !self.is_preparing() && stamp() != Some(first) => {
-                return Err(other_weights("the pod that a router chose has other weights than began this answer"));
+                return Some(other_weights("the pod that a router chose has other weights than began this answer"));
             }
             _ => {}
         }
-        Ok(())
+        None
     }
 }
 

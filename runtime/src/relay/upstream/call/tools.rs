@@ -3,7 +3,10 @@
 use serde_json::Value;
 
 use super::Call;
-use crate::relay::upstream::remainder::{Grammar, any_object};
+use crate::{
+    base::resume::transcript::Choice,
+    relay::upstream::remainder::{Grammar, any_object},
+};
 
 #[derive(Clone)]
 pub struct Tools {
@@ -19,6 +22,16 @@ impl Tools {
             list: serde_json::from_value(list).unwrap_or_default(),
             choice: call.body.get("tool_choice"),
             is_parallel: call.body.get("parallel_tool_calls") != false,
+        }
+    }
+
+    /// Frees each tool whose call already breaks its schema. vllm-router drops `strict`, so its pods hold no call to one.
+    pub fn free_the_unheld(&mut self, choice: &Choice) {
+        for (name, arguments) in choice.calls() {
+            let is_unheld = self.arguments_of(name).is_some_and(|it| !it.accepts(arguments, false));
+            if let Some(tool) = self.list.iter_mut().find(|tool| is_unheld && name_of(tool) == Some(name)) {
+                tool["function"]["strict"] = false.into();
+            }
         }
     }
 

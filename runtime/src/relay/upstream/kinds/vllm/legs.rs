@@ -72,7 +72,10 @@ impl<'a> Legs<'a> {
     pub async fn new(answer: &'a mut Continuation, index: u32) -> Option<Self> {
         let choice = Some(answer.choice(index)).filter(|_| !answer.transcript.lacks_ids)?;
         let (prompt, spelling) = (Prompt::find(answer, index, &choice).await?, Spelling::of(&choice.ids));
-        let (tools, grammar) = (Tools::of(&answer.call), Grammar::of(&answer.call.body));
+        let (mut tools, grammar) = (Tools::of(&answer.call), Grammar::of(&answer.call.body));
+        if answer.server.capabilities.is_pool {
+            tools.free_the_unheld(&choice);
+        }
         Some(Self { answer, index, choice, prompt, spelling, tools, grammar, last_resort: None })
     }
 
