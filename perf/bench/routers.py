@@ -134,8 +134,15 @@ def second_core(turn: Turn) -> None:
                 router = stack.enter_context(turn.before(engines))
             finally:
                 os.sched_setaffinity(0, everywhere)
-            took = turn.chats(router.api, streams=64, requests=64, max_tokens=20_000)["seconds"]
-            turn.add(f"Most tokens a second, in thousands, on {cores} core{'s' * (cores - 1)}", 64 * 20 / took)
+            # A connection stays on its thread, so they come one after another, as a fleet's do.
+            took = turn.chats(router.api, streams=64, requests=256, max_tokens=4000, gap_us=15_000)["seconds"]
+            turn.add(f"Most tokens a second, in thousands, on {cores} core{'s' * (cores - 1)}", 256 * 4 / took)
+            if cores == 2:
+                tasks = Path(f"/proc/{router.process.pid}/task").iterdir()
+                spent = [int((it / "schedstat").read_text().split()[0]) for it in tasks]
+                *others, _, busiest = sorted(spent)
+                turn.add("There, the busier HTTP thread's share of the CPU time, percent", 100 * busiest / sum(spent))
+                turn.add("There, the share of all but the two HTTP threads, percent", 100 * sum(others) / sum(spent))
 
 
 def idle(turn: Turn) -> None:

@@ -162,7 +162,7 @@ pub enum Probe {
     Unclear,
     /// There is no answer yet.
     Late,
-    /// This process could not send it.
+    /// This process could not send it, or chose not to.
     Unsent,
 }
 

@@ -129,10 +129,13 @@ impl Dispatcher {
     async fn wait_for_next_probe(&self, id: UpstreamId, endpoint: &Endpoint) {
         let turns = self.shared.lock().endpoints.len().div_ceil(PROBED_IN_A_TURN).clamp(1, MOST_TURNS);
         let is_idle = || self.view(id).is_some_and(|it| it.health == Health::Ready && it.attempts == 0);
-        for _ in 0..turns {
-            if timeout(endpoint.probe_interval(), endpoint.probe_now.notified()).await.is_ok() || !is_idle() {
+        for turn in 1.. {
+            let is_asked_for = timeout(endpoint.probe_interval(), endpoint.probe_now.notified()).await.is_ok();
+            if is_asked_for || turn == turns || !is_idle() {
                 return;
             }
+            // Or the time in which we did not ask would count as its silence.
+            self.feed(Event::Probed(id, Probe::Unsent));
         }
     }
 
