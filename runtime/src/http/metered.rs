@@ -9,7 +9,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 const PORTION: usize = 24 << 10;
 
@@ -32,7 +32,8 @@ impl<S: AsyncRead + Unpin> AsyncRead for Metered<S> {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        ready!(Pin::new(&mut self.socket).poll_read(cx, room))?;
+        // actix doubles its buffer whenever a read fills it.
+        ready!(Pin::new(&mut (&mut self.socket).take((PORTION - taken) as u64)).poll_read(cx, room))?;
         self.taken = taken + room.filled().len() - before;
         Poll::Ready(Ok(()))
     }
@@ -49,5 +50,22 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Metered<S> {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+
+    #[test]
+    fn a_reader_with_room_for_all_gets_a_portion_and_then_has_to_wait() {
+        let (sent, mut buffer) = (vec![1; 3 * PORTION], vec![0; 3 * PORTION]);
+        let (mut socket, mut room) = (Metered::from(&sent[..]), ReadBuf::new(&mut buffer));
+        for portions in 1..=3 {
+            while Pin::new(&mut socket).poll_read(&mut Context::from_waker(Waker::noop()), &mut room).is_ready() {}
+            assert_eq!(room.filled().len(), portions * PORTION);
+        }
     }
 }
