@@ -108,6 +108,11 @@ impl Dispatcher {
 
     fn feed_locked(&self, shared: &mut Shared, event: Event) {
         let now = shared.clock.advance_to(self.epoch.elapsed());
+        // Tokens that flow take no lock. The router hears of them here, before it judges any silence.
+        if shared.router.needs_flows_before(&event) {
+            let flows: Vec<_> = shared.relays.iter().filter_map(|(id, member)| member.take_flow(*id)).collect();
+            flows.into_iter().for_each(|flow| self.handle(shared, flow, now));
+        }
         self.handle(shared, event, now);
         self.metrics.held.set(shared.router.held() as f64);
         *self.board.held.lock() = Some(shared.router.held());
@@ -257,12 +262,8 @@ impl Dispatcher {
         }
     }
 
-    /// Tokens that flow take no lock. The router hears of them here, before it judges any silence.
     fn tick(&self) -> Duration {
         let mut shared = self.shared.lock();
-        let flows: Vec<_> = shared.relays.iter().filter_map(|(id, member)| member.take_flow(*id)).collect();
-        let now = shared.clock.advance_to(self.epoch.elapsed());
-        flows.into_iter().for_each(|event| self.handle(&mut shared, event, now));
         self.feed_locked(&mut shared, Event::Tick);
         shared.router.next_tick()
     }

@@ -6,8 +6,8 @@ mod upstreams;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    Arrival, AttemptId, Cause, Conclusion, Context, Effect, Event, Fitness, Fleet, Health, Homes, Limits, News, Rank,
-    RequestId, Route, State, Time, Trouble, Upstream, UpstreamId, View, Wait, fleet::Occupancy, moving::Pace,
+    Arrival, AttemptId, Cause, Conclusion, Context, Effect, Event, Fitness, Fleet, Health, Homes, Limits, News, Probe,
+    Rank, RequestId, Route, State, Time, Trouble, Upstream, UpstreamId, View, Wait, fleet::Occupancy, moving::Pace,
     pacing::BURST,
 };
 use crate::fair::{Lines, Owner, Turns};
@@ -242,6 +242,16 @@ impl Router {
         apply(&mut self.moving, footprint.target.is_some().into());
         for (id, usage) in footprint.source.into_iter().chain(footprint.target) {
             self.fleet.get_mut(&id).expect("an upstream is kept while it has attempts").usage.apply(usage, apply);
+        }
+    }
+
+    /// Whether the event may start a race, so that the router must first hear of all tokens that have flowed.
+    pub fn needs_flows_before(&self, event: &Event) -> bool {
+        match event {
+            Event::Tick => true,
+            Event::Probed(_, Probe::Ready { .. }) => !self.leaving.is_empty(),
+            Event::Probed(_, probe) => *probe != Probe::Unsent,
+            _ => false,
         }
     }
 

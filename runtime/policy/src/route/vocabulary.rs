@@ -176,7 +176,8 @@ pub enum News {
     CatchingUp,
     /// The relay keeps them, and reads no more of this attempt, until it is told to deliver them.
     Tokens(u64),
-    /// Tokens that the relay has delivered under `Command::Flow`. It tells of them before each tick, and before other news.
+    /// Tokens that the relay has delivered under `Command::Flow`. It tells of them before its other news, and
+    /// whenever `Router::needs_flows_before` says so.
     Flowed(u64),
     /// The answer is whole.
     Finished,

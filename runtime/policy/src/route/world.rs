@@ -116,6 +116,9 @@ impl World {
     }
 
     pub fn feed(&mut self, event: Event) {
+        if self.router.needs_flows_before(&event) {
+            (0..self.relays.len()).for_each(|id| self.tell_of_flow(id));
+        }
         for effect in self.router.handle(event, self.now) {
             let Effect::Request(id, command) = effect else { continue };
             let relay = &mut self.relays[id as usize];
@@ -186,7 +189,6 @@ impl World {
     pub fn wait(&mut self, time: Time) {
         self.now += time;
         self.relays.iter_mut().for_each(|relay| relay.called_now = 0);
-        (0..self.relays.len()).for_each(|id| self.tell_of_flow(id));
         self.feed(Event::Tick);
     }
 
