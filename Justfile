@@ -205,12 +205,13 @@ quick-rust-tests:
 quick-python-tests:
     LASTWORD_BIN=target/checked pytest -q -n 5 --dist loadfile -m quick --ignore tests/model --ignore tests/gpu
 
+# mypy takes a folder on PYTHONPATH for installed packages, and reports no error in it.
 [private]
 style:
     cargo fmt --check
     ruff format --check
     ruff check
-    mypy
+    env -u PYTHONPATH mypy
 
 # Some tests go wrong if they are kept from the CPU, so each stage has lanes of falling priority. Tests that mostly wait
 # run side by side, ahead of everything. Those that compute run one at a time. Work that depends on no clock gets only

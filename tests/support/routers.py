@@ -80,9 +80,8 @@ def envoy_config(port: int, servers: Sequence[str], prefix: str = "/", http2: bo
     cluster: Json = {"name": "pods", "load_assignment": {"cluster_name": "pods", "endpoints": endpoints}}
     cluster["circuit_breakers"] = {"thresholds": [limits]}
     if http2:
-        options = typed("upstreams.http.v3.HttpProtocolOptions") | {
-            "explicit_http_config": {"http2_protocol_options": {}}
-        }
+        options = typed("upstreams.http.v3.HttpProtocolOptions")
+        options["explicit_http_config"] = {"http2_protocol_options": {}}
         cluster["typed_extension_protocol_options"] = {
             "envoy.extensions.upstreams.http.v3.HttpProtocolOptions": options
         }
