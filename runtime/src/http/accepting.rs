@@ -26,7 +26,9 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::{either::Either, sync::CancellationToken};
 
 use super::{
-    Core, http2,
+    Core,
+    connections::Permit,
+    http2,
     metered::Metered,
     threads::{Load, Seat},
 };
@@ -39,6 +41,7 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A client that knows the server to speak HTTP/2 begins so.
 const PREFACE: &[u8; 4] = b"PRI ";
+const PROXY_HEADERS: [&str; 3] = ["forwarded", "x-forwarded-for", "x-forwarded-proto"];
 
 pub type Socket = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 type Peer = Option<SocketAddr>;
@@ -115,15 +118,17 @@ impl Port {
         builder.h1(fn_service(answer)).new_service(()).await.expect("none of its parts can fail")
     }
 
-    /// Each request takes a permit too, as it would with a connection of its own.
+    /// Each request that is admitted takes a permit too, as it would with a connection of its own.
     async fn serve_http2<F>(&self, socket: Socket, peer: Peer, answer: impl Fn(Request) -> F, load: &Load)
     where
         F: Future<Output = Response<BoxBody>> + 'static,
     {
         let (permit, idle_until) = (self.core.connections.take_permit(), Cell::new(Instant::now() + HEADER_TIMEOUT));
+        let is_proxy = Cell::new(false);
         let answer = |request: hyper::Request<_>| {
+            is_proxy.set(PROXY_HEADERS.iter().any(|name| request.headers().contains_key(*name)));
             idle_until.set(Instant::now() + KEEP_ALIVE);
-            let (is_head, permit) = (request.method() == "HEAD", Rc::new(self.core.connections.open()));
+            let (is_head, permit) = (request.method() == "HEAD", Rc::new(Permit::default()));
             let request = http2::request_for_actix(request, peer);
             let response = request.inspect(|it| drop(it.extensions_mut().insert(permit.clone()))).map(&answer);
             async move {
@@ -135,7 +140,10 @@ impl Port {
             }
         };
         let is_unwanted = || Instant::now() > idle_until.get() || self.core.connections.is_crowded();
-        let must_go = |is_idle| permit.is_none() || if is_idle { is_unwanted() } else { load.should_shed() };
+        // Python's h2 takes a GOAWAY for the end of its open streams. A proxy does not, and is never idle.
+        let may_shed = |is_idle| is_idle || is_proxy.get();
+        let must_go =
+            |is_idle| permit.is_none() || (is_idle && is_unwanted()) || (may_shed(is_idle) && load.should_shed());
         http2::serve(socket, &self.core, must_go, answer).await;
     }
 }

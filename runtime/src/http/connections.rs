@@ -22,6 +22,7 @@ pub struct Connections {
 }
 
 /// Kept with a connection, or with a request of HTTP/2.
+#[derive(Default)]
 pub struct Permit(RefCell<Option<OwnedSemaphorePermit>>);
 
 impl Connections {

@@ -3,13 +3,14 @@
 //! They are hyper's, since actix sends GOAWAY only as it stops, and does not notice a request that its client has reset.
 
 use std::{
+    cell::Cell,
     convert::Infallible,
     error::Error,
     io,
     net::SocketAddr,
-    pin::{Pin, pin},
+    pin::Pin,
     rc::Rc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
@@ -31,9 +32,12 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use lastword_policy::pod::{Phase, Refusal};
-use tokio::time::timeout;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::{Instant, sleep, timeout, timeout_at},
+};
 
-use super::{Core, accepting::Socket, connections::Permit};
+use super::{Core, accepting::Socket, connections::Permit, listeners::STALLED_PEER};
 
 /// Also the least time that a connection is served, so that a client with nowhere else to go gets its calls through.
 const LOOK_EVERY: Duration = Duration::from_millis(200);
@@ -41,15 +45,29 @@ const FAREWELL: Duration = Duration::from_secs(5);
 const MAX_CALLS_ON_A_CONNECTION: u32 = 10_000;
 /// Of a response whose client is not reading.
 const MAX_UNSENT_BYTES: usize = 64 << 10;
+const LOOKS_AT_A_STALL: u32 = 10;
+
+tokio::task_local! {
+    /// How often the stream's last piece has been found unsent. `None` while hyper waits for a piece.
+    static UNSENT: Cell<Option<u32>>;
+}
 
 #[derive(Clone)]
 struct ThisThread;
 
-pub struct ResponseBody(BoxBody, #[expect(dead_code, reason = "held to be dropped")] Rc<Permit>);
+/// When it ends, the last of its response is still on its way. So it gives its connection's client time to read that.
+struct OpenRequest(Rc<Cell<Instant>>);
+
+pub struct ResponseBody {
+    body: BoxBody,
+    /// A large piece goes out in parts, so that a slow reader is seen to make progress.
+    rest: Bytes,
+    _permit: Rc<Permit>,
+}
 
 /// It is closed once the process leaves, or `must_go` says so. That is told whether it has no request.
 pub async fn serve<F, B>(
-    socket: Socket,
+    mut socket: Socket,
     core: &Core,
     must_go: impl Fn(bool) -> bool,
     answer: impl Fn(Request<Incoming>) -> F,
@@ -57,11 +75,10 @@ pub async fn serve<F, B>(
     F: Future<Output = Response<B>> + 'static,
     B: Body<Error: Error + Send + Sync> + 'static,
 {
-    // Each open request has a copy.
-    let requests = Rc::new(());
-    let is_idle = || Rc::strong_count(&requests) == 1;
+    let may_read_until = Rc::new(Cell::new(Instant::now()));
+    let is_idle = || Rc::strong_count(&may_read_until) == 1;
     let service = service_fn(|request| {
-        let (response, open) = (answer(request), requests.clone());
+        let (response, open) = (answer(request), OpenRequest(may_read_until.clone()));
         let hold = move |frame| (frame, &open).0;
         async move { Ok::<_, Infallible>(response.await.map(|body| body.map_frame(hold))) }
     });
@@ -70,21 +87,38 @@ pub async fn serve<F, B>(
     builder.max_concurrent_streams(MAX_CALLS_ON_A_CONNECTION).initial_connection_window_size(64 << 20);
     // Calls whose deadlines pass while we are stalled are no attack, and must not end the others.
     builder.max_pending_accept_reset_streams(MAX_CALLS_ON_A_CONNECTION as usize);
+    // hyper counts malformed requests over a connection's whole life, and a proxy sends many clients' on one.
+    builder.max_local_error_reset_streams(None);
     // As large as over HTTP/1.1.
     builder.max_header_list_size(128 << 10).max_send_buf_size(MAX_UNSENT_BYTES);
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
+    let mut connection = builder.serve_connection(TokioIo::new(&mut socket), service);
     while timeout(LOOK_EVERY, &mut connection).await.is_err() {
         if must_go(is_idle())
             || core.board.read(|pod| pod.phase != Phase::Serving || pod.unready == Some(Refusal::Draining))
         {
-            connection.as_mut().graceful_shutdown();
+            Pin::new(&mut connection).graceful_shutdown();
             // A peer may never answer the GOAWAY, or never have finished its greeting.
-            let mut was_idle = is_idle();
-            while timeout(FAREWELL, &mut connection).await.is_err()
-                && !(std::mem::replace(&mut was_idle, is_idle()) && is_idle())
-            {}
-            return;
+            let is_over = || is_idle() && Instant::now() > may_read_until.get();
+            while timeout(FAREWELL, &mut connection).await.is_err() && !is_over() {}
+            break;
         }
+    }
+    drop(connection);
+    close(socket, may_read_until.get()).await;
+}
+
+/// Waits for the client to close its end. One that is still reading sends window updates, and the kernel would answer
+/// those to a closed socket with a reset, which discards what it has yet to send.
+async fn close(mut socket: Socket, mut deadline: Instant) {
+    let _ = timeout_at(deadline, socket.shutdown()).await;
+    while let Ok(Ok(1..)) = timeout_at(deadline, socket.read(&mut [0; 256])).await {
+        deadline = Instant::now() + STALLED_PEER;
+    }
+}
+
+impl Drop for OpenRequest {
+    fn drop(&mut self) {
+        self.0.set(Instant::now() + STALLED_PEER);
     }
 }
 
@@ -98,8 +132,13 @@ pub fn request_for_actix(request: Request<Incoming>, peer: Option<SocketAddr>) -
     (head.version, head.peer_addr) = (Version::HTTP_2, peer);
     head.method = given.method.as_str().parse().ok()?;
     head.uri = given.uri.path_and_query()?.as_str().parse().ok()?;
-    for (name, value) in &given.headers {
+    for (name, value) in given.headers.iter().filter(|(name, _)| *name != "cookie") {
         head.headers.append(HeaderName::try_from(name.as_str()).ok()?, HeaderValue::from_bytes(value.as_bytes()).ok()?);
+    }
+    // HTTP/2 gives each cookie a header of its own, and HTTP/1.1 allows only one.
+    let cookies: Vec<_> = given.headers.get_all("cookie").iter().map(|it| it.as_bytes()).collect();
+    if !cookies.is_empty() {
+        head.headers.insert(header::COOKIE, HeaderValue::from_bytes(&cookies.join(&b"; "[..])).ok()?);
     }
     if let Some(authority) = given.uri.authority() {
         head.headers.insert(header::HOST, authority.as_str().parse().ok()?);
@@ -120,7 +159,9 @@ pub fn response_for_hyper(
         builder = builder.header("content-length", length);
     }
     let body = if is_head { BoxBody::new(()) } else { response.into_body() };
-    builder.body(ResponseBody(body, permit)).expect("both libraries take the same heads")
+    builder
+        .body(ResponseBody { body, rest: Bytes::new(), _permit: permit })
+        .expect("both libraries take the same heads")
 }
 
 impl Body for ResponseBody {
@@ -128,13 +169,31 @@ impl Body for ResponseBody {
     type Error = io::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let next = Pin::new(&mut self.0).poll_next(cx);
-        next.map_ok(Frame::data).map_err(|_| io::ErrorKind::ConnectionAborted.into())
+        UNSENT.with(|looks| looks.set(None));
+        if self.rest.is_empty() {
+            let Some(next) = ready!(Pin::new(&mut self.body).poll_next(cx)) else { return Poll::Ready(None) };
+            self.rest = next.map_err(|_| io::ErrorKind::ConnectionAborted)?;
+        }
+        UNSENT.with(|looks| looks.set(Some(0)));
+        let length = self.rest.len().min(MAX_UNSENT_BYTES);
+        Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(length)))))
     }
 }
 
 impl<F: Future + 'static> Executor<F> for ThisThread {
+    /// Each stream is a task, and is reset if that is dropped.
     fn execute(&self, task: F) {
-        actix::spawn(task);
+        let watched = async {
+            tokio::select! { biased; _ = task => {}, () = stall() => {} }
+        };
+        actix::spawn(UNSENT.scope(Cell::new(None), watched));
+    }
+}
+
+/// Ends once the stream's reader has granted no window for `STALLED_PEER`. The kernel sees only whole connections.
+async fn stall() {
+    while UNSENT.with(Cell::get).is_none_or(|looks| looks <= LOOKS_AT_A_STALL) {
+        sleep(STALLED_PEER / LOOKS_AT_A_STALL).await;
+        UNSENT.with(|looks| looks.update(|it| it.map(|looks| looks + 1)));
     }
 }

@@ -24,7 +24,7 @@ use super::{Core, accepting::Port, admin, cors, error, guard, probes, records, t
 use crate::base::offload;
 
 /// actix has no write timeout, so the kernel ends a connection whose peer takes nothing for this long.
-const STALLED_PEER: Duration = Duration::from_secs(30);
+pub const STALLED_PEER: Duration = Duration::from_secs(30);
 
 pub struct Listeners {
     stopping: CancellationToken,

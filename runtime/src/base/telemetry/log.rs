@@ -52,7 +52,10 @@ impl Write for Batches {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush().inspect(|()| thread::sleep(REST))
+        // After an error, the log's thread would miss the word to stop.
+        let _ = self.0.flush();
+        thread::sleep(REST);
+        Ok(())
     }
 }
 

@@ -47,8 +47,10 @@ pub fn request_span(request: &HttpRequest, has_tls: bool) -> Span {
     let host = header("host").and_then(|host| host.parse::<Authority>().ok());
     let peer = request.peer_addr().map(|peer| peer.ip().to_canonical().to_string());
     // The client's own, where a proxy has passed it on.
-    let scheme =
-        if has_tls || request.connection_info().scheme().eq_ignore_ascii_case("https") { "https" } else { "http" };
+    // actix prefers `Forwarded`, which a gateway writes also behind a proxy that sends only the other.
+    let is_https = |scheme: &str| scheme.eq_ignore_ascii_case("https");
+    let came_by_tls = is_https(request.connection_info().scheme()) || header("x-forwarded-proto").is_some_and(is_https);
+    let scheme = if has_tls || came_by_tls { "https" } else { "http" };
     let version = match request.version() {
         Version::HTTP_10 => "1.0",
         Version::HTTP_2 => "2",
