@@ -67,13 +67,24 @@ mod tests {
         let mut page = String::new();
         append(&mut page, &[engine(1.0, 0.25, "x", 5.0), engine(7.0, 0.75, "y,x", 6.0)], 2);
         let wanted = [
-            r#"vllm:num_requests_waiting{model_name="a\"b"} 10.0"#,
-            "vllm:kv_cache_usage_perc{} 0.5",
-            r#"vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0"#,
+            r#"vllm:num_requests_waiting{model_name="a\"b"} 10"#,
+            "vllm:kv_cache_usage_perc 0.5",
+            r#"vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1"#,
             r#"other{worker="0"} 1.0"#,
             r#"other{worker="1"} 1.0"#,
-            r#"vllm:lora_requests_info{max_lora="4",running_lora_adapters="x,y"} 6.0"#,
+            r#"vllm:lora_requests_info{max_lora="4",running_lora_adapters="x,y"} 6"#,
         ];
         assert_eq!(Vec::from_iter(page.lines()), wanted);
+    }
+
+    #[test]
+    fn a_request_counts_once_however_many_ranks_work_on_it() {
+        let series =
+            [(0, 0, 0, 3), (0, 1, 0, 3), (0, 0, 1, 3), (1, 2, 0, 4), (1, 3, 1, 4)].map(|(dp, tp, pp, count)| {
+                format!("sglang:num_running_reqs{{dp_rank=\"{dp}\",pp_rank=\"{pp}\",tp_rank=\"{tp}\"}} {count}.0\n")
+            });
+        let (mut page, engine) = (String::new(), Bytes::from(series.concat()));
+        append(&mut page, &[engine.clone(), engine], 0);
+        assert_eq!(page, "sglang:num_running_reqs{dp_rank=\"0\",pp_rank=\"0\",tp_rank=\"0\"} 14\n");
     }
 }

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use nom_openmetrics::{Sample, parser};
+use prometheus::{Gauge, Opts, TextEncoder, core::Collector};
 
 #[derive(Clone, Copy)]
 pub enum Total {
@@ -31,6 +32,9 @@ const GAUGES: [(&str, Total); 10] = [
     ("sglang:cache_config_info", Total::CacheSize),
 ];
 
+/// SGLang's labels for the parts of one model, which all work on the same requests.
+const SHARDS: [&str; 3] = ["tp_rank", "pp_rank", "moe_ep_rank"];
+
 impl Total {
     pub fn of(family: &str) -> Option<Self> {
         GAUGES.iter().find(|(name, _)| *name == family).map(|(_, total)| *total)
@@ -42,6 +46,11 @@ impl Total {
         let mut samples: Vec<_> = lines.iter().filter_map(|(engine, line)| Some((*engine, read(line)?))).collect();
         // SGLang has a series for each priority, beside that of them all.
         samples.retain(|(_, it)| label(it, "priority").is_empty());
+        let mut replicas = BTreeSet::new();
+        samples.retain(|(engine, it)| {
+            let others = it.labels().iter().filter(|label| !SHARDS.contains(&label.name));
+            replicas.insert((*engine, Vec::from_iter(others.map(|label| label.value.clone()))))
+        });
         if let Self::Adapters = self {
             samples.sort_by(|(_, a), (_, b)| a.number().total_cmp(&b.number()));
             samples = BTreeMap::from_iter(samples).into_iter().collect();
@@ -66,9 +75,12 @@ impl Total {
                 }
                 _ => own.value.clone(),
             };
-            format!("{}=\"{}\"", own.name, value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+            (own.name.into(), value)
         });
-        Some(format!("{}{{{}}} {value:?}\n", first.name(), Vec::from_iter(labels).join(",")))
+        let gauge = Gauge::with_opts(Opts::new(first.name(), "unused").const_labels(labels.collect())).ok()?;
+        gauge.set(value);
+        // The engine's own comments stay.
+        TextEncoder.encode_to_string(&gauge.collect()).ok()?.split_inclusive('\n').next_back().map(Into::into)
     }
 }
 
