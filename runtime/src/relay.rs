@@ -23,6 +23,7 @@ use std::{
     future::poll_fn,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 pub use dispatcher::Dispatcher;
@@ -42,6 +43,7 @@ use lastword_policy::{
     route::{AttemptId, CallKind, Command, Conclusion, Event, News, Purpose, Rank, Refusal, UpstreamId},
 };
 use outbox::{Client, Frames, Outbox};
+use tokio::time::timeout;
 use tracing::warn;
 pub use tunnel::Tunnel;
 use upstream::{Call, Checkpoint, Increment};
@@ -117,8 +119,9 @@ enum Input {
 fn launch(job: Job, admitted: (Ticket, Commands), dispatcher: Arc<Dispatcher>) -> Frames {
     let ((ticket, deadline), (outbox, frames)) = (admitted, outbox::new());
     let arrival = dispatcher.arrival(&job);
+    let call = if job.call.kind == CallKind::Resumable { Arc::downgrade(&job.call) } else { Default::default() };
     let relay = Relay {
-        registration: dispatcher.register(ticket.id, arrival),
+        registration: dispatcher.register(ticket.id, arrival, call),
         job,
         ticket,
         mailboxes: Doorbell::default(),
@@ -356,6 +359,9 @@ impl Relay {
     async fn finish(self: Box<Self>, end: Result<Vec<Frame>, Box<Failure>>, mut deadline: Commands) {
         let at_deadline = self.shutdown();
         let Self { job, mut ticket, registration, attempts, outbox, .. } = *self;
+        let board = &registration.dispatcher.board;
+        // The client must get its error before the process exits, with or without a string.
+        let patience = board.read(|pod| pod.clock).map_or(Duration::MAX, |it| it.reap_by().saturating_sub(board.now()));
         drop((registration, attempts));
         let (is_whole, is_cut) = (end.is_ok(), end.as_ref().is_err_and(|failure| failure.fault == Fault::Shutdown));
         let last = match end.map_err(|failure| (failure, job)) {
@@ -366,8 +372,9 @@ impl Relay {
                 // Even a request that is given up may go on: other gateways' requests may have been to blame.
                 let may_go_on = failure.original.is_none() && !matches!(failure.fault, Fault::Client | Fault::Busy);
                 if may_go_on && !job.checkpoint.is_empty() {
-                    let (size, write) = (job.call.body.bytes.len(), move || job.checkpoint.resume(&job.call).0);
-                    failure.resume = offload::run_if_large(size, write).await.ok();
+                    let (size, write) = (job.call.bytes_to_digest(), move || job.checkpoint.resume(&job.call).0);
+                    failure.resume =
+                        timeout(patience, offload::run_if_large(size, write)).await.ok().and_then(Result::ok);
                 }
                 vec![Frame::End(Err(failure))]
             }

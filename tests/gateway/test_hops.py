@@ -2,11 +2,14 @@
 
 import json
 import re
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from conftest import Start, Wrap
-from support import Front, Server, completion, fake_vllm, wait_until
+from support import Front, Server, completion, fake_vllm, fronting, text_of, wait_until
 from support.engines import CHAT, LONG, Answer
+from support.threads import in_thread
 
 
 def test_headers_of_one_hop_stay_there_and_forwarded_grows(start: Start, front: Front, tmp_path: Path) -> None:
@@ -26,6 +29,35 @@ def test_a_very_long_header_is_passed_on(sim: Server, front: Front) -> None:
     assert front(sim).send("/v1/completions", completion(1), {"x-long": "a" * 70_000}).reply().status == 200
 
 
+def test_a_key_that_is_not_ascii_is_the_engines_to_judge(start: Start, front: Front) -> None:
+    gateway = front(start(fake_vllm()))
+    assert gateway.request("POST", CHAT, LONG | {"max_tokens": 1}, {"authorization": "Bearer clé"}).status == 200
+
+
+def test_a_server_that_answers_before_it_reads_gets_the_whole_request() -> None:
+    class Early(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            self.send_response(200 if self.path == "/v1/models" else 404)
+            self.end_headers()
+            self.wfile.write(b'{"data": [{"id": "a"}]}')
+
+        def do_POST(self) -> None:
+            self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream")
+            self.end_headers()
+            time.sleep(0.2)
+            length = len(json.loads(self.rfile.read(int(self.headers["Content-Length"]))).get("prompt", ""))
+            chunk = {"choices": [{"index": 0, "text": str(length), "finish_reason": "stop"}]}
+            self.wfile.write(f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n".encode())
+
+    with (
+        in_thread(ThreadingHTTPServer(("127.0.0.1", 0), Early)) as engine,
+        fronting([f"127.0.0.1:{engine.server_port}"]) as gateway,
+    ):
+        body = {"prompt": "a" * 12_000_000, "stream": True}
+        assert text_of(gateway.send("/v1/completions", body).chunks()) == "12000000"
+
+
 def test_a_picker_reads_the_load_of_all_of_a_pods_engines_in_one_series(wrap: Wrap) -> None:
     pod = wrap(fake_vllm("--step=0.01"), devices="cpu,cpu", no_affinity=True)
     answers = [Answer(pod, LONG | {"ignore_eos": True, "max_tokens": 5000}, 1) for _ in range(4)]
@@ -34,5 +66,5 @@ def test_a_picker_reads_the_load_of_all_of_a_pods_engines_in_one_series(wrap: Wr
     def series(name: str) -> list[str]:
         return re.findall(rf"^vllm:{name}{{.*}} (\S+)$", pod.request("GET", "/metrics").text, re.MULTILINE)
 
-    wait_until(lambda: series("num_requests_running") == ["4.0"], "the sum")
-    assert (series("num_requests_waiting"), len(series("generation_tokens_total"))) == (["0.0"], 2)
+    wait_until(lambda: series("num_requests_running") == ["4"], "the sum")
+    assert (series("num_requests_waiting"), len(series("generation_tokens_total"))) == (["0"], 2)

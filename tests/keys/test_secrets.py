@@ -63,11 +63,11 @@ def test_a_server_that_has_every_secret_shows_none(
 def test_a_backends_password_is_sent_to_it(serve: Serve) -> None:
     with (
         proxy(serve(), lambda _, answer: answer) as between,
-        fronting([f"http://user:{SECRET}%2F@{between.api}"]) as gateway,
+        fronting([f"http://user:{SECRET}%2F^ä@{between.api}"]) as gateway,
     ):
         assert gateway.request("POST", COMPLETIONS, completion(2)).status == 200
         assert gateway.status()["pods"][0]["url"] == f"http://{between.api}"
-    assert between.logins == {"Basic " + base64.b64encode(f"user:{SECRET}/".encode()).decode()}
+    assert between.logins == {"Basic " + base64.b64encode(f"user:{SECRET}/^ä".encode()).decode()}
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@
 
 use std::{fmt, sync::Arc};
 
-use reqwest::Url;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use percent_encoding::percent_decode_str;
+use reqwest::{Url, header::HeaderValue};
 pub use secrecy::{ExposeSecret, SecretString as Secret};
 
 /// A server's URL. It may hold a user and a password, and is printed without them.
@@ -25,6 +27,13 @@ impl Address {
     pub fn is_valid(&self) -> bool {
         let origin = |url: &str| Some(Url::parse(url).ok().filter(|it| it.scheme().starts_with("http"))?.origin());
         origin(&self.shown).is_some_and(|shown| Some(shown) == origin(self.whole.expose_secret()))
+    }
+
+    /// The user and the password as a value of `Authorization`, for a request that goes to `shown`.
+    pub fn login(&self) -> Option<HeaderValue> {
+        let url = Url::parse(Some(self.whole.expose_secret()).filter(|it| it.contains('@'))?).ok()?;
+        let login = [url.username(), url.password().unwrap_or_default()].join(":");
+        format!("Basic {}", BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(&login)))).try_into().ok()
     }
 
     /// For an HTTP client alone, which moves the user and the password to a header, and whose errors do not quote them.

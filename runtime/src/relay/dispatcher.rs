@@ -2,13 +2,14 @@
 //! trial generations, and `status` what an operator sees and does.
 
 mod fitness;
+mod leaving;
 mod status;
 mod upstreams;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -69,6 +70,8 @@ struct Member {
     /// The attempt that was last let flow, and how many tokens it has delivered since the router was told.
     flowing: AttemptId,
     flowed: Arc<AtomicU64>,
+    /// If its answer may need a resume string.
+    call: Weak<Call>,
 }
 
 /// A request's place in the router. Dropping it takes the request out.
@@ -99,6 +102,7 @@ impl Dispatcher {
         let dispatcher = Arc::new(Self { limits, metrics, board, hints, epoch: Instant::now(), shared });
         dispatcher.board.fleet.get_or_init(|| dispatcher.clone());
         actix::spawn(dispatcher.clone().keep_ticking());
+        actix::spawn(dispatcher.clone().keep_digesting());
         dispatcher
     }
 
@@ -208,10 +212,10 @@ impl Dispatcher {
         }
     }
 
-    pub fn register(self: Arc<Self>, id: RequestId, arrival: Arrival) -> Registration {
+    pub fn register(self: Arc<Self>, id: RequestId, arrival: Arrival, call: Weak<Call>) -> Registration {
         let ((sender, commands), flowed) = (mpsc::unbounded_channel(), Arc::default());
         let mut shared = self.shared.lock();
-        shared.relays.insert(id, Member { commands: sender, flowing: 0, flowed: Arc::clone(&flowed) });
+        shared.relays.insert(id, Member { commands: sender, flowing: 0, flowed: Arc::clone(&flowed), call });
         self.feed_locked(&mut shared, Event::Arrive(id, arrival));
         drop(shared);
         Registration { id, flowed, dispatcher: self, commands }

@@ -12,7 +12,7 @@ use lastword_policy::route::{AttemptSoFar, CallKind, Model, News, Purpose, Respo
 use lastword_protocol::sse;
 use reqwest::{
     StatusCode,
-    header::{ACCEPT, HeaderMap, HeaderValue},
+    header::{ACCEPT, AUTHORIZATION, HeaderMap, HeaderValue},
 };
 use tokio::sync::OwnedSemaphorePermit;
 use tracing::warn;
@@ -160,8 +160,11 @@ impl Exchange {
             headers::mirror(&mut headers);
         }
         headers.entry(ACCEPT).or_insert(HeaderValue::from_static("*/*"));
+        if let Some(login) = self.endpoint.address.login() {
+            headers.entry(AUTHORIZATION).or_insert(login);
+        }
         let request = Request::builder().method(self.call.method.clone());
-        match request.uri(self.endpoint.address.join(path.unwrap_or(&self.call.path))).body(body) {
+        match request.uri([&*self.endpoint.url, path.unwrap_or(&self.call.path)].concat()).body(body) {
             Ok(mut request) => {
                 *request.headers_mut() = headers;
                 Step::Send(request.into())

@@ -48,7 +48,7 @@ impl Tunnel {
             need: Need::Model,
         };
         let (ticket, deadline) = core.admit(None, record, None).await?;
-        let registration = dispatcher.clone().register(ticket.id, arrival);
+        let registration = dispatcher.clone().register(ticket.id, arrival, Default::default());
         let mut this = Self { ticket, deadline, registration, attempt: 0 };
         match this.reach(connect).await {
             Ok(connection) => Ok((this, connection)),

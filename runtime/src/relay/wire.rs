@@ -13,7 +13,10 @@ use std::{
 };
 
 use bytes::{Buf, Bytes};
-use hyper::{Request, Response, header::CONTENT_LENGTH};
+use hyper::{
+    Request, Response,
+    header::{AUTHORIZATION, CONTENT_LENGTH},
+};
 use lastword_policy::route::ResponseEnd;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use ureq_proto::{
@@ -41,6 +44,8 @@ pub struct Body {
     /// What has been read and not decoded: the bytes that came with the head, or a part of a chunk's framing.
     unread: Vec<u8>,
     needs_more: bool,
+    /// Of the request, if the server has accepted it before reading it all.
+    unsent: VecDeque<Bytes>,
 }
 
 /// `ErrorStatus` if the request cannot be written.
@@ -65,7 +70,8 @@ pub async fn send(mut connection: Connection, request: Request<Vec<Bytes>>) -> R
         }
         _ => None,
     };
-    Ok(head.map(|()| Body { open, needs_more: unread.is_empty(), unread }))
+    let unsent = if is_sent || !head.status().is_success() { VecDeque::new() } else { parts };
+    Ok(head.map(|()| Body { open, needs_more: unread.is_empty(), unread, unsent }))
 }
 
 /// The call as it will be once it is sent, and all that is to be written.
@@ -76,8 +82,9 @@ fn begin(request: Request<Vec<Bytes>>) -> Option<(Call<RecvResponse>, VecDeque<B
     head.headers.extend(has_body.then(|| (CONTENT_LENGTH, length.into())));
     let fields: usize = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum();
     let target = head.uri.path_and_query().map_or(0, |it| it.as_str().len());
-    // The rest is for the address's host and login.
-    let mut written = vec![0; fields + target + 2 * head.uri.authority()?.as_str().len() + 128];
+    let mut written = vec![0; fields + target + head.uri.authority()?.as_str().len() + 128];
+    // The library refuses a key that is not ASCII, which an engine takes.
+    let key = head.headers.remove(AUTHORIZATION);
     let mut call = Call::new(Request::from_parts(head, ())).ok()?;
     call.allow_non_standard_methods(true);
     if has_body {
@@ -85,7 +92,12 @@ fn begin(request: Request<Vec<Bytes>>) -> Option<(Call<RecvResponse>, VecDeque<B
     }
     let mut call = call.proceed();
     let end = call.write(&mut written).ok()?;
-    let mut parts = VecDeque::from([Bytes::from(written).split_to(end)]);
+    written.truncate(end);
+    if let Some(key) = key {
+        written.truncate(end - "\r\n".len());
+        written.extend([b"authorization: ", key.as_bytes(), b"\r\n\r\n"].concat());
+    }
+    let mut parts = VecDeque::from([Bytes::from(written)]);
     parts.extend(body.into_iter().filter(|part| !part.is_empty()));
     let call = match call.proceed().ok()?? {
         SendRequestResult::RecvResponse(call) => call,
@@ -168,6 +180,9 @@ impl Body {
 
     fn poll_decode(&mut self, raw: &mut [u8], decoded: &mut [u8], cx: &mut Context) -> Poll<io::Result<usize>> {
         let (connection, call) = self.open.as_mut().expect("it has not ended");
+        if !self.unsent.is_empty() && matches!(poll_write(connection, &mut self.unsent, cx), Poll::Ready(Err(_))) {
+            self.unsent.clear();
+        }
         let (mut length, ends_by_closing) = (self.unread.len(), call.body_mode() == BodyMode::CloseDelimited);
         if self.needs_more {
             let mut room = ReadBuf::new(&mut raw[length..]);

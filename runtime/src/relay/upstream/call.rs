@@ -88,6 +88,11 @@ impl Call {
         *digest.get_or_init(|| digest::digest(self.route(), members))
     }
 
+    /// What `digest` has yet to read.
+    pub fn bytes_to_digest(&self) -> usize {
+        if self.body.digest.get().is_some() { 0 } else { self.body.bytes.len() }
+    }
+
     /// The path without its query.
     pub fn route(&self) -> &str {
         self.path.split('?').next().unwrap_or_default()
