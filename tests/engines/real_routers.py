@@ -21,14 +21,8 @@ from support import Engine, Json, Server, free_port, fronting, run, running, wra
 from support.engines import PATIENT, SMOL, Answer, real, wait_for_trials
 from support.routers import QUICK, ROUTERS, routing
 
-# The pods, and the routers in front of them. A stock vLLM cannot go on behind smg.
-RUNS = {
-    "plug-in": [*ROUTERS, "envoy /v1"],
-    "stock": ["vllm-router", "envoy", "envoy /v1"],
-    "scripted-plug-in": [*ROUTERS, "envoy /v1"],
-    "scripted-wrap": [*ROUTERS, "envoy /v1"],
-    "scripted-stock": ["vllm-router", "envoy", "envoy /v1"],
-}
+RUNS = ["plug-in", "stock", "scripted-plug-in", "scripted-wrap", "scripted-stock"]
+FRONTS = [*ROUTERS, "envoy /v1"]
 SCRIPTED = [scripted_formats.CASES[it] for it in ("reasoning and prose", "prose and calls")]
 UNSCRIPTED = [CASES[it] | SMOL | {"seed": None, "max_tokens": 80} for it in ("plain text", "tool call")]
 
@@ -80,15 +74,15 @@ def drill(name: str) -> Iterator[tuple[str, str, Counter[str]]]:
         # The last of three is the one that is left for the second fault.
         pods = list(pool.map(lambda port: stack.enter_context(launch(port)), [free_port() for _ in range(3)]))
         addresses = [it.api for it in pods]
-        gateways = list(pool.map(lambda router: gateway_before(router, addresses, stack), RUNS[name]))
+        gateways = list(pool.map(lambda router: gateway_before(router, addresses, stack), FRONTS))
         for victim, fault in zip(pods, (signal.SIGKILL, signal.SIGTERM), strict=False):
             before = [it.metric("lastword_move_pause_seconds_count") for it in gateways]
             # Three of each in a row, so that a router that goes in turns gives one to each pod.
             sent = [[pool.submit(Answer, it, body, 4) for body in bodies for _ in range(3)] for it in gateways]
             begun = [[it.result() for it in own] for own in sent]
             victim.process.send_signal(fault)
-            results = pool.map(partial(verdicts, judge=judge), gateways, RUNS[name], begun)
-            for router, gateway, counts, had in zip(RUNS[name], gateways, results, before, strict=True):
+            results = pool.map(partial(verdicts, judge=judge), gateways, FRONTS, begun)
+            for router, gateway, counts, had in zip(FRONTS, gateways, results, before, strict=True):
                 counts["moved"] = int(gateway.metric("lastword_move_pause_seconds_count") - had)
                 yield router, fault.name, counts
 

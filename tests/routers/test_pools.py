@@ -15,6 +15,7 @@ from lastword_check import CASES, chat
 from support import PATIENCE, Engine, Json, Server, fake_vllm, fronting, running, serving, text_of, wait_until, wrapping
 from support.calls import request
 from support.engines import CHAT, Answer, assert_follows, assert_reply_follows, wait_for_trials
+from support.fakes.distance import distant
 from support.fakes.fake_vllm.oracle import fault_of
 from support.routers import ROUTERS, routing
 
@@ -73,8 +74,6 @@ def running_on(pod: Pod) -> int:
 @each_router
 @pytest.mark.parametrize("kind", ["plug-in", "sglang", "wrap", "stock"])
 def test_a_kill_loses_nothing(stack: ExitStack, through: Front, router: str, kind: str) -> None:
-    if (router, kind) == ("smg", "stock"):
-        pytest.skip("smg passes on nothing that turns ids into text")
     pods = [fake(stack, kind) for _ in range(2)]
     gateway = through(router, pods)
     (pool,) = gateway.status()["pods"]
@@ -89,6 +88,30 @@ def test_a_kill_loses_nothing(stack: ExitStack, through: Front, router: str, kin
         assert_reply_follows(call.reply(), LONG)
     assert gateway.metric("lastword_moves_total") > 0
     assert gateway.status()["pods"][0]["health"] == "ready"
+
+
+def test_a_stock_completion_goes_on_though_smg_takes_no_ids_for_a_prompt(stack: ExitStack, through: Front) -> None:
+    pods = [fake(stack, "stock") for _ in range(2)]
+    gateway = through("smg", pods)
+    answers = begun_on(pods[0], gateway, [FAKE | {"prompt": "The keeper's 🐈 and 灯", "max_tokens": 100}] * 4)
+    pods[0].process.kill()
+    for answer in answers:
+        assert_follows(answer)
+    assert gateway.metric("lastword_moves_total") > 0
+
+
+def test_a_call_goes_on_that_broke_its_schema_as_the_router_dropped_strict(stack: ExitStack, through: Front) -> None:
+    pods = [fake(stack, "stock", "--step=0.1") for _ in range(2)]
+    gateway, schema = through("vllm-router", pods), {"type": "object", "properties": {}, "additionalProperties": False}
+    tool = {"type": "function", "function": {"name": "note", "strict": True, "parameters": schema}}
+    answers = begun_on(pods[0], gateway, [LONG | {"tools": [tool], "tool_choice": "required"}])
+    for answer in answers:
+        answer.read_until('"arguments": "name"')
+    pods[0].process.kill()
+    for joined in (it.joined() for it in answers):
+        (call,) = joined["choices"][0]["delta"]["tool_calls"].values()
+        assert json.loads(call["function"]["arguments"]).keys() == {"name", "age"}
+    assert gateway.metric("lastword_moves_total") > 0
 
 
 @pytest.mark.parametrize(("router", "kind"), [("smg", "plug-in"), ("vllm-router", "stock")])
@@ -192,6 +215,21 @@ def test_and_ends_with_an_error_if_none_is_known_to_have_them(stack: ExitStack, 
     ends = [it.joined() for it in answers]
     assert sorted("error" in it for it in ends) == [False, True]
     assert fault_of(answers[0].body, next(it for it in ends if "error" not in it), "new") is None
+
+
+def test_one_new_stock_pod_among_many_is_found_before_an_answer_goes_on(stack: ExitStack) -> None:
+    victim, changed, other = (fake(stack, "stock", "--weights=old") for _ in range(3))
+    # One engine stands for the other 22 pods.
+    others = [f"127.0.0.1:{stack.enter_context(distant(other.port)).port}" for _ in range(22)]
+    envoy = stack.enter_context(routing("envoy", [victim.api, changed.api, *others]))
+    gateway = stack.enter_context(fronting([envoy.api], hold_timeout="3s"))
+    wait_for_trials(gateway, PATIENCE)
+    answers = begun_on(victim, gateway, [LONG | {"max_tokens": 200}] * 24)
+    assert changed.request("POST", "/flaw", {"flaw": "other weights"}).status == 200
+    victim.process.kill()
+    ends = [it.joined() for it in answers]
+    assert any("error" in it for it in ends), "the answers that were cut must not go on"
+    assert {fault_of(answers[0].body, it, "old") for it in ends if "error" not in it} == {None}
 
 
 @pytest.mark.parametrize("router", ["smg", "vllm-router"])

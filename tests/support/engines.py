@@ -62,6 +62,10 @@ class Answer:
         self._events = server.send(path_of(body), body).events()
         self.chunks = [json.loads(next(self._events)) for _ in range(chunks)]
 
+    def read_until(self, text: str) -> None:
+        while text not in json.dumps(self.chunks[-1]):
+            self.chunks.append(json.loads(next(self._events)))
+
     def joined(self) -> Json:
         """As `gather` gives it."""
         *rest, last = self._events

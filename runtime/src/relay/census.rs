@@ -10,7 +10,7 @@ use std::{
 
 use crate::base::resume::weights::{Signature, Weights};
 
-/// A pool that has shown two sets of weights is taken to have both for this long.
+/// A pool that has shown two sets of weights is taken to have both for this long, and then until a census finds one.
 pub const MIXED_FOR: Duration = Duration::from_secs(30);
 const ASKS_AGAIN_AFTER: Duration = Duration::from_secs(120);
 
@@ -25,8 +25,12 @@ impl Census {
     /// Returns whether it counts. With no samples the engine tells no scores, unless it has before.
     pub fn take(&mut self, samples: &[Signature], now: Instant) -> bool {
         let found = Weights { files: None, signature: samples.first().cloned() };
+        if samples.is_empty() && self.has_scores() {
+            return false;
+        }
+        self.mixed_at.take_if(|at| now >= *at + MIXED_FOR);
         let known = self.weights.get_or_init(|| found.clone()).signature.as_ref();
-        let Some(first) = samples.first() else { return known.is_none() };
+        let Some(first) = samples.first() else { return true };
         let (is_first, is_new) = (known.is_none(), known.is_some_and(|known| !known.agrees(first)));
         if is_new || samples.iter().any(|it| !it.agrees(first)) {
             self.note_mixed(now);
@@ -54,10 +58,13 @@ impl Census {
         self.mixed_at = Some(now);
     }
 
+    pub fn is_mixed(&self) -> bool {
+        self.mixed_at.is_some()
+    }
+
     /// What an answer that begins now has. The cell is empty until the first census.
-    pub fn weights(&self, now: Instant) -> Arc<OnceLock<Weights>> {
-        let is_mixed = self.mixed_at.is_some_and(|at| now < at + MIXED_FOR);
-        if is_mixed { Arc::new(Weights::UNKNOWABLE.into()) } else { self.weights.clone() }
+    pub fn weights(&self) -> Arc<OnceLock<Weights>> {
+        if self.is_mixed() { Arc::new(Weights::UNKNOWABLE.into()) } else { self.weights.clone() }
     }
 }
 
@@ -73,14 +80,17 @@ mod tests {
         let [old, new] = [0.0, 1.0].map(shifted);
         assert!(census.take(&[], at(0)) && census.take(&[old.clone(), old.clone()], at(0)));
         assert!(!census.take(&[], at(0)), "a census in which every pod failed shows nothing");
-        let weights = |census: &Census, seconds| census.weights(at(seconds)).get().cloned().unwrap();
-        let before = weights(&census, 1);
+        let weights = |census: &Census| census.weights().get().cloned().unwrap();
+        let before = weights(&census);
         census.take(&[old, new.clone()], at(10));
-        assert_eq!(weights(&census, 11), Weights::UNKNOWABLE);
+        assert_eq!(weights(&census), Weights::UNKNOWABLE);
         census.take(std::slice::from_ref(&new), at(20));
-        assert_eq!(weights(&census, 45), Weights::UNKNOWABLE);
+        census.take(std::slice::from_ref(&new), at(45));
+        assert_eq!(weights(&census), Weights::UNKNOWABLE);
+        census.take(&[], at(51));
+        assert_eq!(weights(&census), Weights::UNKNOWABLE, "time alone shows nothing");
         census.take(std::slice::from_ref(&new), at(51));
-        assert_eq!(weights(&census, 52).signature, Some(new));
-        assert!(!weights(&census, 52).matches(&before));
+        assert_eq!(weights(&census).signature, Some(new));
+        assert!(!weights(&census).matches(&before));
     }
 }

@@ -87,7 +87,10 @@ impl Dispatcher {
     async fn keep_probing(self: Arc<Self>, id: UpstreamId, endpoint: Arc<Endpoint>) {
         let (mut had, tried) = (Vec::new(), endpoint.clone());
         let tokens = self.metrics.trial_tokens.clone();
-        let trials = actix::spawn(async move { tokio::join!(tried.keep_trying(), tried.keep_sampling(&tokens)) });
+        let dispatcher = self.clone();
+        let in_flight = move || dispatcher.view(id).map_or(0, |it| it.attempts);
+        let trials =
+            actix::spawn(async move { tokio::join!(tried.keep_trying(), tried.keep_sampling(&tokens, in_flight)) });
         let mut examiner = Examiner::new(self.clone(), id, endpoint.clone());
         loop {
             let (was_known, is_busy) = (endpoint.server().is_some(), self.view(id).is_some_and(|it| it.attempts > 0));

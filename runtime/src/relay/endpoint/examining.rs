@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use lastword_policy::route::{Fitness, Probe, Time};
@@ -161,7 +161,7 @@ impl Endpoint {
     pub fn weights(&self) -> KnownWeights {
         let found = self.found.lock();
         match &found.pool {
-            Some(pool) => KnownWeights { cell: pool.census.weights(Instant::now()), is_on_trial: false },
+            Some(pool) => KnownWeights { cell: pool.census.weights(), is_on_trial: false },
             None => found.checkup.weights(),
         }
     }

@@ -1,7 +1,7 @@
 //! Takes the samples of a pool's census.
 
 use std::{
-    sync::atomic::Ordering::Relaxed,
+    sync::{OnceLock, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -15,10 +15,14 @@ use crate::{
         flags::Strictness,
         resume::weights::{Signature, Weights},
     },
-    relay::{candidate, trial, upstream::Profile},
+    relay::{candidate, census::MIXED_FOR, trial, upstream::Profile},
 };
 
-const SAMPLES: usize = 8;
+/// While nothing points to a change.
+const FEW_SAMPLES: usize = 8;
+/// Before an answer goes on, and while the pool is mixed, there is one for each request in flight, within these limits.
+/// The pool's size is not known. But a pod that takes its share of the requests takes as large a share of the samples.
+const MANY_SAMPLES: (usize, usize) = (32, 256);
 /// The streams that one pod's death cuts share a census.
 const RECENT: Duration = Duration::from_millis(500);
 /// It may have reached a pod that hangs.
@@ -26,25 +30,35 @@ const FIRST_SAMPLE: Duration = Duration::from_secs(60);
 const STRAGGLERS: Duration = Duration::from_secs(1);
 
 impl Endpoint {
-    /// By a census that is taken now. `None` if they differ.
-    pub async fn weights_of_all_pods(&self) -> Option<Weights> {
+    /// Whether all the pods have these weights, by a census that is taken now. None is taken if the last rules that out.
+    pub async fn all_pods_have(&self, theirs: &OnceLock<Weights>) -> bool {
+        let may_be = || {
+            let ours = self.weights().cell.get().cloned().unwrap_or_default();
+            ours != Weights::UNKNOWABLE && theirs.get().is_none_or(|it| *it != Weights::UNKNOWABLE && it.matches(&ours))
+        };
         let (asked_at, mut censuses) = (Instant::now(), self.census_began.subscribe());
-        while censuses.borrow_and_update().is_none_or(|began| began + RECENT < asked_at) {
+        while may_be() && censuses.borrow_and_update().is_none_or(|began| began + RECENT < asked_at) {
             self.census_is_due.notify_one();
-            censuses.changed().await.ok()?;
+            censuses.changed().await.expect("this holds the sender");
         }
-        Some(self.weights().cell.get().cloned().unwrap_or_default()).filter(|it| *it != Weights::UNKNOWABLE)
+        may_be()
     }
 
-    /// Takes a census whenever one is asked for, and now and then while the pool has requests. It never returns.
-    pub async fn keep_sampling(&self, tokens: &IntCounter) {
+    /// Takes a census whenever one is asked for, and now and then while the pool has requests or is mixed. It never returns.
+    pub async fn keep_sampling(&self, tokens: &IntCounter, in_flight: impl Fn() -> usize) {
+        let (every, mut sampled_at) = (self.hints.trials.trial_every, Instant::now());
         loop {
-            let is_asked_for = timeout(self.hints.trials.trial_every, self.census_is_due.notified()).await.is_ok();
+            let is_asked_for = timeout(every.min(MIXED_FOR), self.census_is_due.notified()).await.is_ok();
+            let is_in_doubt = is_asked_for || self.with_pool(|pool| pool.census.is_mixed()) == Some(true);
+            let is_due = is_in_doubt || (sampled_at.elapsed() >= every && self.is_used.load(Relaxed));
             let pool =
                 self.server().filter(|it| it.profile.capabilities.is_pool && !it.profile.capabilities.is_supervised);
             let began = Instant::now();
-            if let Some(pool) = pool.filter(|_| self.is_used.swap(false, Relaxed) || is_asked_for) {
-                let samples = self.sample(&pool.profile, tokens).await;
+            if let Some(pool) = pool.filter(|_| is_due) {
+                self.is_used.store(false, Relaxed);
+                sampled_at = began;
+                let count = if is_in_doubt { in_flight().clamp(MANY_SAMPLES.0, MANY_SAMPLES.1) } else { FEW_SAMPLES };
+                let samples = self.sample(&pool.profile, count, tokens).await;
                 if samples.and_then(|it| self.with_pool(|pool| pool.census.take(&it, Instant::now()))) != Some(true) {
                     sleep(RECENT).await;
                     // Those who still wait ask again.
@@ -59,7 +73,7 @@ impl Endpoint {
     }
 
     /// `None` if no pod has answered.
-    async fn sample(&self, server: &Profile, tokens: &IntCounter) -> Option<Vec<Signature>> {
+    async fn sample(&self, server: &Profile, count: usize, tokens: &IntCounter) -> Option<Vec<Signature>> {
         if self.hints.trials.trial == Strictness::Off || server.claims.is_empty() {
             return Some(Vec::new());
         }
@@ -75,7 +89,7 @@ impl Endpoint {
                 return Some(Vec::new());
             }
         }
-        let mut asked: FuturesUnordered<_> = (0..SAMPLES).map(|_| engine.sign()).collect();
+        let mut asked: FuturesUnordered<_> = (0..count).map(|_| engine.sign()).collect();
         let (mut deadline, mut answers) = (began + trial::PATIENCE, Vec::new());
         while let Ok(Some(answer)) = timeout_at(deadline.into(), asked.next()).await {
             if let Ok(signature) = answer {

@@ -74,6 +74,9 @@ impl Endpoint {
             let closed = Way::list(&trial.closed);
             warn!(pod, promise, closed, "A pod has failed a way of continuing answers, so they take the next best");
         }
+        if server.profile.capabilities.is_pool && trial.passed.contains(&Way::Calls) && !trial.passes_strict_on {
+            warn!(pod, "A router may drop `strict` from tools, so calls behind it need not fit their schemas");
+        }
         found.trial = Some(trial);
         self.probe_now.notify_one();
     }

@@ -68,13 +68,10 @@ impl Exchange {
 
     pub(super) async fn ask(&mut self, mut request: Request<Vec<Bytes>>) -> Result<Response<wire::Body>, Decoded> {
         let is_first = !std::mem::replace(&mut self.is_under_way, true);
-        if let (true, WeightsCheck::Census(theirs)) = (is_first, &self.weights_check) {
-            let ours = Box::pin(self.endpoint.weights_of_all_pods()).await;
-            if !ours.is_some_and(|ours| theirs.get().is_none_or(|it| *it != Weights::UNKNOWABLE && it.matches(&ours))) {
-                return Err(other_weights(
-                    "the pods behind a router have had two sets of weights, and do not say which",
-                ));
-            }
+        if let (true, WeightsCheck::Census(theirs)) = (is_first, &self.weights_check)
+            && !Box::pin(self.endpoint.all_pods_have(theirs)).await
+        {
+            return Err(other_weights("the pods behind a router have had two sets of weights, and do not say which"));
         }
         if !self.is_preparing() {
             self.room_to_prepare = None;

@@ -6,6 +6,7 @@
 //! 2. It is given as the end of the prompt, in one request for each choice. Such a request is a leg.
 //! 3. It is replayed with its seed, and compared. That works only on an engine that repeats itself.
 
+mod lookup;
 mod opening;
 mod relaying;
 mod sample;
@@ -16,6 +17,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use lastword_policy::route::Purpose;
+use lookup::Dictionary;
+use parking_lot::Mutex;
 use relaying::Relaying;
 pub use sample::Sample;
 use serde_json::{Map, Value, json};
@@ -111,6 +114,7 @@ pub struct Continuation {
     pub is_whole: bool,
     /// A request with other such fields got a stream, which began with an error.
     pub has_streamed: bool,
+    pub dictionary: Mutex<Dictionary>,
 }
 
 pub fn request(
@@ -147,6 +151,7 @@ pub fn request(
         is_trial: false,
         has_run_a_leg: false,
         has_streamed: false,
+        dictionary: Mutex::default(),
         additions: upstream.additions.clone(),
         left_out: upstream.additions.refused(),
         may_drop_salt,

@@ -34,7 +34,8 @@ const AT_ONCE: Duration = Duration::from_millis(100);
 const PLUGIN_HEADER: &str = "lastword-plugin";
 const PROXIES: [&str; 2] = ["envoy", "nginx"];
 /// Of the lists of models of vLLM, SGLang, our own servers and smg. Any other server may load a model for a greeting.
-const GREETED_OWNERS: [&str; 5] = ["vllm", "vllm-frontend-rs", "sglang", "lastword", "self_hosted"];
+const GREETED_OWNERS: [&str; 5] = ["vllm", "vllm-frontend-rs", "sglang", "lastword", SMG];
+const SMG: &str = "self_hosted";
 /// smg and vllm-router answer 500 when they cannot reach a pod, and only these words tell that from the pod's own 500.
 const UNREACHED: &[u8] = b"error sending request for url";
 
@@ -91,7 +92,7 @@ pub fn greetings(pages: &Pages) -> Result<Option<Vec<(&'static str, Value)>>, Un
     let completion = json!({"model": model, "prompt": "Hi", "max_tokens": 1, "stream": true});
     let mut greetings = vec![("/v1/chat/completions", chat), ("/v1/completions", completion)];
     // A generation crashes an SGLang that only embeds. smg passes this page on, and does not say whose its models are.
-    if ["sglang", "self_hosted"].contains(&&*owner) {
+    if ["sglang", SMG].contains(&&*owner) {
         let info = pages.get("/get_model_info")?;
         let generates = info.success::<Value>().and_then(|it| it["is_generation"].as_bool());
         if info.status.is_server_error() {
@@ -102,6 +103,16 @@ pub fn greetings(pages: &Pages) -> Result<Option<Vec<(&'static str, Value)>>, Un
         }
     }
     Ok(Some(greetings))
+}
+
+/// smg lists its pods' models as its own, and says on another page what they run. Over gRPC it takes a pod's place.
+pub fn has_only_workers_of(engine: &str, owner: &str, pages: &Pages) -> Result<bool, Unread> {
+    if owner != SMG {
+        return Ok(false);
+    }
+    let page: Value = pages.get("/workers")?.success().unwrap_or_default();
+    let is_one = |worker: &Value| worker["runtime_type"] == engine && worker["connection_mode"] == "http";
+    Ok(page["workers"].as_array().is_some_and(|workers| !workers.is_empty() && workers.iter().all(is_one)))
 }
 
 /// Whether the response is a router's word that it has reached no pod.

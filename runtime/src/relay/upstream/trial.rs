@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::{
     Call, Profile, Promise, Way, Ways,
+    call::Tools,
     chunks::PromptCheck,
     continuation::{Continuation, Continuer},
     dialogue::{Dialogue, Line},
@@ -43,6 +44,8 @@ pub struct Trial {
     pub completion_blank: Option<Arc<Value>>,
     /// vLLM does under speculative decoding.
     pub refuses_logit_bias: bool,
+    /// A pool has held a call to its tool's schema. vllm-router drops `strict`, so its pods do not.
+    pub passes_strict_on: bool,
 }
 
 pub enum TrialResult {
@@ -119,6 +122,9 @@ impl Examiner {
                 None => {}
             }
         }
+        if self.server.capabilities.is_pool && self.path == CHAT && trial.passed.contains(&Way::Forcing) {
+            trial.passes_strict_on = self.holds_to_schema().await == Some(true);
+        }
         let is_needed = |way: &&Way| match way {
             Way::Output => true,
             Way::PromptText | Way::Forcing | Way::Calls => trial.promise() != Promise::Continue,
@@ -161,12 +167,7 @@ impl Examiner {
 
     /// Has the server write a call under its own grammar, and then repeat it for a tool that gives no hint of it.
     async fn try_call(&self, trial: &Trial) -> Option<bool> {
-        let tools = |function: Value| json!([{"type": "function", "function": function}]);
-        let parameters = json!({"type": "object", "properties": {"zq": {"const": 7}}, "required": ["zq"]});
-        let strict = tools(json!({"name": "a", "strict": true, "parameters": parameters}));
-        let mut fields = json!({"tools": strict, "tool_choice": "required", "parallel_tool_calls": false});
-        (fields["max_tokens"], fields["ignore_eos"]) = (CALL_TOKENS.into(), false.into());
-        let mut transcript = self.begun(Way::Calls, fields, false).await?.transcript;
+        let mut transcript = self.begun(Way::Calls, strict_call(), false).await?.transcript;
         let has_key = |arguments: &str| arguments.matches('"').count() >= 2;
         let choice = transcript.choices.get_mut(&0).filter(|it| it.calls().any(|(_, arguments)| has_key(arguments)))?;
         // The other request has another prompt.
@@ -178,6 +179,16 @@ impl Examiner {
         answer.sample(Vec::new(), 1).await?;
         (answer.server.claims, answer.server.trial) = (trial.passed.clone(), trial.clone());
         Some(self.engine.give_as_prompt(&mut answer, 0).await.is_some())
+    }
+
+    /// The prompt is cut short, since a good model would follow a schema that it can see.
+    async fn holds_to_schema(&self) -> Option<bool> {
+        let mut fields = strict_call();
+        (fields["truncate_prompt_tokens"], fields["truncation_side"]) = (START_TOKENS.into(), "left".into());
+        let answer = self.begun(Way::Calls, fields, false).await?;
+        let (tools, choice) = (Tools::of(&answer.call), answer.choice(0));
+        let (name, arguments) = choice.calls().next()?;
+        Some(arguments.contains("zq") && tools.arguments_of(name)?.accepts(arguments, false))
     }
 
     /// Each thing that the plug-in patches: choices, log-probabilities, stops, penalties, a warm-up and a grammar.
@@ -255,6 +266,7 @@ impl Examiner {
             is_trial: true,
             has_run_a_leg: false,
             has_streamed: false,
+            dictionary: Default::default(),
             additions: Default::default(),
             may_drop_salt: false,
             is_whole: false,
@@ -278,6 +290,19 @@ impl Examiner {
         }
         body
     }
+}
+
+fn tools(function: Value) -> Value {
+    json!([{"type": "function", "function": function}])
+}
+
+/// The fields that demand a call whose arguments have no freedom.
+fn strict_call() -> Value {
+    let parameters = json!({"type": "object", "properties": {"zq": {"const": 7}}, "required": ["zq"]});
+    json!({
+        "tools": tools(json!({"name": "a", "strict": true, "parameters": parameters})), "tool_choice": "required",
+        "parallel_tool_calls": false, "max_tokens": CALL_TOKENS, "ignore_eos": false,
+    })
 }
 
 /// An engine holds back the first bytes of a character, or gives a replacement for them at the end.

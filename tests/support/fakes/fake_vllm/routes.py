@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from support.fakes.fake_vllm import dialects, model, params, template
+from support.fakes.fake_vllm import dialects, lookups, model, params, template
 from support.fakes.fake_vllm.answer import TextAnswer
 from support.fakes.fake_vllm.chat import ChatAnswer
 from support.fakes.fake_vllm.engine import Engine
@@ -105,9 +105,8 @@ class Routes:
         is_vllm, has_plugin = self.flags.dialect == "vllm", self.flags.plugin == "on"
         if not is_vllm and self.flags.plugin == "off" and body.get("return_token_ids"):
             raise Refusal(400, "return_token_ids is not supported with streaming")
-        if is_vllm and body.get("echo") and body.get("max_tokens") == 0 and model.are_tokens(body["prompt"]):
-            text = model.spell_with_names(body["prompt"])
-            connection.respond(200, marked({"choices": [{"index": 0, "text": text.decode(errors="replace")}]}))
+        if is_vllm and (choice := lookups.answer(body, chat)):
+            connection.respond(200, marked({"choices": [{"index": 0} | choice]}))
             return
         asked = params.parse(body, chat, weights, self.flags)
         # Read from the ids, so that a continuation by ids fails as its original did.

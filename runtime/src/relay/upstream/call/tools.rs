@@ -25,7 +25,7 @@ impl Tools {
         }
     }
 
-    /// Frees each tool whose call already breaks its schema. vllm-router drops `strict`, so its pods hold no call to one.
+    /// Frees each tool whose call already breaks its schema. It is for a router that may have dropped `strict`.
     pub fn free_the_unheld(&mut self, choice: &Choice) {
         for (name, arguments) in choice.calls() {
             let is_unheld = self.arguments_of(name).is_some_and(|it| !it.accepts(arguments, false));

@@ -74,14 +74,15 @@ impl Continuation {
             #[serde(flatten)]
             salt: HashMap<&'static str, Value>,
         }
+        if !self.dictionary.lock().is_empty() {
+            return self.look_up(ids).await;
+        }
         match text_in(self.ask("/detokenize", HashMap::from([("tokens", ids)])).await, "/prompt") {
             None if self.may_generate_instead() && ids.is_empty() => Some(String::new()),
             None if self.may_generate_instead() => {
                 let salt = self.call.body.standing.clone().into_iter().collect();
-                text_in(
-                    self.ask(COMPLETIONS, Echo { prompt: ids, echo: true, max_tokens: 0, salt }).await,
-                    "/choices/0/text",
-                )
+                let echo = self.ask(COMPLETIONS, Echo { prompt: ids, echo: true, max_tokens: 0, salt }).await;
+                if echo.is_some() { text_in(echo, "/choices/0/text") } else { self.look_up(ids).await }
             }
             text => text,
         }

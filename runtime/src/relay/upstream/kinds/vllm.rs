@@ -19,7 +19,7 @@ use crate::relay::upstream::{
     continuation::{Continuation, Continuer},
     models::{self, Models},
     pages::label,
-    pool::Announcement,
+    pool::{self, Announcement},
     remainder::Grammar,
 };
 
@@ -82,7 +82,7 @@ impl Kind for Vllm {
             return Ok(None);
         };
         let (plugin, owner) = (Announcement::of(greeting), models.owner.as_deref().unwrap_or_default());
-        if plugin.engine != NAME && !OWNERS.contains(&owner) {
+        if plugin.engine != NAME && !OWNERS.contains(&owner) && !pool::has_only_workers_of(NAME, owner, pages)? {
             return Ok(None);
         }
         // An earlier release of the plug-in shows only there.

@@ -38,6 +38,8 @@ pub enum Carrier {
     Unchanged,
     /// A completion's `prompt`.
     Ids,
+    /// The same as a text, for a router that takes no ids there.
+    PromptText,
     /// A field that is meant for a split of prefill and decoding.
     ChatIds,
     Text {
@@ -92,7 +94,7 @@ impl Carrier {
     pub async fn of_text(answer: &Continuation) -> Vec<Self> {
         let (features, server) = (&answer.call.features, &answer.server);
         if !features.is_chat {
-            return Vec::new();
+            return Vec::from_iter(server.capabilities.is_pool.then_some(Self::PromptText));
         }
         if answer.call.body.has_media() {
             let forms = [false, true].map(|is_own_message| Self::Appended { is_own_message });
@@ -130,6 +132,11 @@ impl Carrier {
             Self::Unchanged if !part.is_empty() => return None,
             Self::Unchanged => Edits::new(),
             Self::Ids => vec![("prompt", raw(&ids)), ("truncate_prompt_tokens", Value::Null)],
+            Self::PromptText => {
+                let (text, ids) = respell(answer, &ids, false).await?;
+                let as_it_is = [("add_special_tokens", false.into()), ("truncate_prompt_tokens", Value::Null)];
+                return Some(Carried { edits: [vec![("prompt", text.into())], as_it_is.into()].concat(), prompt: ids });
+            }
             Self::ChatIds => vec![("kv_transfer_params", raw(&HashMap::from([("prompt_token_ids", &ids)])))],
             Self::Completion => as_completion(answer, prompt, &ids, part.len())?,
             Self::Text { role, trims } => {

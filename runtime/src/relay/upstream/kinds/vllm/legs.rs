@@ -73,7 +73,7 @@ impl<'a> Legs<'a> {
         let choice = Some(answer.choice(index)).filter(|_| !answer.transcript.lacks_ids)?;
         let (prompt, spelling) = (Prompt::find(answer, index, &choice).await?, Spelling::of(&choice.ids));
         let (mut tools, grammar) = (Tools::of(&answer.call), Grammar::of(&answer.call.body));
-        if answer.server.capabilities.is_pool {
+        if answer.server.capabilities.is_pool && !answer.server.trial.passes_strict_on {
             tools.free_the_unheld(&choice);
         }
         Some(Self { answer, index, choice, prompt, spelling, tools, grammar, last_resort: None })
