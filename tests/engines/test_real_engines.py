@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from conftest import Wrap
+from conftest import Start, Wrap
 from lastword_check import CASES, chat, chunks_of, cut_everywhere, gather, stream
-from support import BIN, PATIENCE, Json, Server, descendants, is_running, wait_until, wrapping
+from support import BIN, PATIENCE, Front, Json, Server, descendants, is_running, wait_until, wrapping
 from support.duplex import open_channel
 from support.engines import (
     BAD_TOKENS,
@@ -29,6 +29,7 @@ from support.engines import (
     wait_for_trials,
 )
 from support.sdks.programs import tool_round
+from support.steering import wait_for_pod
 from support.wheels import Environment, build
 
 pytestmark = pytest.mark.real_engines
@@ -183,6 +184,17 @@ def test_on_llama_server_an_answer_goes_on_after_a_crash(wrap: Wrap) -> None:
     assert (ended["ids"], ended["usage"][1], server.metric("lastword_worker_restarts_total")) == (1, 20, 1)
     server.process.terminate()
     assert server.wait_exit() == 0
+
+
+def test_a_stock_llama_server_that_computes_otherwise_takes_no_answer_over(start: Start, front: Front) -> None:
+    body, codes = chat("Tell me a story.", max_tokens=8, ignore_eos=True), []
+    for flags in ([], ["--flash-attn", "off"], ["--rope-freq-base", "1000"]):
+        gateway = front(start(real("llama", *flags)))
+        wait_for_pod(gateway, fitness="sound")
+        events = stream(gateway.api, body)
+        body = {"resume": "".join(piece for piece, _ in events[:4])} | body
+        codes.append(gather(chunks_of(events)).get("error", {}).get("code"))
+    assert codes == [None, None, "model_mismatch"]
 
 
 def protobuf(*fields: tuple[int, bytes]) -> bytes:

@@ -14,7 +14,7 @@ from support.fakes.cluster import Cluster, endpoint_slice, running_cluster
 from support.steering import spoil, steer, steered, wait_for_pod
 
 LONG = chat("Hi", max_tokens=150)
-KINDS = {"vllm": [], "plug-in": ["--plugin=on"], "sglang": ["--dialect=sglang"]}
+KINDS = {"vllm": [], "plug-in": ["--plugin=on"], "sglang": ["--dialect=sglang"], "llama": ["--dialect=llama"]}
 
 
 @pytest.fixture

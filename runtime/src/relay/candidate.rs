@@ -15,7 +15,7 @@ use crate::{
     answer::Failure,
     base::{
         fitness::{Candidate, Flaw, NEW_TOKENS, RUNS, Reading},
-        resume::weights::{Signature, TEXT},
+        resume::weights::{Signature, first_sentence},
     },
 };
 
@@ -68,8 +68,7 @@ impl Engine<'_> {
     /// The runs go in one request, so that they reach one pod. A random prompt goes first, or a router that
     /// goes by prefixes would send every sample to the same.
     pub async fn sign(&self) -> Result<Option<Signature>, Flaw> {
-        let scored = TEXT.split_inclusive('.').next().unwrap_or(TEXT);
-        let prompts = [vec![rand::random::<u32>().to_string()], vec![scored.into(); RUNS]].concat();
+        let prompts = [vec![rand::random::<u32>().to_string()], vec![first_sentence().into(); RUNS]].concat();
         let body = json!({"prompt": prompts, "max_tokens": 1, "temperature": 0, "logprobs": 1, "echo": true});
         let response = match self.post(COMPLETIONS, body).await {
             // An engine may fail every request for scores, and no answer must wait for ever on that.

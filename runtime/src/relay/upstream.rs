@@ -50,7 +50,10 @@ use crate::{
     base::{
         flags::{Pools, Trials},
         keys::Keyring,
-        resume::{Digest, weights::Weights},
+        resume::{
+            Digest,
+            weights::{Signature, Weights},
+        },
         secret::Secret,
     },
 };
@@ -175,6 +178,10 @@ impl Server {
 
     pub fn trial(&self) -> Dialogue<TrialResult> {
         trial::start(self.kind, &self.profile)
+    }
+
+    pub fn signature(&self) -> Dialogue<Option<Signature>> {
+        trial::signature(self.kind, &self.profile)
     }
 
     pub fn tokenizer(&self) -> Dialogue<Option<Key>> {

@@ -33,6 +33,11 @@ pub struct Signature {
     noise: u16,
 }
 
+/// The part of `TEXT` that a signature needs.
+pub fn first_sentence() -> &'static str {
+    TEXT.split_inclusive('.').next().unwrap_or(TEXT)
+}
+
 impl Weights {
     /// Of an answer that any of several could have begun. No others are the same.
     pub const UNKNOWABLE: Self = Self { files: Some([0; 12]), signature: None };
@@ -56,6 +61,11 @@ impl Signature {
         let changes = runs.windows(2).flat_map(|pair| pair[0].iter().zip(pair[1]).map(|(a, b)| (a - b).abs()));
         let units = |nats: f32| (nats * UNITS_PER_NAT).round() as u16;
         Some(Self { surprises: (0..SCORED).map(|at| units(-mean(at))).collect(), noise: units(median(changes)) })
+    }
+
+    /// For one run, which cannot show its own noise. In nats.
+    pub fn with_noise(self, noise: f32) -> Self {
+        Self { noise: (noise * UNITS_PER_NAT) as u16, ..self }
     }
 
     pub fn agrees(&self, other: &Self) -> bool {

@@ -21,6 +21,7 @@ use crate::{
     relay::{
         candidate,
         checkup::{Checkup, Circumstances},
+        trial,
         upstream::{Call, Finding, KnownWeights, Profile, Promise, Server},
     },
 };
@@ -127,6 +128,13 @@ impl Endpoint {
         if matches!(outcome.flaw, Some(Flaw::Unavailable(_))) && server.profile.claims.is_empty() {
             // A server of no known kind may be loading its model, or be a router whose pods are.
             outcome.flaw = Some(Flaw::Inconclusive);
+        }
+        if outcome.flaw.is_none() && outcome.signature.is_none() {
+            // That way costs a step for each token, so it is taken once for each server.
+            outcome.signature = match passed.clone().flatten() {
+                None => trial::run(self, server.signature()).await.flatten(),
+                known => known,
+            };
         }
         if passed.is_none() && outcome.flaw.is_none() {
             // An answer that is held for other weights is decided on as soon as this server is ready.

@@ -35,7 +35,10 @@ use super::{
 };
 use crate::{
     answer::{Failure, code},
-    base::resume::transcript::{Choice, Field, Transcript},
+    base::resume::{
+        transcript::{Choice, Field, Transcript},
+        weights::Signature,
+    },
 };
 
 /// With more forced tokens than this, a move would pause an answer that can still finish where it is.
@@ -82,6 +85,11 @@ pub trait Continuer: Sync {
     /// The ids of one of a completion's prompts.
     async fn tokenize_prompt(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
         answer.tokenize(json!({"prompt": text})).await
+    }
+
+    /// For an engine that scores no prompt.
+    async fn signature(&self, _: &Continuation) -> Option<Signature> {
+        None
     }
 
     /// Runs a leg of this choice, by `Continuation::run`. `None` if there is no way.

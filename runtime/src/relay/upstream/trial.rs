@@ -18,7 +18,10 @@ use super::{
 };
 use crate::base::{
     fitness::{TOKENIZER_SAMPLE, tokenizer_digest},
-    resume::transcript::{Choice, Delta, Entry, Field, Part, Transcript},
+    resume::{
+        transcript::{Choice, Delta, Entry, Field, Part, Transcript},
+        weights::Signature,
+    },
 };
 
 const CHAT: &str = "/v1/chat/completions";
@@ -88,7 +91,16 @@ pub fn tokenizer(engine: &'static dyn Continuer, server: &Profile) -> Dialogue<O
     Dialogue::new(|line| Examiner { line, engine, server: server.clone(), path: CHAT }.tokenizer())
 }
 
+/// Of a server that scores no prompt, if it has another way.
+pub fn signature(engine: &'static dyn Continuer, server: &Profile) -> Dialogue<Option<Signature>> {
+    Dialogue::new(|line| Examiner { line, engine, server: server.clone(), path: CHAT }.signature())
+}
+
 impl Examiner {
+    async fn signature(self) -> Option<Signature> {
+        self.engine.signature(&self.answer(&self.body(json!({})), Way::Whole)).await
+    }
+
     async fn tokenizer(self) -> Option<Key> {
         let answer = self.answer(&self.body(json!({})), Way::Whole);
         Some(tokenizer_digest(&self.engine.tokenize(&answer, TOKENIZER_SAMPLE).await?))

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import time
 from collections.abc import Callable
 
@@ -71,7 +72,17 @@ def sglang(flags: argparse.Namespace, engine: Engine, faults: Faults) -> tuple[G
 
 def llama(flags: argparse.Namespace) -> tuple[Gets, Posts]:
     tokenize = template.context_type(flags).tokenize
+
+    def write(body: Json) -> Json:
+        """Only for a grammar that is a list of ids."""
+        context, scores = template.context_type(flags)(body["prompt"], False, flags.weights or flags.root), []
+        for token in map(int, re.findall(r"<\[(\d+)]>", body["grammar"])):
+            scores.append({"id": token, "logprob": context.score(token)})
+            context.append(token)
+        return {"completion_probabilities": scores}
+
     return {}, {
+        "/completion": as_route(write),
         "/tokenize": as_route(lambda body: {"tokens": tokenize(body["content"])}),
         "/apply-template": as_route(lambda body: {"prompt": template.as_text(body, flags)}),
     }

@@ -119,7 +119,8 @@ class Routes:
                 raise SERVER_ERROR
             if self.flags.flaw == "nan":
                 raise Refusal(400, "Out of range float values are not JSON compliant: nan")
-            self.engine.add(Scoring(connection, TextAnswer(asked, name), self.flags.flaw == "shuffled"))
+            echoes = self.flags.dialect != "llama"
+            self.engine.add(Scoring(connection, TextAnswer(asked, name), self.flags.flaw == "shuffled", echoes))
             return
         extra = (body.get("vllm_xargs" if is_vllm else "custom_params") or {}) if has_plugin else {}
         given = params.given_tokens(extra, len(asked.prompts) * asked.n)

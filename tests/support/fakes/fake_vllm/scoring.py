@@ -12,9 +12,9 @@ SURE, GARBAGE = -0.01, -10.0
 
 
 class Scoring(Job):
-    """It takes one step. With shuffled weights it expects nothing."""
+    """It takes one step. With shuffled weights it expects nothing. llama-server echoes nothing."""
 
-    def __init__(self, connection: Connection, answer: TextAnswer, is_shuffled: bool) -> None:
+    def __init__(self, connection: Connection, answer: TextAnswer, is_shuffled: bool, echoes: bool) -> None:
         asked = answer.params
         tokens, given = list(asked.prompts[-1]), len(asked.prompts[-1])
         super().__init__(connection, stream=False, prompt_tokens=given, prefill=0)
@@ -28,8 +28,9 @@ class Scoring(Job):
             scores.append(SURE if tokens[at] == expected else context.score(tokens[at]) + GARBAGE * is_shuffled)
             followers[before] = tokens[at]
             context.append(tokens[at])
-        logprobs = {"tokens": [*map(token_text, tokens)], "token_logprobs": [None, *scores[1:]]}
-        text = model.spell(tokens).decode(errors="replace")
+        start = 0 if echoes else given
+        logprobs = {"tokens": [*map(token_text, tokens[start:])], "token_logprobs": [None, *scores[1:]][start:]}
+        text = model.spell(tokens[start:]).decode(errors="replace")
         # Of several prompts, only the last is scored. A census reads no other.
         choice = {"text": text, "logprobs": logprobs, "finish_reason": "length"}
         choices = [{"index": index} | choice for index in range(len(asked.prompts))]

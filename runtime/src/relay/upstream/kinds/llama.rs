@@ -6,7 +6,10 @@ use serde_json::{Map, Value, json};
 
 use super::openai;
 use crate::{
-    base::resume::transcript::Part,
+    base::resume::{
+        transcript::Part,
+        weights::{Signature, first_sentence},
+    },
     relay::upstream::{
         Finding, Hints, Isolation, Kind, Pages, Unread, Way,
         call::Edits,
@@ -16,6 +19,9 @@ use crate::{
         remainder::Grammar,
     },
 };
+
+/// In nats. Its models are mostly quantised, and other kernels have moved the scores of one by 0.1.
+const NOISE: f32 = 0.16;
 
 pub struct Llama;
 
@@ -49,6 +55,22 @@ impl Continuer for Llama {
 
     async fn tokenize_prompt(&self, answer: &Continuation, text: &str) -> Option<Vec<u32>> {
         ids_in(answer.ask("/tokenize", json!({"content": text, "add_special": true})).await)
+    }
+
+    /// A grammar has it write the text, and it reports each token's score from before the grammar.
+    async fn signature(&self, answer: &Continuation) -> Option<Signature> {
+        let ids = self.tokenize_prompt(answer, first_sentence()).await?;
+        let (first, rest) = ids.split_first()?;
+        let grammar = rest.iter().fold("root ::=".to_owned(), |grammar, id| format!("{grammar} <[{id}]>"));
+        let body = json!({
+            "prompt": [first], "grammar": grammar, "n_predict": rest.len(), "temperature": 0, "cache_prompt": false,
+            "n_probs": 1, "post_sampling_probs": false,
+        });
+        let response: Value = serde_json::from_slice(&answer.ask("/completion", body).await?).ok()?;
+        let tokens = response["completion_probabilities"].as_array()?.iter().zip(rest);
+        // It leaves out a token that holds a part of a character.
+        let scores = tokens.map(|(token, id)| Some(token["logprob"].as_f64().filter(|_| token["id"] == *id)? as f32));
+        Some(Signature::of(&[scores.collect::<Option<_>>()?])?.with_noise(NOISE))
     }
 
     async fn give_as_prompt(&self, answer: &mut Continuation, index: u32) -> Option<()> {
