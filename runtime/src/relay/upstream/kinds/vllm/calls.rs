@@ -46,12 +46,21 @@ pub async fn constrain(legs: &mut Legs<'_>, carrier: Carrier, plan: &mut Plan) -
 pub fn are_valid(tools: &Tools, choice: &Choice, is_whole: bool) -> bool {
     let count = choice.calls().count();
     let fits = |(at, (name, arguments)): (usize, (&str, &str))| {
-        let is_checked = tools.is_strict(name) && (is_whole || at + 1 < count);
+        let is_complete = is_whole || at + 1 < count;
+        let is_right = |grammar: Grammar| match tools.is_strict(name) {
+            true => grammar.accepts(arguments, true),
+            false => arguments.is_empty() || any_json().accepts(arguments, true),
+        };
         tools.named().is_none_or(|named| named == name)
-            && tools.arguments_of(name).is_some_and(|grammar| !is_checked || grammar.accepts(arguments, true))
+            && tools.arguments_of(name).is_some_and(|grammar| !is_complete || is_right(grammar))
     };
     !tools.are_constrained()
         || (choice.calls().enumerate().all(fits) && (count > 0 || !is_whole || !tools.must_be_called()))
+}
+
+/// vLLM holds the arguments of a tool that is not strict to no more than this. They need not even be an object.
+fn any_json() -> Grammar {
+    Grammar::schema(&json!({}))
 }
 
 impl Markup {
@@ -87,7 +96,8 @@ impl Markup {
     /// What may follow the text of the calls so far.
     fn rest(&self, written: &str, choice: &Choice, tools: &Tools) -> Option<Format> {
         let (name, arguments) = choice.calls().last()?;
-        let grammar = tools.arguments_of(name)?;
+        let own = tools.arguments_of(name)?;
+        let grammar = if tools.is_strict(name) || own.accepts(arguments, false) { own } else { any_json() };
         let open_call = written.rmatch_indices(name).find_map(|(at, _)| {
             let (markup, text) = cut_common(&self.before_arguments, &written[at + name.len()..])?;
             let text = text.trim_start();
@@ -112,4 +122,27 @@ impl Markup {
 fn cut_common<'m, 't>(markup: &'m str, text: &'t str) -> Option<(&'m str, &'t str)> {
     let (in_markup, in_text) = common_words(markup.as_bytes(), text.as_bytes())?;
     markup.get(in_markup..).zip(text.get(in_text..))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{base::resume::transcript::Field, relay::upstream::Call};
+
+    #[test]
+    fn a_required_call_that_is_not_strict_goes_on_as_json_whatever_it_has_begun_as() {
+        let parameters = json!({"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]});
+        let tool = json!({"type": "function", "function": {"name": "note", "parameters": parameters}});
+        let tools = Tools::of(&Call::of("/v1/chat/completions", &json!({"tools": [tool], "tool_choice": "required"})));
+        let markup = Markup { before_name: "<".into(), before_arguments: ">".into(), closing: "</>".into() };
+        let called = |arguments: &str| {
+            let texts = [(Field::CallName(0), "note".into()), (Field::CallArguments(0), arguments.into())];
+            Choice { texts: texts.into(), ..Choice::default() }
+        };
+        for begun in [r#"{"a": 1"#, r#"{"a": "x"#, r#""3"#, "[1, "] {
+            assert!(markup.rest(&format!("<note>{begun}"), &called(begun), &tools).is_some(), "{begun}");
+        }
+        assert!(are_valid(&tools, &called(r#""30""#), true));
+        assert!(!are_valid(&tools, &called(r#""30", "b": 1"#), true));
+    }
 }
