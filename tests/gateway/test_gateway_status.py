@@ -1,7 +1,10 @@
 """What the gateway's status, command, page and log say of its pods."""
 
 import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from playwright.sync_api import Page, expect
 
 from support import PATIENCE, Front, Json, Serve, Server, completion, wait_until
@@ -15,6 +18,26 @@ def pod_in(gateway: Server, pod: Server, **fields: object) -> Json:
         return next((it for it in gateway.status()["pods"] if wanted.items() <= it.items()), None)
 
     return wait_until(find, f"a pod with {fields}")
+
+
+def ask_back_to_back(address: str, path: str, rounds: int) -> int:
+    """Returns how many were answered. A connection has many requests waiting, so that its thread never rests."""
+    host, _, port = address.rpartition(":")
+    with socket.create_connection((host, int(port)), 20) as connection, connection.makefile("rb") as replies:
+        answered = 0
+        for _ in range(rounds):
+            connection.sendall(f"GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode() * 500)
+            for _ in range(500):
+                answered += next(line for line in replies if b"HTTP/1.1 " in line).endswith(b"200 OK\r\n")
+        return answered
+
+
+@pytest.mark.busy
+def test_status_and_readiness_can_be_read_at_the_same_moment(sim: Server, front: Front) -> None:
+    gateway = front(sim)
+    with ThreadPoolExecutor() as pool:
+        counts = pool.map(ask_back_to_back, [gateway.admin, gateway.api], ["/v1/status", "/health/ready"], [100] * 2)
+        assert list(counts) == [50_000] * 2
 
 
 def test_each_change_of_a_pod_has_its_cause(serve: Serve, front: Front) -> None:

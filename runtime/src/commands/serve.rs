@@ -40,9 +40,9 @@ pub fn run(options: Serve) -> ! {
     let names = Some(options.served_model_name.clone()).filter(|names| !names.is_empty());
     let names = names.unwrap_or(vec![options.model.clone()]);
     lifecycle::run(&options.common.clone(), Role::Engine(limits), Some(&names[0].clone()), |core| {
-        *core.board.model_names.lock() = names.clone();
+        core.board.model_names.set(names.clone());
         let revision = if options.revision == "main" { "" } else { &options.revision };
-        *core.board.label.lock() = options.model_label.clone().or_else(|| Some(label(Some(&options.model), revision)));
+        core.board.label.set(options.model_label.clone().or_else(|| Some(label(Some(&options.model), revision))));
         if !options.idle_flags.is_empty() {
             info!(flags = options.idle_flags.join(" "), "These flags of vLLM's change nothing here");
         }

@@ -75,9 +75,9 @@ pub async fn ready(core: Data<Core>) -> Result<HttpResponse, Failure> {
     Ok(HttpResponse::Ok().json(Readiness {
         status: "ready".into(),
         model: core.fingerprint.get().cloned().unwrap_or_default(),
-        label: core.board.label.lock().clone().unwrap_or_default(),
+        label: core.board.label.get().unwrap_or_default(),
         trial: core.board.report(),
-        names: core.board.model_names.lock().clone(),
+        names: core.board.model_names.get(),
         load,
         capacity,
         steps: core.board.steps(),
@@ -100,7 +100,7 @@ async fn metrics(core: Data<Core>, request: HttpRequest) -> Result<HttpResponse,
     let losses = core.metrics.losses();
     let mut page = TextEncoder.encode_to_string(&core.board.gather(&core.metrics)).map_err(Failure::internal)?;
     let pages: Vec<_> = core.board.processes().into_iter().map(|it| it.metrics).collect();
-    engines::append(&mut page, &pages, core.board.held.lock().unwrap_or(0));
+    engines::append(&mut page, &pages, core.board.held.get().unwrap_or(0));
     core.board.scraped.notify_waiters();
     let scraper = (request.peer_addr().map(|peer| peer.ip()), request.headers().get(header::USER_AGENT));
     core.scrapes.record(scraper, losses);

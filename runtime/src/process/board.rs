@@ -30,16 +30,20 @@ pub struct Board {
     processes: Mutex<Vec<Process>>,
     upstreams: Mutex<BTreeMap<u64, PodStatus>>,
     /// The names that it serves, or holds requests for.
-    pub model_names: Mutex<Vec<String>>,
+    pub model_names: Latest<Vec<String>>,
     /// The version of its own model, in words.
-    pub label: Mutex<Option<String>>,
-    pub held: Mutex<Option<usize>>,
+    pub label: Latest<Option<String>>,
+    pub held: Latest<Option<usize>>,
     /// Its metrics have just been read.
     pub scraped: Notify,
     /// `serve` has none.
     pub fleet: OnceLock<Arc<dyn Fleet>>,
     phase: watch::Sender<Phase>,
 }
+
+/// Its lock never leaves it. A guard lives to the end of its statement, so readers of two such values could deadlock.
+#[derive(Default)]
+pub struct Latest<T>(Mutex<T>);
 
 /// The upstreams of a gateway or of `wrap`, as the admin routes see them.
 pub trait Fleet: Send + Sync {
@@ -105,6 +109,16 @@ pub struct Outcomes {
     pub refused: u64,
 }
 
+impl<T: Clone> Latest<T> {
+    pub fn get(&self) -> T {
+        self.0.lock().clone()
+    }
+
+    pub fn set(&self, value: T) {
+        *self.0.lock() = value;
+    }
+}
+
 impl Snapshot {
     fn of(pod: &Pod, outcomes: Outcomes) -> Self {
         let admits = |rank| pod.would_admit(Some(Demand { width: 1, rank, owner: Owner::MAX, prefers: None }));
@@ -133,9 +147,9 @@ impl Board {
             snapshot: RwLock::new(Snapshot::of(pod, Outcomes::default())),
             processes: Mutex::default(),
             upstreams: Mutex::default(),
-            model_names: Mutex::default(),
-            label: Mutex::default(),
-            held: Mutex::default(),
+            model_names: Latest::default(),
+            label: Latest::default(),
+            held: Latest::default(),
             scraped: Notify::new(),
             fleet: OnceLock::new(),
             phase: watch::Sender::new(pod.phase()),

@@ -166,9 +166,9 @@ impl Status {
             workers: snapshot.slots.iter().zip(board.processes()).map(worker).collect(),
             requests: Record::in_flight(REQUESTS_SHOWN).into_iter().map(request).collect(),
             pods,
-            held: *board.held.lock(),
-            models: board.model_names.lock().clone(),
-            version: board.label.lock().clone(),
+            held: board.held.get(),
+            models: board.model_names.get(),
+            version: board.label.get(),
         }
     }
 }

@@ -97,7 +97,7 @@ impl Dispatcher {
             // It seeds an upstream's jitter, which should differ between gateways.
             next_upstream: rand::random::<u32>().into(),
         };
-        *board.model_names.lock() = shared.catalog.names();
+        board.model_names.set(shared.catalog.names());
         let (hints, shared) = (Arc::new(hints), Mutex::new(shared));
         let dispatcher = Arc::new(Self { limits, metrics, board, hints, epoch: Instant::now(), shared });
         dispatcher.board.fleet.get_or_init(|| dispatcher.clone());
@@ -119,7 +119,7 @@ impl Dispatcher {
         }
         self.handle(shared, event, now);
         self.metrics.held.set(shared.router.held() as f64);
-        *self.board.held.lock() = Some(shared.router.held());
+        self.board.held.set(Some(shared.router.held()));
     }
 
     fn handle(&self, shared: &mut Shared, event: Event, now: Duration) {

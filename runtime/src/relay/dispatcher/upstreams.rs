@@ -152,7 +152,7 @@ impl Dispatcher {
     fn note_names(&self, had: &[String], names: &[String]) {
         let catalog = &mut self.shared.lock().catalog;
         catalog.note(had, names, self.epoch.elapsed());
-        *self.board.model_names.lock() = catalog.names();
+        self.board.model_names.set(catalog.names());
     }
 
     /// The known names that no listed upstream has, which an engine that takes any name then serves: an alias, or its

@@ -79,7 +79,7 @@ impl EngineActor {
         let (engine, promise) = (&server.profile.engine, server.profile.promise.into_str());
         self.core.fingerprint.get_or_init(|| server.profile.model.to_string());
         self.core.engine.get_or_init(|| engine.clone());
-        *self.core.board.label.lock() = self.wrapper.options.model_label.clone().or(Some(server.profile.label.clone()));
+        self.core.board.label.set(self.wrapper.options.model_label.clone().or(Some(server.profile.label.clone())));
         self.update(|process| process.failed_trial = None);
         info!(worker = self.id, device = self.wrapper.command.device_name(self.id), engine, promise, "Worker ready");
         // Another address of this machine has the port free, unless the engine listens on them all.
