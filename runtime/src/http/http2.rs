@@ -20,7 +20,7 @@ use actix_http::{
     error::PayloadError,
     header::{self, HeaderName, HeaderValue},
 };
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures_util::TryStreamExt;
 use http_body_util::BodyExt;
 use hyper::{
@@ -34,7 +34,7 @@ use hyper_util::rt::TokioIo;
 use lastword_policy::pod::{Phase, Refusal};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    time::{Instant, sleep, timeout, timeout_at},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{Core, accepting::Socket, connections::Permit, listeners::STALLED_PEER};
@@ -55,8 +55,12 @@ tokio::task_local! {
 #[derive(Clone)]
 struct ThisThread;
 
-/// When it ends, the last of its response is still on its way. So it gives its connection's client time to read that.
-struct OpenRequest(Rc<Cell<Instant>>);
+/// It notes when it ends, since the last of its response is then still on its way.
+struct OpenRequest(Rc<Cell<Option<Instant>>>);
+
+/// An empty tail for each piece of a response, which is dropped once hyper has had the window to write the piece.
+#[derive(Clone)]
+struct Unwritten(#[expect(dead_code, reason = "held to be counted")] Rc<()>);
 
 pub struct ResponseBody {
     body: BoxBody,
@@ -75,11 +79,13 @@ pub async fn serve<F, B>(
     F: Future<Output = Response<B>> + 'static,
     B: Body<Error: Error + Send + Sync> + 'static,
 {
-    let may_read_until = Rc::new(Cell::new(Instant::now()));
-    let is_idle = || Rc::strong_count(&may_read_until) == 1;
+    let (ended_at, unwritten) = (Rc::new(Cell::new(None)), Rc::new(()));
+    let is_idle = || Rc::strong_count(&ended_at) == 1;
+    let may_be_reading = || ended_at.get().is_some_and(|at: Instant| at.elapsed() < STALLED_PEER);
     let service = service_fn(|request| {
-        let (response, open) = (answer(request), OpenRequest(may_read_until.clone()));
-        let hold = move |frame| (frame, &open).0;
+        let (response, open) = (answer(request), OpenRequest(ended_at.clone()));
+        let counted = Unwritten(unwritten.clone());
+        let hold = move |frame: Frame<B::Data>| (frame.map_data(|data| data.chain(counted.clone())), &open).0;
         async move { Ok::<_, Infallible>(response.await.map(|body| body.map_frame(hold))) }
     });
     let mut builder = http2::Builder::new(ThisThread);
@@ -98,27 +104,39 @@ pub async fn serve<F, B>(
         {
             Pin::new(&mut connection).graceful_shutdown();
             // A peer may never answer the GOAWAY, or never have finished its greeting.
-            let is_over = || is_idle() && Instant::now() > may_read_until.get();
+            let is_over = || is_idle() && (Rc::strong_count(&unwritten) == 1 || !may_be_reading());
             while timeout(FAREWELL, &mut connection).await.is_err() && !is_over() {}
             break;
         }
     }
     drop(connection);
-    close(socket, may_read_until.get()).await;
+    if may_be_reading() {
+        close(socket).await;
+    }
 }
 
 /// Waits for the client to close its end. One that is still reading sends window updates, and the kernel would answer
 /// those to a closed socket with a reset, which discards what it has yet to send.
-async fn close(mut socket: Socket, mut deadline: Instant) {
-    let _ = timeout_at(deadline, socket.shutdown()).await;
-    while let Ok(Ok(1..)) = timeout_at(deadline, socket.read(&mut [0; 256])).await {
-        deadline = Instant::now() + STALLED_PEER;
+async fn close(mut socket: Socket) {
+    let _ = timeout(FAREWELL, socket.shutdown()).await;
+    while let Ok(Ok(1..)) = timeout(FAREWELL, socket.read(&mut [0; 256])).await {}
+}
+
+impl Buf for Unwritten {
+    fn remaining(&self) -> usize {
+        0
     }
+
+    fn chunk(&self) -> &[u8] {
+        &[]
+    }
+
+    fn advance(&mut self, _: usize) {}
 }
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
-        self.0.set(Instant::now() + STALLED_PEER);
+        self.0.set(Some(Instant::now()));
     }
 }
 
