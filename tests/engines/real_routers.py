@@ -23,7 +23,10 @@ from support.routers import QUICK, ROUTERS, routing
 
 RUNS = ["plug-in", "stock", "scripted-plug-in", "scripted-wrap", "scripted-stock"]
 FRONTS = [*ROUTERS, "envoy /v1"]
+# Its tokens hold parts of characters, whose text is the hardest to get through smg.
+SPLIT = {"role": "user", "content": "🐈 灯台守"}
 SCRIPTED = [scripted_formats.CASES[it] for it in ("reasoning and prose", "prose and calls")]
+SCRIPTED = [it | {"messages": [*it["messages"], SPLIT]} for it in SCRIPTED]
 UNSCRIPTED = [CASES[it] | SMOL | {"seed": None, "max_tokens": 80} for it in ("plain text", "tool call")]
 
 Pod = Engine | Server

@@ -219,17 +219,46 @@ def test_and_ends_with_an_error_if_none_is_known_to_have_them(stack: ExitStack, 
 
 def test_one_new_stock_pod_among_many_is_found_before_an_answer_goes_on(stack: ExitStack) -> None:
     victim, changed, other = (fake(stack, "stock", "--weights=old") for _ in range(3))
-    # One engine stands for the other 22 pods.
-    others = [f"127.0.0.1:{stack.enter_context(distant(other.port)).port}" for _ in range(22)]
+    # One engine stands for the other 78 pods, which are more than the smallest census would reach.
+    others = [f"127.0.0.1:{stack.enter_context(distant(other.port)).port}" for _ in range(78)]
     envoy = stack.enter_context(routing("envoy", [victim.api, changed.api, *others]))
     gateway = stack.enter_context(fronting([envoy.api], hold_timeout="3s"))
     wait_for_trials(gateway, PATIENCE)
-    answers = begun_on(victim, gateway, [LONG | {"max_tokens": 200}] * 24)
+    answers = begun_on(victim, gateway, [LONG | {"max_tokens": 300}] * 48)
     assert changed.request("POST", "/flaw", {"flaw": "other weights"}).status == 200
     victim.process.kill()
     ends = [it.joined() for it in answers]
     assert any("error" in it for it in ends), "the answers that were cut must not go on"
     assert {fault_of(answers[0].body, it, "old") for it in ends if "error" not in it} == {None}
+
+
+def test_a_new_pod_that_is_too_slow_for_the_census_gets_no_answer_either(stack: ExitStack) -> None:
+    victim, slow, other = (fake(stack, "stock", "--weights=old") for _ in range(3))
+    distance = stack.enter_context(distant(slow.port))
+    envoy = stack.enter_context(routing("envoy", [victim.api, f"127.0.0.1:{distance.port}", other.api]))
+    gateway = stack.enter_context(fronting([envoy.api], hold_timeout="5s"))
+    wait_for_trials(gateway, PATIENCE)
+    answers = begun_on(victim, gateway, [LONG] * 6)
+    victim.process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: not running_on(slow), "its own answers to end")
+    slow.request("POST", "/flaw", {"flaw": "other weights"})
+    distance.seconds = 1.6
+    victim.process.kill()
+    ends = [it.joined() for it in answers]
+    assert {fault_of(answers[0].body, it, "old") for it in ends if "error" not in it} == {None}
+
+
+def test_an_answer_with_scores_does_not_go_on_where_there_are_none_and_few_are_asked_for(
+    stack: ExitStack, through: Front, tmp_path: Path
+) -> None:
+    pods = [fake(stack, "stock", f"--record={tmp_path / 'posts'}") for _ in range(2)]
+    gateway = through("envoy", pods, hold_timeout="3s")
+    answers = begun_on(pods[0], gateway, [LONG])
+    pods[1].request("POST", "/flaw", {"flaw": "no-scores"})
+    (tmp_path / "posts").write_text("")
+    pods[0].process.kill()
+    assert sorted("error" in it.joined() for it in answers) == [False, True]
+    assert 0 < (tmp_path / "posts").read_text().count('"echo": true') < 10
 
 
 @pytest.mark.parametrize("router", ["smg", "vllm-router"])

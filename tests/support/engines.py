@@ -114,6 +114,7 @@ def assert_known_through_routers(wrapped: Server, engine: str) -> None:
         assert (pool["engine"], pool["promise"], pool["passed"][0]) == (f"{engine} (pool)", "continue", "output")
         headers = smg.request("POST", CHAT, chat("Hi", max_tokens=1, stream=True, **SMOL)).headers
         assert json.loads(headers["lastword-plugin"])["files"] == files
+        assert [it for it in gateway.logs() if "`strict`" in it["message"]] == []
 
 
 def assert_weights_are_known(wrapped: Server) -> None:

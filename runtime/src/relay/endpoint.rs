@@ -58,8 +58,7 @@ pub struct Endpoint {
     pub probe_now: Notify,
     trial_is_due: Notify,
     census_is_due: Notify,
-    /// When the last census that has ended began.
-    census_began: watch::Sender<Option<std::time::Instant>>,
+    last_census: watch::Sender<Option<sampling::Taken>>,
     /// In bytes of bodies: see `room_to_prepare`.
     preparing: Arc<Semaphore>,
     /// It has had a request for its model since the last probe.
@@ -126,7 +125,7 @@ impl Endpoint {
             probe_now,
             trial_is_due,
             census_is_due: Notify::new(),
-            census_began: watch::Sender::default(),
+            last_census: watch::Sender::default(),
             preparing: Semaphore::new(PREPARING_BYTES).into(),
             is_used,
             prober,

@@ -250,6 +250,7 @@ impl Exchange {
             Err(broken(()))
         };
         if let Some(first) = tokens.first_mut() {
+            self.objection_to_tokens().map_or(Ok(()), Err)?;
             first.prompt_tokens = first.prompt_tokens.or(self.prompt_tokens.take());
             if let WeightsCheck::Learn(Some(files)) = self.weights_check {
                 first.resume.stamp(files);

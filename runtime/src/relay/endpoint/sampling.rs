@@ -1,7 +1,7 @@
 //! Takes the samples of a pool's census.
 
 use std::{
-    sync::{OnceLock, atomic::Ordering::Relaxed},
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -11,11 +11,12 @@ use tokio::time::{sleep, timeout, timeout_at};
 
 use super::Endpoint;
 use crate::{
-    base::{
-        flags::Strictness,
-        resume::weights::{Signature, Weights},
+    base::{flags::Strictness, resume::weights::Weights},
+    relay::{
+        candidate,
+        census::MIXED_FOR,
+        upstream::{Server, Way, pool},
     },
-    relay::{candidate, census::MIXED_FOR, trial, upstream::Profile},
 };
 
 /// While nothing points to a change.
@@ -23,83 +24,114 @@ const FEW_SAMPLES: usize = 8;
 /// Before an answer goes on, and while the pool is mixed, there is one for each request in flight, within these limits.
 /// The pool's size is not known. But a pod that takes its share of the requests takes as large a share of the samples.
 const MANY_SAMPLES: (usize, usize) = (32, 256);
+/// An answer that begins on a new pod before that is sampled passes for one of the old weights. So a quick pool is
+/// sampled more often than `--trial-every`: after so many times as long as its last census took.
+const TIMES_AS_LONG: u32 = 200;
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// The streams that one pod's death cuts share a census.
 const RECENT: Duration = Duration::from_millis(500);
-/// It may have reached a pod that hangs.
-const FIRST_SAMPLE: Duration = Duration::from_secs(60);
+/// A sample may have reached a pod that hangs.
 const STRAGGLERS: Duration = Duration::from_secs(1);
 
+/// A census that has ended.
+#[derive(Clone, Copy)]
+pub(super) struct Taken {
+    began: Instant,
+    counts: bool,
+}
+
 impl Endpoint {
-    /// Whether all the pods have these weights, by a census that is taken now. None is taken if the last rules that out.
-    pub async fn all_pods_have(&self, theirs: &OnceLock<Weights>) -> bool {
-        let may_be = || {
-            let ours = self.weights().cell.get().cloned().unwrap_or_default();
-            ours != Weights::UNKNOWABLE && theirs.get().is_none_or(|it| *it != Weights::UNKNOWABLE && it.matches(&ours))
-        };
-        let (asked_at, mut censuses) = (Instant::now(), self.census_began.subscribe());
-        while may_be() && censuses.borrow_and_update().is_none_or(|began| began + RECENT < asked_at) {
+    /// Whether all the pods have these weights, by a census that is taken now, unless the last has ruled that out.
+    /// `None` if their scores cannot be had or compared.
+    pub async fn all_pods_have(&self, theirs: &OnceLock<Weights>) -> Option<bool> {
+        let (asked_at, mut last) = (Instant::now(), self.last_census.subscribe());
+        while !self.rules_out(theirs) {
+            let recent = last.borrow_and_update().filter(|it| it.began + RECENT >= asked_at);
+            if let Some(Taken { counts, .. }) = recent {
+                let can_compare = theirs.get().and_then(|it| self.with_pool(|pool| pool.census.can_compare(it)));
+                return (counts && can_compare != Some(false)).then_some(true);
+            }
             self.census_is_due.notify_one();
-            censuses.changed().await.expect("this holds the sender");
+            last.changed().await.ok()?;
         }
-        may_be()
+        Some(false)
     }
 
-    /// Takes a census whenever one is asked for, and now and then while the pool has requests or is mixed. It never returns.
-    pub async fn keep_sampling(&self, tokens: &IntCounter, in_flight: impl Fn() -> usize) {
-        let (every, mut sampled_at) = (self.hints.trials.trial_every, Instant::now());
+    pub fn rules_out(&self, theirs: &OnceLock<Weights>) -> bool {
+        let theirs = theirs.get().cloned().unwrap_or_default();
+        self.with_pool(|pool| pool.census.rules_out(&theirs)) == Some(true)
+    }
+
+    /// Takes a census whenever one is asked for, and now and then while the pool has requests. It never returns.
+    pub async fn keep_sampling(self: &Arc<Self>, tokens: &IntCounter, in_flight: impl Fn() -> usize) {
+        let (every, mut due_at) = (self.hints.trials.trial_every, Instant::now());
         loop {
-            let is_asked_for = timeout(every.min(MIXED_FOR), self.census_is_due.notified()).await.is_ok();
-            let is_in_doubt = is_asked_for || self.with_pool(|pool| pool.census.is_mixed()) == Some(true);
-            let is_due = is_in_doubt || (sampled_at.elapsed() >= every && self.is_used.load(Relaxed));
+            let is_asked_for = timeout(every.min(LOOK_EVERY), self.census_is_due.notified()).await.is_ok();
             let pool =
                 self.server().filter(|it| it.profile.capabilities.is_pool && !it.profile.capabilities.is_supervised);
-            let began = Instant::now();
-            if let Some(pool) = pool.filter(|_| is_due) {
-                self.is_used.store(false, Relaxed);
-                sampled_at = began;
-                let count = if is_in_doubt { in_flight().clamp(MANY_SAMPLES.0, MANY_SAMPLES.1) } else { FEW_SAMPLES };
-                let samples = self.sample(&pool.profile, count, tokens).await;
-                if samples.and_then(|it| self.with_pool(|pool| pool.census.take(&it, Instant::now()))) != Some(true) {
-                    sleep(RECENT).await;
-                    // Those who still wait ask again.
-                    self.census_began.send_modify(|_| {});
-                    continue;
+            let (began, is_mixed) = (Instant::now(), || self.with_pool(|it| it.census.is_mixed()) == Some(true));
+            let mut counts = true;
+            match pool.filter(|_| is_asked_for || (began >= due_at && self.is_used.swap(false, Relaxed))) {
+                Some(pool) => {
+                    // With the plug-in each stream names its weights, and only a pod that lacks it needs a census.
+                    let is_stock = !pool.profile.may(Way::Output);
+                    let many = in_flight().clamp(MANY_SAMPLES.0, MANY_SAMPLES.1);
+                    let count = if is_asked_for || (is_stock && is_mixed()) { many } else { FEW_SAMPLES };
+                    let has_scores = self.sample(&pool, count, tokens).await;
+                    let conclude = |has_scores| self.with_pool(|it| it.census.conclude(has_scores, Instant::now()));
+                    counts = has_scores.and_then(conclude) == Some(true);
+                    let soon = if is_mixed() { MIXED_FOR } else { TIMES_AS_LONG * began.elapsed() };
+                    due_at = Instant::now() + if is_stock { every.min(soon) } else { every };
                 }
-            } else if !is_asked_for {
-                continue;
+                None if is_asked_for => {}
+                None => continue,
             }
-            self.census_began.send_replace(Some(began));
+            if !counts {
+                sleep(RECENT).await;
+            }
+            self.last_census.send_replace(Some(Taken { began, counts }));
         }
     }
 
-    /// `None` if no pod has answered.
-    async fn sample(&self, server: &Profile, count: usize, tokens: &IntCounter) -> Option<Vec<Signature>> {
-        if self.hints.trials.trial == Strictness::Off || server.claims.is_empty() {
-            return Some(Vec::new());
+    /// Returns whether the pool gave scores. `None` if no pod has answered.
+    async fn sample(self: &Arc<Self>, server: &Arc<Server>, count: usize, tokens: &IntCounter) -> Option<bool> {
+        let (began, is_off) = (Instant::now(), self.hints.trials.trial == Strictness::Off);
+        if is_off || server.profile.claims.is_empty() || self.with_pool(|pool| pool.census.is_resting(began))? {
+            return Some(false);
         }
-        let (engine, began) = (candidate::Engine { endpoint: self, server, key: None, tokens }, Instant::now());
-        // An engine may fail every request for scores, and a router takes a pod out after ten errors. So until one
-        // has been seen to work, they are few and far between.
-        if !self.with_pool(|pool| pool.census.has_scores())? {
-            if self.with_pool(|pool| pool.census.has_just_had_none(began))? {
-                return Some(Vec::new());
+        // Each is a task of its own, so that a slow pod's still counts when the census has ended.
+        let ask = || actix::spawn(self.clone().take_sample(server.clone(), tokens.clone()));
+        let (mut asked, mut sent) = (FuturesUnordered::new(), 0);
+        // They go one by one until one has worked, since many errors would open the router's circuit breakers.
+        let has_scores = loop {
+            if sent < pool::TRIES {
+                asked.push(ask());
+                sent += 1;
             }
-            if timeout(FIRST_SAMPLE, engine.sign()).await.ok()?.ok()?.is_none() {
-                self.with_pool(|pool| pool.census.note_none(began));
-                return Some(Vec::new());
-            }
-        }
-        let mut asked: FuturesUnordered<_> = (0..count).map(|_| engine.sign()).collect();
-        let (mut deadline, mut answers) = (began + trial::PATIENCE, Vec::new());
-        while let Ok(Some(answer)) = timeout_at(deadline.into(), asked.next()).await {
-            if let Ok(signature) = answer {
-                // Some may have gone to a pod that hangs, so the rest are waited for only about as long as the first.
-                if signature.is_some() {
-                    deadline = deadline.min(Instant::now() + 2 * began.elapsed() + STRAGGLERS);
+            if let Ok(answer) = timeout(STRAGGLERS, asked.next()).await {
+                match answer {
+                    Some(Ok(Some(has_scores))) => break has_scores,
+                    Some(_) => {}
+                    None => return None,
                 }
-                answers.push(signature);
             }
+        };
+        if !has_scores {
+            self.with_pool(|pool| pool.census.note_none(Instant::now()));
+            return Some(false);
         }
-        (!answers.is_empty()).then(|| answers.into_iter().flatten().collect())
+        asked.extend((sent..count).map(|_| ask()));
+        let (first_took, mut heard_at) = (began.elapsed(), Instant::now());
+        while let Ok(Some(_)) = timeout_at((heard_at + first_took + STRAGGLERS).into(), asked.next()).await {
+            heard_at = Instant::now();
+        }
+        Some(true)
+    }
+
+    /// The same, of one pod.
+    async fn take_sample(self: Arc<Self>, server: Arc<Server>, tokens: IntCounter) -> Option<bool> {
+        let engine = candidate::Engine { endpoint: &self, server: &server.profile, key: None, tokens: &tokens };
+        let signature = engine.sign().await.ok()?;
+        self.with_pool(|pool| signature.inspect(|it| pool.census.note(it, Instant::now())).is_some())
     }
 }

@@ -29,6 +29,8 @@ const FIRST_TRIES: usize = 3;
 /// In a pool, the request may have reached a pod that hangs, and others must not wait for that.
 const HOLDS_ROOM_FOR: Duration = Duration::from_secs(5);
 
+const MIXED: &str = "the pods behind a router have had two sets of weights, and do not say which";
+
 /// How an answer is kept to its weights, where a router chooses the pod.
 pub enum WeightsCheck {
     None,
@@ -68,10 +70,12 @@ impl Exchange {
 
     pub(super) async fn ask(&mut self, mut request: Request<Vec<Bytes>>) -> Result<Response<wire::Body>, Decoded> {
         let is_first = !std::mem::replace(&mut self.is_under_way, true);
-        if let (true, WeightsCheck::Census(theirs)) = (is_first, &self.weights_check)
-            && !Box::pin(self.endpoint.all_pods_have(theirs)).await
-        {
-            return Err(other_weights("the pods behind a router have had two sets of weights, and do not say which"));
+        if let (true, WeightsCheck::Census(theirs)) = (is_first, &self.weights_check) {
+            match Box::pin(self.endpoint.all_pods_have(theirs)).await {
+                Some(true) => {}
+                Some(false) => return Err(other_weights(MIXED)),
+                None => return Err(refusal(code::NO_POD, "the weights of the pods behind a router cannot be told")),
+            }
         }
         if !self.is_preparing() {
             self.room_to_prepare = None;
@@ -128,9 +132,20 @@ impl Exchange {
         }
         None
     }
+
+    /// Why an attempt's first tokens must not be delivered, if so. A pod that was too slow for the census has been asked
+    /// for its sample before it was asked for these.
+    pub(super) fn objection_to_tokens(&self) -> Option<Decoded> {
+        let WeightsCheck::Census(theirs) = &self.weights_check else { return None };
+        (!self.so_far.has_tokens && self.endpoint.rules_out(theirs)).then(|| other_weights(MIXED))
+    }
 }
 
 fn other_weights(message: &str) -> Decoded {
-    let failure = Failure::new(code::MODEL_MISMATCH, message);
+    refusal(code::MODEL_MISMATCH, message)
+}
+
+fn refusal(code: code::Code, message: &str) -> Decoded {
+    let failure = Failure::new(code, message);
     Decoded::Failed(ResponseEnd::ErrorStatus(failure.status), failure.into())
 }

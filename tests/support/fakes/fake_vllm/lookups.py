@@ -8,13 +8,15 @@ from support.fakes.fake_vllm.shapes import Json, Refusal
 MOST_IDS = 128
 
 
-def answer(body: Json, chat: bool) -> Json | None:
+def answer(body: Json, chat: bool, reasons: bool) -> Json | None:
     """The one choice of the response, if it is such a request."""
     if chat and body.get("logprob_token_ids"):
         return tokens_by_id(body["logprob_token_ids"])
     if body.get("echo") and body.get("max_tokens") == 0 and model.are_tokens(body["prompt"]):
         return {"text": model.spell_with_names(body["prompt"]).decode(errors="replace")}
     if not chat and not body.get("stream") and (tag := (body.get("structured_outputs") or {}).get("structural_tag")):
+        if reasons and "</think>" not in body["prompt"]:
+            return {"text": "No grammar applies while the model reasons."}
         parts = json.loads(tag)["format"]["elements"]
         pieces = [model.WITH_NAMES[it["token"]] if it["type"] == "token" else it["value"].encode() for it in parts]
         return {"text": b"".join(pieces).decode(errors="replace")}

@@ -105,7 +105,7 @@ class Routes:
         is_vllm, has_plugin = self.flags.dialect == "vllm", self.flags.plugin == "on"
         if not is_vllm and self.flags.plugin == "off" and body.get("return_token_ids"):
             raise Refusal(400, "return_token_ids is not supported with streaming")
-        if is_vllm and (choice := lookups.answer(body, chat)):
+        if is_vllm and (choice := lookups.answer(body, chat, self.flags.reasoning)):
             connection.respond(200, marked({"choices": [{"index": 0} | choice]}))
             return
         asked = params.parse(body, chat, weights, self.flags)

@@ -82,8 +82,9 @@ impl Continuation {
         (length <= MOST_WRITTEN_TOKENS).then_some(())?;
         let tokens = |run: &Vec<u32>| Format::sequence(run.iter().map(|&token| Format::Token { token }));
         let tag = Format::sequence(runs.iter().flat_map(|run| [tokens(run), Format::text(SEPARATOR)])).into_tag();
+        // With a parser for reasoning, vLLM applies no grammar until that has ended.
         let body = json!({
-            "prompt": "Hi", "max_tokens": length + 1, "skip_special_tokens": false,
+            "prompt": "</think>", "max_tokens": length + 1, "skip_special_tokens": false,
             "structured_outputs": {"structural_tag": tag.to_string()},
         });
         let text = text_in(self.ask("/v1/completions", body).await, "/choices/0/text")?;
