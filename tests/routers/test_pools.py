@@ -217,6 +217,7 @@ def test_and_ends_with_an_error_if_none_is_known_to_have_them(stack: ExitStack, 
     assert fault_of(answers[0].body, next(it for it in ends if "error" not in it), "new") is None
 
 
+@pytest.mark.busy
 def test_one_new_stock_pod_among_many_is_found_before_an_answer_goes_on(stack: ExitStack) -> None:
     victim, changed, other = (fake(stack, "stock", "--weights=old") for _ in range(3))
     # One engine stands for the other 78 pods, which are more than the smallest census would reach.
@@ -230,6 +231,20 @@ def test_one_new_stock_pod_among_many_is_found_before_an_answer_goes_on(stack: E
     ends = [it.joined() for it in answers]
     assert any("error" in it for it in ends), "the answers that were cut must not go on"
     assert {fault_of(answers[0].body, it, "old") for it in ends if "error" not in it} == {None}
+
+
+def test_a_census_does_not_fill_a_pods_queue(stack: ExitStack) -> None:
+    """smg would turn every request away from it."""
+    pod, loads = fake(stack, "stock", "--step=0.05"), list[int]()
+    gateway = stack.enter_context(fronting([stack.enter_context(routing("envoy", [pod.api])).api]))
+
+    def has_been_sampled() -> bool:
+        loads.append(running_on(pod))
+        return gateway.status()["pods"][0]["promise"] == "continue"
+
+    wait_until(has_been_sampled, "the trial, which takes longer")
+    assert gateway.metric("lastword_trial_tokens_total") > 0
+    assert 0 < max(loads) <= 8
 
 
 def test_a_new_pod_that_is_too_slow_for_the_census_gets_no_answer_either(stack: ExitStack) -> None:

@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use prometheus::IntCounter;
-use tokio::time::{sleep, timeout, timeout_at};
+use tokio::time::{sleep, timeout};
 
 use super::Endpoint;
 use crate::{
@@ -24,6 +24,10 @@ const FEW_SAMPLES: usize = 8;
 /// Before an answer goes on, and while the pool is mixed, there is one for each request in flight, within these limits.
 /// The pool's size is not known. But a pod that takes its share of the requests takes as large a share of the samples.
 const MANY_SAMPLES: (usize, usize) = (32, 256);
+/// Samples go a few at a time, since smg turns every request away from a pod with over 8 in its queue.
+const ROUNDS: usize = 12;
+/// A pool that is so slow has no room for many.
+const SENDING_FOR: Duration = Duration::from_secs(3);
 /// An answer that begins on a new pod before that is sampled passes for one of the old weights. So a quick pool is
 /// sampled more often than `--trial-every`: after so many times as long as its last census took.
 const TIMES_AS_LONG: u32 = 200;
@@ -120,12 +124,19 @@ impl Endpoint {
             self.with_pool(|pool| pool.census.note_none(Instant::now()));
             return Some(false);
         }
-        asked.extend((sent..count).map(|_| ask()));
-        let (first_took, mut heard_at) = (began.elapsed(), Instant::now());
-        while let Ok(Some(_)) = timeout_at((heard_at + first_took + STRAGGLERS).into(), asked.next()).await {
-            heard_at = Instant::now();
+        let (patience, at_once) = (began.elapsed() + STRAGGLERS, (count / ROUNDS).max(2));
+        loop {
+            let has_more = sent < count && (sent < FEW_SAMPLES || began.elapsed() < SENDING_FOR);
+            if has_more && asked.len() < at_once {
+                asked.push(ask());
+                sent += 1;
+            } else if !matches!(timeout(patience, asked.next()).await, Ok(Some(_))) {
+                if !has_more {
+                    return Some(true);
+                }
+                asked.clear();
+            }
         }
-        Some(true)
     }
 
     /// The same, of one pod.
