@@ -44,7 +44,7 @@ class Connection:
             self.socket.sendall(self.state.data_to_send())
 
     def read(self, most: int = 1 << 30) -> bytes:
-        """Of the one response, until it ends or so much has come. It reads slowly, and grants as much as it has read."""
+        """Of the one response, until it ends or so much has come. It reads slowly, and grants what it has read."""
         body = b""
         for event in self.events():
             if isinstance(event, h2.events.DataReceived) and event.data:
