@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from agents.clients import SAMPLES, ask
-from lastword_check import CASES, chat
+from lastword_check import CASES, chat, cut_everywhere
 from support import PATIENCE, Engine, Json, Server, fake_vllm, fronting, running, serving, text_of, wait_until, wrapping
 from support.calls import request
 from support.engines import CHAT, Answer, assert_follows, assert_reply_follows, wait_for_trials
@@ -98,6 +98,13 @@ def test_a_stock_completion_goes_on_though_smg_takes_no_ids_for_a_prompt(stack: 
     for answer in answers:
         assert_follows(answer)
     assert gateway.metric("lastword_moves_total") > 0
+
+
+@pytest.mark.parametrize("case", ["completion", "two prompts", "stop strings", "logprobs", "n=3", "tool call"])
+def test_and_from_any_token(stack: ExitStack, through: Front, case: str) -> None:
+    gateway = through("smg", [fake(stack, "stock", "--step=0.001")], trial="off")
+    verdicts = cut_everywhere(gateway.api, gateway.api, FAKE | CASES[case], oracle=fault_of)
+    assert set(verdicts) <= {"equal", "different"}
 
 
 def test_a_call_goes_on_that_broke_its_schema_as_the_router_dropped_strict(stack: ExitStack, through: Front) -> None:

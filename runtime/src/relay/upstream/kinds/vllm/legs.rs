@@ -85,7 +85,9 @@ impl<'a> Legs<'a> {
             return harmony::run(self, markers).await;
         }
         if self.choice.part == Part::Start && self.kept() == 0 {
-            return self.run(unchanged, Plan::default(), None).await;
+            let ran = self.run(unchanged, Plan::default(), None).await;
+            let may_be_text = ran.is_none() && unchanged == Carrier::Ids && self.answer.server.capabilities.is_pool;
+            return if may_be_text { self.run(Carrier::PromptText, Plan::default(), None).await } else { ran };
         }
         if let Some(carrier) = Carrier::of_ids(self.answer)
             && self.with_parsers(carrier).await
