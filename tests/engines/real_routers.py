@@ -28,6 +28,8 @@ SPLIT = {"role": "user", "content": "🐈 灯台守"}
 SCRIPTED = [scripted_formats.CASES[it] for it in ("reasoning and prose", "prose and calls")]
 SCRIPTED = [it | {"messages": [*it["messages"], SPLIT]} for it in SCRIPTED]
 UNSCRIPTED = [CASES[it] | SMOL | {"seed": None, "max_tokens": 80} for it in ("plain text", "tool call")]
+# So that it outlasts the wait for the others to begin.
+UNSCRIPTED[0] |= {"max_tokens": 160, "ignore_eos": True}
 
 Pod = Engine | Server
 Judge = Callable[[Json, Json], str | None]
@@ -93,14 +95,13 @@ def drill(name: str) -> Iterator[tuple[str, str, Counter[str]]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", choices=RUNS)
-    is_clean, moved = True, Counter[tuple[str, str]]()
+    is_clean = True
     for name in parser.parse_args().runs:
         for router, fault, counts in drill(name):
             print(f"| {name} | {router} | {fault} | {dict(counts)} |", flush=True)
-            is_clean &= counts.keys() == {"whole", "moved"}
-            moved[name, router] += counts["moved"]
-    # A run that disturbed nothing would pass too.
-    return 0 if is_clean and all(moved.values()) else 1
+            # A fault that disturbed nothing would pass too.
+            is_clean &= counts.keys() == {"whole", "moved"} and counts["moved"] > 0
+    return 0 if is_clean else 1
 
 
 if __name__ == "__main__":

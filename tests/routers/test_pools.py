@@ -11,12 +11,14 @@ from pathlib import Path
 import pytest
 
 from agents.clients import SAMPLES, ask
-from lastword_check import CASES, chat, cut_everywhere
+from lastword_check import CASES, chat, chunks_of, cut_everywhere, gather, stream
 from support import PATIENCE, Engine, Json, Server, fake_vllm, fronting, running, serving, text_of, wait_until, wrapping
 from support.calls import request
 from support.engines import CHAT, Answer, assert_follows, assert_reply_follows, wait_for_trials
 from support.fakes.distance import distant
 from support.fakes.fake_vllm.oracle import fault_of
+from support.fakes.proxy import Answer as Meddled
+from support.fakes.proxy import proxy
 from support.routers import ROUTERS, routing
 
 Pod = Engine | Server
@@ -105,6 +107,30 @@ def test_and_from_any_token(stack: ExitStack, through: Front, case: str) -> None
     gateway = through("smg", [fake(stack, "stock", "--step=0.001")], trial="off")
     verdicts = cut_everywhere(gateway.api, gateway.api, FAKE | CASES[case], oracle=fault_of)
     assert set(verdicts) <= {"equal", "different"}
+
+
+def test_a_dying_pods_errors_do_not_send_an_answer_to_a_replay(stack: ExitStack) -> None:
+    dies_until, replays, whole = 0.0, [], LONG | {"stream": True, "stream_options": {"include_usage": True}}
+
+    def meddle(_: int, answer: Meddled) -> Meddled:
+        body = json.loads(between.bodies[-1])
+        if (
+            all(body.get(it) == whole[it] for it in ("messages", "max_tokens", "stream"))
+            and "structured_outputs" not in body
+        ):
+            replays.append(body)
+        elif time.monotonic() < dies_until:
+            return Meddled(b'{"error": {"message": "EngineCore is dead"}}', 500, "application/json")
+        return answer
+
+    between = stack.enter_context(proxy(fake(stack, "stock", "--step=0.001"), meddle))
+    gateway = stack.enter_context(fronting([between.api], pools="yes", trial="off"))
+    wait_for_trials(gateway, PATIENCE)
+    had = stream(gateway.api, whole)[:30]
+    dies_until = time.monotonic() + 1
+    rest = stream(gateway.api, whole | {"resume": "".join(piece for piece, _ in had)})
+    assert fault_of(whole, gather(chunks_of(had + rest))) is None
+    assert len(replays) == 1, "only the first request is as the client wrote it"
 
 
 def test_a_call_goes_on_that_broke_its_schema_as_the_router_dropped_strict(stack: ExitStack, through: Front) -> None:

@@ -142,6 +142,7 @@ impl Exchange {
                 self.build(request.path, &request.headers, request.body)
             }
             Prepared::Refuse(failure) => Step::Conclude(Decoded::error_event(*failure).into()),
+            Prepared::TryAgain => Step::Conclude(Decoded::lost(ResponseEnd::Unreachable).into()),
             Prepared::AlreadyComplete(tail) => {
                 let model = Some(self.server.profile.model.clone());
                 self.reports.push_back((News::Accepted(model), Some(Payload::Head(Box::default()))));

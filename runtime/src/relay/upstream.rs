@@ -146,6 +146,8 @@ pub enum Prepared {
     Refuse(Box<Failure>),
     /// All that the client lacks is these chunks, which follow the last token.
     AlreadyComplete(Vec<String>),
+    /// A pod of a pool has failed it, and the next attempt may reach a sound one.
+    TryAgain,
 }
 
 pub struct Request {

@@ -5,7 +5,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from support import Server
+from support import Engine, Server
+from support.calls import request
 from support.threads import in_thread
 
 
@@ -23,7 +24,7 @@ Meddle = Callable[[int, Answer], Answer | None]
 class Proxy(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, pod: Server, meddle: Meddle) -> None:
+    def __init__(self, pod: Engine | Server, meddle: Meddle) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
         self.pod, self.meddle, self.posts = pod, meddle, 0
         self.bodies: list[bytes] = []
@@ -50,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
         headers = {
             name: value for name, value in self.headers.items() if name.lower().startswith(("lastword", "accept"))
         }
-        reply = self.server.pod.request("POST", self.path, body, headers)
+        reply = request(self.server.pod.api, "POST", self.path, body, headers)
         if answer := self.server.meddle(
             number, Answer(reply.text.encode(), reply.status, reply.headers["Content-Type"])
         ):
@@ -66,6 +67,6 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def proxy(pod: Server, meddle: Meddle) -> Iterator[Proxy]:
+def proxy(pod: Engine | Server, meddle: Meddle) -> Iterator[Proxy]:
     with in_thread(Proxy(pod, meddle)) as server:
         yield server

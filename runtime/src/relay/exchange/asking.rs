@@ -74,7 +74,7 @@ impl Exchange {
             match Box::pin(self.endpoint.all_pods_have(theirs)).await {
                 Some(true) => {}
                 Some(false) => return Err(other_weights(MIXED)),
-                None => return Err(refusal(code::NO_POD, "the weights of the pods behind a router cannot be told")),
+                None => return Err(Decoded::lost(ResponseEnd::Unreachable)),
             }
         }
         if !self.is_preparing() {
@@ -142,10 +142,6 @@ impl Exchange {
 }
 
 fn other_weights(message: &str) -> Decoded {
-    refusal(code::MODEL_MISMATCH, message)
-}
-
-fn refusal(code: code::Code, message: &str) -> Decoded {
-    let failure = Failure::new(code, message);
+    let failure = Failure::new(code::MODEL_MISMATCH, message);
     Decoded::Failed(ResponseEnd::ErrorStatus(failure.status), failure.into())
 }

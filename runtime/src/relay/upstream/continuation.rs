@@ -216,6 +216,8 @@ impl Continuation {
             }
         }
         match (self.call.streamed, self.is_warm_up) {
+            // A dying server would fail the replay too. In a pool that may reach a sound pod, and differ there.
+            (true, false) if self.server.capabilities.is_pool && self.line.has_met_a_fault() => Prepared::TryAgain,
             (true, false) => {
                 Prepared::Send(Request::json(None, self.body(self.seed()), self.chunks(PromptCheck::None)))
             }

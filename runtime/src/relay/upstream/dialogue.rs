@@ -3,7 +3,10 @@
 //! The function is polled by hand. Each time it waits, it has left a `Request`. Whoever drives it sends that, and feeds
 //! the response to the request's decoder until it gives `Decoded::Answered`. Then the function can go on.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -22,6 +25,7 @@ pub struct Line {
     request: Arc<Mutex<Option<Request>>>,
     /// For requests that name none, if the driver has no call of its own.
     path: Option<&'static str>,
+    has_met_a_fault: Arc<AtomicBool>,
 }
 
 /// The driver's side.
@@ -36,7 +40,10 @@ pub enum Turn<T> {
 }
 
 /// How a decoder hands its result to the function.
-pub struct Reply<T>(Option<oneshot::Sender<T>>);
+pub struct Reply<T> {
+    sender: Option<oneshot::Sender<T>>,
+    has_met_a_fault: Arc<AtomicBool>,
+}
 
 /// A response that is for the function, and not for the client.
 pub struct Heard {
@@ -89,10 +96,15 @@ impl Line {
         Self { path: Some(path), ..self.clone() }
     }
 
+    /// Whether a request has failed by the server's fault, and not because it does not suit the server.
+    pub fn has_met_a_fault(&self) -> bool {
+        self.has_met_a_fault.load(Relaxed)
+    }
+
     /// If the decoder ends the attempt and gives no reply, this never returns.
     pub async fn send<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> T {
         let (sender, receiver) = oneshot::channel();
-        let request = request(Reply(Some(sender)));
+        let request = request(Reply { sender: Some(sender), has_met_a_fault: self.has_met_a_fault.clone() });
         *self.request.lock() = Some(Request { path: request.path.or(self.path), ..request });
         receiver.await.expect("the function goes on only after a reply")
     }
@@ -114,8 +126,12 @@ impl Heard {
 }
 
 impl<T> Reply<T> {
+    pub fn note_fault_if(&self, is_one: bool) {
+        self.has_met_a_fault.fetch_or(is_one, Relaxed);
+    }
+
     pub fn give(&mut self, result: T) -> Decoded {
-        if let Some(sender) = self.0.take() {
+        if let Some(sender) = self.sender.take() {
             let _ = sender.send(result);
         }
         Decoded::Answered
@@ -124,6 +140,7 @@ impl<T> Reply<T> {
 
 impl Listener {
     fn end(&mut self, status: StatusCode) -> Decoded {
+        self.reply.note_fault_if(status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED);
         self.reply.give(Heard { status, parts: std::mem::take(&mut self.parts) })
     }
 }

@@ -32,6 +32,7 @@ impl Relaying {
     }
 
     fn or_fall_back(&mut self, item: Result<Decoded, Garbled>) -> Result<Decoded, Garbled> {
+        self.reply.note_fault_if(matches!(item, Ok(Decoded::Failed(ResponseEnd::Interrupted, _))));
         if !self.has_delivered && has_failed(&item) { Ok(self.reply.give(None)) } else { item }
     }
 }
