@@ -47,23 +47,22 @@ def test_a_burst_that_waits_for_a_slow_wrapped_engine_is_not_held(wrap: Wrap) ->
     assert (len(runs(server)), server.metric("lastword_worker_restarts_total")) == (200, 0)
 
 
-@pytest.mark.parametrize(("count", "padding"), [(240, 0), (40, 512 << 10)], ids=["many", "large"])
+@pytest.mark.parametrize(("count", "padding", "sent"), [(240, 0, 64), (40, 512 << 10, 8)], ids=["many", "large"])
 def test_begun_answers_pass_new_requests_that_wait(
-    start: Start, front: Front, vacant: int, count: int, padding: int
+    start: Start, front: Front, vacant: int, count: int, padding: int, sent: int
 ) -> None:
     first = start(steered("--plugin=on", step=0.05))
     gateway = front(first, f"127.0.0.1:{vacant}", silence_timeout="1m", hold_timeout="30s")
     begun = [Answer(gateway, chat("Hi", max_tokens=600, user="begun")) for _ in range(4)]
     # The new requests are for an adapter that only this pod has.
-    second = start(steered("--plugin=on", "--lora=adapter=path", step=0), vacant)
+    second = start(steered("--plugin=on", "--lora=adapter=path", step=0, reuses_connections=False), vacant)
     wait_for_pod(gateway, second.api, health="ready", promise="continue")
     body = SHORT | {"model": "adapter", "user": "new", "metadata": {"padding": "x" * padding}}
     with frozen(second):
         new = [gateway.send(CHAT, body) for _ in range(count)]
-        gateway.wait_for_status(in_flight=count + len(begun))
-        assert wait_for_pod(gateway, second.api)["running"] < count // 2
+        gateway.wait_for_status(in_flight=count + len(begun), held=count - sent)
         first.close()
-        wait_for_pod(gateway, first.api, health="unready", running=0)
+        gateway.wait_for_status(held=count - sent + len(begun))
     for answer in begun:
         assert_follows(answer)
     assert {call.reply().status for call in new} == {200}

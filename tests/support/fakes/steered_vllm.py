@@ -45,6 +45,8 @@ class Habits:
     """Whether `/is_paused` and `/metrics` tell of those two."""
     closes_port: bool = False
     """It takes no more connections, and exits when its requests have ended, as uvicorn does on SIGTERM."""
+    reuses_connections: bool = True
+    """Without that, it reads requests in the order of their sending. One on a new connection would be overtaken."""
     drops_connections: bool = False
     """It closes a connection after each stream, and has not said that it would."""
     refuses: list[str] = field(default_factory=list)
@@ -120,6 +122,7 @@ class Routes(routes.Routes):
     def take_in(self, request: Request, connection: Connection) -> None:
         habits, body = Engine.habits, json.loads(request.body)
         is_clients = request.headers.get("user-agent") != "lastword-trial"
+        connection.keep_alive &= habits.reuses_connections
         if name := next((name for name in habits.refuses if body.get(name) not in (None, False)), None):
             self.refused += [name] if is_clients else []
             is_late, is_vague = habits.refusal_status == 200, habits.refusal_status == 422
