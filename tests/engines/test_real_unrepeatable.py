@@ -23,8 +23,8 @@ VALID = {"equal", "different"}
 
 
 @pytest.fixture(scope="class")
-def stock_vllm(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
-    command, env = scripted_formats.server("qwen3", tmp_path_factory.mktemp("model"))
+def stock_vllm(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
+    command, env = scripted_formats.server(request.cls.FORMAT, tmp_path_factory.mktemp("model"))
     with wrapping(command, env=env, no_plugin=True, **PATIENT) as server:
         yield server
 
@@ -37,6 +37,8 @@ def sglang() -> Iterator[Server]:
 
 class TestStockVllmInQwensFormat:
     """The script draws each word anew, so a call that goes on shows that its ids were forced."""
+
+    FORMAT = "qwen3"
 
     def test_it_passes_its_trial(self, stock_vllm: Server) -> None:
         (pod,) = wait_for_trials(stock_vllm)
@@ -56,6 +58,27 @@ class TestStockVllmInQwensFormat:
         wait_for_trials(stock_vllm)
         body, address = scripted_formats.WITH_TOKENS[case], stock_vllm.api
         assert set(cut_everywhere(address, address, body, oracle=scripted_formats.fault_of)) <= VALID
+
+
+class TestStockVllmInHarmony:
+    """We parse this format ourselves, and with a grammar each of its messages takes a request of its own."""
+
+    FORMAT = "gpt-oss"
+
+    @pytest.mark.parametrize("case", [it for it in scripted_formats.CASES if it not in ("stop strings", "logprobs")])
+    def test_every_kind_that_is_promised_goes_on(self, stock_vllm: Server, case: str) -> None:
+        wait_for_trials(stock_vllm)
+        body, address = scripted_formats.CASES[case], stock_vllm.api
+        assert set(cut_everywhere(address, address, body, 6, oracle=scripted_formats.fault_of)) <= VALID
+
+    def test_a_call_that_is_not_strict_goes_on_outside_its_schema(self, stock_vllm: Server) -> None:
+        wait_for_trials(stock_vllm)
+        tool = {"name": "note", "parameters": {"type": "object", "properties": {}, "additionalProperties": False}}
+        body = scripted_formats.case("call", tools=[{"type": "function", "function": tool}], tool_choice="required")
+        whole = stream(stock_vllm.api, body)
+        had = whole[: next(at for at, (_, chunk) in enumerate(whole) if "'arguments': 'age'" in str(chunk))]
+        rest = stream(stock_vllm.api, body | {"resume": "".join(piece for piece, _ in had)})
+        assert scripted_formats.fault_of(body, gather(chunks_of(had + rest))) is None
 
 
 class TestSglang:

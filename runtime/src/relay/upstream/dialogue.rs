@@ -178,12 +178,12 @@ impl Decoder for Listener {
 
 impl Driven {
     fn go_on(&mut self, item: Decoded) -> Decoded {
+        if let Some(dialogue) = self.dialogue.take_if(|_| matches!(item, Decoded::Answered)) {
+            return Decoded::Instead(dialogue.into_request());
+        }
         // It holds the whole prompt, which a long stream should not keep.
         self.dialogue.take_if(|_| self.decoder.state().is_final);
-        match self.dialogue.take_if(|_| matches!(item, Decoded::Answered)) {
-            Some(dialogue) => Decoded::Instead(dialogue.into_request()),
-            None => item,
-        }
+        item
     }
 }
 

@@ -1,6 +1,6 @@
 //! A request's tools, and how far the engine holds a call to them.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Call;
 use crate::{
@@ -60,7 +60,22 @@ impl Tools {
         Some(if is_free { Grammar::schema(&any_object()) } else { Grammar::schema(&function["parameters"]) })
     }
 
-    pub fn is_strict(&self, name: &str) -> bool {
+    /// The grammar for arguments that have begun so. vLLM holds those of a tool that is not strict to no more than JSON,
+    /// so they may have left their schema, and need not even be an object.
+    pub fn arguments_after(&self, name: &str, begun: &str) -> Option<Grammar> {
+        let own = self.arguments_of(name)?;
+        Some(if self.is_strict(name) || own.accepts(begun, false) { own } else { any_json() })
+    }
+
+    /// Whether the engine could have given these as a tool's whole arguments.
+    pub fn allow(&self, name: &str, arguments: &str) -> bool {
+        self.arguments_of(name).is_some_and(|own| match self.is_strict(name) {
+            true => own.accepts(arguments, true),
+            false => arguments.is_empty() || any_json().accepts(arguments, true),
+        })
+    }
+
+    fn is_strict(&self, name: &str) -> bool {
         self.list.iter().any(|tool| name_of(tool) == Some(name) && is_strict(tool))
     }
 
@@ -71,6 +86,10 @@ impl Tools {
         }
         list.into()
     }
+}
+
+fn any_json() -> Grammar {
+    Grammar::schema(&json!({}))
 }
 
 fn name_of(tool: &Value) -> Option<&str> {

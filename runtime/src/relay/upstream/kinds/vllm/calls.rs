@@ -47,20 +47,11 @@ pub fn are_valid(tools: &Tools, choice: &Choice, is_whole: bool) -> bool {
     let count = choice.calls().count();
     let fits = |(at, (name, arguments)): (usize, (&str, &str))| {
         let is_complete = is_whole || at + 1 < count;
-        let is_right = |grammar: Grammar| match tools.is_strict(name) {
-            true => grammar.accepts(arguments, true),
-            false => arguments.is_empty() || any_json().accepts(arguments, true),
-        };
         tools.named().is_none_or(|named| named == name)
-            && tools.arguments_of(name).is_some_and(|grammar| !is_complete || is_right(grammar))
+            && if is_complete { tools.allow(name, arguments) } else { tools.arguments_of(name).is_some() }
     };
     !tools.are_constrained()
         || (choice.calls().enumerate().all(fits) && (count > 0 || !is_whole || !tools.must_be_called()))
-}
-
-/// vLLM holds the arguments of a tool that is not strict to no more than this. They need not even be an object.
-fn any_json() -> Grammar {
-    Grammar::schema(&json!({}))
 }
 
 impl Markup {
@@ -96,8 +87,7 @@ impl Markup {
     /// What may follow the text of the calls so far.
     fn rest(&self, written: &str, choice: &Choice, tools: &Tools) -> Option<Format> {
         let (name, arguments) = choice.calls().last()?;
-        let own = tools.arguments_of(name)?;
-        let grammar = if tools.is_strict(name) || own.accepts(arguments, false) { own } else { any_json() };
+        let grammar = tools.arguments_after(name, arguments)?;
         let open_call = written.rmatch_indices(name).find_map(|(at, _)| {
             let (markup, text) = cut_common(&self.before_arguments, &written[at + name.len()..])?;
             let text = text.trim_start();

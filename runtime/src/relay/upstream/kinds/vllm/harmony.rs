@@ -93,7 +93,7 @@ pub async fn run(mut legs: Legs<'_>, markers: Markers) -> Option<()> {
     let grammar = match &parser.body {
         _ if parser.header.is_some() => None,
         Body::Content => legs.grammar.clone(),
-        Body::Call(name) if legs.tools.are_constrained() => legs.tools.arguments_of(name),
+        Body::Call(name) if legs.tools.are_constrained() => legs.tools.arguments_after(name, &text),
         _ => None,
     };
     if let Some(grammar) = grammar {
