@@ -146,7 +146,7 @@ impl Continuer for Vllm {
     async fn give_forced(&self, answer: &mut Continuation) -> Option<()> {
         let mut legs = Legs::new(answer, 0).await?;
         if legs.choice.reasoning().is_empty() {
-            return legs.all_forced(legs.own_route()).await;
+            return legs.all_forced().await;
         }
         let carrier = Carrier::of_text(legs.answer).await.pop().or(Carrier::of_ids(legs.answer))?;
         legs.forced_after_reasoning(carrier).await

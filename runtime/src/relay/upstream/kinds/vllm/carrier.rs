@@ -34,8 +34,8 @@ pub struct Prompt {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Carrier {
-    /// The request as the client wrote it. It carries nothing of the answer.
-    Unchanged,
+    /// This choice's prompt as the client wrote it. It carries nothing of the answer.
+    Unchanged(u32),
     /// A completion's `prompt`.
     Ids,
     /// The same as a text, for a router that takes no ids there.
@@ -63,7 +63,7 @@ pub struct Carried {
 impl Prompt {
     /// `None` if it is not the prompt that the answer began with.
     pub async fn find(answer: &Continuation, index: u32, choice: &Choice) -> Option<Self> {
-        let own = if answer.call.features.is_chat { Edits::new() } else { vec![("prompt", answer.prompt_of(index))] };
+        let own = own_prompt(answer, index);
         let rendered = match own.first() {
             Some((_, ids @ Value::Array(_))) => {
                 Deserialize::deserialize(ids).ok().map(|tokens| Tokens { tokens, max_model_len: None })
@@ -129,8 +129,8 @@ impl Carrier {
     pub async fn carry(self, answer: &Continuation, prompt: &Prompt, part: &[u32]) -> Option<Carried> {
         let ids = [&prompt.ids, part].concat();
         let edits = match self {
-            Self::Unchanged if !part.is_empty() => return None,
-            Self::Unchanged => Edits::new(),
+            Self::Unchanged(_) if !part.is_empty() => return None,
+            Self::Unchanged(index) => own_prompt(answer, index),
             Self::Ids => vec![("prompt", raw(&ids)), ("truncate_prompt_tokens", Value::Null)],
             Self::PromptText => {
                 let (text, ids) = respell(answer, &ids, false).await?;
@@ -153,6 +153,11 @@ impl Carrier {
         };
         Some(Carried { edits, prompt: ids })
     }
+}
+
+/// A completion may have a batch of prompts.
+fn own_prompt(answer: &Continuation, index: u32) -> Edits {
+    if answer.call.features.is_chat { Edits::new() } else { vec![("prompt", answer.prompt_of(index))] }
 }
 
 fn left_open(messages: Value) -> Edits {

@@ -80,14 +80,12 @@ impl<'a> Legs<'a> {
     }
 
     pub async fn run_any(mut self) -> Option<()> {
-        let unchanged = self.own_route();
+        let unchanged = Carrier::Unchanged(self.index);
         if let Some(markers) = harmony::Markers::find(&self).await {
             return harmony::run(self, markers).await;
         }
         if self.choice.part == Part::Start && self.kept() == 0 {
-            let ran = self.run(unchanged, Plan::default(), None).await;
-            let may_be_text = ran.is_none() && unchanged == Carrier::Ids && self.answer.server.capabilities.is_pool;
-            return if may_be_text { self.run(Carrier::PromptText, Plan::default(), None).await } else { ran };
+            return self.run(unchanged, Plan::default(), None).await;
         }
         if let Some(carrier) = Carrier::of_ids(self.answer)
             && self.with_parsers(carrier).await
@@ -114,7 +112,7 @@ impl<'a> Legs<'a> {
         let from_the_start = if self.is_about_to_reason().await {
             self.run(unchanged, Plan::default(), None).await
         } else {
-            self.all_forced(unchanged).await
+            self.all_forced().await
         };
         if from_the_start.is_some() { from_the_start } else { self.redrawn().await }
     }
@@ -157,16 +155,11 @@ impl<'a> Legs<'a> {
             || self.past_markers(carrier).await.is_some()
     }
 
-    /// For a leg with nothing of the answer in its prompt.
-    pub fn own_route(&self) -> Carrier {
-        if self.answer.call.features.is_chat { Carrier::Unchanged } else { Carrier::Ids }
-    }
-
     /// The slowest way that needs no luck: it costs a step for each token so far.
-    pub async fn all_forced(&mut self, carrier: Carrier) -> Option<()> {
+    pub async fn all_forced(&mut self) -> Option<()> {
         let repeats = self.choice.texts.clone().into_iter().collect();
         self.choice.reasoning().is_empty().then_some(())?;
-        self.force_from(carrier, 0, repeats).await
+        self.force_from(Carrier::Unchanged(self.index), 0, repeats).await
     }
 
     async fn forced(&mut self, carrier: Carrier) -> Option<()> {
