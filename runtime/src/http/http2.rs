@@ -2,31 +2,17 @@
 //!
 //! They are hyper's, since actix sends GOAWAY only as it stops, and does not notice a request that its client has reset.
 
-use std::{
-    cell::Cell,
-    convert::Infallible,
-    error::Error,
-    io,
-    net::SocketAddr,
-    pin::Pin,
-    rc::Rc,
-    task::{Context, Poll, ready},
-    time::Duration,
-};
+mod actix_types;
+mod stall;
 
-use actix_http::{
-    BoxedPayloadStream, Payload, Version,
-    body::{BodySize, BoxBody, MessageBody},
-    error::PayloadError,
-    header::{self, HeaderName, HeaderValue},
-};
-use bytes::{Buf, Bytes};
-use futures_util::TryStreamExt;
+use std::{cell::Cell, convert::Infallible, error::Error, pin::Pin, rc::Rc, time::Duration};
+
+pub use actix_types::{request_for_actix, response_for_hyper};
+use bytes::Buf;
 use http_body_util::BodyExt;
 use hyper::{
     Request, Response,
     body::{Body, Frame, Incoming},
-    rt::Executor,
     server::conn::http2,
     service::service_fn,
 };
@@ -34,10 +20,10 @@ use hyper_util::rt::TokioIo;
 use lastword_policy::pod::{Phase, Refusal};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 
-use super::{Core, accepting::Socket, connections::Permit, listeners::STALLED_PEER};
+use super::{Core, accepting::Socket, listeners::STALLED_PEER};
 
 /// Also the least time that a connection is served, so that a client with nowhere else to go gets its calls through.
 const LOOK_EVERY: Duration = Duration::from_millis(200);
@@ -45,15 +31,6 @@ const FAREWELL: Duration = Duration::from_secs(5);
 const MAX_CALLS_ON_A_CONNECTION: u32 = 10_000;
 /// Of a response whose client is not reading.
 const MAX_UNSENT_BYTES: usize = 64 << 10;
-const LOOKS_AT_A_STALL: u32 = 10;
-
-tokio::task_local! {
-    /// How often the stream's last piece has been found unsent. `None` while hyper waits for a piece.
-    static UNSENT: Cell<Option<u32>>;
-}
-
-#[derive(Clone)]
-struct ThisThread;
 
 /// It notes when it ends, since the last of its response is then still on its way.
 struct OpenRequest(Rc<Cell<Option<Instant>>>);
@@ -61,13 +38,6 @@ struct OpenRequest(Rc<Cell<Option<Instant>>>);
 /// An empty tail for each piece of a response, which is dropped once hyper has had the window to write the piece.
 #[derive(Clone)]
 struct Unwritten(#[expect(dead_code, reason = "held to be counted")] Rc<()>);
-
-pub struct ResponseBody {
-    body: BoxBody,
-    /// A large piece goes out in parts, so that a slow reader is seen to make progress.
-    rest: Bytes,
-    _permit: Rc<Permit>,
-}
 
 /// It is closed once the process leaves, or `must_go` says so. That is told whether it has no request.
 pub async fn serve<F, B>(
@@ -88,7 +58,7 @@ pub async fn serve<F, B>(
         let hold = move |frame: Frame<B::Data>| (frame.map_data(|data| data.chain(counted.clone())), &open).0;
         async move { Ok::<_, Infallible>(response.await.map(|body| body.map_frame(hold))) }
     });
-    let mut builder = http2::Builder::new(ThisThread);
+    let mut builder = http2::Builder::new(stall::ThisThread);
     // A held call's body is not read, and must not use up the window of the whole connection.
     builder.max_concurrent_streams(MAX_CALLS_ON_A_CONNECTION).initial_connection_window_size(64 << 20);
     // Calls whose deadlines pass while we are stalled are no attack, and must not end the others.
@@ -137,81 +107,5 @@ impl Buf for Unwritten {
 impl Drop for OpenRequest {
     fn drop(&mut self) {
         self.0.set(Some(Instant::now()));
-    }
-}
-
-/// The two libraries have different releases of the same types.
-pub fn request_for_actix(request: Request<Incoming>, peer: Option<SocketAddr>) -> Option<actix_http::Request> {
-    let (given, body) = request.into_parts();
-    let payload: BoxedPayloadStream =
-        Box::pin(body.into_data_stream().map_err(|it| PayloadError::Io(io::Error::other(it))));
-    let mut request = actix_http::Request::with_payload(Payload::from(payload));
-    let head = request.head_mut();
-    (head.version, head.peer_addr) = (Version::HTTP_2, peer);
-    head.method = given.method.as_str().parse().ok()?;
-    head.uri = given.uri.path_and_query()?.as_str().parse().ok()?;
-    for (name, value) in given.headers.iter().filter(|(name, _)| *name != "cookie") {
-        head.headers.append(HeaderName::try_from(name.as_str()).ok()?, HeaderValue::from_bytes(value.as_bytes()).ok()?);
-    }
-    // HTTP/2 gives each cookie a header of its own, and HTTP/1.1 allows only one.
-    let cookies: Vec<_> = given.headers.get_all("cookie").iter().map(|it| it.as_bytes()).collect();
-    if !cookies.is_empty() {
-        head.headers.insert(header::COOKIE, HeaderValue::from_bytes(&cookies.join(&b"; "[..])).ok()?);
-    }
-    if let Some(authority) = given.uri.authority() {
-        head.headers.insert(header::HOST, authority.as_str().parse().ok()?);
-    }
-    Some(request)
-}
-
-pub fn response_for_hyper(
-    response: actix_http::Response<BoxBody>,
-    is_head: bool,
-    permit: Rc<Permit>,
-) -> Response<ResponseBody> {
-    let mut builder = Response::builder().status(response.status().as_u16());
-    for (name, value) in response.headers().iter().filter(|(name, _)| *name != header::CONTENT_LENGTH) {
-        builder = builder.header(name.as_str(), value.as_bytes());
-    }
-    if let BodySize::Sized(length) = response.body().size() {
-        builder = builder.header("content-length", length);
-    }
-    let body = if is_head { BoxBody::new(()) } else { response.into_body() };
-    builder
-        .body(ResponseBody { body, rest: Bytes::new(), _permit: permit })
-        .expect("both libraries take the same heads")
-}
-
-impl Body for ResponseBody {
-    type Data = Bytes;
-    type Error = io::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        UNSENT.with(|looks| looks.set(None));
-        if self.rest.is_empty() {
-            let Some(next) = ready!(Pin::new(&mut self.body).poll_next(cx)) else { return Poll::Ready(None) };
-            self.rest = next.map_err(|_| io::ErrorKind::ConnectionAborted)?;
-        }
-        UNSENT.with(|looks| looks.set(Some(0)));
-        let length = self.rest.len().min(MAX_UNSENT_BYTES);
-        Poll::Ready(Some(Ok(Frame::data(self.rest.split_to(length)))))
-    }
-}
-
-impl<F: Future + 'static> Executor<F> for ThisThread {
-    /// Each stream is a task, and is reset if that is dropped.
-    fn execute(&self, task: F) {
-        let watched = async {
-            tokio::select! { biased; _ = task => {}, () = stall() => {} }
-        };
-        actix::spawn(UNSENT.scope(Cell::new(None), watched));
-    }
-}
-
-/// Ends once the stream's reader has granted no window for `STALLED_PEER`. The kernel sees only whole connections.
-async fn stall() {
-    while UNSENT.with(Cell::get).is_none_or(|looks| looks <= LOOKS_AT_A_STALL) {
-        sleep(STALLED_PEER / LOOKS_AT_A_STALL).await;
-        UNSENT.with(|looks| looks.update(|it| it.map(|looks| looks + 1)));
     }
 }
