@@ -83,7 +83,7 @@ def paired() -> Iterator[Pair]:
 
 
 def generating(*engines: Engine) -> Engine:
-    """Asks the vLLMs themselves, since a gateway's status is only as new as its last probe."""
+    """Asks the vLLMs themselves, since a gateway counts a request from when it is sent."""
 
     def find() -> Engine | None:
         return next((it for it in engines if metric(it.api, "vllm:num_requests_running")), None)

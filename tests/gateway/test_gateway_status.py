@@ -3,11 +3,14 @@
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
 
 import pytest
 from playwright.sync_api import Page, expect
 
 from support import PATIENCE, Front, Json, Serve, Server, completion, wait_until
+from support.steering import frozen
 
 MARKUP = "<img src=x onerror=document.title=1>\x1b[31m"
 
@@ -20,24 +23,36 @@ def pod_in(gateway: Server, pod: Server, **fields: object) -> Json:
     return wait_until(find, f"a pod with {fields}")
 
 
-def ask_back_to_back(address: str, path: str, rounds: int) -> int:
-    """Returns how many were answered. A connection has many requests waiting, so that its thread never rests."""
-    host, _, port = address.rpartition(":")
-    with socket.create_connection((host, int(port)), 20) as connection, connection.makefile("rb") as replies:
-        answered = 0
-        for _ in range(rounds):
+def ask_back_to_back(address: str, path: str) -> set[bytes]:
+    """The statuses of 50,000 requests. A connection has many of them waiting, so that its thread never rests."""
+    (host, _, port), statuses = address.rpartition(":"), list[bytes]()
+    while len(statuses) < 50_000:
+        # A busy thread may close its connections, so that their clients come back on another.
+        with (
+            socket.create_connection((host, int(port)), 20) as connection,
+            connection.makefile("rb") as replies,
+            suppress(ConnectionError),
+        ):
             connection.sendall(f"GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode() * 500)
-            for _ in range(500):
-                answered += next(line for line in replies if b"HTTP/1.1 " in line).endswith(b"200 OK\r\n")
-        return answered
+            statuses += islice((line.split(b"HTTP/1.1 ")[1][:3] for line in replies if b"HTTP/1.1 " in line), 500)
+    return set(statuses)
 
 
 @pytest.mark.busy
 def test_status_and_readiness_can_be_read_at_the_same_moment(sim: Server, front: Front) -> None:
     gateway = front(sim)
     with ThreadPoolExecutor() as pool:
-        counts = pool.map(ask_back_to_back, [gateway.admin, gateway.api], ["/v1/status", "/health/ready"], [100] * 2)
-        assert list(counts) == [50_000] * 2
+        statuses = pool.map(ask_back_to_back, [gateway.admin, gateway.api], ["/v1/status", "/health/ready"])
+        assert list(statuses) == [{b"200"}] * 2
+
+
+def test_the_requests_on_a_pod_that_hangs_are_counted_at_once(serve: Serve, front: Front) -> None:
+    gateway = front(pod := serve(), silence_timeout="1m")
+    with frozen(pod):
+        calls = [gateway.send("/v1/completions", completion(1)) for _ in range(3)]
+        wait_until(lambda: [it["place"] for it in gateway.status()["requests"]] == [f"http://{pod.api}"] * 3, "them")
+        assert gateway.status()["pods"][0]["running"] == 3
+    assert [len(list(call.chunks())) for call in calls] == [1] * 3
 
 
 def test_each_change_of_a_pod_has_its_cause(serve: Serve, front: Front) -> None:

@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use lastword_policy::{
     pod::{Clock, Demand, Outcome, Owner, Phase, Pod, Rank, Refusal, RequestId, Slot, Time, WorkerId},
-    route::{Health, Wait},
+    route::{Health, UpstreamId, View, Wait},
 };
 use lastword_protocol::{Gauges, KV_BLOCK, KernelLevel};
 use parking_lot::{Mutex, RwLock};
@@ -49,6 +49,8 @@ pub struct Latest<T>(Mutex<T>);
 pub trait Fleet: Send + Sync {
     /// `None` unless it is held.
     fn waits_for(&self, request: RequestId) -> Option<Wait>;
+
+    fn view(&self, upstream: UpstreamId) -> Option<View>;
 
     fn take_out(&self, url: &str, is_out: bool);
 
@@ -202,8 +204,14 @@ impl Board {
         self.upstreams.lock().get_mut(&id).map(change);
     }
 
+    /// With their requests as of now. The rest is as of the last probe, which on a pod that hangs is long ago.
     pub fn upstreams(&self) -> Vec<PodStatus> {
-        self.upstreams.lock().values().cloned().collect()
+        let probed = self.upstreams.lock().clone();
+        let counted = |(id, status)| match self.fleet.get().and_then(|fleet| fleet.view(id)) {
+            Some(view) => PodStatus { running: view.attempts, load: view.load, ..status },
+            None => status,
+        };
+        probed.into_iter().map(counted).collect()
     }
 
     /// That of its fittest worker.

@@ -46,6 +46,10 @@ impl Fleet for Dispatcher {
         self.shared.lock().router.waits_for(request)
     }
 
+    fn view(&self, upstream: UpstreamId) -> Option<View> {
+        Dispatcher::view(self, upstream)
+    }
+
     fn fittest(&self) -> Option<Report> {
         let endpoints = Vec::from_iter(self.shared.lock().endpoints.values().cloned());
         let reports = endpoints.iter().filter(|it| it.server().is_some()).map(|it| it.report());
@@ -55,9 +59,7 @@ impl Fleet for Dispatcher {
     fn take_out(&self, url: &str, is_out: bool) {
         let mut shared = self.shared.lock();
         let Some(&id) = shared.listed.get(url) else { return };
-        // Whoever waits for it to be idle must not go by the count of the last probe.
-        let running = shared.router.view(id).map_or(0, |view| view.attempts);
-        self.board.update_upstream(id, |status| (status.taken_out, status.running) = (is_out, running));
+        self.board.update_upstream(id, |status| status.taken_out = is_out);
         self.feed_locked(&mut shared, Event::TakenOut(id, is_out));
     }
 }
