@@ -17,7 +17,20 @@ from http.client import HTTPException
 from pathlib import Path
 
 from bench.figures import Figures
-from support import Call, Engine, Json, Server, fake_vllm, free_port, fronting, memory, require, running, wait_until
+from support import (
+    Call,
+    Engine,
+    Json,
+    Server,
+    cpu_seconds,
+    fake_vllm,
+    free_port,
+    fronting,
+    memory,
+    require,
+    running,
+    wait_until,
+)
 from support.routers import ROUTERS, routing
 
 OURS = ["lastword, stock", "lastword, plug-in"]
@@ -72,14 +85,9 @@ class Turn:
 
     def cost(self, router: Server | Engine, *words: str, **flags: int) -> Json:
         """With the router's CPU time for each request, in µs."""
-        before = cpu_seconds(router)
+        before = cpu_seconds(router.process.pid)
         figures = self.chats(router.api, *words, **flags)
-        return figures | {"cpu": 1e6 * (cpu_seconds(router) - before) / flags["requests"]}
-
-
-def cpu_seconds(router: Server | Engine) -> float:
-    """Of all its threads, in user code and in the kernel. The number is that of Linux's clock for a process."""
-    return time.clock_gettime((~router.process.pid << 3) | 2)
+        return figures | {"cpu": 1e6 * (cpu_seconds(router.process.pid) - before) / flags["requests"]}
 
 
 def tokens(turn: Turn) -> None:
@@ -90,9 +98,9 @@ def tokens(turn: Turn) -> None:
             run = pool.submit(turn.chats, router.api, **flags, gap_us=1000 * 5 * step // streams)
             # Only while all of them are streaming, so that no request's start or end counts.
             time.sleep(5 * step / 1000 + 0.5)
-            before, began = cpu_seconds(router), time.monotonic()
+            before, began = cpu_seconds(router.process.pid), time.monotonic()
             time.sleep((length - 5) * step / 1000 - 0.7)
-            share = (cpu_seconds(router) - before) / (time.monotonic() - began)
+            share = (cpu_seconds(router.process.pid) - before) / (time.monotonic() - began)
             turn.add(f"CPU for a token, {streams:,} streams, µs", 1000 * share * step / streams)
             if streams == 200:
                 turn.add("A token's way from the engine to the client, p99, ms", run.result()["token_delay_ms"]["p99"])
@@ -148,9 +156,9 @@ def second_core(turn: Turn) -> None:
 def idle(turn: Turn) -> None:
     with turn.stand_ins(500) as engines, turn.before(engines) as router:
         time.sleep(3)
-        before = cpu_seconds(router)
+        before = cpu_seconds(router.process.pid)
         time.sleep(10)
-        turn.add("500 idle pods, percent of a core", 10 * (cpu_seconds(router) - before))
+        turn.add("500 idle pods, percent of a core", 10 * (cpu_seconds(router.process.pid) - before))
 
 
 @contextmanager

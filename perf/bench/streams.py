@@ -1,7 +1,6 @@
 """Measures the runtime, the gateway and `wrap` with no model in the way: on `sim`, and on the fake vLLM."""
 
 import argparse
-import os
 import selectors
 import signal
 import sys
@@ -16,7 +15,7 @@ from statistics import median, quantiles
 
 from bench.clients import connect, load, stream
 from bench.figures import Figures
-from support import Server, fake_vllm, fronting, memory, require, started, wrapping
+from support import Server, cpu_seconds, fake_vllm, fronting, memory, require, started, wrapping
 
 STEP = 20
 
@@ -50,10 +49,6 @@ def arrivals(addresses: list[str], tokens: int, midway: Callable[[], object]) ->
                 midway()
     require({len(own) for own in times} == {tokens}, "a stream was cut")
     return times
-
-
-def cpu_seconds(pid: int) -> float:
-    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def runtime(binaries: Path, add: Callable[[str, float], None]) -> None:

@@ -4,13 +4,11 @@ Work is judged by CPU time and by what overtakes what, so a crowded machine fail
 """
 
 import json
-import os
 import random
 import resource
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from pathlib import Path
 
 import pytest
 
@@ -24,6 +22,7 @@ from support import (
     clean_environment,
     command_line,
     completion,
+    cpu_seconds,
     free_port,
     memory,
     wait_until,
@@ -32,12 +31,8 @@ from support import (
 COMPLETIONS = "/v1/completions"
 
 
-def cpu_seconds(task: Path) -> float:
-    return sum(map(int, (task / "stat").read_text().rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
-
-
 def total_cpu(server: Server) -> float:
-    return cpu_seconds(Path(f"/proc/{server.process.pid}"))
+    return cpu_seconds(server.process.pid)
 
 
 @pytest.mark.busy

@@ -5,7 +5,7 @@ from support.calls import Call, Reply, metric
 from support.checks import PATIENCE, CheckFailed, Json, require, wait_until
 from support.launcher import Engine, Front, Serve, Server, fake_vllm, fronting, running, serving, started, wrapping
 from support.ports import address, free_port, spare_host
-from support.processes import Process, children_of, descendants, is_running, memory, wait_gone
+from support.processes import Process, children_of, cpu_seconds, descendants, is_running, memory, wait_gone
 from support.programs import BIN, REAL_MODEL, ROOT, clean_environment, command_line, run
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "clean_environment",
     "command_line",
     "completion",
+    "cpu_seconds",
     "descendants",
     "fake_vllm",
     "free_port",

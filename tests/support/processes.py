@@ -137,6 +137,11 @@ def wait_gone(pids: Sequence[int]) -> None:
     wait_until(lambda: not any(map(is_running, pids)), f"the processes {pids} to end")
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, in user code and in the kernel. The number is that of Linux's clock for a process."""
+    return time.clock_gettime((~pid << 3) | 2)
+
+
 def memory(pid: int, field: str = "VmHWM") -> float:
     """Resident memory in MiB: by default its peak."""
     return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
