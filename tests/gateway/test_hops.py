@@ -6,8 +6,10 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pytest
+
 from conftest import Start, Wrap
-from support import Front, Server, completion, fake_vllm, fronting, text_of, wait_until
+from support import Front, Json, fake_vllm, fronting, text_of, wait_until
 from support.engines import CHAT, LONG, Answer
 from support.threads import in_thread
 
@@ -25,13 +27,11 @@ def test_headers_of_one_hop_stay_there_and_forwarded_grows(start: Start, front: 
         assert headers.keys().isdisjoint(of_one_hop | ours)
 
 
-def test_a_very_long_header_is_passed_on(sim: Server, front: Front) -> None:
-    assert front(sim).send("/v1/completions", completion(1), {"x-long": "a" * 70_000}).reply().status == 200
-
-
-def test_a_key_that_is_not_ascii_is_the_engines_to_judge(start: Start, front: Front) -> None:
-    gateway = front(start(fake_vllm()))
-    assert gateway.request("POST", CHAT, LONG | {"max_tokens": 1}, {"authorization": "Bearer clé"}).status == 200
+@pytest.mark.parametrize("sent", [{"x-long": "a" * 70_000}, {"authorization": "Bearer clé"}], ids=["long", "not ASCII"])
+def test_an_odd_header_is_the_engines_to_judge(start: Start, front: Front, tmp_path: Path, sent: Json) -> None:
+    gateway, posts = front(start(fake_vllm(f"--record={tmp_path / 'posts'}"))), tmp_path / "posts"
+    assert gateway.request("POST", CHAT, LONG | {"max_tokens": 1}, sent).status == 200
+    assert any(sent.items() <= json.loads(line)["headers"].items() for line in posts.read_text().splitlines())
 
 
 def test_a_server_that_answers_before_it_reads_gets_the_whole_request() -> None:
@@ -61,7 +61,8 @@ def test_a_server_that_answers_before_it_reads_gets_the_whole_request() -> None:
 def test_a_picker_reads_the_load_of_all_of_a_pods_engines_in_one_series(wrap: Wrap) -> None:
     pod = wrap(fake_vllm("--step=0.01"), devices="cpu,cpu", no_affinity=True)
     answers = [Answer(pod, LONG | {"ignore_eos": True, "max_tokens": 5000}, 1) for _ in range(4)]
-    assert sorted(it["running"] for it in pod.status()["workers"]) != [0, len(answers)]
+    wait_until(lambda: sum(it["running"] for it in pod.status()["workers"]) == len(answers), "the status to catch up")
+    assert all(it["running"] for it in pod.status()["workers"])
 
     def series(name: str) -> list[str]:
         return re.findall(rf"^vllm:{name}{{.*}} (\S+)$", pod.request("GET", "/metrics").text, re.MULTILINE)

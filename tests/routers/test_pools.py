@@ -3,7 +3,7 @@
 import json
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +12,20 @@ import pytest
 
 from agents.clients import SAMPLES, ask
 from lastword_check import CASES, chat, chunks_of, cut_everywhere, gather, stream
-from support import PATIENCE, Engine, Json, Server, fake_vllm, fronting, running, serving, text_of, wait_until, wrapping
+from support import (
+    PATIENCE,
+    Engine,
+    Front,
+    Json,
+    Server,
+    fake_vllm,
+    fronting,
+    running,
+    serving,
+    text_of,
+    wait_until,
+    wrapping,
+)
 from support.calls import request
 from support.engines import CHAT, Answer, assert_follows, assert_reply_follows, wait_for_trials
 from support.fakes.distance import distant
@@ -20,9 +33,9 @@ from support.fakes.fake_vllm.oracle import fault_of
 from support.fakes.proxy import Answer as Meddled
 from support.fakes.proxy import proxy
 from support.routers import ROUTERS, routing
+from support.steering import healths, spoil
 
 Pod = Engine | Server
-Front = Callable[..., Server]
 
 FAKE = {"model": "fake"}
 LONG = FAKE | chat("Hi", max_tokens=100, seed=None)
@@ -110,16 +123,18 @@ def test_and_from_any_token(stack: ExitStack, through: Front, case: str) -> None
 
 
 def test_a_dying_pods_errors_do_not_send_an_answer_to_a_replay(stack: ExitStack) -> None:
-    dies_until, replays, whole = 0.0, [], LONG | {"stream": True, "stream_options": {"include_usage": True}}
+    errors_left, replays, whole = 0, [], LONG | {"stream": True, "stream_options": {"include_usage": True}}
 
     def meddle(_: int, answer: Meddled) -> Meddled:
+        nonlocal errors_left
         body = json.loads(between.bodies[-1])
         if (
             all(body.get(it) == whole[it] for it in ("messages", "max_tokens", "stream"))
             and "structured_outputs" not in body
         ):
             replays.append(body)
-        elif time.monotonic() < dies_until:
+        elif errors_left:
+            errors_left -= 1
             return Meddled(b'{"error": {"message": "EngineCore is dead"}}', 500, "application/json")
         return answer
 
@@ -127,10 +142,10 @@ def test_a_dying_pods_errors_do_not_send_an_answer_to_a_replay(stack: ExitStack)
     gateway = stack.enter_context(fronting([between.api], pools="yes", trial="off"))
     wait_for_trials(gateway, PATIENCE)
     had = stream(gateway.api, whole)[:30]
-    dies_until = time.monotonic() + 1
+    errors_left = 60
     rest = stream(gateway.api, whole | {"resume": "".join(piece for piece, _ in had)})
     assert fault_of(whole, gather(chunks_of(had + rest))) is None
-    assert len(replays) == 1, "only the first request is as the client wrote it"
+    assert (errors_left, len(replays)) == (0, 1), "only the first request is as the client wrote it"
 
 
 def test_a_call_goes_on_that_broke_its_schema_as_the_router_dropped_strict(stack: ExitStack, through: Front) -> None:
@@ -177,7 +192,7 @@ def test_a_whole_response_whose_weights_are_gone_starts_over(stack: ExitStack, t
     calls = [gateway.send(CHAT, body) for _ in range(4)]
     wait_until(lambda: [it["output_tokens"] > 0 for it in gateway.status()["requests"]] == [True] * 4, "their tokens")
     pods[0].process.kill()
-    assert [call.reply().status for call in calls] == [200] * 4
+    assert [fault_of(body, gather([call.reply().json()]), "new") for call in calls] == [None] * 4
     assert gateway.metric("lastword_moves_total") > 0
 
 
@@ -196,10 +211,11 @@ def test_wrap_hands_its_answers_back_before_its_grace_is_over(stack: ExitStack, 
 def test_our_own_engine_goes_on_token_for_token(stack: ExitStack, through: Front, router: str) -> None:
     pods = [stack.enter_context(serving(devices="sim:10ms")) for _ in range(2)]
     body = {"model": "sim", "prompt": "the last word", "max_tokens": 100, "seed": 7, "stream": True}
-    gateway, expected = through(router, pods), text_of(pods[1].send("/v1/completions", body).chunks())
-    answers = begun_on(pods[0], gateway, [body])
+    expected, gateway = text_of(pods[1].send("/v1/completions", body).chunks()), through(router, pods)
+    answers = begun_on(pods[0], gateway, [body] * 3)
     pods[0].process.kill()
-    assert [it.joined()["choices"][0]["text"] for it in answers] == [expected] * 2
+    assert [it.joined()["choices"][0]["text"] for it in answers] == [expected] * 6
+    assert gateway.metric("lastword_moves_total") > 0
 
 
 def test_a_stream_on_a_pod_that_hangs_goes_on_at_the_same_address(stack: ExitStack, through: Front) -> None:
@@ -210,7 +226,7 @@ def test_a_stream_on_a_pod_that_hangs_goes_on_at_the_same_address(stack: ExitSta
     for answer in answers:
         assert_follows(answer)
     assert gateway.metric("lastword_moves_total", cause="pod_stalled") > 0
-    assert [line["health"] for line in gateway.logs("Pod changed")] == ["Ready"]
+    assert healths(gateway) == ["Ready"]
 
 
 def test_a_dead_pod_that_the_router_still_uses_holds_no_request_up(stack: ExitStack, through: Front) -> None:
@@ -223,7 +239,7 @@ def test_a_dead_pod_that_the_router_still_uses_holds_no_request_up(stack: ExitSt
             assert_reply_follows(call.reply(), body)
     envoy = gateway.status()["pods"][0]["url"].removeprefix("http://")
     assert 503 in [request(envoy, "GET", "/health").status for _ in range(12)]
-    assert [line["health"] for line in gateway.logs("Pod changed")] == ["Ready"]
+    assert healths(gateway) == ["Ready"]
 
 
 @pytest.mark.parametrize(("router", "kind"), [("smg", "plug-in"), ("smg", "wrap"), ("envoy", "plug-in")])
@@ -253,13 +269,14 @@ def test_and_ends_with_an_error_if_none_is_known_to_have_them(stack: ExitStack, 
 @pytest.mark.busy
 def test_one_new_stock_pod_among_many_is_found_before_an_answer_goes_on(stack: ExitStack) -> None:
     victim, changed, other = (fake(stack, "stock", "--weights=old") for _ in range(3))
-    # One engine stands for the other 78 pods, which are more than the smallest census would reach.
-    others = [f"127.0.0.1:{stack.enter_context(distant(other.port)).port}" for _ in range(78)]
+    # One engine stands for the other 46 pods, which are more than the smallest census would reach. Each pod gets two
+    # turns, since a probe may take one.
+    others = [f"127.0.0.1:{stack.enter_context(distant(other.port)).port}" for _ in range(46)]
     envoy = stack.enter_context(routing("envoy", [victim.api, changed.api, *others]))
     gateway = stack.enter_context(fronting([envoy.api], hold_timeout="3s"))
     wait_for_trials(gateway, PATIENCE)
-    answers = begun_on(victim, gateway, [LONG | {"max_tokens": 300}] * 48)
-    assert changed.request("POST", "/flaw", {"flaw": "other weights"}).status == 200
+    answers = begun_on(victim, gateway, [LONG | {"max_tokens": 300}] * 52)
+    spoil(changed, "other weights")
     victim.process.kill()
     ends = [it.joined() for it in answers]
     assert any("error" in it for it in ends), "the answers that were cut must not go on"
@@ -284,16 +301,17 @@ def test_a_new_pod_that_is_too_slow_for_the_census_gets_no_answer_either(stack: 
     victim, slow, other = (fake(stack, "stock", "--weights=old") for _ in range(3))
     distance = stack.enter_context(distant(slow.port))
     envoy = stack.enter_context(routing("envoy", [victim.api, f"127.0.0.1:{distance.port}", other.api]))
-    gateway = stack.enter_context(fronting([envoy.api], hold_timeout="5s"))
+    gateway = stack.enter_context(fronting([envoy.api], hold_timeout="10s"))
     wait_for_trials(gateway, PATIENCE)
     answers = begun_on(victim, gateway, [LONG] * 6)
     victim.process.send_signal(signal.SIGSTOP)
     wait_until(lambda: not running_on(slow), "its own answers to end")
-    slow.request("POST", "/flaw", {"flaw": "other weights"})
-    distance.seconds = 1.6
+    spoil(slow, "other weights")
+    distance.seconds = 6  # Longer than a census waits
     victim.process.kill()
     ends = [it.joined() for it in answers]
     assert {fault_of(answers[0].body, it, "old") for it in ends if "error" not in it} == {None}
+    assert gateway.metric("lastword_moves_total") > 0
 
 
 def test_an_answer_with_scores_does_not_go_on_where_there_are_none_and_few_are_asked_for(
@@ -302,7 +320,7 @@ def test_an_answer_with_scores_does_not_go_on_where_there_are_none_and_few_are_a
     pods = [fake(stack, "stock", f"--record={tmp_path / 'posts'}") for _ in range(2)]
     gateway = through("envoy", pods, hold_timeout="3s")
     answers = begun_on(pods[0], gateway, [LONG])
-    pods[1].request("POST", "/flaw", {"flaw": "no-scores"})
+    spoil(pods[1], "no-scores")
     (tmp_path / "posts").write_text("")
     pods[0].process.kill()
     assert sorted("error" in it.joined() for it in answers) == [False, True]

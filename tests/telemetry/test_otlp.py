@@ -114,6 +114,18 @@ def test_the_span_is_an_http_servers(serve: Serve, front: Front, collector: Coll
     assert all(len(span.attributes) == len(attributes(span.attributes)) for span in spans)
 
 
+def test_a_pod_behind_a_gateway_knows_that_its_client_used_tls(
+    serve: Serve, front: Front, collector: Collector
+) -> None:
+    pod = serve(env=collector.env)
+    reply = front(pod).send("/v1/completions", completion(1), {"X-Forwarded-Proto": "https"}).reply()
+    assert reply.status == 200
+    pod.process.terminate()
+    pod.wait_exit()
+    spans = [attributes(span.attributes) for span in collector.spans("request")]
+    assert [it["url.scheme"] for it in spans if it["url.path"] == "/v1/completions"] == ["https"]
+
+
 def test_a_generation_has_a_span_by_the_conventions_for_generative_ai(
     serve: Serve, front: Front, collector: Collector
 ) -> None:
