@@ -158,7 +158,7 @@ impl Chunks {
     /// At `[DONE]`, if another stream is to follow this one. `None` if this one has not ended as it should.
     pub fn take_transcript(&mut self, tokens: &mut Vec<Increment>) -> Option<Transcript> {
         let has_ended = self.is_finished() || self.extras.as_ref()?.leg_has_ended;
-        let transcript = self.extras.take().filter(|_| has_ended)?.transcript;
+        let transcript = self.extras.take_if(|_| has_ended)?.transcript;
         self.has_caught_up = true;
         self.release(tokens);
         Some(Transcript { origin: self.origin.clone(), has_begun: self.has_begun, ..transcript })

@@ -114,6 +114,17 @@ impl Client {
 }
 
 #[test]
+fn a_leg_that_says_done_with_only_empty_finish_reasons_is_not_whole() {
+    let mut chunks = Chunks::for_leg(Transcript::default(), Options::default(), Leg::default());
+    let chunk = json!({"id": "a", "choices": [{"index": 0, "delta": {"content": "a"}, "finish_reason": ""}]});
+    let (mut reader, mut tokens) = (sse::Reader::default(), Vec::new());
+    reader.push(format!("data: {chunk}\n\ndata: [DONE]\n\n").as_bytes());
+    assert!(matches!(chunks.decode(reader.next_event().unwrap(), &mut tokens), Ok(Decoded::Nothing)));
+    assert!(chunks.take_transcript(&mut tokens).is_none());
+    assert!(chunks.decode(reader.next_event().unwrap(), &mut tokens).is_err());
+}
+
+#[test]
 fn all_but_the_first_two_chunks_of_each_part_are_skimmed() {
     let (script, mut client) = ([(); 3].map(|()| vec![String::from("é\"\n"); 20]), Client::default());
     assert_eq!(client.read(&stream("a", &script, &[1, 2], true), Options::default(), false), End::Done);
