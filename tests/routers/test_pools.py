@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from agents.clients import SAMPLES, ask
+from agents.clients import SAMPLES, ask, gathered, read_until
 from lastword_check import CASES, chat, chunks_of, cut_everywhere, gather, stream
 from support import (
     PATIENCE,
@@ -32,6 +32,7 @@ from support.fakes.distance import distant
 from support.fakes.fake_vllm.oracle import fault_of
 from support.fakes.proxy import Answer as Meddled
 from support.fakes.proxy import proxy
+from support.readers import named_events
 from support.routers import ROUTERS, routing
 from support.steering import healths, spoil
 
@@ -342,6 +343,20 @@ def test_a_strict_router_takes_what_coding_agents_send(
     given = json.loads((tmp_path / "posts").read_text().splitlines()[-1])["body"]["messages"][1]
     assert "Hm" in (given.get("reasoning"), given.get("reasoning_content"))
     assert [it["outcome"] for it in gateway.logs("Request ended")].count("refused") == 0
+
+
+def test_and_an_answer_to_a_screenshot_after_earlier_thinking_goes_on(stack: ExitStack, through: Front) -> None:
+    pods = [fake(stack, "stock", "--step=0.05") for _ in range(2)]
+    gateway = through("smg", pods, hold_timeout="10s")
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+    thought = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm", "signature": ""}]}
+    shown = {"role": "user", "content": [image, {"type": "text", "text": "What is this?"}]}
+    body = {"messages": [{"role": "user", "content": "a"}, thought, shown], "max_tokens": 60, "stream": True}
+    events = named_events(gateway.send("/v1/messages", FAKE | body | {"thinking": {"type": "adaptive"}}))
+    had = read_until(events, "thinking_delta")
+    next(it for it in pods if running_on(it)).process.kill()
+    assert gathered([*had, *events]).output_tokens == 60
+    assert gateway.metric("lastword_moves_total") > 0
 
 
 @pytest.mark.parametrize("router", ["smg", ONLY_V1])

@@ -152,6 +152,12 @@ impl CallBody {
         self.place(name).and_then(|place| numbers::parse(&self.bytes[place], Keep::None).ok()).unwrap_or_default()
     }
 
+    /// As the upstream is given them, for an edit to start from.
+    pub(super) fn messages(&self) -> Value {
+        let Some((_, fitted)) = self.one_reasoning() else { return self.get("messages") };
+        numbers::parse(written(fitted).as_bytes(), Keep::None).unwrap_or_default()
+    }
+
     /// With this resume string, in place of the client's own if it sent one.
     pub(super) fn with_resume(&self, resume: &str) -> Vec<Bytes> {
         self.edited(if resume.is_empty() { Vec::new() } else { vec![("resume", resume.into())] }, None)

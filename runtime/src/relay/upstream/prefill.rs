@@ -65,7 +65,7 @@ impl Prefill {
 
 /// The request's messages with this one behind them. If the client has left one of its own open, it goes on that.
 pub fn with_last_message(answer: &Continuation, is_open: bool, mut fields: Map<String, Value>) -> Option<Value> {
-    let mut messages = answer.call.body.get("messages");
+    let mut messages = answer.call.body.messages();
     let list = messages.as_array_mut()?;
     if let Some(own) = list.pop_if(|last| is_open && last["role"] == "assistant") {
         let content = [own["content"].as_str()?, fields.get("content")?.as_str()?].concat();

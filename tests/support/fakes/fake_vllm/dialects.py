@@ -55,7 +55,9 @@ def sglang(flags: argparse.Namespace, engine: Engine, faults: Faults) -> tuple[G
     def tokens(body: Json) -> Json:
         if body.get("stream"):
             raise Refusal(400, "OpenAIServingTokenize does not support streaming requests")
-        return {"tokens": template.render(body, flags) if "messages" in body else tokenize(body["prompt"])}
+        ids = template.render(body, flags) if "messages" in body else tokenize(body["prompt"])
+        # As with a tokenizer that is not Hugging Face's.
+        return {"tokens": ids, "max_model_len": -1}
 
     def text(body: Json) -> Json:
         spell = model.spell if body.get("skip_special_tokens", True) else model.spell_with_names

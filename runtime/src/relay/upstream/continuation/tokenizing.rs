@@ -17,7 +17,9 @@ const COMPLETIONS: &str = "/v1/completions";
 #[derive(Deserialize)]
 pub struct Tokens {
     pub tokens: Vec<u32>,
-    pub max_model_len: Option<u64>,
+    /// SGLang may give -1.
+    #[serde(default)]
+    pub max_model_len: Value,
 }
 
 #[derive(Serialize)]

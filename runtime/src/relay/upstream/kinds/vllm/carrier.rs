@@ -66,11 +66,11 @@ impl Prompt {
         let own = own_prompt(answer, index);
         let rendered = match own.first() {
             Some((_, ids @ Value::Array(_))) => {
-                Deserialize::deserialize(ids).ok().map(|tokens| Tokens { tokens, max_model_len: None })
+                Deserialize::deserialize(ids).ok().map(|tokens| Tokens { tokens, max_model_len: Value::Null })
             }
             _ => Tokens::of(answer.ask_with_request("/tokenize", own.clone()).await),
         };
-        let context = rendered.as_ref().and_then(|it| it.max_model_len);
+        let context = rendered.as_ref().and_then(|it| it.max_model_len.as_u64());
         let is_right = |ids: &Vec<u32>| choice.prompt == Some(resume::digest_of(ids));
         if let Some(ids) = rendered.map(|it| it.tokens).filter(is_right) {
             return Some(Self { ids, context });
@@ -182,7 +182,7 @@ fn as_completion(answer: &Continuation, prompt: &Prompt, ids: &[u32], given: usi
 }
 
 async fn appended(answer: &Continuation, prompt: &Prompt, text: &str, is_own_message: bool) -> Option<Value> {
-    let mut messages = answer.call.body.get("messages");
+    let mut messages = answer.call.body.messages();
     let list = messages.as_array_mut()?;
     if is_own_message {
         list.push(json!({"role": "assistant", "content": text}));
