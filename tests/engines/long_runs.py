@@ -108,7 +108,7 @@ def drill(fault: str, part: str, pool: ThreadPoolExecutor, wrapped: Server, spar
         Server("gateway", backends=f"{victim.api},{spare_api}", no_affinity=True) as gateway,
     ):
         gateway.wait_for_metric("lastword_gateway_pods_ready", 2)
-        # Twice as many, so that eight are on the victim.
+        # Twice as many, since they are spread over two servers.
         through, bare = pool.map(
             lambda servers: [it for one in servers for it in begin(one)], [[gateway] * 2, [victim]]
         )
