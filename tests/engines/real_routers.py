@@ -52,7 +52,7 @@ def launcher(name: str, folder: Path) -> Callable[[int], AbstractContextManager[
 def gateway_before(router: str, addresses: list[str], stack: ExitStack) -> Server:
     name, _, prefix = router.partition(" ")
     pool = stack.enter_context(routing(name, addresses, *QUICK[name], prefix=prefix or "/"))
-    gateway = stack.enter_context(fronting([pool.api], token_timeout="30s", hold_timeout="30s"))
+    gateway = stack.enter_context(fronting([pool.api], token_timeout="30s"))
     wait_for_trials(gateway)
     return gateway
 
