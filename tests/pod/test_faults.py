@@ -62,7 +62,8 @@ def test_readiness_follows_the_workers_and_liveness_fails_only_when_none_can_sta
     next(call.chunks())
     os.kill(workers[1]["pid"], signal.SIGKILL)
     assert json.loads(list(call.events())[-1])["error"]["code"] == "no_worker"
-    assert probes() == [503, 503]
+    # The error is sent a moment before the probes hear of its cause.
+    wait_until(lambda: probes() == [503, 503], "both probes to fail")
     # With no back-off there would be hundreds by now.
     assert len(server.logs("Worker starting")) < 20
 

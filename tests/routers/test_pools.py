@@ -352,10 +352,10 @@ def test_and_an_answer_to_a_screenshot_after_earlier_thinking_goes_on(stack: Exi
     thought = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm", "signature": ""}]}
     shown = {"role": "user", "content": [image, {"type": "text", "text": "What is this?"}]}
     body = {"messages": [{"role": "user", "content": "a"}, thought, shown], "max_tokens": 60, "stream": True}
-    events = named_events(gateway.send("/v1/messages", FAKE | body | {"thinking": {"type": "adaptive"}}))
-    had = read_until(events, "thinking_delta")
-    next(it for it in pods if running_on(it)).process.kill()
-    assert gathered([*had, *events]).output_tokens == 60
+    calls = [gateway.send("/v1/messages", FAKE | body | {"thinking": {"type": "adaptive"}}) for _ in range(4)]
+    begun = [(read_until(events, "thinking_delta"), events) for events in map(named_events, calls)]
+    pods[0].process.kill()
+    assert [gathered([*had, *events]).output_tokens for had, events in begun] == [60] * 4
     assert gateway.metric("lastword_moves_total") > 0
 
 
