@@ -34,7 +34,7 @@ from support.fakes.proxy import Answer as Meddled
 from support.fakes.proxy import proxy
 from support.readers import named_events
 from support.routers import ROUTERS, routing
-from support.steering import healths, spoil
+from support.steering import spoil
 
 Pod = Engine | Server
 
@@ -227,7 +227,7 @@ def test_a_stream_on_a_pod_that_hangs_goes_on_at_the_same_address(stack: ExitSta
     for answer in answers:
         assert_follows(answer)
     assert gateway.metric("lastword_moves_total", cause="pod_stalled") > 0
-    assert healths(gateway) == ["Ready"]
+    assert [line["health"] for line in gateway.logs("Pod changed")] == ["Ready"]
 
 
 def test_a_dead_pod_that_the_router_still_uses_holds_no_request_up(stack: ExitStack, through: Front) -> None:
@@ -240,7 +240,7 @@ def test_a_dead_pod_that_the_router_still_uses_holds_no_request_up(stack: ExitSt
             assert_reply_follows(call.reply(), body)
     envoy = gateway.status()["pods"][0]["url"].removeprefix("http://")
     assert 503 in [request(envoy, "GET", "/health").status for _ in range(12)]
-    assert healths(gateway) == ["Ready"]
+    assert [line["health"] for line in gateway.logs("Pod changed")] == ["Ready"]
 
 
 @pytest.mark.parametrize(("router", "kind"), [("smg", "plug-in"), ("smg", "wrap"), ("envoy", "plug-in")])
